@@ -1,0 +1,149 @@
+"""Conversion and checks of what callers pass to the tensor functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """A tensor, array, data frame or nested list as a tensor, read by position."""
+    if isinstance(values, Tensor):
+        return values
+    try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            return torch.stack(list(values))
+        array = np.asarray(values)
+        if array.dtype == object:
+            array = np.asarray(array.tolist())
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"the rows of {name} must all have one shape: {error}") from error
+    if array.dtype.kind not in "biuf":
+        example = f", such as {array.ravel()[:1].tolist()[0]!r}" if array.size else ""
+        raise ValueError(f"{name} must hold numbers, but holds values of type {array.dtype}{example}")
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        array = array.astype(np.int64)  # torch can do little with its wide unsigned types
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def working_dtype(*tensors: Tensor) -> torch.dtype:
+    """float32 where the floating inputs are no wider; float64 for wider ones and for integers alone."""
+    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    wide = not floats or torch.float64 in floats
+    return torch.float64 if wide and tensors[0].device.type != "mps" else torch.float32
+
+
+def name_members(members: Sequence[int]) -> str:
+    """``member 3`` or ``members 3, 7``, shortened when there are many."""
+    more = f" and {len(members) - 20} more" if len(members) > 20 else ""
+    return f"member{'s' if len(members) > 1 else ''} {', '.join(map(str, members[:20]))}{more}"
+
+
+def first_where(mask: Tensor) -> tuple[int, ...] | None:
+    """The index of the first true entry, if there is one."""
+    return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
+
+
+def check_shapes(predictions: Tensor, target: Tensor) -> None:
+    shape = tuple(predictions.shape)
+    if predictions.ndim not in (2, 3):
+        raise ValueError(f"predictions must be (members, points) or (members, points, outputs), but have shape {shape}")
+    for size, axis in zip(shape, ("members", "points", "outputs"), strict=False):
+        if size == 0:
+            raise ValueError(f"predictions have no {axis} (shape {shape})")
+    if target.ndim not in (1, 2):
+        raise ValueError(f"target must be (points,) or (points, outputs), but has shape {tuple(target.shape)}")
+    if len(target) != shape[1]:
+        raise ValueError(f"target has {len(target)} points but predictions have {shape[1]} (shape {shape})")
+    if predictions.is_complex() or target.is_complex():
+        raise ValueError(f"predictions and target must be real, not {predictions.dtype} and {target.dtype}")
+
+
+def check_members_finite(predictions: Tensor, *, logits: bool = False) -> None:
+    """Refuse NaN and infinity by member. A logit may be -inf, which rules out its class."""
+    if not predictions.is_floating_point():
+        return
+    values = predictions.detach()
+    if values.sum(dtype=working_dtype(values)).isfinite():
+        return
+    values = (values.amax(-1) if logits else values).flatten(1)
+    bad = ~(values.amax(1).isfinite() & values.amin(1).isfinite())
+    if bad.any():
+        members = name_members(bad.nonzero().flatten().tolist())
+        raise ValueError(f"predictions must be finite, but those of {members} hold NaN or infinity")
+
+
+def check_finite(values: Tensor, name: str, unit: str = "point") -> None:
+    if not values.is_floating_point() or values.sum().isfinite():
+        return
+    if at := first_where(~values.isfinite()):
+        raise ValueError(f"{name} must be finite, but holds {values[at].item()} at {unit} {at[0]}")
+
+
+def check_not_negative(values: Tensor, name: str) -> None:
+    check_finite(values, name)
+    if at := first_where(values < 0):
+        raise ValueError(f"{name} must not be negative, but holds {values[at].item():g} at point {at[0]}")
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    if at := first_where((labels < 0) | (labels >= classes)):
+        raise ValueError(
+            f"labels must be class numbers from 0 to {classes - 1}, as predictions have {classes} "
+            f"outputs, but target holds {labels[at].item()} at point {at[0]}"
+        )
+
+
+def improper_row(rows: Tensor) -> str | None:
+    """Describe the first row of ``(..., classes)`` that is not a probability distribution."""
+    rows = rows.detach()
+    # Loose enough for probabilities that were computed in half precision and then cast.
+    tolerance = 1e-2 if rows.element_size() <= 2 else 5e-3
+    sums, lows = rows.sum(-1, dtype=working_dtype(rows)), rows.amin(-1)
+    at = first_where(~((sums - 1).abs() <= tolerance) | (lows < 0))
+    if at is None:
+        return None
+    place = f"point {at[0]}" if len(at) == 1 else f"member {at[0]} at point {at[1]}"
+    return f"the row of {place} has sum {sums[at].item():.4g} and least entry {lows[at].item():.4g}"
+
+
+def check_probabilities(rows: Tensor, name: str) -> None:
+    if fault := improper_row(rows):
+        raise ValueError(f"{name} must be probabilities (not negative, each row summing to 1), but {fault}")
+
+
+def one_per_point(values: Tensor, name: str, points: int) -> Tensor:
+    if values.shape not in ((points,), (points, 1)):
+        raise ValueError(f"{name} must have one value for each of {points} points, not {tuple(values.shape)}")
+    return values.reshape(points)
+
+
+def point_weights(weights: Any, predictions: Tensor, validate: bool) -> Tensor | None:
+    """``weights`` as ``(points,)`` summing to 1, beside the predictions."""
+    if weights is None:
+        return None
+    values = one_per_point(as_tensor(weights, "weights"), "weights", predictions.shape[1])
+    values = values.to(predictions.device, working_dtype(predictions, values))
+    if validate:
+        check_not_negative(values, "weights")
+        if not values.any():
+            raise ValueError("weights must not all be 0")
+    values = values / values.max()  # so that the sum cannot overflow
+    return values / values.sum()
+
+
+def noise_per_point(noise: Any, like: Tensor, validate: bool) -> Tensor:
+    """One variance, or one for each point, with the shape, type and device of ``like``."""
+    if isinstance(noise, int | float):
+        values = torch.full_like(like, noise)
+    else:
+        values = as_tensor(noise, "noise").to(like)
+        values = values.expand_as(like) if values.ndim == 0 else values
+        values = one_per_point(values, "noise", len(like)).clone()
+    if validate:
+        check_not_negative(values, "noise (a variance)")
+    return values
