@@ -1,0 +1,5 @@
+"""``Data``, and the loaders behind ``bvd.datasets``."""
+
+from .data import Data
+
+__all__ = ["Data"]

@@ -1,0 +1,123 @@
+"""Inputs: reading them, and the scaling that is fitted on the pool."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..decompose.inputs import as_tensor, check_finite
+
+
+def is_frame(values: Any) -> bool:
+    return hasattr(values, "iloc") and hasattr(values, "columns")
+
+
+def read_inputs(x: Any, x_eval: Any) -> tuple[Tensor, Tensor]:
+    """The pool's and the points' inputs as tensors. Data frames are standardised; nothing else is."""
+    if is_frame(x) != is_frame(x_eval):
+        raise ValueError(
+            "x and x_eval must both be data frames or neither, as only frames are scaled, but they are "
+            f"{type(x).__name__} and {type(x_eval).__name__}"
+        )
+    if is_frame(x):
+        return _read_frames(x, x_eval)
+    pool, points = read_rows(x, "x"), read_rows(x_eval, "x_eval")
+    if pool.shape[1:] != points.shape[1:]:
+        raise ValueError(f"a row of x has shape {tuple(pool.shape[1:])} but one of x_eval {tuple(points.shape[1:])}")
+    if _kind(pool) != _kind(points):
+        raise ValueError(f"x and x_eval must be of one kind, but are {pool.dtype} and {points.dtype}")
+    return pool, points
+
+
+def read_rows(values: Any, name: str) -> Tensor:
+    rows = as_tensor(values, name).detach()
+    if rows.ndim == 0 or len(rows) == 0:
+        role = "points" if name.endswith("eval") else "pool"
+        raise ValueError(f"{name} has no rows (shape {tuple(rows.shape)}), so there is no {role} to use")
+    if rows.numel() == 0:
+        raise ValueError(f"{name} has no columns (shape {tuple(rows.shape)})")
+    check_finite(rows, name, "row")
+    return rows[:, None] if rows.ndim == 1 and rows.is_floating_point() else rows
+
+
+def _kind(rows: Tensor) -> str:
+    if rows.is_floating_point() or rows.dtype == torch.bool:
+        return "numbers"
+    return "pixels" if rows.dtype == torch.uint8 else "ids"
+
+
+def standardise(pool: np.ndarray, points: np.ndarray, *, by_column: bool) -> tuple[Tensor, Tensor]:
+    """Both as float32, with the pool's mean and deviation removed. What is constant is only centred."""
+    axis = 0 if by_column else None
+    mean = pool.mean(axis)
+    deviation = np.where(np.ptp(pool, axis) > 0, pool.std(axis), 1.0)
+    scaled = [torch.from_numpy(((rows - mean) / deviation).astype(np.float32, order="C")) for rows in (pool, points)]
+    return scaled[0], scaled[1]
+
+
+def _read_frames(x: Any, x_eval: Any) -> tuple[Tensor, Tensor]:
+    if list(x.columns) != list(x_eval.columns):
+        if differing := set(x.columns) ^ set(x_eval.columns):
+            raise ValueError(f"x and x_eval must have the same columns, but only one has {sorted(map(str, differing))}")
+        if not (x.columns.is_unique and x_eval.columns.is_unique):
+            raise ValueError("x and x_eval order their columns differently, and repeated names cannot be matched")
+        x_eval = x_eval[list(x.columns)]
+    return standardise(frame_values(x, "x"), frame_values(x_eval, "x_eval"), by_column=True)
+
+
+def frame_values(frame: Any, name: str) -> np.ndarray:
+    for column, dtype in frame.dtypes.items():
+        if dtype.kind not in "biuf":
+            raise ValueError(f"the columns of {name} must be numeric, but {column!r} is {dtype}; encode it first")
+    values: np.ndarray = frame.to_numpy(dtype=np.float64, na_value=np.nan)
+    for row, column in np.argwhere(~np.isfinite(values))[:1]:
+        raise ValueError(
+            f"{name} must be finite, but column {frame.columns[column]!r} holds {values[row, column]} at row {row}"
+        )
+    read_rows(values, name)
+    return values
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """Pixels become ``(pixel / 255 − mean) / std``, with one value for all or one for each channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def read_normalization(normalize: Any, pixels: Tensor) -> Normalization | None:
+    if normalize is None:
+        return None
+    if pixels.dtype != torch.uint8:
+        raise ValueError(f"normalize applies to uint8 images, but x is {pixels.dtype}")
+    channels = pixels.shape[1] if pixels.ndim == 4 else 1
+    if isinstance(normalize, str) and normalize == "pool":
+        return _fit_pixels(pixels.reshape(len(pixels), channels, -1))
+    try:
+        mean, std = (tuple(np.atleast_1d(np.asarray(part, dtype=float)).tolist()) for part in normalize)
+        sound = {len(mean), len(std)} <= {1, channels} and min(std) > 0 and np.isfinite(mean + std).all()
+    except (TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise ValueError(
+            f"normalize must be None, 'pool' or (mean, std), each one number or one for each of {channels} "
+            f"channels and std above 0, not {normalize!r}"
+        )
+    return Normalization(mean, std)
+
+
+def _fit_pixels(pixels: Tensor) -> Normalization:
+    """From a histogram, which is exact and needs no floating copy of the pool."""
+    levels = np.arange(256) / 255
+    means, stds = [], []
+    for channel in pixels.unbind(1):
+        counts = torch.bincount(channel.flatten(), minlength=256).cpu().numpy()
+        means.append(float(np.average(levels, weights=counts)))
+        variance = np.average((levels - means[-1]) ** 2, weights=counts)
+        stds.append(float(np.sqrt(variance)) if np.count_nonzero(counts) > 1 else 1.0)
+    return Normalization(tuple(means), tuple(stds))

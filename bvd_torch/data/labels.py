@@ -1,0 +1,99 @@
+"""Labels: the task they imply, their class numbers, and the truth behind them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..decompose import inputs
+
+
+def label_array(values: Any) -> np.ndarray:
+    """Labels of any type, by position."""
+    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+        values = inputs.as_tensor(values, "y")
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    array = np.asarray(values)
+    # NumPy would turn a NaN or a number among text into text.
+    return np.asarray(values, dtype=object) if array.dtype.kind == "U" else array
+
+
+def infer_task(y: Any) -> str:
+    if str(getattr(y, "dtype", "")) == "category":
+        return "classification"
+    array = label_array(y)
+    floats = array.dtype == object and array.size > 0 and all(isinstance(v, float) for v in array.flat)
+    return "regression" if array.dtype.kind == "f" or floats else "classification"
+
+
+def read_values(y: Any, name: str) -> Tensor:
+    """Regression labels as floats, ``(rows,)`` or ``(rows, outputs)``."""
+    values = inputs.as_tensor(y, name).detach().cpu()
+    if values.ndim not in (1, 2) or 0 in values.shape[1:]:
+        raise ValueError(f"{name} must be (rows,) or (rows, outputs), but has shape {tuple(values.shape)}")
+    inputs.check_finite(values, name, "row")
+    values = values.to(inputs.working_dtype(values))
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def read_labels(y: Any, name: str) -> list[Any]:
+    """Class labels as Python values."""
+    array = label_array(y)
+    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
+        raise ValueError(
+            f"classification needs one label a row, but {name} has shape {array.shape}; pass class "
+            "labels, or task='regression' for several outputs"
+        )
+    labels = [value.item() if isinstance(value, np.generic) else value for value in array.ravel().tolist()]
+    for row, label in enumerate(labels):
+        if label is None or (label == label) is not True:
+            raise ValueError(f"every row needs a label, but {name} holds {label!r} at row {row}")
+    return labels
+
+
+def number_classes(pool: list[Any], points: list[Any], count: int | None) -> tuple[tuple[Any, ...], Tensor, Tensor]:
+    """The sorted classes, and both sets of labels as positions among them.
+
+    ``count`` is the number of classes where a true distribution gives it.
+    """
+    try:
+        classes = sorted({*pool, *points})
+    except TypeError:
+        examples = {type(label): label for label in reversed(pool + points)}
+        raise ValueError(f"labels must be of one sortable type, but include {list(examples.values())}") from None
+    if count is not None and count != len(classes):
+        if not set(classes) <= set(range(count)):
+            raise ValueError(f"expected has {count} columns but the labels hold {len(classes)} classes")
+        classes = list(range(count))
+    if len(classes) < 2:
+        raise ValueError(f"classification needs at least 2 classes, but every label is {classes[0]!r}")
+    numbers = {label: number for number, label in enumerate(classes)}
+    y, y_eval = (torch.tensor([numbers[label] for label in labels]) for labels in (pool, points))
+    return tuple(classes), y, y_eval
+
+
+def read_distribution(expected: Any, points: int) -> Tensor:
+    rows = inputs.as_tensor(expected, "expected").detach().cpu()
+    if rows.ndim != 2 or len(rows) != points:
+        raise ValueError(f"expected must be the class distribution ({points}, classes), not {tuple(rows.shape)}")
+    inputs.check_probabilities(rows, "expected")
+    return rows.to(inputs.working_dtype(rows))
+
+
+def read_truth(expected: Any, noise: Any, y_eval: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """A regression's expected labels and their variance ``(points,)``, estimated if it is not given."""
+    if expected is None:
+        if noise is not None:
+            raise ValueError("noise needs expected, the expected label; if y_eval is noiseless, pass it as that")
+        return None, None
+    means = read_values(expected, "expected")
+    if means.shape != y_eval.shape:
+        raise ValueError(f"expected has shape {tuple(means.shape)} but y_eval has {tuple(y_eval.shape)}")
+    if noise is None:
+        return means, (y_eval - means).square().reshape(len(means), -1).sum(1)
+    return means, inputs.noise_per_point(noise, torch.empty(len(means), dtype=torch.float64), True).detach()

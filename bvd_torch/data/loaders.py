@@ -1,0 +1,118 @@
+"""Public data sets, and arrays saved by NumPy."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import seeds
+from ..arguments import whole
+from .data import Data
+from .features import standardise
+
+StrPath = str | os.PathLike[str]
+
+
+def digits(*, pool: int = 1000, seed: int = 0) -> Data:
+    """scikit-learn's 1,797 digits as 64 features, with one mean and deviation. Needs no download."""
+    from sklearn.datasets import load_digits
+
+    raw = Data.split(*load_digits(return_X_y=True), pool=pool, seed=seed)
+    x, x_eval = standardise(raw.x.numpy(), raw.x_eval.numpy(), by_column=False)
+    return Data(x, raw.y, x_eval, raw.y_eval)
+
+
+def mnist1d(*, pool: int = 20_000, points: int = 12_000, seed: int = 42) -> Data:
+    """MNIST-1D (Greydanus and Kobak), 40 features, made by its authors' generator. Needs no download."""
+    from mnist1d.data import get_dataset_args, make_dataset
+
+    pool, total = whole(pool, "pool"), whole(pool, "pool") + whole(points, "points")
+    settings = get_dataset_args()
+    settings.num_samples = -(-total // 10) * 10  # the generator makes equally many of each class
+    settings.train_split, settings.seed = 1.0, whole(seed, "seed", least=0)
+    with seeds.kept_globals(torch.device("cpu")):
+        made = make_dataset(settings)
+    x, x_eval = standardise(made["x"][:pool], made["x"][pool:total], by_column=False)
+    return Data(x, made["y"][:pool], x_eval, made["y"][pool:total])
+
+
+def mnist(root: StrPath, *, normalize: Any = "pool") -> Data:
+    """MNIST (LeCun, Cortes and Burges) as uint8 ``(rows, 1, 28, 28)``, kept under ``root``."""
+    return _torchvision("MNIST", root, normalize)
+
+
+def fashion_mnist(root: StrPath, *, normalize: Any = "pool") -> Data:
+    """Fashion-MNIST (Xiao, Rasul and Vollgraf) as uint8 ``(rows, 1, 28, 28)``, kept under ``root``."""
+    return _torchvision("FashionMNIST", root, normalize)
+
+
+def cifar10(root: StrPath, *, normalize: Any = "pool") -> Data:
+    """CIFAR-10 (Krizhevsky, Nair and Hinton) as uint8 ``(rows, 3, 32, 32)``, kept under ``root``."""
+    return _torchvision("CIFAR10", root, normalize)
+
+
+def cifar100(root: StrPath, *, normalize: Any = "pool") -> Data:
+    """CIFAR-100 (Krizhevsky, Nair and Hinton) as uint8 ``(rows, 3, 32, 32)``, kept under ``root``."""
+    return _torchvision("CIFAR100", root, normalize)
+
+
+def _torchvision(name: str, root: StrPath, normalize: Any) -> Data:
+    import torchvision
+
+    source, folder = getattr(torchvision.datasets, name), Path(root).expanduser().absolute()
+    cifar = name.startswith("CIFAR")
+    try:
+        # download=True also unpacks archives that are already there, without a network.
+        with redirect_stdout(sys.stderr):
+            parts = [source(str(folder), train=train, download=True) for train in (True, False)]
+    except (OSError, RuntimeError, EOFError) as error:
+        files = [source.filename] if cifar else [file for file, _ in source.resources]
+        raise OSError(
+            f"could not download or read {name} ({' '.join(str(error).split())}). Get {', '.join(files)} "
+            f"from {source.url if cifar else source.mirrors[0]} and put {'it' if cifar else 'them'} in the "
+            f"writable folder {folder if cifar else folder / name / 'raw'}"
+        ) from error
+    x, x_eval = (part.data.transpose(0, 3, 1, 2) if cifar else part.data[:, None] for part in parts)
+    return Data(x, parts[0].targets, x_eval, parts[1].targets, normalize=normalize)
+
+
+def npz(
+    path: StrPath, *, pool: int | None = None, seed: int = 0, task: str | None = None, normalize: Any = "pool"
+) -> Data:
+    """The arrays ``x``, ``y``, ``x_eval`` and ``y_eval`` of a ``.npz`` file; or ``x``, ``y`` and ``pool``.
+
+    Names may be in any letter case. ``normalize`` applies to uint8 images; other arrays are left
+    as they are.
+    """
+    arrays = _read_arrays(path)
+    if isinstance(normalize, str) and normalize == "pool":
+        normalize = "pool" if arrays["x"].dtype == np.uint8 and arrays["x"].ndim > 2 else None
+    if "x_eval" in arrays:
+        if pool is not None:
+            raise ValueError(f"{path} has its own points (x_eval), so pool={pool} cannot apply")
+        return Data(**arrays, task=task, normalize=normalize)
+    if pool is None:
+        raise ValueError(f"{path} has no x_eval and y_eval, so pass pool=, the number of rows to train on")
+    return Data.split(arrays["x"], arrays["y"], pool=pool, seed=seed, task=task, normalize=normalize)
+
+
+def _read_arrays(path: StrPath) -> dict[str, Any]:
+    wanted = ("x", "y", "x_eval", "y_eval")
+    with Path(path).expanduser().open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                names = archive.files
+                found = [(name.lower(), archive[name]) for name in names if name.lower() in wanted]
+        except Exception as error:
+            raise ValueError(
+                f"{path} must be a .npz file of numeric or text arrays, as numpy.savez writes: {error}"
+            ) from error
+    if sorted(name for name, _ in found) not in (["x", "y"], sorted(wanted)):
+        raise ValueError(f"{path} must hold x, y, x_eval and y_eval, or x and y alone, once each; it holds {names}")
+    return dict(found)
