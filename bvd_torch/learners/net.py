@@ -1,0 +1,118 @@
+"""The learner for any torch module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import seeds
+from ..arguments import one_of, whole
+from ..data import Data
+from ..plans import TrainingSets
+from ..training import ENGINES, Feed, Job, Members, Recipe, train
+from .protocol import Fitted
+
+# Every engine does the same computation, so these do not change what a result means.
+_HOW_NOT_WHAT = ("engine", "block_size")
+
+
+@dataclass(frozen=True)
+class Net(Recipe):
+    """A torch module and how to train it.
+
+    Args:
+        model: a function without arguments that returns a new ``nn.Module``, which maps a batch to
+            ``(batch, outputs)``. It is called a few more times than there are members.
+        epochs, steps: how long to train; give one. An epoch visits each of a member's rows once, the
+            last short batch included.
+        batch_size: rows a step.
+        optimizer: maps a list of parameters or groups to a ``torch.optim.Optimizer``. Default: Adam.
+        param_groups: maps a module to what ``optimizer`` is given, for rates by layer.
+        scheduler: maps the optimizer to an ``LRScheduler``.
+        scheduler_step: step it after each ``"epoch"`` or each ``"step"``.
+        loss: ``"cross_entropy"`` (the default for classes), ``"squared"`` (summed over outputs; the
+            default for regression), or a function of one member's outputs ``(batch, outputs)`` and
+            labels (class numbers ``(batch,)``, or values ``(batch, outputs)``) that returns a scalar.
+        logits: whether a classifier's outputs are logits. By default they are, unless ``loss="squared"``.
+        clip_norm: the largest norm of a member's gradient.
+        engine: ``"auto"``, ``"stacked"`` or ``"loop"``.
+        block_size: how many members are stacked at once. By default it follows from their size.
+    """
+
+    logits: bool | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, nn.Module) or not callable(self.model):
+            raise ValueError(
+                "model must be a function that returns a new module, such as lambda: MyNet(), not "
+                f"a {type(self.model).__name__}"
+            )
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError(f"give one of epochs and steps, not epochs={self.epochs} and steps={self.steps}")
+        for name in ("epochs", "steps", "batch_size", "block_size"):
+            if getattr(self, name) is not None or name == "batch_size":
+                object.__setattr__(self, name, whole(getattr(self, name), name))
+        for name, argument in (("optimizer", "parameters"), ("param_groups", "module"), ("scheduler", "optimizer")):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise ValueError(f"{name} must be a function of the {argument}, not a {type(value).__name__}")
+        if isinstance(self.loss, type):
+            raise ValueError(f"loss must be a function or an instance, not the class {self.loss.__name__}")
+        if self.loss is not None and not callable(self.loss):
+            one_of(self.loss, "loss", ("cross_entropy", "squared"))
+        if self.clip_norm is not None and not (isinstance(self.clip_norm, Real) and float(self.clip_norm) > 0):
+            raise ValueError(f"clip_norm must be a number above 0, not {self.clip_norm!r}")
+        one_of(self.scheduler_step, "scheduler_step", ("epoch", "step"))
+        one_of(self.engine, "engine", ENGINES)
+
+    def _fit(
+        self,
+        data: Data,
+        sets: TrainingSets,
+        *,
+        device: torch.device,
+        keep_modules: bool,
+        advance: Callable[[float], object],
+    ) -> Fitted:
+        classifies = data.task == "classification"
+        if not classifies and (self.loss == "cross_entropy" or self.logits):
+            raise ValueError(
+                f"{'logits=True' if self.logits else 'cross_entropy'} needs classes, but the task is "
+                "regression; for float labels that are classes, give Data task='classification'"
+            )
+        labels = sets.labels if classifies else sets.labels.reshape(*sets.rows.shape, data.outputs)
+        pool, points = Feed(data.x, data._normalization), Feed(data.x_eval, data._normalization)
+        done = train(
+            Job(self, pool, points, sets.rows, labels, sets.seeds, data.outputs, device, keep_modules, advance)
+        )
+        return Fitted(
+            outputs=done.outputs,
+            train_error=done.train_error,
+            logits=classifies and self.loss != "squared" if self.logits is None else bool(self.logits),
+            parameters=done.parameters,
+            engine=done.engine,
+            passed_over=done.passed_over,
+            identical_start=done.identical_start,
+            modules=tuple(done.modules) if keep_modules else None,
+        )
+
+    def _identity(self, data: Data) -> dict[str, Any]:
+        cpu = torch.device("cpu")
+        with seeds.kept_globals(cpu):
+            module = Members(self, Feed(data.x, data._normalization), cpu).build(0)
+        # Defaults are left out, so that a setting added in a later release does not disown stored results.
+        chosen = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        own = {name: value for name, value in chosen.items() if name not in _HOW_NOT_WHAT}
+        return own | {"batch_size": self.batch_size, "initial module": module}
+
+    def _settings(self) -> dict[str, Any]:
+        values = {f.name: getattr(self, f.name) for f in fields(self)}
+        return {
+            name: getattr(value, "__name__", type(value).__name__) if callable(value) else value
+            for name, value in values.items()
+            if value is not None
+        }

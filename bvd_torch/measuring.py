@@ -1,0 +1,114 @@
+"""``measure``: train a plan's members and keep their predictions."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._version import __version__
+from .arguments import find_device, whole
+from .data import Data
+from .decompose.inputs import name_members
+from .learners import Learner
+from .plans import Plan
+from .progress import progress_bar
+from .run import Run
+
+
+class DivergenceError(ValueError):
+    """Some members' outputs are not finite. ``members`` numbers them, and ``run`` holds every member."""
+
+    def __init__(self, message: str, members: tuple[int, ...] = (), run: Run | None = None) -> None:
+        super().__init__(message)
+        self.members, self.run = members, run
+
+
+def measure(
+    learner: Learner,
+    data: Data,
+    plan: Plan,
+    *,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+    keep_modules: bool = False,
+) -> Run:
+    """Train one member on each of the plan's training sets, and predict at the points.
+
+    Member i's rows, noisy labels, initial weights and batch order depend on ``(seed, i)`` alone.
+    ``device=None`` means CUDA where there is one. ``keep_modules`` keeps the trained modules on the run.
+
+    Raises:
+        DivergenceError: if a member's outputs hold NaN or infinity.
+    """
+    check_setup(learner, data, plan)
+    seed, found = whole(seed, "seed", least=0), find_device(device)
+    with progress_bar(f"{plan.members} members", 1, progress) as bar:
+        return measure_members(learner, data, plan, range(plan.members), seed, found, bar.advance, keep_modules)
+
+
+def check_setup(learner: object, data: object, plan: object) -> None:
+    for value, name, kind, example in (
+        (learner, "learner", Learner, "bvd.Net(...)"),
+        (data, "data", Data, "bvd.Data(...)"),
+        (plan, "plan", Plan, "bvd.Subsample(...)"),
+    ):
+        if isinstance(value, type) or not isinstance(value, kind):
+            raise ValueError(f"{name} must be something like {example}, not {type(value).__name__}")
+
+
+def measure_members(
+    learner: Learner,
+    data: Data,
+    plan: Plan,
+    members: range,
+    seed: int,
+    device: torch.device,
+    advance: Callable[[float], object],
+    keep_modules: bool = False,
+) -> Run:
+    """The run of some of a plan's members."""
+    with torch.inference_mode(False):  # labels made in that mode could not be trained on
+        sets = plan._draw(data, seed, members)
+        fitted = learner._fit(data, sets, device=device, keep_modules=keep_modules, advance=advance)
+    run = Run(
+        **vars(fitted),
+        target=data.y_eval.clone(),
+        rows=sets.rows,
+        groups=sets.groups,
+        expected=data.expected,
+        noise=data.noise,
+        task=data.task,
+        classes=data.classes,
+        seed=seed,
+        settings={
+            "learner": {"type": type(learner).__name__, **learner._settings()},
+            "plan": {"type": type(plan).__name__, **vars(plan)},
+        },
+        provenance=_provenance(device),
+    )
+    flat = run.outputs.flatten(1)
+    sound = flat.amax(1).isfinite() & flat.amin(1).isfinite() & run.train_error.isfinite()
+    if diverged := tuple(member for member, ok in zip(members, sound.tolist(), strict=True) if not ok):
+        raise DivergenceError(
+            f"{name_members(diverged)} of {plan.members} diverged: outputs must be finite, but hold NaN or "
+            "infinity. Try a lower learning rate, or clip_norm",
+            diverged,
+            run,
+        )
+    return run
+
+
+def _provenance(device: torch.device) -> dict[str, Any]:
+    return {
+        "bvd_torch": __version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "threads": torch.get_num_threads(),
+    }

@@ -1,0 +1,141 @@
+"""Every member's predictions, with what produced them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import decompose, storage
+from .decompose import Decomposition
+
+_PER_MEMBER = ("outputs", "rows", "train_error", "groups")
+_TENSORS = (*_PER_MEMBER, "target", "expected", "noise")
+_FACTS = (
+    *("task", "classes", "logits", "parameters", "engine", "passed_over", "identical_start"),
+    *("seed", "settings", "provenance"),
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Run:
+    """What ``measure`` returns. Its tensors are on the host.
+
+    Attributes:
+        outputs: ``(members, points, outputs)``.
+        target: the points' class numbers ``(points,)``, or values ``(points,)`` or ``(points, outputs)``.
+        rows: each member's rows of the pool, ``(members, size)``.
+        train_error: ``(members,)``, the share of its own, possibly noisy, labels that a member gets
+            wrong, or its mean squared error on them.
+        groups: each member's group, where the plan has groups.
+        task, classes, expected, noise: as on ``Data``.
+        logits: whether ``outputs`` are logits.
+        parameters: the trainable parameters of one member.
+        engine: the engine that ran.
+        passed_over: for each faster engine that did not run, why.
+        identical_start: whether the model gives the same initial weights whatever the seed.
+        seed, settings, provenance: the seed; the learner's and plan's settings; versions and device.
+        modules: the trained modules, if they were asked for. They are not saved.
+    """
+
+    outputs: Tensor
+    target: Tensor
+    rows: Tensor
+    train_error: Tensor
+    groups: Tensor | None = None
+    expected: Tensor | None = None
+    noise: Tensor | None = None
+    task: str
+    classes: tuple[Any, ...] | None
+    logits: bool
+    parameters: int
+    engine: str
+    passed_over: Mapping[str, str] = field(default_factory=dict)
+    identical_start: bool = False
+    seed: int
+    settings: Mapping[str, Any]
+    provenance: Mapping[str, Any]
+    modules: tuple[nn.Module, ...] | None = None
+
+    @property
+    def members(self) -> int:
+        return len(self.outputs)
+
+    def zero_one(self, *, soft: bool = False, **options: Any) -> Decomposition:
+        """``bvd.zero_one`` of the outputs, with the plan's groups and the true distribution if it is known.
+
+        With ``soft=True`` each member draws its vote from its softmax.
+        """
+        if self.task != "classification":
+            raise ValueError("zero-one loss needs classes, but this run's task is regression; use squared")
+        scores = self.outputs.softmax(-1) if soft and self.logits else self.outputs
+        options.setdefault("groups", self.groups)
+        return decompose.zero_one(scores, self._truth, soft=soft, **options)
+
+    def squared(self, **options: Any) -> Decomposition:
+        """``bvd.squared`` of the outputs, or of their softmax if they are logits, with what the run knows."""
+        noise = self.noise
+        if self.task == "classification" and self.expected is not None:
+            noise = (1 - self.expected.square().sum(1)).clamp(min=0)  # the variance of a one-hot label
+        options = {"groups": self.groups, "from_logits": self.logits, "noise": noise, **options}
+        return decompose.squared(self.outputs, self._truth, **options)
+
+    @property
+    def _truth(self) -> Tensor:
+        return self.target if self.expected is None else self.expected
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, replacing any at ``path``."""
+        save_run(self, Path(path).expanduser())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Run:
+        """Read a file written by ``save`` or by a sweep."""
+        tensors, metadata = storage.load(Path(path).expanduser())
+        facts = {name: metadata["run"][name] for name in _FACTS}
+        facts["classes"] = facts["classes"] and tuple(facts["classes"])
+        return cls(**facts | {name: tensors[name] for name in _TENSORS if name in tensors})
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Run({self.members} members, {self.outputs.shape[1]} points, {self.task}, engine {self.engine!r}, "
+            f"train_error {self.train_error.mean():.4g})"
+        ]
+        lines += [f"  not {engine!r}: {reason}" for engine, reason in self.passed_over.items()]
+        if self.identical_start:
+            lines.append("  all members start from the same weights")
+        return "\n".join(lines)
+
+
+def save_run(run: Run, path: Path, **more: Any) -> None:
+    """``more`` is further metadata, such as a run's place in a sweep."""
+    facts = {name: getattr(run, name) for name in _FACTS}
+    if run.classes is not None:
+        facts["classes"] = [label if isinstance(label, str | int | float) else str(label) for label in run.classes]
+    tensors = {name: tensor for name in _TENSORS if (tensor := getattr(run, name)) is not None}
+    storage.save(path, tensors, {"run": facts, **more})
+
+
+def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:
+    """One run from some members of each of several runs that have the same settings."""
+    first = parts[0][0]
+    if len(parts) == 1 and len(first.outputs[parts[0][1]]) == first.members:
+        return first
+    joined: dict[str, Any] = {
+        name: torch.cat([getattr(run, name)[members] for run, members in parts])
+        for name in _PER_MEMBER
+        if getattr(first, name) is not None
+    }
+    plan = {**first.settings["plan"], "members": len(joined["outputs"])}
+    return replace(
+        first,
+        **joined,
+        engine="+".join(dict.fromkeys(run.engine for run, _ in parts)),
+        passed_over={engine: why for run, _ in parts for engine, why in run.passed_over.items()},
+        settings={**first.settings, "plan": plan},
+    )

@@ -1,0 +1,104 @@
+"""Tensor files with JSON metadata, written whole or not at all and checked when read."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FORMAT = 1
+_KEY = "bvd_torch"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader, or a crash, sees the old file or the new one and never part of either."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+    if os.name == "posix":  # the rename itself lasts only once the folder is synced
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    from safetensors.torch import save as serialise
+
+    # safetensors takes only contiguous tensors that share no memory.
+    own = {name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    record = {"format": FORMAT, **metadata, "tensors": {name: _sha256(tensor) for name, tensor in own.items()}}
+    record["checksum"] = _checksum(record)
+    write_atomically(path, serialise(own, {_KEY: json.dumps(record)}))
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """The metadata alone, without reading the tensors."""
+    with _opened(path) as (_, metadata):
+        return metadata
+
+
+def load(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with _opened(path) as (file, metadata):
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    if {name: _sha256(tensor) for name, tensor in tensors.items()} != metadata["tensors"]:
+        raise _damaged(path, "its tensors do not match their checksums")
+    return tensors, metadata
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    from safetensors import SafetensorError, safe_open
+
+    path.open("rb").close()  # for the usual errors, which name the file
+    try:
+        with safe_open(path, "pt") as file:
+            yield file, _parse(path, (file.metadata() or {}).get(_KEY))
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise _damaged(path, str(error)) from error
+
+
+def _parse(path: Path, text: str | None) -> dict[str, Any]:
+    record = None if text is None else json.loads(text)
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise ValueError(f"{path} is not a bvd_torch result: it lacks the metadata of one")
+    if record["format"] > FORMAT:
+        raise ValueError(
+            f"{path} has format version {record['format']}, but this release reads up to {FORMAT}; upgrade bvd_torch"
+        )
+    if record.pop("checksum", None) != _checksum(record):
+        raise _damaged(path, "its metadata does not match its checksum")
+    return record
+
+
+def _damaged(path: Path, how: str) -> ValueError:
+    return ValueError(f"{path} is damaged or is not a result ({how}); in a sweep, delete it to train its members again")
+
+
+def _checksum(record: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def _sha256(tensor: Tensor) -> str:
+    content = hashlib.sha256(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}".encode())
+    content.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return content.hexdigest()

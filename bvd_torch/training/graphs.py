@@ -1,0 +1,151 @@
+"""Replaying a training step from a CUDA graph, after checking the replay against an eager step."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .updates import Gradients, Update
+
+# Steps of each batch shape that run eagerly first. They are real steps, so nothing needs undoing; they
+# create the optimizer's state and the libraries' workspaces, which a capture must find in place.
+WARM_UP = 2
+
+
+def available(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """Work on a side stream, since the default one cannot be captured."""
+    if device.type != "cuda":
+        yield
+        return
+    outer, stream = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    stream.wait_stream(outer)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()
+
+
+def capture(work: Callable[[], Gradients]) -> tuple[Callable[[], None], Gradients]:
+    """Record ``work`` without running it. Each call of the returned function runs it and refills its result."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.current_stream().synchronize()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        result = work()
+    except BaseException:
+        with suppress(RuntimeError):
+            graph.capture_end()
+        raise
+    graph.capture_end()
+    return graph.replay, result
+
+
+@dataclass(frozen=True)
+class _Graph:
+    replay: Callable[[], None]
+    gradients: Gradients
+    positions: Tensor
+    holds_update: bool
+
+
+class GraphedStep:
+    """A step, with one graph for each batch shape.
+
+    The graph holds the update too while that is capturable, and otherwise the gradients alone.
+    """
+
+    def __init__(self, gradients: Callable[[Tensor], Gradients], update: Update, tensors: Sequence[Tensor]) -> None:
+        self._gradients, self._update, self._tensors = gradients, update, tensors
+        self._graphs: dict[torch.Size, _Graph] = {}
+        self._eager_steps: Counter[torch.Size] = Counter()
+        self._given_up = False
+
+    def __call__(self, positions: Tensor) -> None:
+        graph = self._graphs.get(positions.shape)
+        if graph is not None and graph.holds_update == self._update.capturable:
+            graph.positions.copy_(positions)
+            graph.replay()
+            if not graph.holds_update:
+                self._update.apply(graph.gradients)
+        elif self._given_up or self._eager_steps[positions.shape] < WARM_UP:
+            self._eager_steps[positions.shape] += 1
+            self._update.apply(self._gradients(positions))
+        else:
+            self._capture_and_check(positions.clone(memory_format=torch.contiguous_format))
+
+    def _capture_and_check(self, positions: Tensor) -> None:
+        """Take this step eagerly, then again by replay from the same state. The eager result is kept."""
+        holds_update, device = self._update.capturable, positions.device
+
+        def work() -> Gradients:
+            gradients = self._gradients(positions)
+            if holds_update:
+                self._update.apply(gradients)
+            return gradients
+
+        state = [tensor.detach() for tensor in (*self._tensors, *self._update.state())]
+        before, draws_before = [tensor.clone() for tensor in state], _generator(device).get_state()
+        gradients = work()
+        after, draws_after = [tensor.clone() for tensor in state], _generator(device).get_state()
+        try:
+            graph = _Graph(*capture(work), positions, holds_update)
+            _restore(state, before)
+            _generator(device).set_state(draws_before)
+            graph.replay()
+            if not (_agree(graph.gradients, gradients, None) and _agree(state, after, before)):
+                raise RuntimeError("its first replay differed from an eager step")
+            self._graphs[positions.shape] = graph
+        except RuntimeError as error:
+            self._graphs.clear()
+            self._given_up = True
+            warnings.warn(f"training goes on without a CUDA graph, which is slower: {error}", stacklevel=2)
+        _restore(state, after)
+        _generator(device).set_state(draws_after)
+        if not holds_update:
+            self._update.apply(gradients)
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def _restore(state: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    for tensor, values in zip(state, saved, strict=True):
+        tensor.copy_(values)
+
+
+def _agree(found: Gradients, expected: Gradients, start: Sequence[Tensor] | None) -> bool:
+    """Whether ``found`` is within 1% of how far ``expected`` lies from ``start``, or from 0.
+
+    Some CUDA kernels sum in no fixed order, so equality is too much to ask. A diverged member is left out.
+    """
+    gap = size = 0.0
+    for place, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        if ours is None or theirs is None:
+            if ours is not theirs:
+                return False
+            continue
+        if not torch.equal(ours.isfinite(), theirs.isfinite()):
+            return False
+        if theirs.is_floating_point() and theirs.ndim:
+            gap += _norm(ours - theirs) ** 2
+            size += _norm(theirs if start is None else theirs - start[place]) ** 2
+        elif not torch.equal(ours, theirs):  # counters
+            return False
+    return gap <= 1e-4 * size
+
+
+def _norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values.nan_to_num(0.0, 0.0, 0.0), dtype=torch.float64))

@@ -1,0 +1,97 @@
+"""What an engine is given, and what it hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .feed import Feed
+
+
+class Unsuited(Exception):
+    """An engine cannot be shown to give the loop's result. The message says why."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How each member is made and trained. ``Net`` documents and checks the fields."""
+
+    model: Callable[[], nn.Module]
+    _: KW_ONLY
+    epochs: int | None = None
+    steps: int | None = None
+    batch_size: int = 128
+    optimizer: Callable[[Iterable[Any]], Optimizer] | None = None
+    param_groups: Callable[[nn.Module], Iterable[Any]] | None = None
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    scheduler_step: str = "epoch"
+    loss: str | Callable[[Tensor, Tensor], Tensor] | None = None
+    clip_norm: float | None = None
+    engine: str = "auto"
+    block_size: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A recipe with each member's training set and seed.
+
+    ``rows`` is ``(members, size)`` and ``labels`` class numbers of that shape or values
+    ``(members, size, outputs)``, both on the host. ``advance`` is told each share of the work as it is done.
+    """
+
+    recipe: Recipe
+    pool: Feed
+    points: Feed
+    rows: Tensor
+    labels: Tensor
+    seeds: tuple[int, ...]
+    outputs: int
+    device: torch.device
+    keep_modules: bool
+    advance: Callable[[float], object]
+
+    @property
+    def classifies(self) -> bool:
+        return self.labels.ndim == 2
+
+    @property
+    def size(self) -> int:
+        return self.rows.shape[1]
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.recipe.batch_size, self.size)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.size // self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.recipe.steps or (self.recipe.epochs or 0) * self.steps_per_epoch
+
+    def schedules_after(self, step: int) -> bool:
+        """Whether the scheduler is stepped once ``step`` steps are done."""
+        if self.recipe.scheduler is None or step == self.steps:
+            return False
+        return self.recipe.scheduler_step == "step" or step % self.steps_per_epoch == 0
+
+    def sets(self, block: range, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The rows and labels of some members, ready for a model of type ``dtype``."""
+        labels = self.labels[block.start : block.stop].to(device)
+        return self.rows[block.start : block.stop].to(device), labels if self.classifies else labels.to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Finished:
+    """Some members after training, on the host: ``(members, points, outputs)`` and ``(members,)``."""
+
+    outputs: Tensor
+    train_error: Tensor
+    modules: list[nn.Module]

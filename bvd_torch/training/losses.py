@@ -1,0 +1,71 @@
+"""Training losses for one member and for a block, and the check of a module's output."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .job import Job
+
+Randomness = Literal["different", "same"]
+
+
+def read_output(job: Job, output: Any, batch: int) -> Tensor:
+    """One member's output as ``(batch, outputs)``."""
+    if not isinstance(output, Tensor):
+        raise ValueError(f"the model must return a tensor, but returns {type(output).__name__}")
+    if not output.is_floating_point():
+        raise ValueError(f"the model must return floating-point outputs, but returns {output.dtype}")
+    if output.shape == (batch, job.outputs):
+        return output
+    if job.outputs == 1 and output.shape in ((batch,), () if batch == 1 else None):
+        return output.reshape(batch, 1)
+    need = f"the data has {job.outputs} classes" if job.classifies else f"y has {job.outputs} output(s)"
+    raise ValueError(
+        f"{need}, so for {batch} rows the model must return shape ({batch}, {job.outputs}), but it "
+        f"returns {tuple(output.shape)}"
+    )
+
+
+class Loss:
+    """The recipe's loss, ready for ``device`` and ``dtype``."""
+
+    def __init__(self, job: Job, dtype: torch.dtype, device: torch.device) -> None:
+        loss = job.recipe.loss
+        if isinstance(loss, nn.Module):  # it may hold class weights, and is the caller's object
+            loss = copy.deepcopy(loss).to(device, dtype)
+        self.custom: Callable[[Tensor, Tensor], Tensor] | None = loss if callable(loss) else None
+        self._squared = loss == "squared" or not job.classifies
+
+    def of_member(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The mean over a batch, for outputs ``(batch, outputs)``."""
+        if self.custom is not None:
+            value = self.custom(outputs, labels)
+            if not isinstance(value, Tensor) or value.ndim != 0:
+                found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+                raise ValueError(f"loss must return a 0-dim tensor for a batch, but returns {found}")
+            return value
+        if self._squared:
+            return squared_errors(outputs, labels).mean()
+        return F.cross_entropy(outputs, labels)
+
+    def of_block(self, outputs: Tensor, labels: Tensor, randomness: Randomness = "different") -> Tensor:
+        """The sum of the members' losses, so that each gets its own gradient, undivided."""
+        if self.custom is not None:
+            return torch.func.vmap(self.of_member, randomness=randomness)(outputs, labels).sum()
+        if self._squared:
+            return squared_errors(outputs, labels).sum() / outputs.shape[1]
+        # With the batch last, the softmax over a few classes runs along whole vectors.
+        return F.log_softmax(outputs.mT, 1).gather(1, labels[:, None]).sum() / -outputs.shape[1]
+
+
+def squared_errors(outputs: Tensor, labels: Tensor) -> Tensor:
+    """Summed over outputs. Class numbers stand for one-hot rows."""
+    if not labels.is_floating_point():
+        labels = (labels[..., None] == torch.arange(outputs.shape[-1], device=labels.device)).to(outputs.dtype)
+    return (outputs - labels).square().sum(-1)

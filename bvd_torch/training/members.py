@@ -1,0 +1,170 @@
+"""Making each member's module, optimizer and scheduler from the user's functions."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .. import seeds
+from .feed import Feed
+from .job import Job, Recipe
+from .losses import read_output
+
+CPU = torch.device("cpu")
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers by name; a tied one appears once."""
+    return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+def floating_type(module: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.get_default_dtype())
+
+
+class Members:
+    """Calls the user's factory under each member's seed, and keeps the members apart.
+
+    It reseeds the global generators, so use it within ``seeds.kept_globals``.
+    """
+
+    def __init__(self, recipe: Recipe, pool: Feed, device: torch.device) -> None:
+        self._recipe, self._pool, self._device = recipe, pool, device
+        self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        # Never trained, moved or run: whatever a member has in common with it is the caller's own.
+        self._witness = self._call(seeds.derive(0, "witness"))
+        self._claim(self._witness)
+
+    def build(self, seed: int) -> nn.Module:
+        """A member's module in training mode, where the factory put it."""
+        module = self._call(seeds.derive(seed, "weights"))
+        if module is self._witness:
+            raise ValueError(
+                "model must return a new module on each call, but returned the same one twice; build "
+                "it inside the function, or return copy.deepcopy(module)"
+            )
+        if shared := self._claim(module):
+            raise ValueError(
+                f"members must not share trainable weights, but two calls of model share {shared[0]!r}; "
+                "build that layer inside the function, or copy.deepcopy it"
+            )
+        self._copy_what_is_shared(module)
+        if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module).values()):
+            try_rows(module, self._pool)  # lazy layers draw their weights now, under the member's seed
+        if not any(p.requires_grad for p in module.parameters()):
+            raise ValueError(f"the model must have trainable parameters, but this {type(module).__name__} has none")
+        module.train()
+        return module
+
+    def starts_equal(self, module: nn.Module) -> bool:
+        """Whether a module just built has the weights of one built under another seed."""
+        ours, theirs = list(module.parameters()), list(self._witness.parameters())
+        return len(ours) == len(theirs) and all(
+            not nn.parameter.is_lazy(b) and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)
+        )
+
+    def _call(self, seed: int) -> nn.Module:
+        seeds.seed_globals(seed, self._device)
+        module = self._recipe.model()
+        if not isinstance(module, nn.Module):
+            raise ValueError(f"model must return a torch.nn.Module, but returns {type(module).__name__}")
+        return module
+
+    def _claim(self, module: nn.Module) -> list[str]:
+        """Note the module's trainable memory, and name the parameters that lie in another's."""
+        storages = {
+            name: p.untyped_storage()
+            for name, p in module.named_parameters()
+            if p.requires_grad and not nn.parameter.is_lazy(p) and p.numel()
+        }
+        shared = [name for name, s in storages.items() if self._storages.get(s.data_ptr(), lambda: None)() is not None]
+        self._storages |= {storage.data_ptr(): weakref.ref(storage) for storage in storages.values()}
+        theirs = {id(p) for p in self._witness.parameters()} if module is not self._witness else ()
+        return shared or [name for name, p in module.named_parameters() if p.requires_grad and id(p) in theirs]
+
+    def _copy_what_is_shared(self, module: nn.Module) -> None:
+        """Frozen layers and buffers may be shared, but training would move them and change their statistics."""
+        layers = {id(layer) for layer in self._witness.modules()}
+        memory = {_address(tensor) for tensor in tensors_of(self._witness).values()} - {0}
+        copies: dict[int, object] = {}
+
+        def visit(parent: nn.Module) -> None:
+            for holder in (parent._parameters, parent._buffers):
+                holder.update(
+                    {k: copy.deepcopy(t, copies) for k, t in holder.items() if t is not None and _address(t) in memory}  # type: ignore[misc]
+                )
+            for name, child in parent._modules.items():
+                if id(child) in layers:
+                    parent._modules[name] = copy.deepcopy(child, copies)
+                elif child is not None:
+                    visit(child)
+
+        visit(module)
+
+
+def _address(tensor: Tensor) -> int:
+    dense = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if dense else 0
+
+
+def try_rows(module: nn.Module, pool: Feed) -> tuple[object, int]:
+    """The module's output, in evaluation mode, for a few rows of the pool; and how many."""
+    device = next(module.parameters(), torch.empty(0)).device
+    rows = torch.arange(3) % len(pool)
+    batch = pool.part(rows).on(device, floating_type(module)).take(torch.arange(3, device=device))
+    module.eval()
+    try:
+        with torch.no_grad():
+            return module(batch), len(rows)
+    except (RuntimeError, IndexError, TypeError) as error:
+        hint = "; integer inputs are token ids, so make x floating if it holds numbers" if pool.is_ids else ""
+        raise ValueError(
+            f"the model cannot take a batch of the data, {batch.dtype} of shape {tuple(batch.shape)}: {error}{hint}"
+        ) from error
+
+
+def check_fit(job: Job, module: nn.Module) -> None:
+    """Refuse a model whose input or output does not fit the data, before anything is trained."""
+    read_output(job, *try_rows(module, job.pool))
+
+
+@dataclass(frozen=True)
+class Trainee:
+    """A module with its own optimizer and scheduler."""
+
+    module: nn.Module
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+
+    def parameters(self) -> Iterator[Tensor]:
+        """Those that the optimizer updates."""
+        return (p for group in self.optimizer.param_groups for p in group["params"])
+
+
+def equip(recipe: Recipe, module: nn.Module, seed: int, device: torch.device) -> Trainee:
+    seeds.seed_globals(seeds.derive(seed, "optimizer"), device)
+    groups = list(module.parameters() if recipe.param_groups is None else recipe.param_groups(module))
+    optimizer = (recipe.optimizer or torch.optim.Adam)(groups)
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"optimizer must return a torch.optim.Optimizer, but returns {type(optimizer).__name__}")
+    own = {id(p) for p in module.parameters()}
+    if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError(
+            "optimizer must be built on the parameters it is given, but holds one that is not the member's"
+        )
+    if recipe.scheduler is None:
+        return Trainee(module, optimizer, None)
+    scheduler = recipe.scheduler(optimizer)
+    if not callable(getattr(scheduler, "step", None)):
+        raise ValueError(f"scheduler must return an LRScheduler, but returns {type(scheduler).__name__}")
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ValueError("scheduler must be built on the optimizer it is given, but holds another")
+    return Trainee(module, optimizer, scheduler)
