@@ -1,0 +1,48 @@
+"""Double descent on scikit-learn's digits: what ``bvd demo`` runs."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from . import datasets, models
+from .data import Data
+from .learners import Net
+from .plans import Subsample
+from .sweeps import Sweep, sweep
+
+WIDTHS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 40, 64, 128)
+PLAN = Subsample(members=20, size=500, label_noise=0.2)
+_TITLES = {"squared": "Squared loss of the softmax", "zero_one": "Zero-one loss (Kohavi and Wolpert)"}
+
+
+def run_demo(out: Path, device: str | None) -> None:
+    data = datasets.digits()
+
+    def setup(width: int) -> tuple[Net, Data, Subsample]:
+        model, adam = partial(models.mlp, 64, [width], 10), partial(torch.optim.Adam, lr=0.03)
+        return Net(model, steps=1000, batch_size=PLAN.size, optimizer=adam, engine="stacked"), data, PLAN
+
+    result = sweep(setup, {"width": WIDTHS}, out=out, device=device)
+    for decomposition, title in _TITLES.items():
+        table = result.table(decomposition).drop(columns="noise")
+        print(f"{title}\n{table.to_string(index=False, float_format='{:.3f}'.format)}\n")
+    _draw(result, out / "double_descent.png")
+    print(f"The bias includes the noise.\nWrote {out / 'results.csv'} and {out / 'double_descent.png'}")
+
+
+def _draw(result: Sweep, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    for ax, (decomposition, title) in zip(figure.subplots(1, 2), _TITLES.items(), strict=True):
+        result.plot(decomposition, ax=ax)
+        ax.set_title(title)
+    figure.suptitle(
+        f"Digits, one hidden layer: {PLAN.members} members a width, each trained on {PLAN.size} rows with "
+        f"{PLAN.label_noise:.0%} wrong labels",
+        fontsize="medium",
+    )
+    figure.savefig(path, dpi=130)

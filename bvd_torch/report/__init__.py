@@ -1,0 +1,1 @@
+"""Tables and figures of runs laid out on a grid."""
