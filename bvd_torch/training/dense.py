@@ -6,14 +6,15 @@ this keeps every elementwise kernel and the softmax on whole vectors.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .feed import Feed
-from .losses import Randomness
+from .job import Gradients
+from .losses import Loss
 
 # These act on each value alone, so the layout means nothing to them.
 _ELEMENTWISE = {
@@ -53,10 +54,18 @@ def is_dense(module: nn.Module, pool: Feed) -> bool:
     layers = list(_layers(module))
     hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     flat = not pool.is_ids and (pool.x.ndim == 2 or type(layers[0]) is nn.Flatten)
-    return flat and not hooked and all(_untouched(layer) and _supported(layer) for layer in layers)
+    used = [id(p) for layer in layers for p in layer.parameters()]
+    untied = sorted(used) == sorted(map(id, module.parameters()))
+    return flat and untied and not hooked and all(_untouched(layer) and _supported(layer) for layer in layers)
 
 
 class DenseStack:
+    """The backward pass is written out, into buffers that are kept between steps.
+
+    That saves autograd's bookkeeping, which is a quarter of a narrow net's step, and the page faults of
+    fresh memory. Activations other than ReLU still get their derivative from autograd.
+    """
+
     def __init__(self, template: nn.Module, tensors: dict[str, Tensor]) -> None:
         names = {id(p): name for name, p in template.named_parameters()}
         self._layers = [
@@ -64,21 +73,72 @@ class DenseStack:
             for layer in _layers(template)
             if type(layer) not in (nn.Flatten, nn.Identity)
         ]
+        self._buffers: dict[tuple[str, int, int], Tensor] = {}
 
-    def __call__(self, x: Tensor, randomness: Randomness = "different") -> Tensor:
+    @torch.no_grad()
+    def outputs(self, x: Tensor) -> Tensor:
         h = x.flatten(2).mT
-        fresh = False  # whether h is a product that nothing else reads
-        for layer, own in self._layers:
-            kind = type(layer)
-            if kind is nn.Linear:
-                h = torch.baddbmm(own["bias"][:, :, None], own["weight"], h) if "bias" in own else own["weight"].bmm(h)
-            elif kind is nn.ReLU:
-                h = h.relu_() if fresh else h.relu()
-            elif kind is nn.PReLU:
-                h = torch.where(h > 0, h, own["weight"][:, :, None] * h)
-            elif kind in _OVER_FEATURES:
-                h = _OVER_FEATURES[kind](h, 1)  # type: ignore[operator]
-            else:
-                h = layer(h if fresh or not getattr(layer, "inplace", False) else h.clone())
-            fresh = kind is nn.Linear
+        for depth, (layer, own) in enumerate(self._layers):
+            h = _linear(own, h) if type(layer) is nn.Linear else self._activate(depth, h)
         return h.mT
+
+    @torch.no_grad()
+    def gradients(self, x: Tensor, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]) -> Gradients:
+        """They are overwritten by the next call."""
+        h, tape = x.flatten(2).mT, []
+        for depth, (layer, own) in enumerate(self._layers):
+            before = h
+            if type(layer) is nn.Linear:
+                h = _linear(own, h, self._buffer("output", depth, h, own["weight"].shape[1]))
+            elif type(layer) is nn.ReLU:
+                h = self._activate(depth, h)
+            else:
+                with torch.enable_grad():
+                    before = h.detach().requires_grad_()
+                    h = self._activate(depth, before)
+            tape.append((before, h))
+
+        wanted, found = {id(p) for p in parameters}, {}
+        g = loss.slope(h.mT, labels).mT
+        for depth in reversed(range(len(tape))):
+            (layer, own), (before, after) = self._layers[depth], tape[depth]
+            if type(layer) is nn.Linear:
+                weight, bias = own["weight"], own.get("bias")
+                if id(weight) in wanted:
+                    found[id(weight)] = torch.bmm(g, before.mT, out=self._buffer("weight", depth, weight))
+                if id(bias) in wanted:
+                    found[id(bias)] = g.sum(2)
+                if len(found) < len(wanted):
+                    g = torch.bmm(weight.mT, g, out=self._buffer("input", depth, before))
+            elif type(layer) is nn.ReLU:
+                torch.ops.aten.threshold_backward.grad_input(g, after, 0, grad_input=g)
+            else:
+                trained = [p for p in own.values() if id(p) in wanted]
+                g, *more = torch.autograd.grad(after, [before, *trained], g)
+                found |= dict(zip(map(id, trained), more, strict=True))
+            if len(found) == len(wanted):
+                break
+        return [found[id(p)] for p in parameters]
+
+    def _activate(self, depth: int, h: Tensor) -> Tensor:
+        layer, own = self._layers[depth]
+        if type(layer) is nn.ReLU:  # in place on a product, which nothing else reads
+            return h.relu_() if depth and type(self._layers[depth - 1][0]) is nn.Linear else h.relu()
+        if type(layer) is nn.PReLU:
+            return torch.where(h > 0, h, own["weight"][:, :, None] * h)
+        if type(layer) in _OVER_FEATURES:
+            return _OVER_FEATURES[type(layer)](h, 1)  # type: ignore[operator]
+        result: Tensor = layer(h.clone() if getattr(layer, "inplace", False) else h)
+        return result
+
+    def _buffer(self, role: str, depth: int, like: Tensor, rows: int | None = None) -> Tensor:
+        key = role, depth, like.shape[2]
+        if key not in self._buffers:
+            self._buffers[key] = like.new_empty(len(like), rows or like.shape[1], like.shape[2])
+        return self._buffers[key]
+
+
+def _linear(own: dict[str, Tensor], h: Tensor, out: Tensor | None = None) -> Tensor:
+    if "bias" in own:
+        return torch.baddbmm(own["bias"][:, :, None], own["weight"], h, out=out)
+    return torch.bmm(own["weight"], h, out=out)

@@ -43,7 +43,7 @@ class Feed:
 
     def take(self, rows: Tensor) -> Tensor:
         """A new tensor ``(*rows.shape, ...)``, which a module may overwrite."""
-        batch = self.x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        batch = self.x.index_select(0, rows.flatten()).view(*rows.shape, *self.x.shape[1:])
         if self.is_ids:
             return batch
         batch = batch.to(self._dtype)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .updates import Gradients, Update
+from .job import Gradients
+from .updates import Update
 
 # Steps of each batch shape that run eagerly first. They are real steps, so nothing needs undoing; they
 # create the optimizer's state and the libraries' workspaces, which a capture must find in place.
@@ -97,7 +98,7 @@ class GraphedStep:
 
         state = [tensor.detach() for tensor in (*self._tensors, *self._update.state())]
         before, draws_before = [tensor.clone() for tensor in state], _generator(device).get_state()
-        gradients = work()
+        gradients = [None if gradient is None else gradient.clone() for gradient in work()]
         after, draws_after = [tensor.clone() for tensor in state], _generator(device).get_state()
         try:
             graph = _Graph(*capture(work), positions, holds_update)

@@ -63,6 +63,19 @@ class Loss:
         # With the batch last, the softmax over a few classes runs along whole vectors.
         return F.log_softmax(outputs.mT, 1).gather(1, labels[:, None]).sum() / -outputs.shape[1]
 
+    def slope(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The gradient of ``of_block`` by the outputs, in memory of its own."""
+        if self.custom is not None:
+            with torch.enable_grad():
+                outputs = outputs.detach().requires_grad_()
+                return torch.autograd.grad(self.of_block(outputs, labels), outputs)[0].clone()
+        if not labels.is_floating_point():
+            slope = outputs.mT.clone() if self._squared else outputs.mT.softmax(1)
+            slope = slope.scatter_(1, labels[:, None], -1.0, reduce="add").mT
+        else:
+            slope = outputs - labels
+        return slope.mul_((2 if self._squared else 1) / outputs.shape[1])
+
 
 def squared_errors(outputs: Tensor, labels: Tensor) -> Tensor:
     """Summed over outputs. Class numbers stand for one-hot rows."""

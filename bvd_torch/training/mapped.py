@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from .job import Job, Unsuited
-from .losses import Randomness, read_output
+from .job import Gradients, Job, Unsuited
+from .losses import Loss, Randomness, read_output
 from .members import tensors_of
 
 
@@ -34,13 +34,16 @@ class MappedStack:
             for key, tensor in holder.items()
         ]
 
-    def __call__(self, x: Tensor, randomness: Randomness = "different") -> Tensor:
+    def outputs(self, x: Tensor, randomness: Randomness = "different") -> Tensor:
         # The fused attention kernels have no batching rule, and would run member by member.
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             mapped = torch.func.vmap(self._one_member, randomness=randomness)
             outputs: Tensor = mapped(x.contiguous(), *self._tensors.values())
         return outputs
+
+    def gradients(self, x: Tensor, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]) -> Gradients:
+        return torch.autograd.grad(loss.of_block(self.outputs(x), labels), parameters, allow_unused=True)
 
     def _one_member(self, x: Tensor, *values: Tensor) -> Tensor:
         own: dict[str | None, Tensor] = dict(zip(self._tensors, values, strict=True))

@@ -13,6 +13,7 @@ from ..describe import Describer
 from .holdings import check_alike, first_difference, holdings
 from .job import Job, Unsuited
 from .losses import Loss, read_output
+from .mapped import MappedStack
 from .members import CPU, Members, floating_type, tensors_of
 from .stack import Stack
 
@@ -43,7 +44,7 @@ def check_stacking(job: Job, members: Members) -> None:
     trial, loss = _batches(job, dtype), Loss(job, dtype, CPU)
     loss_held = Describer()(loss.custom)
 
-    found = _observe_stack(Stack(job, modules, CPU, mapped=True), loss, trial)
+    found = _observe_stack(job, Stack(modules, CPU), loss, trial)
     modules[0].train()
     if (path := first_difference(held, holdings(modules[0]))) is not None:
         raise Unsuited(f"forward changes {path!r}, which is not a parameter or buffer")
@@ -77,10 +78,12 @@ def _batches(job: Job, dtype: torch.dtype) -> list[_Batch]:
     return trial
 
 
-def _observe_stack(stack: Stack, loss: Loss, trial: list[_Batch]) -> Observed:
+def _observe_stack(job: Job, stack: Stack, loss: Loss, trial: list[_Batch]) -> Observed:
+    mapped = MappedStack(job, stack.template, stack.tensors)
+
     def step(batch: _Batch) -> tuple[Tensor, Tensor]:
         draws = seeds.host_generators_state()
-        outputs = stack.forward(batch.x.clone(), "same")
+        outputs = mapped.outputs(batch.x.clone(), "same")
         value = loss.of_block(outputs, batch.labels, "same")
         if seeds.host_generators_state() != draws:
             raise Unsuited("a step draws from Python's or NumPy's generator, so members would share the draw")

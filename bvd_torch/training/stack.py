@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .dense import DenseStack, is_dense
-from .job import Job
-from .mapped import MappedStack
 from .members import tensors_of
 
 
 class Stack:
-    """``tensors`` holds every parameter and buffer as ``(members, ...)``.
+    """``tensors`` holds every parameter and buffer as ``(members, ...)``; ``template`` is the first module."""
 
-    ``forward`` maps ``(members, batch, ...)`` to ``(members, batch, outputs)``, in the mode of the first module.
-    """
-
-    def __init__(self, job: Job, modules: Sequence[nn.Module], device: torch.device, *, mapped: bool = False) -> None:
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
         self.modules, self.template = modules, modules[0]
         self._own = [tensors_of(module) for module in modules]
         self.tensors = {
             name: torch.stack([own[name].detach() for own in self._own]).to(device).requires_grad_(first.requires_grad)
             for name, first in self._own[0].items()
         }
-        self.forward: Callable[..., Tensor]
-        if not mapped and is_dense(self.template, job.pool):
-            self.forward = DenseStack(self.template, self.tensors)
-        else:
-            self.forward = MappedStack(job, self.template, self.tensors)
 
     def attach(self) -> None:
         """Make each module's tensors views of the stacked ones, so that the modules are trained with them."""

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from .. import seeds
 from . import graphs
 from .batches import batches
 from .blocks import block_size
-from .dense import is_dense
+from .dense import DenseStack, is_dense
 from .evaluation import evaluate
 from .holdings import check_alike, first_difference, holdings
-from .job import Finished, Job, Unsuited
+from .job import Finished, Gradients, Job, Unsuited
 from .losses import Loss
+from .mapped import MappedStack
 from .members import Members, equip, floating_type
 from .probe import check_stacking
 from .stack import Stack
-from .updates import Gradients, Update, clip, make_update
+from .updates import Update, clip, make_update
 
 
 def train_stacked(job: Job, members: Members, spare: nn.Module) -> Iterator[Finished]:
@@ -39,13 +39,15 @@ def train_stacked(job: Job, members: Members, spare: nn.Module) -> Iterator[Fini
 def _train_block(job: Job, modules: Sequence[nn.Module], block: range) -> Finished:
     held, dtype = holdings(modules[0]), floating_type(modules[0])
     check_alike(held, modules)
-    stack = Stack(job, modules, job.device)
+    stack = Stack(modules, job.device)
     stack.attach()
+    dense = is_dense(stack.template, job.pool)
+    net = DenseStack(stack.template, stack.tensors) if dense else MappedStack(job, stack.template, stack.tensors)
     trainees = [equip(job.recipe, m, job.seeds[member], job.device) for m, member in zip(modules, block, strict=True)]
     graphed = graphs.available(job.device)
     update = make_update(job, stack, trainees, graphed=graphed)
     rows, labels = job.sets(block, dtype, job.device)
-    gradients = _gradients(job, stack, update, Loss(job, dtype, job.device), rows.flatten(), labels.flatten(0, 1))
+    gradients = _gradients(job, net, update, Loss(job, dtype, job.device), rows.flatten(), labels.flatten(0, 1))
     replay = graphs.GraphedStep(gradients, update, list(stack.tensors.values())) if graphed else None
     seeds.seed_globals(seeds.derive(job.seeds[block.start], "forward"), job.device)
     draws, share = seeds.host_generators_state(), len(block) / (job.steps * len(job.seeds))
@@ -65,20 +67,20 @@ def _train_block(job: Job, modules: Sequence[nn.Module], block: range) -> Finish
     if seeds.host_generators_state() != draws:
         raise Unsuited("training drew from Python's or NumPy's generator, so members shared the draw")
     stack.template.eval()
-    outputs, error = evaluate(job, stack.forward, rows, labels)
+    outputs, error = evaluate(job, net.outputs, rows, labels)
     return Finished(outputs, error, stack.release() if job.keep_modules else [])
 
 
 def _gradients(
-    job: Job, stack: Stack, update: Update, loss: Loss, rows: Tensor, labels: Tensor
+    job: Job, net: DenseStack | MappedStack, update: Update, loss: Loss, rows: Tensor, labels: Tensor
 ) -> Callable[[Tensor], Gradients]:
     """The forward and backward pass for positions ``(members, batch)``. Nothing in it waits for the host."""
 
     def compute(positions: Tensor) -> Gradients:
         at = positions.flatten()
         x = job.pool.take(rows.index_select(0, at).view(positions.shape))
-        value = loss.of_block(stack.forward(x), labels.index_select(0, at).unflatten(0, positions.shape))
-        gradients = torch.autograd.grad(value, update.parameters, allow_unused=True)
+        truth = labels.index_select(0, at).view(*positions.shape, *labels.shape[1:])
+        gradients = net.gradients(x, truth, loss, update.parameters)
         return gradients if job.recipe.clip_norm is None else clip(gradients, job.recipe.clip_norm)
 
     return compute

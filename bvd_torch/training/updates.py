@@ -11,11 +11,9 @@ from torch import Tensor, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..describe import Describer, Tree
-from .job import Job, Unsuited
+from .job import Gradients, Job, Unsuited
 from .members import Trainee, tensors_of
 from .stack import Stack
-
-Gradients = Sequence[Tensor | None]
 
 _FUSED = {optim.SGD, optim.Adam, optim.AdamW}
 # These treat each value alone, so they cannot tell a stacked tensor from a member's.
