@@ -3,54 +3,54 @@
 from __future__ import annotations
 
 import argparse
-import statistics
-import sys
-import time
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+import json
+import re
+from pathlib import Path
 
 import torch
-from torch import Tensor
 
-import bvd_torch as bvd
+from bvd_torch.arguments import find_device
 
-from . import baselines
-from .cases import CASES, Case
+from . import hardware, training
+from .cases import CASES
 
-
-def ours(case: Case, device: torch.device) -> tuple[Tensor, Tensor]:
-    sgd = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
-    net = bvd.Net(case.model, epochs=case.epochs, batch_size=case.batch_size, optimizer=sgd)
-    run = bvd.measure(net, case.data, bvd.Subsample(case.members, case.size), device=device, progress=False)
-    return run.outputs, run.train_error
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
 
-CONTENDERS: dict[str, Callable[[Case, torch.device], tuple[Tensor, Tensor]]] = {
-    "measure": ours,
-    "loop": baselines.loop,
-    "vmap": baselines.vmap_recipe,
-}
+def write_block(name: str, text: str) -> None:
+    """Replace what stands between a pair of markers in the docs."""
+    start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
+    PAGE.write_text(re.sub(f"{start}.*?{end}", lambda _: f"{start}\n{text}\n{end}", PAGE.read_text(), flags=re.DOTALL))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--baselines", nargs="*", choices=list(training.BASELINES), default=list(training.BASELINES))
+    parser.add_argument("--device", help="default: cuda where there is one")
+    parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=3)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every timing here")
+    parser.add_argument("--docs", action="store_true", help="put the table into docs/benchmarks.md")
     arguments = parser.parse_args()
-    device = torch.device(arguments.device)
+    try:
+        device = find_device(arguments.device)
+    except ValueError as error:
+        parser.exit(1, f"error: {error}\n")
+    # The baselines get the arithmetic that measure uses.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = arguments.precision != "float32"
+
+    machine = f"{hardware.name(device)}; torch {torch.__version__}; {arguments.precision}"
+    results = []
     for name in arguments.cases:
-        case = CASES[name](device)
-        times = {name: [] for name in CONTENDERS}
-        for contender in CONTENDERS.values():
-            contender(replace(case, epochs=1, members=2), device)
-        for _ in range(arguments.repeats):
-            for name, contender in CONTENDERS.items():
-                start = time.perf_counter()
-                outputs, _ = contender(case, device)
-                times[name].append(time.perf_counter() - start)
-                print(case.name, name, times[name][-1], float(bvd.zero_one(outputs, case.data.y_eval).loss))
+        results.append(training.time_case(name, device, arguments.precision, arguments.baselines, arguments.repeats))
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"machine": machine, "training": results}, indent=1))
+    text = f"{machine}.\n\n{training.table(results)}"
+    print(text)
+    if arguments.docs:
+        write_block(f"training on {device.type}", text)
 
 
-main()
+if __name__ == "__main__":
+    main()

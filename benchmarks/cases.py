@@ -1,4 +1,4 @@
-"""The jobs that are timed."""
+"""The jobs that are timed. On a GPU they run for more epochs, so as to last long enough to matter."""
 
 from __future__ import annotations
 
@@ -8,47 +8,104 @@ from functools import partial
 from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import bvd_torch as bvd
 
 
 @dataclass(frozen=True)
 class Case:
-    name: str
+    title: str
     model: Callable[[], nn.Module]
     data: bvd.Data
     epochs: int
     members: int = 50
     size: int = 2000
     batch_size: int = 100
+    bootstrap: bool = False
+    precision: str = "float32"
 
     @property
     def steps(self) -> int:
         return self.epochs * -(-self.size // self.batch_size)
 
 
-def teacher_data(features: int) -> bvd.Data:
-    """Ten classes set by a random linear map, so that each contender's loss shows that it learnt."""
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(5000, features, generator=generator)
-    y = (x @ torch.randn(features, 10, generator=generator)).argmax(1)
-    return bvd.Data(x[:4000], y[:4000], x[4000:], y[4000:])
+def _labelled(x: Tensor, features: Tensor, points: int) -> bvd.Data:
+    """Ten classes set by a random linear map, so that each contender's loss shows what it learnt."""
+    y = (features @ torch.randn(features.shape[1], 10)).argmax(1)
+    y[:10] = torch.arange(10)
+    return bvd.Data(x[:-points], y[:-points], x[-points:], y[-points:])
 
 
-def sequential(*widths: int) -> nn.Sequential:
+def _vectors(features: int) -> bvd.Data:
+    x = torch.randn(5000, features)
+    return _labelled(x, x, 1000)
+
+
+def _sequential(*widths: int) -> nn.Sequential:
     """A user's own net, not ``models.mlp``."""
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
-def _dense(widths: tuple[int, ...], cpu_epochs: int, device: torch.device) -> Case:
-    epochs = cpu_epochs if device.type == "cpu" else 50
-    return Case("-".join(map(str, widths)), partial(sequential, *widths), teacher_data(widths[0]), epochs)
+class Normalised(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(40, 32), nn.Linear(32, 32)])
+        self.norms = nn.ModuleList([nn.BatchNorm1d(32), nn.BatchNorm1d(32)])
+        self.dropout, self.head = nn.Dropout(0.1), nn.Linear(32, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            x = self.dropout(norm(layer(x)).relu())
+        return self.head.forward(x)
 
 
-CASES: dict[str, Callable[[torch.device], Case]] = {
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(64, 32), nn.Parameter(torch.zeros(16, 32))
+        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True) for _ in range(2)))
+        self.head = nn.Linear(32, 10)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head.forward(self.layers(self.tokens(ids) + self.positions).mean(1))
+
+
+def _dense(widths: tuple[int, ...], epochs: int, gpu: bool) -> Case:
+    return Case("-".join(map(str, widths)), partial(_sequential, *widths), _vectors(widths[0]), 50 if gpu else epochs)
+
+
+def _digits(gpu: bool) -> Case:
+    return Case(
+        "64-32-10 on digits", partial(_sequential, 64, 32, 10), bvd.datasets.digits(), 100, size=1000, bootstrap=True
+    )
+
+
+def _normalised(gpu: bool) -> Case:
+    return Case("40-32-32-10, BatchNorm and dropout", Normalised, _vectors(40), 50 if gpu else 15)
+
+
+def _transformer(gpu: bool) -> Case:
+    ids = torch.randint(64, (2500, 16))
+    data = _labelled(ids, nn.functional.one_hot(ids).sum(1).float(), 500)
+    return Case("transformer of width 32", Transformer, data, 50 if gpu else 3, members=20, size=1024, batch_size=32)
+
+
+def _resnet(width: int, members: int, size: int, gpu: bool) -> Case:
+    size, points = (12_800, 2000) if gpu else (size, 64)
+    x = torch.randn(size + points, 3, 32, 32)
+    data, model = _labelled(x, x.mean((2, 3)), points), partial(bvd.models.resnet18, width)
+    return Case(f"ResNet-18 of width {width}", model, data, 6 if gpu else 2, members, size, batch_size=128)
+
+
+CASES: dict[str, Callable[[bool], Case]] = {
     "small": partial(_dense, (40, 16, 16, 10), 50),
     "medium": partial(_dense, (40, 300, 300, 10), 10),
-    "wide": partial(_dense, (784, 1024, 10), 4),
+    "wide": partial(_dense, (784, 1024, 10), 3),
+    "digits": _digits,
+    "batchnorm": _normalised,
+    "transformer": _transformer,
+    "resnet4": partial(_resnet, 4, 20, 512),
+    "resnet64": partial(_resnet, 64, 5, 128),
 }

@@ -9,9 +9,11 @@ from .measuring import DivergenceError, measure
 from .plans import Bootstrap, Disjoint, Fixed, Subsample
 from .run import Run
 from .sweeps import Sweep, load_sweep, sweep
+from .training import CropFlip
 
 __all__ = [
     "Bootstrap",
+    "CropFlip",
     "Data",
     "Decomposition",
     "Disjoint",

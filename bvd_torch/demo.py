@@ -26,10 +26,10 @@ def run_demo(out: Path, device: str | None) -> None:
         return Net(model, steps=1000, batch_size=PLAN.size, optimizer=adam, engine="stacked"), data, PLAN
 
     result = sweep(setup, {"width": WIDTHS}, out=out, device=device)
+    _draw(result, out / "double_descent.png")
     for decomposition, title in _TITLES.items():
         table = result.table(decomposition).drop(columns="noise")
         print(f"{title}\n{table.to_string(index=False, float_format='{:.3f}'.format)}\n")
-    _draw(result, out / "double_descent.png")
     print(f"The bias includes the noise.\nWrote {out / 'results.csv'} and {out / 'double_descent.png'}")
 
 

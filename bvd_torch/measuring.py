@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ._version import __version__
 from .arguments import find_device, whole
 from .data import Data
 from .decompose.inputs import name_members
-from .learners import Learner
+from .learners import Learner, Request
 from .plans import Plan
 from .progress import progress_bar
 from .run import Run
@@ -48,7 +47,8 @@ def measure(
     check_setup(learner, data, plan)
     seed, found = whole(seed, "seed", least=0), find_device(device)
     with progress_bar(f"{plan.members} members", 1, progress) as bar:
-        return measure_members(learner, data, plan, range(plan.members), seed, found, bar.advance, keep_modules)
+        request = Request(device=found, advance=bar.advance, keep_modules=keep_modules)
+        return measure_members(learner, data, plan, range(plan.members), seed, request)
 
 
 def check_setup(learner: object, data: object, plan: object) -> None:
@@ -61,22 +61,15 @@ def check_setup(learner: object, data: object, plan: object) -> None:
             raise ValueError(f"{name} must be something like {example}, not {type(value).__name__}")
 
 
-def measure_members(
-    learner: Learner,
-    data: Data,
-    plan: Plan,
-    members: range,
-    seed: int,
-    device: torch.device,
-    advance: Callable[[float], object],
-    keep_modules: bool = False,
-) -> Run:
+def measure_members(learner: Learner, data: Data, plan: Plan, members: range, seed: int, request: Request) -> Run:
     """The run of some of a plan's members."""
     with torch.inference_mode(False):  # labels made in that mode could not be trained on
         sets = plan._draw(data, seed, members)
-        fitted = learner._fit(data, sets, device=device, keep_modules=keep_modules, advance=advance)
+        fitted = learner._fit(data, sets, request)
+    fields = vars(fitted).copy()
     run = Run(
-        **vars(fitted),
+        _checkpoints=fields.pop("checkpoints"),
+        **fields,
         target=data.y_eval.clone(),
         rows=sets.rows,
         groups=sets.groups,
@@ -89,10 +82,12 @@ def measure_members(
             "learner": {"type": type(learner).__name__, **learner._settings()},
             "plan": {"type": type(plan).__name__, **vars(plan)},
         },
-        provenance=_provenance(device),
+        provenance=_provenance(request.device),
     )
     flat = run.outputs.flatten(1)
     sound = flat.amax(1).isfinite() & flat.amin(1).isfinite() & run.train_error.isfinite()
+    if fitted.checkpoints is not None:
+        sound &= fitted.checkpoints.train_error.isfinite().all(1)
     if diverged := tuple(member for member, ok in zip(members, sound.tolist(), strict=True) if not ok):
         raise DivergenceError(
             f"{name_members(diverged)} of {plan.members} diverged: outputs must be finite, but hold NaN or "

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from . import decompose, storage
 from .decompose import Decomposition
+from .learners import Checkpoints
 
 _PER_MEMBER = ("outputs", "rows", "train_error", "groups")
 _TENSORS = (*_PER_MEMBER, "target", "expected", "noise")
@@ -61,10 +62,26 @@ class Run:
     settings: Mapping[str, Any]
     provenance: Mapping[str, Any]
     modules: tuple[nn.Module, ...] | None = None
+    _checkpoints: Checkpoints | None = None
 
     @property
     def members(self) -> int:
         return len(self.outputs)
+
+    @property
+    def epochs(self) -> tuple[float, ...]:
+        """What ``at`` takes: the checkpoints and the end of training. Empty without checkpoints."""
+        return () if self._checkpoints is None else self._checkpoints.epochs
+
+    def at(self, epoch: float) -> Run:
+        """The run as it stood after ``epoch`` epochs."""
+        if self._checkpoints is None or epoch not in self.epochs:
+            raise ValueError(f"epoch must be one of the run's checkpoints {list(self.epochs)}, not {epoch!r}")
+        if epoch == self.epochs[-1]:
+            return replace(self, _checkpoints=None)
+        place, stored = self.epochs.index(epoch), self._checkpoints
+        outputs, error = stored.outputs[:, place].contiguous(), stored.train_error[:, place].contiguous()
+        return replace(self, outputs=outputs, train_error=error, modules=None, _checkpoints=None)
 
     def zero_one(self, *, soft: bool = False, **options: Any) -> Decomposition:
         """``bvd.zero_one`` of the outputs, with the plan's groups and the true distribution if it is known.
@@ -99,7 +116,12 @@ class Run:
         tensors, metadata = storage.load(Path(path).expanduser())
         facts = {name: metadata["run"][name] for name in _FACTS}
         facts["classes"] = facts["classes"] and tuple(facts["classes"])
-        return cls(**facts | {name: tensors[name] for name in _TENSORS if name in tensors})
+        if epochs := tuple(metadata["run"]["epochs"]):
+            facts["_checkpoints"] = Checkpoints(
+                epochs, tensors["checkpoint_outputs"], tensors["checkpoint_train_error"]
+            )
+        facts |= {name: tensors[name] for name in _TENSORS if name in tensors}
+        return cls(**facts)
 
     def __repr__(self) -> str:
         lines = [
@@ -118,7 +140,9 @@ def save_run(run: Run, path: Path, **more: Any) -> None:
     if run.classes is not None:
         facts["classes"] = [label if isinstance(label, str | int | float) else str(label) for label in run.classes]
     tensors = {name: tensor for name in _TENSORS if (tensor := getattr(run, name)) is not None}
-    storage.save(path, tensors, {"run": facts, **more})
+    if (stored := run._checkpoints) is not None:
+        tensors |= {"checkpoint_outputs": stored.outputs, "checkpoint_train_error": stored.train_error}
+    storage.save(path, tensors, {"run": facts | {"epochs": run.epochs}, **more})
 
 
 def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:
@@ -131,6 +155,12 @@ def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:
         for name in _PER_MEMBER
         if getattr(first, name) is not None
     }
+    if first.epochs:
+        stored = [(run._checkpoints, members) for run, members in parts if run._checkpoints]
+        outputs, errors = (
+            torch.cat([getattr(held, name)[members] for held, members in stored]) for name in ("outputs", "train_error")
+        )
+        joined["_checkpoints"] = Checkpoints(first.epochs, outputs, errors)
     plan = {**first.settings["plan"], "members": len(joined["outputs"])}
     return replace(
         first,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +21,8 @@ class Data:
     """The pool (``x``, ``y``) that training sets are drawn from, and the points (``x_eval``, ``y_eval``).
 
     Args:
-        x, x_eval: ``(rows, ...)`` tensors or arrays, which are left as they are, or numeric data
-            frames, whose columns are standardised on the pool.
+        x, x_eval: ``(rows, ...)`` tensors or arrays, or dicts of them, which are left as they are; or
+            numeric data frames, whose columns are standardised on the pool.
         y, y_eval: labels ``(rows,)`` of any sortable type, or values ``(rows,)`` or ``(rows, outputs)``.
             Labels are stored as positions in ``classes``.
         task: ``"classification"`` or ``"regression"``. By default a float ``y`` means regression.
@@ -35,9 +36,9 @@ class Data:
     ('cat', 'dog', 'emu')
     """
 
-    x: Tensor
+    x: Any  # a tensor, or a dict of them
     y: Tensor
-    x_eval: Tensor
+    x_eval: Any
     y_eval: Tensor
     task: str
     classes: tuple[Any, ...] | None
@@ -58,8 +59,8 @@ class Data:
         normalize: Any = None,
     ) -> None:
         x, x_eval = features.read_inputs(x, x_eval)
-        task = _read_task(task, y)
-        y, y_eval = _read_y(y, "y", task, len(x)), _read_y(y_eval, "y_eval", task, len(x_eval))
+        pool, points, task = features.count_rows(x), features.count_rows(x_eval), _read_task(task, y)
+        y, y_eval = _read_y(y, "y", task, pool), _read_y(y_eval, "y_eval", task, points)
         classes = None
         if task == "regression":
             if y.shape[1:] != y_eval.shape[1:]:
@@ -68,7 +69,7 @@ class Data:
         else:
             if noise is not None:
                 raise ValueError("noise is for regression; in classification it follows from expected")
-            expected = None if expected is None else labels.read_distribution(expected, len(x_eval))
+            expected = None if expected is None else labels.read_distribution(expected, points)
             classes, y, y_eval = labels.number_classes(y, y_eval, None if expected is None else expected.shape[1])
         vars(self).update(x=x, y=y, x_eval=x_eval, y_eval=y_eval, task=task, classes=classes)
         vars(self).update(expected=expected, noise=noise, _normalization=features.read_normalization(normalize, x))
@@ -77,19 +78,20 @@ class Data:
     def split(cls, x: Any, y: Any, *, pool: int, seed: int = 0, task: str | None = None, normalize: Any = None) -> Data:
         """Take ``pool`` rows at random for training; the rest are the points."""
         # Reading the whole first lets an error name the row as the caller numbers it.
-        if features.is_frame(x):
-            features.frame_values(x, "x")
-            take = x.iloc
-        else:
-            take = x = features.read_rows(x, "x")
-        task = _read_task(task, y)
-        y = _read_y(y, "y", task, len(x))
-        if whole(pool, "pool") >= len(x):
-            raise ValueError(f"pool must be below the {len(x)} rows so that points are left, but is {pool}")
-        order = seeds.stream(whole(seed, "seed", least=0), "split").permutation(len(x))
+        frame = features.is_frame(x)
+        x = x if frame else features.read_columns(x, "x")
+        rows, task = len(features.frame_values(x, "x")) if frame else features.count_rows(x), _read_task(task, y)
+        y = _read_y(y, "y", task, rows)
+        if whole(pool, "pool") >= rows:
+            raise ValueError(f"pool must be below the {rows} rows so that points are left, but is {pool}")
+
+        def take(part: np.ndarray) -> Any:
+            return x.iloc[part] if frame else features.each(lambda tensor: tensor[part], x)
+
+        order = seeds.stream(whole(seed, "seed", least=0), "split").permutation(rows)
         first, rest = np.split(order, [int(pool)])
         y = y if isinstance(y, Tensor) else np.array(y, dtype=object)
-        return cls(take[first], y[first], take[rest], y[rest], task=task, normalize=normalize)
+        return cls(take(first), y[first], take(rest), y[rest], task=task, normalize=normalize)
 
     @classmethod
     def from_torch(
@@ -114,8 +116,7 @@ class Data:
     def __repr__(self) -> str:
         what = f"{self.outputs} classes" if self.classes else f"{self.outputs} output(s)"
         return (
-            f"Data({self.task}, {what}, pool of {len(self.x)}, {len(self.x_eval)} points, "
-            f"inputs {tuple(self.x.shape[1:])} {self.x.dtype})"
+            f"Data({self.task}, {what}, pool of {len(self.y)}, {len(self.y_eval)} points, x {features.layout(self.x)})"
         )
 
 
@@ -132,7 +133,7 @@ def _read_y(y: Any, name: str, task: str, rows: int) -> Any:
     return read
 
 
-def _collect(dataset: Any, name: str) -> tuple[list[Tensor], list[Any]]:
+def _collect(dataset: Any, name: str) -> tuple[Any, list[Any]]:
     indexed = hasattr(dataset, "__len__") and not isinstance(dataset, torch.utils.data.IterableDataset)
     if isinstance(dataset, torch.utils.data.DataLoader):
         raise ValueError(f"{name} must be a Dataset of rows, not a DataLoader of batches; pass its .dataset")
@@ -140,9 +141,13 @@ def _collect(dataset: Any, name: str) -> tuple[list[Tensor], list[Any]]:
     for row, item in enumerate((dataset[i] for i in range(len(dataset))) if indexed else dataset):
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise ValueError(f"{name} must give (input, label) pairs, but row {row} is {item!r:.80}")
-        value = as_tensor(item[0], name)
-        if hasattr(item[0], "getbands"):
-            value = torch.atleast_3d(value).permute(2, 0, 1)
-        x.append(value)
+        x.append(item[0])
         y.append(item[1])
-    return x, y
+    if x and isinstance(x[0], Mapping):
+        return {key: [_read_item(item[key], name) for item in x] for key in x[0]}, y
+    return [_read_item(item, name) for item in x], y
+
+
+def _read_item(item: Any, name: str) -> Tensor:
+    value = as_tensor(item, name)
+    return torch.atleast_3d(value).permute(2, 0, 1) if hasattr(item, "getbands") else value

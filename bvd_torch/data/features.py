@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,33 @@ from torch import Tensor
 
 from ..decompose.inputs import as_tensor, check_finite
 
+Inputs = Tensor | dict[str, Tensor]
+
+
+def each(function: Callable[[Tensor], Tensor], x: Inputs) -> Inputs:
+    return {name: function(tensor) for name, tensor in x.items()} if isinstance(x, dict) else function(x)
+
+
+def tensors_in(x: Inputs) -> list[Tensor]:
+    return list(x.values()) if isinstance(x, dict) else [x]
+
+
+def count_rows(x: Inputs) -> int:
+    return len(tensors_in(x)[0])
+
+
+def layout(x: Inputs) -> str:
+    """Types and shapes, for messages."""
+    if isinstance(x, dict):
+        return f"{{{', '.join(f'{name!r}: {layout(tensor)}' for name, tensor in x.items())}}}"
+    return f"{x.dtype} of shape {tuple(x.shape)}"
+
 
 def is_frame(values: Any) -> bool:
     return hasattr(values, "iloc") and hasattr(values, "columns")
 
 
-def read_inputs(x: Any, x_eval: Any) -> tuple[Tensor, Tensor]:
+def read_inputs(x: Any, x_eval: Any) -> tuple[Inputs, Inputs]:
     """The pool's and the points' inputs as tensors. Data frames are standardised; nothing else is."""
     if is_frame(x) != is_frame(x_eval):
         raise ValueError(
@@ -25,18 +47,41 @@ def read_inputs(x: Any, x_eval: Any) -> tuple[Tensor, Tensor]:
         )
     if is_frame(x):
         return _read_frames(x, x_eval)
-    pool, points = read_rows(x, "x"), read_rows(x_eval, "x_eval")
-    if pool.shape[1:] != points.shape[1:]:
-        raise ValueError(f"a row of x has shape {tuple(pool.shape[1:])} but one of x_eval {tuple(points.shape[1:])}")
-    if _kind(pool) != _kind(points):
-        raise ValueError(f"x and x_eval must be of one kind, but are {pool.dtype} and {points.dtype}")
+    pool, points = read_columns(x, "x"), read_columns(x_eval, "x_eval")
+    if isinstance(pool, Tensor) and isinstance(points, Tensor):
+        _check_alike(pool, points, "x")
+    elif isinstance(pool, dict) and isinstance(points, dict) and pool.keys() == points.keys():
+        points = {key: points[key] for key in pool}
+        for key in pool:
+            _check_alike(pool[key], points[key], f"x[{key!r}]")
+    else:
+        raise ValueError(f"x and x_eval must hold the same inputs, but are {layout(pool)} and {layout(points)}")
     return pool, points
+
+
+def _check_alike(pool: Tensor, points: Tensor, name: str) -> None:
+    if pool.shape[1:] != points.shape[1:]:
+        raise ValueError(
+            f"a row of {name} has shape {tuple(pool.shape[1:])} but one of x_eval {tuple(points.shape[1:])}"
+        )
+    if _kind(pool) != _kind(points):
+        raise ValueError(f"{name} and x_eval must be of one kind, but are {pool.dtype} and {points.dtype}")
+
+
+def read_columns(values: Any, name: str) -> Inputs:
+    """Rows as one tensor, or as a dict of tensors with equally many."""
+    if not isinstance(values, Mapping):
+        return read_rows(values, name)
+    columns = {key: read_rows(column, f"{name}[{key!r}]") for key, column in values.items()}
+    if len({len(column) for column in columns.values()}) != 1 or not all(isinstance(key, str) for key in columns):
+        raise ValueError(f"{name} must map names to tensors with equally many rows, but is {layout(columns)}")
+    return columns
 
 
 def read_rows(values: Any, name: str) -> Tensor:
     rows = as_tensor(values, name).detach()
     if rows.ndim == 0 or len(rows) == 0:
-        role = "points" if name.endswith("eval") else "pool"
+        role = "points" if name.startswith("x_eval") else "pool"
         raise ValueError(f"{name} has no rows (shape {tuple(rows.shape)}), so there is no {role} to use")
     if rows.numel() == 0:
         raise ValueError(f"{name} has no columns (shape {tuple(rows.shape)})")
@@ -90,11 +135,11 @@ class Normalization:
     std: tuple[float, ...]
 
 
-def read_normalization(normalize: Any, pixels: Tensor) -> Normalization | None:
+def read_normalization(normalize: Any, pixels: Inputs) -> Normalization | None:
     if normalize is None:
         return None
-    if pixels.dtype != torch.uint8:
-        raise ValueError(f"normalize applies to uint8 images, but x is {pixels.dtype}")
+    if isinstance(pixels, dict) or pixels.dtype != torch.uint8:
+        raise ValueError(f"normalize applies to uint8 images, but x is {layout(pixels)}")
     channels = pixels.shape[1] if pixels.ndim == 4 else 1
     if isinstance(normalize, str) and normalize == "pool":
         return _fit_pixels(pixels.reshape(len(pixels), channels, -1))

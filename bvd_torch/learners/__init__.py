@@ -1,6 +1,6 @@
 """Learners turn a plan's training sets into predictions at the points."""
 
 from .net import Net
-from .protocol import Fitted, Learner
+from .protocol import Checkpoints, Fitted, Learner, Request
 
-__all__ = ["Fitted", "Learner", "Net"]
+__all__ = ["Checkpoints", "Fitted", "Learner", "Net", "Request"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
@@ -14,8 +14,8 @@ from .. import seeds
 from ..arguments import one_of, whole
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import ENGINES, Feed, Job, Members, Recipe, train
-from .protocol import Fitted
+from ..training import ENGINES, CropFlip, Feed, Job, Members, Recipe, train
+from .protocol import Checkpoints, Fitted, Request
 
 # Every engine does the same computation, so these do not change what a result means.
 _HOW_NOT_WHAT = ("engine", "block_size")
@@ -40,8 +40,11 @@ class Net(Recipe):
             labels (class numbers ``(batch,)``, or values ``(batch, outputs)``) that returns a scalar.
         logits: whether a classifier's outputs are logits. By default they are, unless ``loss="squared"``.
         clip_norm: the largest norm of a member's gradient.
-        engine: ``"auto"``, ``"stacked"`` or ``"loop"``.
-        block_size: how many members are stacked at once. By default it follows from their size.
+        augment: a ``CropFlip``, or a function of one member's batch of inputs, on the device.
+        checkpoints: epochs after which members also predict; see ``Run.at``.
+        precision: ``"float32"``, ``"tf32"`` (on CUDA) or ``"bfloat16"`` (as under autocast).
+        engine: ``"auto"``, ``"stacked"``, ``"streams"`` or ``"loop"``.
+        block_size: how many members train at once. By default it follows from their size.
     """
 
     logits: bool | None = field(default=None, kw_only=True)
@@ -66,18 +69,18 @@ class Net(Recipe):
             one_of(self.loss, "loss", ("cross_entropy", "squared"))
         if self.clip_norm is not None and not (isinstance(self.clip_norm, Real) and float(self.clip_norm) > 0):
             raise ValueError(f"clip_norm must be a number above 0, not {self.clip_norm!r}")
+        if self.clip_norm is not None:
+            object.__setattr__(self, "clip_norm", float(self.clip_norm))
+        if isinstance(self.augment, type) or not (callable(self.augment) or isinstance(self.augment, CropFlip | None)):
+            raise ValueError(f"augment must be bvd.CropFlip() or a function of a batch, not {self.augment!r}")
+        if not isinstance(self.checkpoints, Iterable):
+            raise ValueError(f"checkpoints must be a list of epochs, not {self.checkpoints!r}")
+        object.__setattr__(self, "checkpoints", tuple(sorted({whole(e, "a checkpoint") for e in self.checkpoints})))
+        one_of(self.precision, "precision", ("float32", "tf32", "bfloat16"))
         one_of(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         one_of(self.engine, "engine", ENGINES)
 
-    def _fit(
-        self,
-        data: Data,
-        sets: TrainingSets,
-        *,
-        device: torch.device,
-        keep_modules: bool,
-        advance: Callable[[float], object],
-    ) -> Fitted:
+    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
         classifies = data.task == "classification"
         if not classifies and (self.loss == "cross_entropy" or self.logits):
             raise ValueError(
@@ -86,18 +89,22 @@ class Net(Recipe):
             )
         labels = sets.labels if classifies else sets.labels.reshape(*sets.rows.shape, data.outputs)
         pool, points = Feed(data.x, data._normalization), Feed(data.x_eval, data._normalization)
-        done = train(
-            Job(self, pool, points, sets.rows, labels, sets.seeds, data.outputs, device, keep_modules, advance)
-        )
+        job = Job(self, pool, points, sets.rows, labels, sets.seeds, data.outputs, **vars(request))
+        done = train(job)
+        outputs, errors, checkpoints = done.finished.outputs, done.finished.train_error, None
+        if self.checkpoints:
+            epochs = (step / job.steps_per_epoch for step in job.stops)
+            whole_epochs = tuple(int(epoch) if epoch.is_integer() else epoch for epoch in epochs)
+            checkpoints = Checkpoints(whole_epochs, outputs[:, :-1], errors[:, :-1])
         return Fitted(
-            outputs=done.outputs,
-            train_error=done.train_error,
+            outputs=outputs[:, -1].contiguous(),
+            train_error=errors[:, -1].contiguous(),
+            checkpoints=checkpoints,
             logits=classifies and self.loss != "squared" if self.logits is None else bool(self.logits),
             parameters=done.parameters,
-            engine=done.engine,
-            passed_over=done.passed_over,
             identical_start=done.identical_start,
-            modules=tuple(done.modules) if keep_modules else None,
+            modules=tuple(done.finished.modules) if request.keep_modules else None,
+            **vars(done.choice),
         )
 
     def _identity(self, data: Data) -> dict[str, Any]:
@@ -110,9 +117,9 @@ class Net(Recipe):
         return own | {"batch_size": self.batch_size, "initial module": module}
 
     def _settings(self) -> dict[str, Any]:
-        values = {f.name: getattr(self, f.name) for f in fields(self)}
-        return {
-            name: getattr(value, "__name__", type(value).__name__) if callable(value) else value
-            for name, value in values.items()
-            if value is not None
-        }
+        def plain(value: Any) -> Any:
+            if callable(value):
+                return getattr(value, "__name__", type(value).__name__)
+            return repr(value) if isinstance(value, CropFlip) else list(value) if isinstance(value, tuple) else value
+
+        return {f.name: plain(value) for f in fields(self) if (value := getattr(self, f.name)) is not None}

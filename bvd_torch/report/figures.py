@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ..arguments import one_of
 from ..run import Run
-from .tables import Entry, results
+from .rows import Entry, Row, collect, results
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ class _Curve:
 
     label: str
     places: list[float]
-    values: list[dict[str, Any]]
+    values: list[Mapping[str, Any]]
 
     def of(self, term: str) -> list[float]:
         return [values.get(term, math.nan) for values in self.values]
@@ -66,13 +66,15 @@ def plot(
 ) -> Figure:
     import matplotlib.pyplot as plt
 
-    axes = {name: list(dict.fromkeys(entry.point[name] for entry in entries)) for name in entries[0].point}
+    rows = collect(entries, lambda run: [results(run, decomposition, **options) | {"interpolates": interpolates(run)}])
+    rows = _spread_failures(rows)
+    axes = {name: list(dict.fromkeys(row.point[name] for row in rows)) for name in rows[0].point}
     x, others = _roles(axes, x, hue)
     numeric = all(map(_is_number, axes[x]))
     if not (threshold is None or threshold == "auto" or _is_number(threshold)):
         raise ValueError(f"threshold must be 'auto', None or a value of {x}, not {threshold!r}")
     places = {value: value if numeric else place for place, value in enumerate(axes[x])}
-    curves = _curves(entries, x, others, places, decomposition, options)
+    curves = _curves(rows, x, others, places)
     terms = [term for term in _STYLES if term != "noise" or any(v > 0 for c in curves for v in c.of("noise"))]
     marks = [(curve.threshold() if numeric else None) if threshold == "auto" else threshold for curve in curves]
 
@@ -110,22 +112,24 @@ def _roles(axes: dict[str, list[Any]], x: str | None, hue: str | None) -> tuple[
     return x, ([hue] if hue else []) + [name for name in free if name != x and len(axes[name]) > 1]
 
 
-def _curves(
-    entries: Sequence[Entry],
-    x: str,
-    others: list[str],
-    places: dict[Any, float],
-    decomposition: str,
-    options: dict[str, Any],
-) -> list[_Curve]:
+def _spread_failures(rows: list[Row]) -> list[Row]:
+    """A failed point has no epochs, so it gets those of the others, to leave a gap in each of their curves."""
+    epochs = list(dict.fromkeys(row.point.get("epoch") for row in rows if not row.failure))
+    return [
+        Row({**row.point, "epoch": epoch}, {}, row.failure) if epoch is not None else row
+        for row in rows
+        for epoch in (epochs if row.failure and epochs and row.point.get("epoch") is None else [None])
+    ]
+
+
+def _curves(rows: Sequence[Row], x: str, others: list[str], places: dict[Any, float]) -> list[_Curve]:
     curves: dict[tuple[Any, ...], _Curve] = {}
-    for entry in sorted(entries, key=lambda entry: places[entry.point[x]]):
-        key = tuple(entry.point[name] for name in others)
+    for row in sorted(rows, key=lambda row: places[row.point[x]]):
+        key = tuple(row.point[name] for name in others)
         label = ", ".join(f"{name} = {_show(value)}" for name, value in zip(others, key, strict=True))
         curve = curves.setdefault(key, _Curve(label, [], []))
-        run = entry.load() if entry.load else None
-        curve.places.append(places[entry.point[x]])
-        curve.values.append(results(run, decomposition, **options) | {"interpolates": interpolates(run)} if run else {})
+        curve.places.append(places[row.point[x]])
+        curve.values.append(row.values)
     return list(curves.values())
 
 
@@ -146,7 +150,7 @@ def _draw_family(panels: list[Axes], curves: list[_Curve], terms: list[str], mar
     for place, term in enumerate(terms):
         panel = panels[place % len(panels)]
         for curve, color in zip(curves, colors, strict=True):
-            style = dict(_STYLES[term], color=color, label=_plain(f"{term}, {curve.label}"))
+            style: dict[str, Any] = dict(_STYLES[term], color=color, label=_plain(f"{term}, {curve.label}"))
             panel.plot(curve.places, curve.of(term), markersize=4, **style)
         if len(panels) > 1:
             panel.set_title(_STYLES[term]["label"])
@@ -157,7 +161,8 @@ def _draw_family(panels: list[Axes], curves: list[_Curve], terms: list[str], mar
     keys = [Line2D([], [], color=color) for color in colors]
     labels = [_plain(curve.label) for curve in curves]
     if len(panels) == 1:
-        keys += [Line2D([], [], markersize=4, **dict(_STYLES[term], color="black")) for term in terms]
+        black: list[dict[str, Any]] = [dict(_STYLES[term], color="black") for term in terms]
+        keys += [Line2D([], [], markersize=4, **style) for style in black]
         labels += [_STYLES[term]["label"] for term in terms]
     if any(mark is not None for mark in marks):
         keys.append(Line2D([], [], color="grey", marker="|", markersize=12, linestyle=""))

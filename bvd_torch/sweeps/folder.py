@@ -13,7 +13,8 @@ from typing import Any
 
 from .. import storage
 from ..describe import Tree
-from ..report.tables import Entry, csv_text
+from ..report.rows import Entry
+from ..report.tables import csv_text
 from ..run import Run, join_members, save_run
 from . import grid
 from .grid import Point
@@ -28,6 +29,7 @@ class Piece:
     axes: dict[str, list[Any]]
     members: range
     fingerprint: Tree
+    engine: str
     python: str
 
 
@@ -49,10 +51,9 @@ def _read_piece(path: Path) -> Piece:
     metadata = storage.read_metadata(path)
     if "sweep" not in metadata:
         raise ValueError(f"{path} is a single run and no part of a sweep; move it out of that folder")
-    place, python = metadata["sweep"], metadata["run"]["provenance"]["python"]
-    return Piece(
-        path, grid.labels(place["point"]), place["grid"], range(*place["members"]), place["fingerprint"], python
-    )
+    place, run = metadata["sweep"], metadata["run"]
+    point, members = grid.labels(place["point"]), range(*place["members"])
+    return Piece(path, point, place["grid"], members, place["fingerprint"], run["engine"], run["provenance"]["python"])
 
 
 def write_piece(folder: Path, run: Run, point: Point, axes: dict[str, Any], members: range, fingerprint: Tree) -> Piece:

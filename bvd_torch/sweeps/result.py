@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..report import figures, tables
-from ..report.tables import Entry
+from ..report.rows import Entry
 from ..run import Run
 from . import folder, grid
 
@@ -38,7 +38,10 @@ class Sweep:
         return [(dict(entry.point), entry.failure) for entry in self._entries.values() if entry.failure]
 
     def run(self, /, **point: Any) -> Run:
-        """The run at one grid point."""
+        """The run at one grid point; with ``epoch``, at that checkpoint."""
+        if "epoch" in point and "epoch" not in self._axes():
+            epoch = point.pop("epoch")
+            return self.run(**point).at(epoch)
         entry = self._entries.get(grid.key(grid.labels(point)))
         if entry is None:
             raise ValueError(f"the sweep has no point {grid.show(point) or '()'}; its axes are {self._axes()}")

@@ -17,11 +17,11 @@ import torch
 from ..arguments import find_device, whole
 from ..data import Data
 from ..describe import Tree
-from ..learners import Learner
+from ..learners import Learner, Request
 from ..measuring import DivergenceError, check_setup, measure_members
 from ..plans import Plan
 from ..progress import progress_bar
-from ..report.tables import Entry
+from ..report.rows import Entry
 from . import folder
 from . import grid as grids
 from .fingerprint import explain, fingerprint
@@ -105,7 +105,9 @@ class _Runner:
 
     def measure(self, point: Point, advance: Callable[[float], object]) -> Entry:
         learner, data, plan = self.build(point)
-        run = measure_members(learner, data, plan, range(plan.members), self.seed, self.device, advance)
+        run = measure_members(
+            learner, data, plan, range(plan.members), self.seed, Request(device=self.device, advance=advance)
+        )
         return Entry(grids.labels(point), lambda: run)
 
 
@@ -163,11 +165,10 @@ class _Store:
         pieces = self._pieces.setdefault(grids.key(label), [])
         missing = [members for members, piece in folder.cover(pieces, plan.members) if piece is None]
         for members in missing:
-            weight = len(members) / sum(map(len, missing))
+            share = partial(_scaled, advance, len(members) / sum(map(len, missing)))
+            request = Request(device=runner.device, advance=share, earlier_engine=pieces[0].engine if pieces else None)
             try:
-                run = measure_members(
-                    learner, data, plan, members, runner.seed, runner.device, partial(_scaled, advance, weight)
-                )
+                run = measure_members(learner, data, plan, members, runner.seed, request)
             except DivergenceError as error:
                 folder.write_failure(self.path, label, self._axes, str(error))
                 raise

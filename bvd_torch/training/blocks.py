@@ -1,46 +1,101 @@
-"""How many members are trained together."""
+"""Memory: where the pool lives, and how many members are trained together."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from .job import Job
-from .members import tensors_of
+from .calls import predict
+from .job import Finished, Job
+from .members import Members, tensors_of
 
 # On a CPU a block runs fastest when it about fits the last-level cache. The figure is fixed, never read
 # from the machine, so that a run repeats bit for bit.
-_CPU_BYTES = 48 * 2**20
+CPU_BYTES = 48 * 2**20
+
+TrainBlock = Callable[[Job, Members, range], Finished]
 
 
-def activation_bytes(job: Job, module: nn.Module) -> int:
-    """About what one member's batch keeps for the backward pass, measured on a few rows."""
-    own = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(module).values()}
-    kept: dict[int, int] = {}
+def free_bytes(device: torch.device) -> int | None:
+    """None on a CPU, where nothing may depend on it."""
+    if device.type != "cuda":
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
-    def note(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in own:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
 
-    rows = torch.arange(4, device=job.device) % len(job.pool)
+def load_data(job: Job, dtype: torch.dtype) -> Job:
+    """Put the pool, then the points, on the device, each unless it would take over half of what is free."""
+    feeds = []
+    for feed in (job.pool, job.points):
+        free = free_bytes(job.device)
+        feeds.append(feed.on(job.device, dtype, staged=free is not None and feed.size_as(dtype) > free / 2))
+    return replace(job, pool=feeds[0], points=feeds[1])
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One member's bytes: its tensors, and about what a batch keeps for the backward pass."""
+
+    weights: int
+    activations: int
+
+    @property
+    def on_cpu(self) -> int:
+        """With gradients, and an optimizer's two moments."""
+        return 4 * self.weights + 2 * self.activations
+
+
+def footprint(job: Job, module: nn.Module) -> Footprint:
+    """Measured on a few rows. ``module`` is a spare member on the device."""
+    tensors = [tensor for tensor in tensors_of(module).values() if tensor.layout == torch.strided]
+    own = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+    def saved(rows: int) -> int:
+        kept: dict[int, Tensor] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in own:
+                kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            predict(job, module, job.pool.take(torch.arange(rows, device=job.pool.home) % len(job.pool)))
+        return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
     module.eval()
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        module(job.pool.take(rows))
-    return sum(kept.values()) * job.batch_size // len(rows)
+    per_row = max(0, saved(4) - saved(2)) // 2  # copies of weights cancel
+    return Footprint(sum(tensor.nbytes for tensor in tensors), per_row * job.batch_size)
 
 
-def block_size(job: Job, module: nn.Module) -> int:
-    """``module`` is a spare member on the device."""
+def block_size(job: Job, member: Footprint, most: int | None = None) -> int:
+    free, members = free_bytes(job.device), len(job.seeds)
+    most = min(most or members, members)
     if job.recipe.block_size is not None:
-        return job.recipe.block_size
-    weights = sum(tensor.nbytes for tensor in tensors_of(module).values())
-    activations = activation_bytes(job, module)
-    if job.device.type == "cpu":
-        # Weights, gradients and two moments. An even block splits evenly over threads.
-        return max(2, _CPU_BYTES // (4 * weights + 2 * activations) // 2 * 2)
+        return min(job.recipe.block_size, most)
+    if free is None:
+        return min(max(2, CPU_BYTES // member.on_cpu // 2 * 2), most)  # even, to split over threads
     # A graph's check holds the state three times over, each batch shape has a graph with memory of its
     # own, and points are predicted in larger batches.
-    free = torch.cuda.mem_get_info(job.device)[0]
-    free += torch.cuda.memory_reserved(job.device) - torch.cuda.memory_allocated(job.device)
-    return max(1, int(0.8 * free) // (16 * weights + 8 * activations))
+    fitting = min(max(1, int(0.8 * free) // (16 * member.weights + 8 * member.activations)), most)
+    return -(-members // -(-members // fitting))  # the same number of blocks, of even sizes
+
+
+def in_blocks(job: Job, members: Members, train: TrainBlock, size: int) -> Iterator[Finished]:
+    """Train every member. A block that runs out of device memory is halved and begun again."""
+    done, everyone = 0, range(len(job.seeds))
+    while done < len(everyone):
+        block = everyone[done : done + size]
+        try:
+            with job.attempt() as attempt:
+                finished = train(attempt, members, block)
+        except torch.OutOfMemoryError:
+            if len(block) == 1:
+                raise
+            size = (len(block) + 1) // 2
+        else:
+            done += len(block)
+            yield finished

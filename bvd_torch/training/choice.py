@@ -1,92 +1,152 @@
-"""The choice of engine, and the entry point that runs it."""
+"""The choice of engine: which ones are tried, in what order, and why the others are not."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import time
 from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .. import seeds
-from .job import Finished, Job, Unsuited
-from .loop import train_loop
-from .members import Members, check_fit, floating_type
-from .stacked import train_stacked
+from . import blocks, graphs, loop, stacked, streams
+from .dense import is_dense
+from .job import Finished, Job, Unsuited, join
+from .members import Members, has_convolutions
+from .probe import check_stacking
 
-ENGINES = ("auto", "loop", "stacked")
+ENGINES = ("auto", "loop", "stacked", "streams")
+_TRAIN = {"loop": loop.train_block, "stacked": stacked.train_block, "streams": streams.train_block}
+
+# A timing takes this many steps of one block under each engine, and counts the later half.
+TIMED_STEPS = 12
+# It is made only for a job with this many times as many steps.
+WORTH_TIMING = 50
 
 
-@dataclass(frozen=True, eq=False)
-class Trained:
-    """All members after training. ``passed_over`` says why each faster engine did not run."""
+@dataclass(frozen=True)
+class Choice:
+    """The engine that ran, and why each faster one did not."""
 
-    outputs: Tensor
-    train_error: Tensor
-    modules: list[nn.Module]
     engine: str
     passed_over: dict[str, str]
-    parameters: int
-    identical_start: bool
 
 
-def train(job: Job) -> Trained:
-    with _isolated(job.device):
-        members = Members(job.recipe, job.pool, job.device)
-        spare = members.build(job.seeds[0])
-        identical = members.starts_equal(spare)
-        parameters = sum(p.numel() for p in spare.parameters() if p.requires_grad)
-        check_fit(job, spare.to(job.device))
-        dtype = floating_type(spare)
-        job = replace(job, pool=job.pool.on(job.device, dtype), points=job.points.on(job.device, dtype))
-        engine, passed_over, done = _run(job, members, spare)
-    return Trained(done.outputs, done.train_error, done.modules, engine, passed_over, parameters, identical)
+class Chooser:
+    """``spare`` is a module like the members', on the device."""
+
+    def __init__(self, job: Job, members: Members, spare: nn.Module) -> None:
+        self._job, self._members, self._spare = job, members, spare
+        self._dense = is_dense(spare, job.pool)
+        self._reasons: dict[str, str] = {}
+        self._footprint: blocks.Footprint | None = None
+
+    def train(self) -> tuple[Choice, Finished]:
+        forced = self._job.recipe.engine != "auto"
+        *fast, last = [self._job.recipe.engine] if forced else self._candidates()
+        for engine in fast:
+            try:
+                return self._train(engine)
+            # Whatever goes wrong in a fast engine, the loop either does it right or raises the user's own error.
+            except Exception as error:
+                self._reasons[engine] = _reason(error)
+        try:
+            return self._train(last)
+        except Exception as error:
+            if last == "loop":
+                raise
+            raise ValueError(f"engine {last!r} cannot train this net: {_reason(error)}; use 'auto'") from error
+
+    def _train(self, engine: str) -> tuple[Choice, Finished]:
+        if engine == "streams" and not graphs.available(self._job.device):
+            raise Unsuited(f"it needs CUDA, but the device is {self._job.device}")
+        # A dense stack with a built-in loss is right by construction; anything else must be shown to be.
+        if engine == "stacked" and (not self._dense or callable(self._job.recipe.loss)):
+            check_stacking(self._job, self._members)
+        with self._job.attempt() as job:
+            parts = blocks.in_blocks(job, self._members, _TRAIN[engine], self._block_size(engine))
+            finished = join(parts, len(job.seeds))
+        return Choice(engine, {name: why for name, why in self._reasons.items() if name != engine}), finished
+
+    def _member(self) -> blocks.Footprint:
+        self._footprint = self._footprint or blocks.footprint(self._job, self._spare)
+        return self._footprint
+
+    def _block_size(self, engine: str) -> int:
+        if engine == "loop":
+            return 1
+        return blocks.block_size(self._job, self._member(), streams.MOST_MEMBERS if engine == "streams" else None)
+
+    def _candidates(self) -> list[str]:
+        """Ends with the loop, which takes anything."""
+        job = self._job
+        if not graphs.available(job.device):
+            if slow := self._slow_on_cpu():
+                self._reasons["stacked"] = slow
+            return ["loop"] if slow else ["stacked", "loop"]
+        order = ["stacked", "streams"]
+        if job.earlier_engine is not None:
+            kept = job.earlier_engine
+            self._reasons = dict.fromkeys(order, f"the stored members were trained by {kept!r}")
+            return list(dict.fromkeys([kept, "loop"]))
+        if self._dense:
+            return [*order, "loop"]
+        if job.steps >= WORTH_TIMING * TIMED_STEPS:
+            return self._by_timing(order)
+        if has_convolutions(self._spare):
+            self._reasons["stacked"] = "grouped convolutions are often slower, and the job is too short to time"
+            order.reverse()
+        return [*order, "loop"]
+
+    def _slow_on_cpu(self) -> str | None:
+        """From the settings alone, so that a run repeats bit for bit."""
+        if self._dense:
+            return None
+        if len(self._job.seeds) == 1:
+            return "there is only one member"
+        if self._job.recipe.block_size is None and 4 * self._member().on_cpu > blocks.CPU_BYTES:
+            return "on a CPU, a member this large runs faster alone"
+        return None
+
+    def _by_timing(self, engines: list[str]) -> list[str]:
+        seconds = {}
+        for engine in (*engines, "loop"):
+            try:
+                seconds[engine] = self._time(engine)
+            except Exception as error:
+                self._reasons[engine] = _reason(error)
+        ranked = sorted(seconds, key=seconds.__getitem__)
+        for engine in set(ranked[1:]) - {"loop"}:
+            self._reasons[engine] = f"timed at {seconds[engine] / seconds[ranked[0]]:.2f} times {ranked[0]!r}"
+        return [*(ranked[: ranked.index("loop")] if "loop" in ranked else ranked), "loop"]
+
+    def _time(self, engine: str) -> float:
+        """Seconds for a step of one member, on a block that is then thrown away."""
+        size = self._block_size(engine)
+        stamps: list[float] = []
+
+        def stamp(_: float) -> None:
+            if len(stamps) + 1 in (TIMED_STEPS // 2, TIMED_STEPS):
+                graphs.wait(self._job.device)
+            stamps.append(time.perf_counter())
+            if len(stamps) == TIMED_STEPS:
+                raise _Timed
+
+        # Whole batches alone, so that the second half holds no warm-up of a short one.
+        whole = self._job.size // self._job.batch_size * self._job.batch_size
+        recipe = replace(self._job.recipe, checkpoints=(), epochs=None, steps=self._job.steps)
+        rows, labels = self._job.rows[:, :whole], self._job.labels[:, :whole]
+        try:
+            _TRAIN[engine](
+                replace(self._job, recipe=recipe, rows=rows, labels=labels, advance=stamp), self._members, range(size)
+            )
+        except _Timed:
+            return (stamps[-1] - stamps[TIMED_STEPS // 2 - 1]) / (size * TIMED_STEPS / 2)
+        raise AssertionError("a job that is timed has more steps than the timing")
 
 
-def _run(job: Job, members: Members, spare: nn.Module) -> tuple[str, dict[str, str], Finished]:
-    if job.recipe.engine == "loop":
-        return "loop", {}, _collect(job, train_loop(job, members))
-    progress = 0.0
-
-    def advance(share: float) -> None:
-        nonlocal progress
-        progress += share
-        job.advance(share)
-
-    try:
-        return "stacked", {}, _collect(job, train_stacked(replace(job, advance=advance), members, spare))
-    # Whatever goes wrong in stacking, the loop either does it right or raises the user's own error.
-    except Exception as error:
-        reason = str(error) if isinstance(error, Unsuited) else f"{type(error).__name__}: {error}"
-        reason = reason.strip().partition("\n")[0]
-        if job.recipe.engine != "auto":
-            raise ValueError(f"engine 'stacked' cannot train this net: {reason}; use 'auto' or 'loop'") from error
-    job.advance(-progress)
-    return "loop", {"stacked": reason}, _collect(job, train_loop(job, members))
+class _Timed(Exception):
+    """Ends a training once it has been timed."""
 
 
-def _collect(job: Job, parts: Iterable[Finished]) -> Finished:
-    """Join the parts as they come, so that the predictions are never held twice."""
-    outputs, errors, modules, done = torch.empty(0), [], [], 0
-    for part in parts:
-        if not done:
-            outputs = part.outputs.new_empty(len(job.seeds), *part.outputs.shape[1:])
-        outputs[done : done + len(part.outputs)] = part.outputs
-        done += len(part.outputs)
-        errors.append(part.train_error)
-        modules += part.modules
-    return Finished(outputs, torch.cat(errors), modules)
-
-
-@contextmanager
-def _isolated(device: torch.device) -> Iterator[None]:
-    """Train the same whatever mode the caller is in, and leave the caller's generators as they were."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        stack.enter_context(seeds.kept_globals(device))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        yield
+def _reason(error: Exception) -> str:
+    text = str(error) if isinstance(error, Unsuited) else f"{type(error).__name__}: {error}"
+    return text.strip().partition("\n")[0]

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..data.features import Inputs, tensors_in
 from .feed import Feed
-from .job import Gradients
+from .job import Gradients, Job
 from .losses import Loss
+from .stack import Stack
 
 # These act on each value alone, so the layout means nothing to them.
 _ELEMENTWISE = {
@@ -53,7 +55,7 @@ def is_dense(module: nn.Module, pool: Feed) -> bool:
     """Whether ``DenseStack`` computes exactly what this module does on this pool."""
     layers = list(_layers(module))
     hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    flat = not pool.is_ids and (pool.x.ndim == 2 or type(layers[0]) is nn.Flatten)
+    flat = isinstance(pool.x, Tensor) and not pool.has_ids and (pool.x.ndim == 2 or type(layers[0]) is nn.Flatten)
     used = [id(p) for layer in layers for p in layer.parameters()]
     untied = sorted(used) == sorted(map(id, module.parameters()))
     return flat and untied and not hooked and all(_untouched(layer) and _supported(layer) for layer in layers)
@@ -66,7 +68,10 @@ class DenseStack:
     fresh memory. Activations other than ReLU still get their derivative from autograd.
     """
 
-    def __init__(self, template: nn.Module, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, job: Job, stack: Stack) -> None:
+        template, tensors = stack.template, stack.tensors
+        self._dtype = torch.bfloat16 if job.recipe.precision == "bfloat16" else job.pool.dtype
+        self._model_dtype = job.pool.dtype
         names = {id(p): name for name, p in template.named_parameters()}
         self._layers = [
             (layer, {key: tensors[names[id(p)]] for key, p in layer.named_parameters()})
@@ -76,16 +81,16 @@ class DenseStack:
         self._buffers: dict[tuple[str, int, int], Tensor] = {}
 
     @torch.no_grad()
-    def outputs(self, x: Tensor) -> Tensor:
-        h = x.flatten(2).mT
+    def outputs(self, x: Inputs) -> Tensor:
+        h = self._columns(x)
         for depth, (layer, own) in enumerate(self._layers):
             h = _linear(own, h) if type(layer) is nn.Linear else self._activate(depth, h)
-        return h.mT
+        return h.mT.to(self._model_dtype)
 
     @torch.no_grad()
-    def gradients(self, x: Tensor, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]) -> Gradients:
+    def gradients(self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]) -> Gradients:
         """They are overwritten by the next call."""
-        h, tape = x.flatten(2).mT, []
+        h, tape = self._columns(x), []
         for depth, (layer, own) in enumerate(self._layers):
             before = h
             if type(layer) is nn.Linear:
@@ -99,7 +104,7 @@ class DenseStack:
             tape.append((before, h))
 
         wanted, found = {id(p) for p in parameters}, {}
-        g = loss.slope(h.mT, labels).mT
+        g = loss.slope(h.to(self._model_dtype).mT, labels).mT.to(self._dtype)
         for depth in reversed(range(len(tape))):
             (layer, own), (before, after) = self._layers[depth], tape[depth]
             if type(layer) is nn.Linear:
@@ -107,9 +112,9 @@ class DenseStack:
                 if id(weight) in wanted:
                     found[id(weight)] = torch.bmm(g, before.mT, out=self._buffer("weight", depth, weight))
                 if id(bias) in wanted:
-                    found[id(bias)] = g.sum(2)
+                    found[id(bias)] = g.sum(2, dtype=self._model_dtype)
                 if len(found) < len(wanted):
-                    g = torch.bmm(weight.mT, g, out=self._buffer("input", depth, before))
+                    g = torch.bmm(weight.to(g.dtype).mT, g, out=self._buffer("input", depth, before))
             elif type(layer) is nn.ReLU:
                 torch.ops.aten.threshold_backward.grad_input(g, after, 0, grad_input=g)
             else:
@@ -118,14 +123,17 @@ class DenseStack:
                 found |= dict(zip(map(id, trained), more, strict=True))
             if len(found) == len(wanted):
                 break
-        return [found[id(p)] for p in parameters]
+        return [found[id(p)].to(p.dtype) for p in parameters]
+
+    def _columns(self, x: Inputs) -> Tensor:
+        return tensors_in(x)[0].flatten(2).to(self._dtype).mT
 
     def _activate(self, depth: int, h: Tensor) -> Tensor:
         layer, own = self._layers[depth]
         if type(layer) is nn.ReLU:  # in place on a product, which nothing else reads
             return h.relu_() if depth and type(self._layers[depth - 1][0]) is nn.Linear else h.relu()
         if type(layer) is nn.PReLU:
-            return torch.where(h > 0, h, own["weight"][:, :, None] * h)
+            return torch.where(h > 0, h, own["weight"][:, :, None].to(h.dtype) * h)
         if type(layer) in _OVER_FEATURES:
             return _OVER_FEATURES[type(layer)](h, 1)  # type: ignore[operator]
         result: Tensor = layer(h.clone() if getattr(layer, "inplace", False) else h)
@@ -134,11 +142,11 @@ class DenseStack:
     def _buffer(self, role: str, depth: int, like: Tensor, rows: int | None = None) -> Tensor:
         key = role, depth, like.shape[2]
         if key not in self._buffers:
-            self._buffers[key] = like.new_empty(len(like), rows or like.shape[1], like.shape[2])
+            self._buffers[key] = like.new_empty(len(like), rows or like.shape[1], like.shape[2], dtype=self._dtype)
         return self._buffers[key]
 
 
 def _linear(own: dict[str, Tensor], h: Tensor, out: Tensor | None = None) -> Tensor:
     if "bias" in own:
-        return torch.baddbmm(own["bias"][:, :, None], own["weight"], h, out=out)
-    return torch.bmm(own["weight"], h, out=out)
+        return torch.baddbmm(own["bias"].unsqueeze(2).to(h.dtype), own["weight"].to(h.dtype), h, out=out)
+    return torch.bmm(own["weight"].to(h.dtype), h, out=out)

@@ -1,39 +1,69 @@
-"""Predictions at the points and error on the training sets, a batch at a time."""
+"""Predictions at the points and error on the training sets, at each checkpoint and at the end."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .job import Job
+from .. import seeds
+from ..data.features import Inputs, each
+from .batches import Batches
+from .calls import predict
+from .job import Finished, Job
 from .losses import squared_errors
 
-
-def batch_size(job: Job) -> int:
-    """The same under every engine, as a module may use its batch's statistics even in evaluation mode."""
-    return 4 * job.recipe.batch_size
+Forward = Callable[[Inputs], Tensor]
 
 
-@torch.no_grad()
-def evaluate(job: Job, forward: Callable[[Tensor], Tensor], rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Outputs ``(members, points, outputs)`` and training error ``(members,)``, on the host.
+def alone(job: Job, module: nn.Module) -> Forward:
+    """One module as a block of one member."""
+    return lambda x: predict(job, module, each(lambda tensor: tensor[0], x))[None]
 
-    ``forward`` maps ``(members, batch, ...)`` to ``(members, batch, outputs)``. The error is the share of
-    wrong labels or the mean squared error, and NaN for a member whose outputs are not finite.
-    """
-    members, step = len(rows), batch_size(job)
-    outputs = []
-    for part in torch.arange(len(job.points), device=job.device).split(step):
-        batch = job.points.take(part)
-        outputs.append(_widen(forward(batch.expand(members, *batch.shape))).cpu())
-    total = torch.zeros(members, dtype=torch.float64, device=job.device)
-    for part, truth in zip(rows.split(step, 1), labels.split(step, 1), strict=True):
-        seen = _widen(forward(job.pool.take(part)))
-        errors = seen.max(-1).indices != truth if job.classifies else squared_errors(seen.double(), truth)
-        total += errors.sum(1).double().where(seen.isfinite().flatten(1).all(1), torch.nan)
-    return torch.cat(outputs, 1).contiguous(), total.cpu() / job.size
+
+class Recorder:
+    """``forward`` maps ``(members, batch, ...)`` to ``(members, batch, outputs)``, in ``module``'s mode."""
+
+    def __init__(self, job: Job, module: nn.Module, forward: Forward, batches: Batches) -> None:
+        self._job, self._module, self._forward, self._batches = job, module, forward, batches
+        self._stops = set(job.stops)
+        self._outputs: list[Tensor] = []
+        self._errors: list[Tensor] = []
+        # The same under every engine, as a module may use its batch's statistics even in evaluation mode.
+        self._rows = 4 * job.recipe.batch_size
+
+    def after(self, step: int) -> None:
+        if step not in self._stops:
+            return
+        # A module that draws in evaluation mode must train the same with and without checkpoints.
+        draws = seeds.kept_globals(self._job.device) if step < self._job.steps else nullcontext()
+        self._module.eval()
+        with torch.no_grad(), draws:
+            self._outputs.append(self._at_points())
+            self._errors.append(self._train_error())
+        self._module.train()
+
+    def finished(self, modules: list[nn.Module]) -> Finished:
+        return Finished(torch.stack(self._outputs, 1), torch.stack(self._errors, 1), modules)
+
+    def _at_points(self) -> Tensor:
+        points, members, outputs = self._job.points, len(self._batches.rows), []
+        for rows in torch.arange(len(points), device=points.home).split(self._rows):
+            x = each(lambda tensor: tensor.expand(members, *tensor.shape), points.take(rows))
+            outputs.append(_widen(self._forward(x)).cpu())
+        return torch.cat(outputs, 1)
+
+    def _train_error(self) -> Tensor:
+        """The share of wrong labels or the mean squared error; NaN for a member whose outputs are not finite."""
+        job, rows, labels = self._job, self._batches.rows, self._batches.labels
+        total = torch.zeros(len(rows), dtype=torch.float64, device=job.device)
+        for part, truth in zip(rows.split(self._rows, 1), labels.to(job.device).split(self._rows, 1), strict=True):
+            seen = _widen(self._forward(job.pool.take(part)))
+            errors = seen.max(-1).indices != truth if job.classifies else squared_errors(seen.double(), truth)
+            total += errors.sum(1).double().where(seen.isfinite().flatten(1).all(1), torch.nan)
+        return total.cpu() / job.size
 
 
 def _widen(outputs: Tensor) -> Tensor:

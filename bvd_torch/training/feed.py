@@ -2,51 +2,85 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor
 
-from ..data.features import Normalization
+from ..data.features import Inputs, Normalization, count_rows, each, tensors_in
+
+CPU = torch.device("cpu")
 
 
+@dataclass(frozen=True, eq=False)
 class Feed:
-    """Rows ``(rows, ...)`` that stay compact (uint8 for images) until a batch is drawn."""
+    """Rows ``(rows, ...)`` that stay compact (uint8 for images) until a batch is drawn. Call ``on`` first."""
 
-    def __init__(self, x: Tensor, normalization: Normalization | None) -> None:
-        self.x, self._normalization = x, normalization
-        self._scale_and_shift: tuple[Tensor, Tensor] | None = None
-        self._dtype = torch.float32
+    x: Inputs
+    normalization: Normalization | None
+    device: torch.device = CPU
+    dtype: torch.dtype = torch.float32
+    scale_and_shift: tuple[Tensor, Tensor] | None = None
+    staged: bool = False  # the rows stay on the host, and each batch is sent over
 
     def __len__(self) -> int:
-        return len(self.x)
+        return count_rows(self.x)
 
     @property
-    def is_ids(self) -> bool:
-        """Whether the rows are token ids, which stay integers."""
-        return not self.x.is_floating_point() and self.x.dtype not in (torch.uint8, torch.bool)
+    def home(self) -> torch.device:
+        """Where the rows are, and so where their numbers must be."""
+        return CPU if self.staged else self.device
 
-    def on(self, device: torch.device, dtype: torch.dtype) -> Feed:
-        """These rows on ``device``, for a model of type ``dtype``."""
-        stored = dtype if self.x.is_floating_point() else torch.int64 if self.is_ids else self.x.dtype
-        feed = Feed(self.x.to(device, stored).contiguous(), self._normalization)
-        feed._dtype = dtype
-        if self._normalization is not None:
+    @property
+    def has_ids(self) -> bool:
+        return any(_is_ids(tensor) for tensor in tensors_in(self.x))
+
+    def size_as(self, dtype: torch.dtype) -> int:
+        """The bytes that the rows take, ready for a model of type ``dtype``."""
+        return sum(tensor.numel() * _stored(tensor, dtype).itemsize for tensor in tensors_in(self.x))
+
+    def on(self, device: torch.device, dtype: torch.dtype, *, staged: bool = False) -> Feed:
+        """These rows, to give batches on ``device`` for a model of type ``dtype``."""
+        x = each(lambda t: t.to(CPU) if staged else t.to(device, _stored(t, dtype)).contiguous(), self.x)
+        affine = None
+        if self.normalization is not None:
             mean, std = (
-                torch.tensor(values, dtype=torch.float64).view(-1, *[1] * (self.x.ndim - 2))
-                for values in (self._normalization.mean, self._normalization.std)
+                torch.tensor(values, dtype=torch.float64).view(-1, *[1] * (tensors_in(x)[0].ndim - 2))
+                for values in (self.normalization.mean, self.normalization.std)
             )
-            feed._scale_and_shift = (1 / (255 * std)).to(device, dtype), (-mean / std).to(device, dtype)
-        return feed
+            affine = (1 / (255 * std)).to(device, dtype), (-mean / std).to(device, dtype)
+        return replace(self, x=x, device=device, dtype=dtype, scale_and_shift=affine, staged=staged)
 
-    def part(self, rows: Tensor) -> Feed:
-        """A feed of some rows alone; call ``on`` before use."""
-        return Feed(self.x[rows.to(self.x.device)], self._normalization)
+    def sample(self, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Inputs:
+        """A batch on any device and in any type, without moving the other rows."""
+        part = each(lambda tensor: tensor[rows.flatten().to(tensor.device)], self.x)
+        places = torch.arange(rows.numel(), device=device).view(rows.shape)
+        return Feed(part, self.normalization).on(device, dtype).take(places)
 
-    def take(self, rows: Tensor) -> Tensor:
-        """A new tensor ``(*rows.shape, ...)``, which a module may overwrite."""
-        batch = self.x.index_select(0, rows.flatten()).view(*rows.shape, *self.x.shape[1:])
-        if self.is_ids:
-            return batch
-        batch = batch.to(self._dtype)
-        if self._scale_and_shift is not None:
-            batch.mul_(self._scale_and_shift[0]).add_(self._scale_and_shift[1])
-        return batch
+    def take(self, rows: Tensor) -> Inputs:
+        """New tensors ``(*rows.shape, ...)``, which a module may overwrite. ``rows`` is on ``home``."""
+
+        def gather(source: Tensor) -> Tensor:
+            batch = send(source.index_select(0, rows.flatten()), self.device).view(*rows.shape, *source.shape[1:])
+            if _is_ids(batch):
+                return batch.long()
+            if batch.dtype == torch.bool and isinstance(self.x, dict):  # a mask
+                return batch
+            if self.scale_and_shift is None:
+                return batch.to(self.dtype)
+            return batch.to(self.dtype).mul_(self.scale_and_shift[0]).add_(self.scale_and_shift[1])
+
+        return each(gather, self.x)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory a copy to a GPU is queued, and the host goes on."""
+    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _is_ids(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.dtype not in (torch.uint8, torch.bool)
+
+
+def _stored(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
+    return dtype if tensor.is_floating_point() else tensor.dtype

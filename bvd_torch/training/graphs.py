@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .job import Gradients
-from .updates import Update
+from .job import Gradients, Update
 
 # Steps of each batch shape that run eagerly first. They are real steps, so nothing needs undoing; they
 # create the optimizer's state and the libraries' workspaces, which a capture must find in place.
@@ -23,19 +22,25 @@ def available(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-@contextmanager
-def own_stream(device: torch.device) -> Iterator[None]:
-    """Work on a side stream, since the default one cannot be captured."""
-    if device.type != "cuda":
-        yield
-        return
-    outer, stream = torch.cuda.current_stream(device), torch.cuda.Stream(device)
-    stream.wait_stream(outer)
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:
-        stream.synchronize()
+def wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class SideStream:
+    """A stream that follows the work queued so far, since the default one cannot be captured."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(device))
+
+    def use(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def finish(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
 
 
 def capture(work: Callable[[], Gradients]) -> tuple[Callable[[], None], Gradients]:
@@ -57,7 +62,7 @@ def capture(work: Callable[[], Gradients]) -> tuple[Callable[[], None], Gradient
 class _Graph:
     replay: Callable[[], None]
     gradients: Gradients
-    positions: Tensor
+    ticket: Sequence[Tensor]
     holds_update: bool
 
 
@@ -67,55 +72,68 @@ class GraphedStep:
     The graph holds the update too while that is capturable, and otherwise the gradients alone.
     """
 
-    def __init__(self, gradients: Callable[[Tensor], Gradients], update: Update, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, gradients: Callable[..., Gradients], update: Update, tensors: Sequence[Tensor]) -> None:
         self._gradients, self._update, self._tensors = gradients, update, tensors
-        self._graphs: dict[torch.Size, _Graph] = {}
-        self._eager_steps: Counter[torch.Size] = Counter()
+        self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
+        self._eager_steps: Counter[tuple[torch.Size, ...]] = Counter()
         self._given_up = False
 
-    def __call__(self, positions: Tensor) -> None:
-        graph = self._graphs.get(positions.shape)
+    def __call__(self, *ticket: Tensor) -> None:
+        shapes = tuple(tensor.shape for tensor in ticket)
+        graph = self._graphs.get(shapes)
         if graph is not None and graph.holds_update == self._update.capturable:
-            graph.positions.copy_(positions)
+            for fixed, tensor in zip(graph.ticket, ticket, strict=True):
+                fixed.copy_(tensor)
             graph.replay()
             if not graph.holds_update:
                 self._update.apply(graph.gradients)
-        elif self._given_up or self._eager_steps[positions.shape] < WARM_UP:
-            self._eager_steps[positions.shape] += 1
-            self._update.apply(self._gradients(positions))
+        elif self._given_up or self._eager_steps[shapes] < WARM_UP or (shapes not in self._graphs and self._full()):
+            self._eager_steps[shapes] += 1
+            self._update.apply(self._gradients(*ticket))
+        elif checked := self._capture([tensor.clone(memory_format=torch.contiguous_format) for tensor in ticket]):
+            self._graphs[shapes] = checked
         else:
-            self._capture_and_check(positions.clone(memory_format=torch.contiguous_format))
+            self._graphs, self._given_up = {}, True
 
-    def _capture_and_check(self, positions: Tensor) -> None:
+    def _full(self) -> bool:
+        """Augmentation may give batches of many shapes, and each graph keeps memory of its own."""
+        return len(self._graphs) >= 2
+
+    def _capture(self, ticket: list[Tensor]) -> _Graph | None:
         """Take this step eagerly, then again by replay from the same state. The eager result is kept."""
-        holds_update, device = self._update.capturable, positions.device
+        holds_update, generator = self._update.capturable, _generator(ticket[0].device)
 
         def work() -> Gradients:
-            gradients = self._gradients(positions)
+            gradients = self._gradients(*ticket)
             if holds_update:
                 self._update.apply(gradients)
             return gradients
 
         state = [tensor.detach() for tensor in (*self._tensors, *self._update.state())]
-        before, draws_before = [tensor.clone() for tensor in state], _generator(device).get_state()
+        before, draws_before = [tensor.clone() for tensor in state], generator.get_state()
+        host_draws = torch.get_rng_state()
         gradients = [None if gradient is None else gradient.clone() for gradient in work()]
-        after, draws_after = [tensor.clone() for tensor in state], _generator(device).get_state()
+        after, draws_after = [tensor.clone() for tensor in state], generator.get_state()
+        graph: _Graph | None
         try:
-            graph = _Graph(*capture(work), positions, holds_update)
+            if generator is not torch.default_generator and not torch.equal(host_draws, torch.get_rng_state()):
+                raise RuntimeError("a step draws random numbers on the CPU, which a graph would repeat")
+            graph = _Graph(*capture(work), ticket, holds_update)
             _restore(state, before)
-            _generator(device).set_state(draws_before)
+            generator.set_state(draws_before)
             graph.replay()
             if not (_agree(graph.gradients, gradients, None) and _agree(state, after, before)):
                 raise RuntimeError("its first replay differed from an eager step")
-            self._graphs[positions.shape] = graph
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
-            self._graphs.clear()
-            self._given_up = True
-            warnings.warn(f"training goes on without a CUDA graph, which is slower: {error}", stacklevel=2)
+            graph, cause = None, str(error).strip().partition("\n")[0]
+            warnings.warn(f"training goes on without a CUDA graph, which is slower: {cause}", stacklevel=2)
         _restore(state, after)
-        _generator(device).set_state(draws_after)
+        generator.set_state(draws_after)
         if not holds_update:
             self._update.apply(gradients)
+        return graph
 
 
 def _generator(device: torch.device) -> torch.Generator:

@@ -1,4 +1,7 @@
-"""What a module holds besides its parameters and buffers, which stacking would take from one member."""
+"""What a module holds and changes besides its parameters and buffers.
+
+Stacking would take that from one member, and a CUDA graph would freeze it.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from .. import seeds
 from ..describe import Describer, Tree, differences
-from .job import Unsuited
+from .job import Job, Unsuited
 from .members import tensors_of
 
 
@@ -21,18 +25,19 @@ def holdings(module: nn.Module) -> Tree:
     return Describer(known)(module)
 
 
-def first_difference(first: Tree, second: Tree) -> str | None:
+def _first_difference(first: Tree, second: Tree) -> str | None:
     return next((path for path, _, _ in differences(first, second)), None)
 
 
-def check_alike(expected: Tree, modules: Sequence[nn.Module]) -> None:
-    for module in modules:
-        _check_tensors(module)
-        if (path := first_difference(expected, holdings(module))) is not None:
+def check_alike(modules: Sequence[nn.Module]) -> None:
+    first = holdings(modules[0])
+    for place, module in enumerate(modules):
+        check_no_hooks(module)
+        if place and (path := _first_difference(first, holdings(module))) is not None:
             raise Unsuited(f"members differ in {path!r}, which is not the value of a parameter or buffer")
 
 
-def _check_tensors(module: nn.Module) -> None:
+def check_no_hooks(module: nn.Module) -> None:
     for name, tensor in tensors_of(module).items():
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             raise Unsuited(f"{name!r} has a gradient hook")
@@ -41,3 +46,31 @@ def _check_tensors(module: nn.Module) -> None:
     for name, layer in module.named_modules():
         if layer._backward_hooks or layer._backward_pre_hooks:
             raise Unsuited(f"{name or 'the module'!r} has a backward hook")
+
+
+class Watch:
+    """Notes the Python-side state of modules in training mode and of the loss, to see if steps change it."""
+
+    def __init__(self, job: Job, modules: Sequence[nn.Module]) -> None:
+        self._job, self._modules = job, modules
+        self._tensors = [tensors_of(module) for module in modules]
+        self._held, self._draws = self._describe(), seeds.host_generators_state()
+
+    def _describe(self) -> list[Tree]:
+        return [{"the loss": Describer()(self._job.recipe.loss)}, *map(holdings, self._modules)]
+
+    def check(self) -> None:
+        # The user's own augmentation reseeds these for each member, and may draw from them freely.
+        if not callable(self._job.recipe.augment) and seeds.host_generators_state() != self._draws:
+            raise Unsuited("a step draws from Python's or NumPy's generator")
+        for before, now in zip(self._held, self._describe(), strict=True):
+            if (path := _first_difference(before, now)) is not None:
+                raise Unsuited(f"a step changes {path!r}, which is not a parameter or buffer")
+        for module, tensors in zip(self._modules, self._tensors, strict=True):
+            for name, tensor in tensors_of(module).items():
+                if tensor is not tensors.get(name):
+                    raise Unsuited(reassigned(name))
+
+
+def reassigned(name: str) -> str:
+    return f"forward assigns a new tensor to {name!r} and does not update it in place"

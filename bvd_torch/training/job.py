@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .augment import CropFlip
 from .feed import Feed
 
 # For each trained tensor; None where the loss does not depend on it.
@@ -19,6 +21,20 @@ Gradients = Sequence[Tensor | None]
 
 class Unsuited(Exception):
     """An engine cannot be shown to give the loop's result. The message says why."""
+
+
+class Update(Protocol):
+    """``parameters`` are the tensors to train. ``capturable`` says if a graph may hold ``apply``."""
+
+    parameters: list[Tensor]
+    capturable: bool
+
+    def apply(self, gradients: Gradients) -> None: ...
+
+    def schedule(self) -> None: ...
+
+    def state(self) -> list[Tensor]:
+        """What ``apply`` changes besides the parameters, if it is capturable."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,9 @@ class Recipe:
     scheduler_step: str = "epoch"
     loss: str | Callable[[Tensor, Tensor], Tensor] | None = None
     clip_norm: float | None = None
+    augment: CropFlip | Callable[[Any], Any] | None = None
+    checkpoints: Sequence[int] = ()
+    precision: str = "float32"
     engine: str = "auto"
     block_size: int | None = None
 
@@ -58,6 +77,8 @@ class Job:
     device: torch.device
     keep_modules: bool
     advance: Callable[[float], object]
+    earlier_engine: str | None = None  # the one that trained the members that these extend
+    channels_last: bool = False
 
     @property
     def classifies(self) -> bool:
@@ -79,6 +100,30 @@ class Job:
     def steps(self) -> int:
         return self.recipe.steps or (self.recipe.epochs or 0) * self.steps_per_epoch
 
+    @property
+    def stops(self) -> list[int]:
+        """The steps after which members predict: each checkpoint's, and the last."""
+        return sorted({self.steps, *(epoch * self.steps_per_epoch for epoch in self.recipe.checkpoints)})
+
+    def stepped(self, block: range) -> None:
+        self.advance(len(block) / (self.steps * len(self.seeds)))
+
+    @contextmanager
+    def attempt(self) -> Iterator[Job]:
+        """This job, with its progress taken back if it fails."""
+        done = 0.0
+
+        def advance(share: float) -> None:
+            nonlocal done
+            done += share
+            self.advance(share)
+
+        try:
+            yield replace(self, advance=advance)
+        except Exception:
+            self.advance(-done)
+            raise
+
     def schedules_after(self, step: int) -> bool:
         """Whether the scheduler is stepped once ``step`` steps are done."""
         if self.recipe.scheduler is None or step == self.steps:
@@ -93,8 +138,21 @@ class Job:
 
 @dataclass(frozen=True, eq=False)
 class Finished:
-    """Some members after training, on the host: ``(members, points, outputs)`` and ``(members,)``."""
+    """Some members after training, on the host: ``(members, stops, points, outputs)`` and ``(members, stops)``."""
 
     outputs: Tensor
     train_error: Tensor
     modules: list[nn.Module]
+
+
+def join(parts: Iterable[Finished], members: int) -> Finished:
+    """Copy the parts as they come, so that the predictions are never held twice."""
+    outputs, errors, modules, done = torch.empty(0), [], [], 0
+    for part in parts:
+        if not done:
+            outputs = part.outputs.new_empty(members, *part.outputs.shape[1:])
+        outputs[done : done + len(part.outputs)] = part.outputs
+        done += len(part.outputs)
+        errors.append(part.train_error)
+        modules += part.modules
+    return Finished(outputs, torch.cat(errors), modules)

@@ -1,10 +1,10 @@
-"""Training losses for one member and for a block, and the check of a module's output."""
+"""Training losses for one member and for a block."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,23 +13,6 @@ from torch.nn import functional as F
 from .job import Job
 
 Randomness = Literal["different", "same"]
-
-
-def read_output(job: Job, output: Any, batch: int) -> Tensor:
-    """One member's output as ``(batch, outputs)``."""
-    if not isinstance(output, Tensor):
-        raise ValueError(f"the model must return a tensor, but returns {type(output).__name__}")
-    if not output.is_floating_point():
-        raise ValueError(f"the model must return floating-point outputs, but returns {output.dtype}")
-    if output.shape == (batch, job.outputs):
-        return output
-    if job.outputs == 1 and output.shape in ((batch,), () if batch == 1 else None):
-        return output.reshape(batch, 1)
-    need = f"the data has {job.outputs} classes" if job.classifies else f"y has {job.outputs} output(s)"
-    raise ValueError(
-        f"{need}, so for {batch} rows the model must return shape ({batch}, {job.outputs}), but it "
-        f"returns {tuple(output.shape)}"
-    )
 
 
 class Loss:

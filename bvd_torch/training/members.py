@@ -14,11 +14,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .. import seeds
+from ..data.features import layout
+from .calls import invoke
 from .feed import Feed
 from .job import Job, Recipe
-from .losses import read_output
-
-CPU = torch.device("cpu")
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -119,21 +118,24 @@ def try_rows(module: nn.Module, pool: Feed) -> tuple[object, int]:
     """The module's output, in evaluation mode, for a few rows of the pool; and how many."""
     device = next(module.parameters(), torch.empty(0)).device
     rows = torch.arange(3) % len(pool)
-    batch = pool.part(rows).on(device, floating_type(module)).take(torch.arange(3, device=device))
+    batch = pool.sample(rows, device, floating_type(module))
     module.eval()
     try:
         with torch.no_grad():
-            return module(batch), len(rows)
+            return invoke(module, batch), len(rows)
     except (RuntimeError, IndexError, TypeError) as error:
-        hint = "; integer inputs are token ids, so make x floating if it holds numbers" if pool.is_ids else ""
-        raise ValueError(
-            f"the model cannot take a batch of the data, {batch.dtype} of shape {tuple(batch.shape)}: {error}{hint}"
-        ) from error
+        hint = "; integer inputs are token ids, so make x floating if it holds numbers" if pool.has_ids else ""
+        raise ValueError(f"the model cannot take a batch of the data, {layout(batch)}: {error}{hint}") from error
 
 
-def check_fit(job: Job, module: nn.Module) -> None:
-    """Refuse a model whose input or output does not fit the data, before anything is trained."""
-    read_output(job, *try_rows(module, job.pool))
+def has_convolutions(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.conv._ConvNd) for layer in module.modules())
+
+
+def place(job: Job, module: nn.Module) -> nn.Module:
+    """Move a member that is trained by its own kernels to the job's device and layout."""
+    module.to(job.device)
+    return module.to(memory_format=torch.channels_last) if job.channels_last else module  # type: ignore[call-overload]
 
 
 @dataclass(frozen=True)

@@ -3,56 +3,89 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .. import seeds
-from ..describe import Describer
-from .holdings import check_alike, first_difference, holdings
+from ..data.features import Inputs, each
+from .calls import predict
+from .feed import CPU
+from .holdings import Watch, check_alike
 from .job import Job, Unsuited
-from .losses import Loss, read_output
+from .losses import Loss
 from .mapped import MappedStack
-from .members import CPU, Members, floating_type, tensors_of
+from .members import Members, tensors_of
 from .stack import Stack
 
 MEMBERS, ROWS, STEPS = 3, 8, 2
 
+Batch = tuple[Inputs, Tensor]
 Observed = dict[str, Tensor | None]
 
 
-@dataclass(frozen=True)
-class _Batch:
-    x: Tensor
-    labels: Tensor
+class _Differs(Unsuited):
+    """Values differ, which rounding may explain."""
+
+
+class _DrawsInOrder(TorchFunctionMode):
+    """Dropout fills its mask in memory order, and vmap may lay a tensor out otherwise than the loop."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if "dropout" in getattr(func, "__name__", "") and args and not kwargs.get("inplace"):
+            args = (args[0].contiguous(), *args[1:])
+        return func(*args, **kwargs)
 
 
 def check_stacking(job: Job, members: Members) -> None:
     """Raise ``Unsuited`` unless stacked members behave as they do alone.
 
     The trial runs on spare modules and on the CPU, where vmap can give every member the dropout masks
-    that it draws alone from the same seed.
+    that it draws alone from the same seed. It runs at full precision, as bfloat16 would hide a fault.
     """
-    modules = [members.build(seeds.derive(job.seeds[0], "trial", place)).cpu() for place in range(MEMBERS)]
-    dtype = floating_type(modules[0])
-    if dtype not in (torch.float32, torch.float64):
-        raise Unsuited(f"a {dtype} model rounds too coarsely to be checked")
-    held = holdings(modules[0])
-    check_alike(held, modules)
-    _jitter(modules)
-    trial, loss = _batches(job, dtype), Loss(job, dtype, CPU)
-    loss_held = Describer()(loss.custom)
+    job = replace(job, recipe=replace(job.recipe, precision="float32", augment=None))
+    if job.pool.dtype.itemsize < 4:
+        return _trial(job, members, torch.float64)
+    try:
+        _trial(job, members, job.pool.dtype)
+    except _Differs as difference:
+        if job.pool.dtype == torch.float64:
+            raise
+        try:  # in a deep net, rounding can flip a ReLU; float64 tells that from a fault
+            _trial(job, members, torch.float64)
+        except RuntimeError:
+            raise difference from None
 
-    found = _observe_stack(job, Stack(modules, CPU), loss, trial)
-    modules[0].train()
-    if (path := first_difference(held, holdings(modules[0]))) is not None:
-        raise Unsuited(f"forward changes {path!r}, which is not a parameter or buffer")
-    if (path := first_difference(loss_held, Describer()(loss.custom))) is not None:
-        raise Unsuited(f"the loss changes {path!r}")
+
+def _trial(job: Job, members: Members, dtype: torch.dtype) -> None:
+    modules = [members.build(seeds.derive(job.seeds[0], "trial", place)).cpu() for place in range(MEMBERS)]
+    if dtype != job.pool.dtype:
+        modules = [module.to(dtype) for module in modules]
+    check_alike(modules)
+    _jitter(modules)
+    batches, loss, stack = _batches(job, dtype), Loss(job, dtype, CPU), Stack(modules, CPU)
+    mapped, watch = MappedStack(job, stack), Watch(job, modules[:1])
+
+    def together(x: Inputs, labels: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = mapped.outputs(x, "same")
+        return outputs, loss.of_block(outputs, labels, "same")
+
+    found = _observe(stack.template, stack.tensors, together, batches)
+    watch.check()
     for place, module in enumerate(modules):
-        expected = _observe_member(job, module, loss, [_Batch(b.x[place], b.labels[place]) for b in trial])
-        _compare({name: None if value is None else value[place] for name, value in found.items()}, expected)
+
+        def apart(x: Inputs, labels: Tensor, place: int = place, module: nn.Module = module) -> tuple[Tensor, Tensor]:
+            outputs = predict(job, module, each(lambda tensor: tensor[place], x))
+            return outputs, loss.of_member(outputs, labels[place])
+
+        ours = {name: None if value is None else value[place] for name, value in found.items()}
+        _compare(ours, _observe(module, tensors_of(module), apart, batches))
 
 
 @torch.no_grad()
@@ -63,56 +96,36 @@ def _jitter(modules: Sequence[nn.Module]) -> None:
         for p in module.parameters():
             if p.requires_grad:
                 scale = float(p.abs().mean()) or 1.0
-                p.add_(torch.rand(p.shape, generator=generator, dtype=p.dtype), alpha=0.05 * scale)
+                p.add_(torch.rand(p.shape, generator=generator, dtype=p.dtype) - 0.5, alpha=0.1 * scale)
 
 
-def _batches(job: Job, dtype: torch.dtype) -> list[_Batch]:
+def _batches(job: Job, dtype: torch.dtype) -> list[Batch]:
     """Real rows ``(MEMBERS, batch, ...)`` for each step and for the evaluation after them."""
-    draws, shape = seeds.stream(job.seeds[0], "trial"), (MEMBERS, min(ROWS, job.batch_size))
+    shape = STEPS + 1, MEMBERS, min(ROWS, job.batch_size)
+    positions = torch.from_numpy(seeds.stream(job.seeds[0], "trial").integers(job.size, size=shape))
     rows, labels = job.sets(range(1), dtype, CPU)
-    trial = []
-    for _ in range(STEPS + 1):
-        at = torch.from_numpy(draws.integers(job.size, size=shape))
-        feed = job.pool.part(rows[0, at.flatten()]).on(CPU, dtype)
-        trial.append(_Batch(feed.take(torch.arange(len(feed)).view(shape)), labels[0, at]))
-    return trial
-
-
-def _observe_stack(job: Job, stack: Stack, loss: Loss, trial: list[_Batch]) -> Observed:
-    mapped = MappedStack(job, stack.template, stack.tensors)
-
-    def step(batch: _Batch) -> tuple[Tensor, Tensor]:
-        draws = seeds.host_generators_state()
-        outputs = mapped.outputs(batch.x.clone(), "same")
-        value = loss.of_block(outputs, batch.labels, "same")
-        if seeds.host_generators_state() != draws:
-            raise Unsuited("a step draws from Python's or NumPy's generator, so members would share the draw")
-        return outputs, value
-
-    return _observe(stack.template, stack.tensors, step, trial)
-
-
-def _observe_member(job: Job, module: nn.Module, loss: Loss, trial: list[_Batch]) -> Observed:
-    def step(batch: _Batch) -> tuple[Tensor, Tensor]:
-        outputs = read_output(job, module(batch.x.clone()), len(batch.labels))
-        return outputs, loss.of_member(outputs, batch.labels)
-
-    return _observe(module, tensors_of(module), step, trial)
+    return [(job.pool.sample(rows[0, at], CPU, dtype), labels[0, at]) for at in positions]
 
 
 def _observe(
-    module: nn.Module, tensors: dict[str, Tensor], step: Callable[[_Batch], tuple[Tensor, Tensor]], trial: list[_Batch]
+    module: nn.Module,
+    tensors: dict[str, Tensor],
+    step: Callable[[Inputs, Tensor], tuple[Tensor, Tensor]],
+    batches: list[Batch],
 ) -> Observed:
     trainable = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     seen: Observed = {}
-    for number, batch in enumerate(trial[:-1], 1):
-        seeds.seed_globals(number, CPU)
-        seen[f"outputs at step {number}"], value = step(batch)
-        gradients = torch.autograd.grad(value, list(trainable.values()), allow_unused=True)
-        seen |= {f"gradient of {name!r} at step {number}": g for name, g in zip(trainable, gradients, strict=True)}
-    module.eval()
-    with torch.no_grad():
-        seen["outputs in evaluation mode"], _ = step(trial[-1])
+    for number, (x, labels) in enumerate(batches, 1):
+        torch.default_generator.manual_seed(number)
+        module.train(number <= STEPS)
+        with torch.set_grad_enabled(number <= STEPS), _DrawsInOrder():
+            outputs, value = step(each(torch.clone, x), labels)
+        when = f"at step {number}" if number <= STEPS else "in evaluation mode"
+        seen[f"outputs {when}"] = outputs
+        if number <= STEPS:
+            gradients = torch.autograd.grad(value, list(trainable.values()), allow_unused=True)
+            seen |= {f"gradient of {name!r} {when}": g for name, g in zip(trainable, gradients, strict=True)}
+    module.train()
     return seen | {f"value of {name!r}": tensor for name, tensor in tensors.items()}
 
 
@@ -126,12 +139,14 @@ def _compare(found: Observed, expected: Observed) -> None:
         if ours is None or theirs is None:
             same = ours is theirs
         elif theirs.is_floating_point():
-            scale = max(_norm(theirs), floor if name.startswith("gradient") else 0.0)
-            same = _norm(ours - theirs) <= 3 * torch.finfo(theirs.dtype).eps ** 0.5 * scale
+            finite = theirs.isfinite()  # a mask may hold -inf
+            scale = max(_norm(theirs[finite]), floor if name.startswith("gradient") else 0.0)
+            same = _norm((ours - theirs)[finite]) <= 3 * torch.finfo(theirs.dtype).eps ** 0.5 * scale
+            same = same and torch.equal(ours[~finite], theirs[~finite])
         else:
             same = torch.equal(ours, theirs)
         if not same:
-            raise Unsuited(f"in a trial, stacking changed the {name}")
+            raise _Differs(f"in a trial, stacking changed the {name}")
 
 
 def _norm(values: Tensor) -> float:

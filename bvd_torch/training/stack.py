@@ -5,21 +5,37 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .members import tensors_of
 
 
 class Stack:
-    """``tensors`` holds every parameter and buffer as ``(members, ...)``; ``template`` is the first module."""
+    """``tensors`` holds every parameter and buffer as ``(members, ...)``; ``template`` is the first module.
+
+    ``common`` names the frozen parameters that are equal in all members, as a pretrained net's are. They are
+    stored once and expanded.
+    """
 
     def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
         self.modules, self.template = modules, modules[0]
         self._own = [tensors_of(module) for module in modules]
-        self.tensors = {
-            name: torch.stack([own[name].detach() for own in self._own]).to(device).requires_grad_(first.requires_grad)
-            for name, first in self._own[0].items()
+        self.common = {
+            name
+            for name, first in self.template.named_parameters()
+            if not first.requires_grad and all(torch.equal(first, own[name]) for own in self._own[1:])
         }
+        self.tensors = {name: self._stack(name, first, device) for name, first in self._own[0].items()}
+
+    def _stack(self, name: str, first: Tensor, device: torch.device) -> Tensor:
+        if name in self.common:
+            return first.detach().to(device, copy=True).expand(len(self._own), *first.shape)
+        stacked = torch.stack([own[name].detach() for own in self._own]).contiguous()
+        return stacked.to(device).requires_grad_(first.requires_grad)
+
+    def changing(self) -> list[Tensor]:
+        """The tensors that a step may write to."""
+        return [tensor[0] if name in self.common else tensor for name, tensor in self.tensors.items()]
 
     def attach(self) -> None:
         """Make each module's tensors views of the stacked ones, so that the modules are trained with them."""

@@ -4,40 +4,27 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..describe import Describer, Tree
-from .job import Gradients, Job, Unsuited
+from . import graphs
+from .job import Gradients, Job, Unsuited, Update
 from .members import Trainee, tensors_of
-from .stack import Stack
 
 _FUSED = {optim.SGD, optim.Adam, optim.AdamW}
 # These treat each value alone, so they cannot tell a stacked tensor from a member's.
-_ELEMENTWISE = _FUSED | {
+ELEMENTWISE = _FUSED | {
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Adamax),
     *(optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop),
 }
 
 
-class Update(Protocol):
-    """``parameters`` are the stacked tensors to train. ``capturable`` says if a graph may hold ``apply``."""
-
-    parameters: list[Tensor]
-    capturable: bool
-
-    def apply(self, gradients: Gradients) -> None: ...
-
-    def schedule(self) -> None: ...
-
-    def state(self) -> list[Tensor]:
-        """What ``apply`` changes besides the parameters, if it is capturable."""
-
-
-def make_update(job: Job, stack: Stack, trainees: Sequence[Trainee], *, graphed: bool) -> Update:
+def make_update(job: Job, tensors: dict[str, Tensor], trainees: Sequence[Trainee], *, stacked: bool) -> Update:
+    """``tensors`` are the trainees' by name: stacked, or the one trainee's own."""
     first = trainees[0]
     if isinstance(first.optimizer, optim.LBFGS):
         raise Unsuited("LBFGS evaluates the loss several times a step")
@@ -45,8 +32,8 @@ def make_update(job: Job, stack: Stack, trainees: Sequence[Trainee], *, graphed:
         raise Unsuited("ReduceLROnPlateau follows each member's own loss")
     settings = _settings(first)
     if all(_is_elementwise(trainee.optimizer) and _settings(trainee) == settings for trainee in trainees):
-        return JointUpdate(stack, first, graphed=graphed)
-    return SeparateUpdate(stack, trainees)
+        return JointUpdate(tensors, first, graphed=graphs.available(job.device))
+    return SeparateUpdate(tensors, trainees, stacked=stacked)
 
 
 def _is_elementwise(optimizer: optim.Optimizer) -> bool:
@@ -55,7 +42,7 @@ def _is_elementwise(optimizer: optim.Optimizer) -> bool:
     wrapped = step is not None and inspect.unwrap(step) is not inspect.unwrap(type(optimizer).step)
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     started = any(float(state.get("step", 1)) for state in optimizer.state.values())
-    return type(optimizer) in _ELEMENTWISE and not (wrapped or hooked or started)
+    return type(optimizer) in ELEMENTWISE and not (wrapped or hooked or started)
 
 
 def _settings(trainee: Trainee) -> Tree:
@@ -76,9 +63,9 @@ class JointUpdate:
     a rate by fan-in) means what it does in the loop. That member's scheduler guides the joint optimizer.
     """
 
-    def __init__(self, stack: Stack, guide: Trainee, *, graphed: bool) -> None:
+    def __init__(self, tensors: dict[str, Tensor], guide: Trainee, *, graphed: bool) -> None:
         self._guide, kind = guide, type(guide.optimizer)
-        grouped = [[stack.tensors[name] for name in names] for names in _trained_names(guide)]
+        grouped = [[tensors[name] for name in names] for names in _trained_names(guide)]
         self.parameters = [p for group in grouped for p in group]
         # The fused kernels read a rate on the device as float32, which would cost a float64 model digits.
         exact_rate = guide.scheduler is None or all(p.dtype != torch.float64 for p in self.parameters)
@@ -105,8 +92,7 @@ class JointUpdate:
 
     def apply(self, gradients: Gradients) -> None:
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            # The fused kernels walk memory in order, so the layouts must agree.
-            parameter.grad = None if gradient is None else gradient.contiguous()
+            parameter.grad = _laid_out(gradient, parameter)
         self._optimizer.step()
         for parameter in self.parameters:
             parameter.grad = None
@@ -132,6 +118,13 @@ class JointUpdate:
         return [v for state in self._optimizer.state.values() for v in state.values() if isinstance(v, Tensor)]
 
 
+def _laid_out(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
+    """The fused kernels walk memory in order, so a gradient must lie as its parameter does."""
+    if gradient is None or gradient.is_sparse or gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
+
+
 def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value.item() if isinstance(value, Tensor) else value
@@ -145,15 +138,15 @@ class SeparateUpdate:
 
     capturable = False
 
-    def __init__(self, stack: Stack, trainees: Sequence[Trainee]) -> None:
-        self._trainees = trainees
+    def __init__(self, tensors: dict[str, Tensor], trainees: Sequence[Trainee], *, stacked: bool) -> None:
+        self._trainees, self._stacked = trainees, stacked
         groups = _trained_names(trainees[0])
         if any(_trained_names(trainee) != groups for trainee in trainees):
             raise Unsuited("the members' optimizers hold different parameters")
         names = [name for group in groups for name in group]
-        self.parameters = [stack.tensors[name] for name in names]
+        self.parameters = [tensors[name] for name in names]
         own = [tensors_of(trainee.module) for trainee in trainees]
-        self._views = [[tensors[name] for tensors in own] for name in names]
+        self._views = [[views[name] for views in own] for name in names]
         self._watched = list(trainees[-1].module.parameters())
         self._expected = self._layout()
 
@@ -163,7 +156,7 @@ class SeparateUpdate:
     def apply(self, gradients: Gradients) -> None:
         for views, gradient in zip(self._views, gradients, strict=True):
             for member, view in enumerate(views):
-                view.grad = None if gradient is None else gradient[member].contiguous()
+                view.grad = _laid_out(gradient[member] if self._stacked and gradient is not None else gradient, view)
         for trainee in self._trainees:
             trainee.optimizer.step()
         if self._layout() != self._expected:

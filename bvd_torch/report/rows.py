@@ -1,0 +1,64 @@
+"""Runs on a grid as rows of values, which tables and figures are made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..arguments import one_of
+from ..run import Run
+
+DECOMPOSITIONS = ("zero_one", "squared")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A grid point with a way to get its run, or with the reason that it has none."""
+
+    point: Mapping[str, Any]
+    load: Callable[[], Run] | None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    """``point`` includes ``epoch`` if any run has checkpoints. A failed point has no values."""
+
+    point: Mapping[str, Any]
+    values: Mapping[str, Any]
+    failure: str | None
+
+
+def collect(entries: Sequence[Entry], compute: Callable[[Run], Iterable[Mapping[str, Any]]]) -> list[Row]:
+    """The rows that ``compute`` gives at each point and checkpoint. One run is in memory at a time."""
+    found: list[tuple[Entry, float | None, Mapping[str, Any]]] = []
+    for entry in entries:
+        if entry.load is None:
+            found.append((entry, None, {}))
+            continue
+        run = entry.load()
+        for epoch in run.epochs or (None,):
+            found += [(entry, epoch, values) for values in compute(run if epoch is None else run.at(epoch))]
+    if all(epoch is None for _, epoch, _ in found):
+        return [Row(entry.point, values, entry.failure) for entry, _, values in found]
+    names = set_apart(entries[0].point, ["epoch"])
+    return [
+        Row({names[name]: value for name, value in entry.point.items()} | {"epoch": epoch}, values, entry.failure)
+        for entry, epoch, values in found
+    ]
+
+
+def set_apart(names: Iterable[str], taken: Sequence[str]) -> dict[str, str]:
+    """Each axis's name, with the prefix ``grid_`` where it is taken."""
+    columns = {name: name for name in names}
+    for name in columns:
+        while columns[name] in taken or (columns[name] != name and columns[name] in columns):
+            columns[name] = f"grid_{columns[name]}"
+    return columns
+
+
+def results(run: Run, decomposition: str, **options: Any) -> dict[str, Any]:
+    one_of(decomposition, "decomposition", DECOMPOSITIONS)
+    facts = {"parameters": run.parameters, "members": run.members, "train_error": run.train_error.mean().item()}
+    return facts | getattr(run, decomposition)(**options).as_dict()

@@ -1,0 +1,70 @@
+"""``train``: check a job, put it on its device, and run it under the engine that suits it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from .. import seeds
+from ..data.features import layout
+from .augment import CropFlip
+from .blocks import load_data
+from .calls import float32_arithmetic, read_output
+from .choice import Choice, Chooser
+from .job import Finished, Job
+from .layout import prefers_channels_last
+from .members import Members, floating_type, try_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    finished: Finished
+    choice: Choice
+    parameters: int
+    identical_start: bool
+
+
+def train(job: Job) -> Trained:
+    with _isolated(job):
+        members = Members(job.recipe, job.pool, job.device)
+        spare = members.build(job.seeds[0])
+        identical = members.starts_equal(spare)
+        _check(job, spare.to(job.device))
+        job = load_data(job, floating_type(spare))
+        job = replace(job, channels_last=prefers_channels_last(job, members, spare))
+        choice, finished = Chooser(job, members, spare).train()
+    return Trained(finished, choice, sum(p.numel() for p in spare.parameters() if p.requires_grad), identical)
+
+
+def _check(job: Job, module: nn.Module) -> None:
+    """Refuse what does not fit together, before anything is trained."""
+    recipe, x = job.recipe, job.pool.x
+    if isinstance(recipe.augment, CropFlip) and (not isinstance(x, Tensor) or x.ndim not in (3, 4) or job.pool.has_ids):
+        raise ValueError(f"CropFlip needs images (rows, channels, height, width), but x is {layout(x)}")
+    if recipe.precision != "float32" and floating_type(module) != torch.float32:
+        raise ValueError(
+            f"precision={recipe.precision!r} needs a float32 model, but this one is {floating_type(module)}"
+        )
+    if recipe.checkpoints and max(recipe.checkpoints) * job.steps_per_epoch > job.steps:
+        raise ValueError(
+            f"checkpoints must lie within the {job.steps / job.steps_per_epoch:g} epochs of training, but "
+            f"one is {max(recipe.checkpoints)}"
+        )
+    read_output(job, *try_rows(module, job.pool))
+
+
+@contextmanager
+def _isolated(job: Job) -> Iterator[None]:
+    """Train the same whatever mode the caller is in, and leave its generators and settings as they were."""
+    with ExitStack() as stack:
+        if job.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(job.device))
+        stack.enter_context(seeds.kept_globals(job.device))
+        stack.enter_context(float32_arithmetic(job))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(job.device.type, enabled=False))
+        yield

@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+
+import bvd_torch as bvd
+from bvd_torch import storage
+from tests.support import blobs, measure, net64
+
+
+@pytest.fixture
+def path(tmp_path):
+    measure(net64()).save(tmp_path / "run.safetensors")
+    return tmp_path / "run.safetensors"
+
+
+def test_a_run_comes_back_whole(tmp_path):
+    data = blobs()
+    named = bvd.Data(data.x, ["=é<"[y] for y in data.y], data.x_eval, ["="] * 20, expected=torch.ones(20, 3) / 3)
+    run = measure(net64(checkpoints=[1]), named, bvd.Disjoint(4, 27))
+    run.save(tmp_path / "new" / "run")
+    back = bvd.Run.load(tmp_path / "new" / "run")
+    for name, value in vars(run.at(1)).items():
+        found = getattr(back.at(1), name)
+        assert torch.equal(found, value) if isinstance(value, torch.Tensor) else found == value, name
+    assert back.epochs == (1, 3) and torch.equal(back.outputs, run.outputs)
+
+
+def test_the_file_follows_the_umask_and_leaves_nothing_beside_it(path):
+    mask = os.umask(0)
+    os.umask(mask)
+    assert path.stat().st_mode & 0o777 == 0o666 & ~mask and list(path.parent.iterdir()) == [path]
+
+
+def test_any_flipped_bit_or_lost_end_is_named(path):
+    whole = path.read_bytes()
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(0, len(whole), 23)]
+    for content in [*flipped, whole[:-1], whole[:100], b""]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"run\.safetensors"):
+            bvd.Run.load(path)
+
+
+def test_a_newer_format_is_refused(path):
+    storage.save(path, {}, {"format": 2})
+    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        bvd.Run.load(path)
+
+
+def test_a_full_disk_keeps_the_old_file(path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"run\.safetensors: No space"):
+        measure(net64(), seed=1).save(path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

@@ -1,0 +1,223 @@
+"""Graph replay and the streams engine: on CUDA where there is one, and on any CPU through a stand-in.
+
+The stand-in keeps what makes graphs dangerous. A capture runs no step, a replay repeats the recorded kernels
+on the recorded memory with the recorded Python numbers, and reading a value on the host is an error.
+"""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import optim
+from torch.optim import lr_scheduler as schedulers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import bvd_torch as bvd
+from bvd_torch.training import choice, graphs
+from tests.support import assert_same, blobs, halving, measure, net64, sgd, small_mlp, tokens
+from tests.training import modules
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.overwritten = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        for argument in func._schema.arguments:
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
+                written = [t for t in tree_leaves(given.get(argument.name)) if isinstance(t, torch.Tensor)]
+                self.overwritten += [(tensor.detach(), tensor.clone()) for tensor in written]
+        result = func(*args, **kwargs)
+        if func.namespace == "aten" and not func.is_view and torch.Tag.inplace_view not in func.tags:
+            # Aliases, as a later transpose_ must not change what was recorded.
+            self.calls.append((func, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+
+def stand_in(work):
+    recording = Recording()
+    try:
+        with recording:
+            return recording.replay, work()
+    finally:
+        for tensor, values in reversed(recording.overwritten):
+            tensor.data.copy_(values)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def graphed(request, monkeypatch):
+    """``measure`` with graphs, which counts its replays in ``graphed.replays``."""
+    capture = graphs.capture if request.param == "cuda" else stand_in
+
+    def counting(work):
+        replay, result = run.capture(work)
+
+        def counted():
+            run.replays += 1
+            replay()
+
+        return counted, result
+
+    def run(*arguments, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(graphs, "available", lambda device: True)
+            patch.setattr(graphs, "capture", counting)
+            return measure(*arguments, device=request.param, **options)
+
+    run.replays, run.capture, run.device = 0, capture, request.param
+    return run
+
+
+def loop(net, data=None):
+    return measure(net, data, engine="loop", device="cpu")
+
+
+# After a tanh: a bias right before BatchNorm has a gradient of pure rounding, which Adafactor would scale up.
+BATCH_NORM = modules.around(lambda: torch.nn.Sequential(torch.nn.Tanh(), torch.nn.BatchNorm1d(6)))
+ONE_CYCLE = {"scheduler": partial(schedulers.OneCycleLR, max_lr=0.1, total_steps=15), "scheduler_step": "step"}
+
+
+@pytest.mark.parametrize("engine", ["stacked", "streams"])
+@pytest.mark.parametrize("model", [small_mlp, BATCH_NORM])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"scheduler": None},
+        {"scheduler": None, "optimizer": partial(optim.AdamW, lr=0.01, eps=1e-4), "clip_norm": 0.3},
+        {"optimizer": partial(optim.RMSprop, eps=1e-4), "checkpoints": [4]},
+        {"optimizer": optim.Adafactor, "augment": lambda x: x.flip(1)},
+        ONE_CYCLE,
+    ],
+)
+def test_replays_give_the_loops_result_in_float64(graphed, engine, model, settings):
+    net = net64(model, epochs=5, **settings)
+    assert_same(graphed(net, engine=engine), loop(net))
+    # Of 15 steps, each of the two batch shapes takes its first two eagerly.
+    assert graphed.replays == 11 * (4 if engine == "streams" else 1)
+
+
+@pytest.mark.parametrize("engine", ["stacked", "streams"])
+@pytest.mark.parametrize("optimizer", [sgd, partial(optim.Adam, lr=0.02)])
+@pytest.mark.parametrize("schedule", [{"scheduler": halving}, ONE_CYCLE])
+def test_a_schedule_acts_inside_a_graph(graphed, engine, optimizer, schedule):
+    net = bvd.Net(small_mlp, epochs=5, batch_size=10, optimizer=optimizer, **schedule)
+    assert_same(graphed(net, engine=engine), loop(net), tolerance=1e-4)
+    assert graphed.replays and (loop(net).outputs - loop(replace(net, scheduler=None)).outputs).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "settings"),
+    [
+        (lambda: bvd.models.cnn(2, 1, 3), blobs((1, 9, 9)), {"augment": bvd.CropFlip(1)}),
+        (lambda: modules.Recurrent(torch.nn.GRU), blobs(), {}),
+        (lambda: modules.Bag(padding_idx=0), tokens(), {}),
+        (modules.UNSTACKABLE["random float attribute"][0], blobs(), {}),
+    ],
+)
+def test_streams_take_what_stacking_cannot(graphed, model, data, settings):
+    net = net64(model, **settings)
+    assert_same(graphed(net, data, engine="streams"), loop(net, data))
+    assert graphed.replays
+
+
+@pytest.mark.filterwarnings("ignore:training goes on without a CUDA graph")
+@pytest.mark.parametrize("name", ["reassigned buffer", "step counter", "late change", "Python's generator"])
+def test_what_a_graph_would_freeze_goes_to_the_loop(graphed, name):
+    model, reason = modules.UNSTACKABLE[name]
+    run = graphed(net64(model))
+    assert run.engine == "loop" and reason in run.passed_over["streams"]
+    assert_same(run, loop(net64(model)))
+
+
+@pytest.mark.parametrize("engine", ["stacked", "streams"])
+def test_dropout_differs_between_members_and_repeats(graphed, engine):
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Dropout(), torch.nn.Linear(9, 3))
+
+    first, second = (graphed(net64(model, epochs=6, batch_size=60), plan=bvd.Fixed(3), engine=engine) for _ in "12")
+    assert_same(first, second)
+    assert graphed.replays
+
+
+@pytest.mark.parametrize("fault", ["wrong", "failed"])
+def test_a_bad_graph_falls_back_with_a_warning_and_loses_nothing(graphed, fault):
+    capture = graphed.capture
+
+    def faulty(work):
+        if fault == "failed":
+            raise RuntimeError("capture failed")
+        replay, result = capture(work)
+        return (lambda: (replay(), replay())), result
+
+    graphed.capture, net = faulty, net64(scheduler=None)
+    with pytest.warns(UserWarning, match="without a CUDA graph.*(differed|capture failed)") as caught:
+        run = graphed(net, engine="stacked")
+    assert len(caught) == 1
+    assert_same(run, loop(net))
+
+
+def test_a_step_that_reads_a_value_trains_without_a_graph(graphed):
+    net = net64(modules.UNSTACKABLE["data-dependent branch"][0])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_same(graphed(net, engine="streams"), loop(net))
+    assert not graphed.replays and "without a CUDA graph" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("winner", ["stacked", "streams", "loop"])
+def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monkeypatch):
+    real = choice.Chooser._time
+
+    def rigged(self, engine):
+        assert real(self, engine) > 0
+        return 1.0 if engine == winner else 2.0
+
+    monkeypatch.setattr(choice, "WORTH_TIMING", 1)
+    monkeypatch.setattr(choice.Chooser, "_time", rigged)
+    net = net64(BATCH_NORM, epochs=4)
+    run = graphed(net)
+    assert run.engine == winner
+    assert run.passed_over == {name: f"timed at 2.00 times {winner!r}" for name in {"stacked", "streams"} - {winner}}
+    assert_same(run, loop(net))
+
+
+def test_more_members_keep_the_stored_engine(graphed, tmp_path, monkeypatch):
+    def sweep(members, engine):
+        def setup(width):
+            return net64(engine=engine), blobs(), bvd.Subsample(members, 27)
+
+        return bvd.sweep(setup, {"width": [5]}, out=tmp_path, device=graphed.device, progress=False).run(width=5)
+
+    monkeypatch.setattr(graphs, "available", lambda device: True)
+    monkeypatch.setattr(graphs, "capture", graphed.capture)
+    sweep(2, "streams")
+    run = sweep(4, "auto")
+    assert run.engine == "streams" and "stored members" in run.passed_over["stacked"]
+    assert_same(run, loop(net64()))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("engine", ["loop", "stacked", "streams"])
+def test_precisions_on_cuda(precision, engine):
+    net = bvd.Net(lambda: bvd.models.cnn(8, 1, 3), epochs=3, batch_size=10, optimizer=partial(optim.SGD, lr=1e-3))
+    data, before = blobs((1, 9, 9)), (torch.cuda.get_rng_state(), torch.backends.cuda.matmul.fp32_precision)
+    run = measure(replace(net, precision=precision), data, engine=engine, device="cuda")
+    torch.testing.assert_close(run.outputs, loop(net, data).outputs, rtol=0, atol=0.05)
+    assert torch.equal(torch.cuda.get_rng_state(), before[0]) and torch.backends.cuda.matmul.fp32_precision == before[1]
