@@ -25,12 +25,12 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--cases", nargs="*", choices=list(CASES), default=list(CASES))
     parser.add_argument("--baselines", nargs="*", choices=list(training.BASELINES), default=list(training.BASELINES))
     parser.add_argument("--device", help="default: cuda where there is one")
     parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=3)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every timing here")
+    parser.add_argument("--json", type=Path, metavar="FILE", default="benchmark.json", help="every timing")
     parser.add_argument("--docs", action="store_true", help="put the table into docs/benchmarks.md")
     arguments = parser.parse_args()
     try:
@@ -41,12 +41,13 @@ def main() -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = arguments.precision != "float32"
 
     machine = f"{hardware.name(device)}; torch {torch.__version__}; {arguments.precision}"
-    results = []
+    # Cases may be run a few at a time: those of this machine that the file holds are kept.
+    stored = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
+    results = stored.setdefault(machine, {})
     for name in arguments.cases:
-        results.append(training.time_case(name, device, arguments.precision, arguments.baselines, arguments.repeats))
-        if arguments.json:
-            arguments.json.write_text(json.dumps({"machine": machine, "training": results}, indent=1))
-    text = f"{machine}.\n\n{training.table(results)}"
+        results[name] = training.time_case(name, device, arguments.precision, arguments.baselines, arguments.repeats)
+        arguments.json.write_text(json.dumps(stored, indent=1))
+    text = f"{machine}.\n\n{training.table([results[name] for name in CASES if name in results])}"
     print(text)
     if arguments.docs:
         write_block(f"training on {device.type}", text)

@@ -25,7 +25,11 @@ def test_resnet18_has_the_convolutions_of_torchvisions():
     from torchvision.models import resnet18
 
     def shapes(model):
-        return [(m.weight.shape, m.stride) for m in model.modules() if isinstance(m, nn.Conv2d)][1:]
+        return [
+            (m.weight.shape, m.stride if m.kernel_size == (3, 3) else None)
+            for m in model.modules()
+            if isinstance(m, nn.Conv2d)
+        ][1:]
 
     assert shapes(bvd.models.resnet18(64)) == shapes(resnet18())
 

@@ -44,9 +44,10 @@ class _Block(nn.Module):
         super().__init__()
         self.norm1, self.conv1 = nn.BatchNorm2d(fan_in), nn.Conv2d(fan_in, fan_out, 3, stride, 1, bias=False)
         self.norm2, self.conv2 = nn.BatchNorm2d(fan_out), nn.Conv2d(fan_out, fan_out, 3, 1, 1, bias=False)
-        self.shortcut = nn.Conv2d(fan_in, fan_out, 1, stride, bias=False) if stride > 1 else None
+        self.shortcut = nn.Conv2d(fan_in, fan_out, 1, bias=False) if stride > 1 else None
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.norm1(x).relu_()
         residual: Tensor = self.conv2(self.norm2(self.conv1(active)).relu_())
-        return residual + (x if self.shortcut is None else self.shortcut(active))
+        # A slice and not a strided convolution, which oneDNN gets wrong for few channels laid out last.
+        return residual + (x if self.shortcut is None else self.shortcut(active[:, :, ::2, ::2]))

@@ -16,6 +16,7 @@ from ..data.features import Inputs, tensors_in
 from .feed import Feed
 from .job import Gradients, Job
 from .losses import Loss
+from .mending import quick_dropout
 from .stack import Stack
 
 # These act on each value alone, so the layout means nothing to them.
@@ -132,6 +133,8 @@ class DenseStack:
         layer, own = self._layers[depth]
         if type(layer) is nn.ReLU:  # in place on a product, which nothing else reads
             return h.relu_() if depth and type(self._layers[depth - 1][0]) is nn.Linear else h.relu()
+        if type(layer) is nn.Dropout:
+            return quick_dropout(h, layer.p, layer.training)
         if type(layer) is nn.PReLU:
             return torch.where(h > 0, h, own["weight"][:, :, None].to(h.dtype) * h)
         if type(layer) in _OVER_FEATURES:

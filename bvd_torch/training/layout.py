@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from .calls import predict
 from .job import Job
@@ -21,8 +25,27 @@ def prefers_channels_last(job: Job, members: Members, spare: nn.Module) -> bool:
         return False
     try:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        x = job.pool.take(torch.arange(3, device=job.pool.home) % len(job.pool))
-        predict(job, module, x).sum().backward()
+        with _RefuseUnsafeConvolutions():
+            outputs = predict(job, module, job.pool.take(torch.arange(3, device=job.pool.home) % len(job.pool)))
+        outputs.sum().backward()
     except RuntimeError:
         return False
     return True
+
+
+class _RefuseUnsafeConvolutions(TorchFunctionMode):
+    """oneDNN corrupts memory in the backward pass of a strided 1×1 convolution whose channels, laid out last,
+    do not fill a vector: https://github.com/uxlfoundation/oneDNN/issues/6035
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.conv2d, torch.conv_transpose2d):
+            given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+            x, weight = given["input"], given["weight"]
+            strided = result.shape[-2:] != x.shape[-2:]
+            if x.device.type == "cpu" and strided and weight.shape[2:] == (1, 1) and weight.shape[1] % 16:
+                raise RuntimeError("this convolution is not safe with the channels last")
+        return result

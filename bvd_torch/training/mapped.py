@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,19 +44,19 @@ class MappedStack:
         # The fused attention kernels have no batching rule, and would run member by member.
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            mapped = torch.func.vmap(self._one_member, self._axes, randomness=randomness)
+            mapped = torch.func.vmap(partial(self._one_member, randomness), self._axes, randomness=randomness)
             outputs: Tensor = mapped(each(Tensor.contiguous, x), *self._values)
         return outputs
 
     def gradients(self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]) -> Gradients:
         return torch.autograd.grad(loss.of_block(self.outputs(x), labels), parameters, allow_unused=True)
 
-    def _one_member(self, x: Inputs, *values: Tensor) -> Tensor:
+    def _one_member(self, randomness: Randomness, x: Inputs, *values: Tensor) -> Tensor:
         own: dict[str | None, Tensor] = dict(zip(self._names, values, strict=True))
         try:
             for holder, key, _, name in self._slots:
                 holder[key] = own.get(name)
-            with Mended(bfloat16=self._job.recipe.precision == "bfloat16"):
+            with Mended(bfloat16=self._job.recipe.precision == "bfloat16", own_masks=randomness == "different"):
                 outputs = predict(self._job, self._template, x)
             for holder, key, _, name in self._slots:
                 if holder.get(key) is not own.get(name):

@@ -122,6 +122,18 @@ class Transformer(nn.Module):
         return self.last(self.encoder(self.table(ids)).mean(1))
 
 
+class Causal(Transformer):
+    def forward(self, ids):
+        mask = nn.Transformer.generate_square_subsequent_mask(5, ids.device, self.last.weight.dtype)
+        return self.last(self.encoder(self.table(ids), mask, is_causal=True).mean(1))
+
+
+class Padded(Transformer):
+    def forward(self, ids):
+        h = self.encoder.layers[0](self.table(ids), src_key_padding_mask=(ids == 0).cumsum(1) > 1)
+        return self.last(h[:, 0])
+
+
 class Named(Bag):
     """Takes keywords and returns an object with logits, as Hugging Face models do."""
 

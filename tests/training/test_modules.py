@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import bvd_torch as bvd
+from bvd_torch.training.mending import quick_dropout
 from tests.support import assert_same, blobs, measure, net64, tokens
 from tests.training import modules
 
@@ -38,7 +39,9 @@ def test_unstackable(name):
     assert_refused(net64(model), reason)
 
 
-@pytest.mark.parametrize("model", [modules.Bag, lambda: modules.Bag(padding_idx=0), modules.Transformer])
+@pytest.mark.parametrize(
+    "model", [modules.Bag, lambda: modules.Bag(padding_idx=0), modules.Transformer, modules.Causal, modules.Padded]
+)
 def test_token_models(model):
     assert_stacks(net64(model), tokens())
 
@@ -116,3 +119,10 @@ def test_dropout_keeps_its_expectation():
 
     dropped = mean_output(0.5)
     assert ((dropped.mean(0) - mean_output(0.0)[0]).abs() < 4 * dropped.std(0) / 20).all()
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.5, 0.999, 1.0])
+def test_quick_dropout_has_torchs_rate_and_scale(p):
+    dropped = quick_dropout(torch.ones(100_001, 4, dtype=torch.float64), p)
+    assert (dropped == 0).double().mean(0).tolist() == pytest.approx([p] * 4, abs=0.006)
+    assert dropped[dropped != 0].unique().tolist() == pytest.approx([1 / (1 - p)] if p < 1 else [], rel=1e-4)

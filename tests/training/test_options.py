@@ -93,6 +93,14 @@ def test_channels_last_changes_only_rounding_and_spares_a_module_that_views(view
     assert_same(run, measure(net, IMAGES, engine="stacked"), tolerance=1e-5)
 
 
+def test_a_narrow_strided_pointwise_convolution_keeps_its_channels_first():
+    def model():
+        return nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.Conv2d(4, 8, 1, 2), nn.Flatten(), nn.Linear(48, 3))
+
+    run = measure(bvd.Net(model, epochs=1), IMAGES, engine="loop", keep_modules=True)
+    assert run.modules[0][0].weight.is_contiguous()
+
+
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
 def test_a_checkpoint_is_the_run_that_stops_there(engine):
     always_dropping = modules.two(
