@@ -1,0 +1,56 @@
+import io
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+
+import bvd_torch as bvd
+from bvd_torch.report.rows import Entry
+from tests.support import measure, net64
+from tests.sweeps.test_sweep import sweep
+
+
+def lines(ax):
+    return {line.get_label(): line for line in ax.lines}
+
+
+def test_the_lines_are_the_table():
+    result = sweep({"width": [8, 2, 4]})
+    table, (ax,) = result.table("zero_one").sort_values("width"), result.plot("zero_one").axes
+    for label, column in (("loss",) * 2, ("bias",) * 2, ("variance",) * 2, ("training error", "train_error")):
+        assert lines(ax)[label].get_xydata().tolist() == table[["width", column]].values.tolist()
+    assert (ax.get_xscale(), ax.get_xlabel(), ax.get_ylabel()) == ("log", "width", "zero-one loss")
+
+
+@pytest.mark.parametrize(
+    ("errors", "expected"), [([0.3, 0.1, 0, 0], 8), ([0, 0, 0.1, 0.3], 4), ([0.3] * 4, None), ([0] * 4, None)]
+)
+def test_the_threshold_is_where_members_begin_to_fit_their_labels(errors, expected):
+    run = measure(net64())
+    runs = [replace(run, train_error=torch.tensor([error] * 3 + [0.5])) for error in errors]
+    result = bvd.Sweep([Entry({"width": 2 << n}, lambda run=run: run) for n, run in enumerate(runs)])
+    mark = lines(result.plot("squared").axes[0]).get("interpolation threshold")
+    assert (mark and mark.get_xdata()[0]) == expected
+    assert lines(result.plot("squared", threshold=5).axes[0])["interpolation threshold"].get_xdata()[0] == 5
+
+
+def test_several_axes_give_a_family_of_curves():
+    result = sweep({"lr": [0.01, 0.05], "width": [2, 4, 8]}, members=2)
+    table, figure = result.table("squared"), result.plot("squared")
+    assert [ax.get_title() for ax in figure.axes] == ["loss", "bias", "variance", "training error"]
+    assert lines(figure.axes[1])["bias, lr = 0.05"].get_ydata().tolist() == table.bias[3:].tolist()
+    figure, ax = plt.subplots()
+    assert result.plot("squared", hue="width", ax=ax) is figure
+    assert lines(ax)["loss, width = 4"].get_ydata().tolist() == table.loss[1::3].tolist()
+    for roles, message in (({"x": "depth"}, "'depth'"), ({"x": "lr", "hue": "lr"}, "different axes")):
+        with pytest.raises(ValueError, match=message):
+            result.plot("squared", **roles)
+
+
+def test_text_is_drawn_as_text():
+    figure = sweep({"$x^$": ["$a^$", "<b>"], "_kind": ["$_$", "q"]}, members=2).plot("squared")
+    svg = io.StringIO()
+    with plt.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg, format="svg")
+    assert all(text in svg.getvalue() for text in (">$x^$<", ">$a^$<", ">&lt;b&gt;<", ">_kind = $_$<"))

@@ -1,0 +1,46 @@
+import pandas as pd
+import pytest
+
+import bvd_torch as bvd
+from bvd_torch import cli, demo
+
+
+def test_the_demo_shows_double_descent(tmp_path, capsys):
+    assert cli.main(["demo", "--out", str(tmp_path)]) == 0
+    out, err = capsys.readouterr()
+    assert "Zero-one loss" in out and "variance" in out and "100%" in err
+    table = pd.read_csv(tmp_path / "results.csv").query("decomposition == 'squared'").set_index("width")
+    result = bvd.load_sweep(tmp_path)
+    threshold = next(w for w in table.index if result.run(width=w).train_error.median() == 0)
+    peak, loss = table.variance.idxmax(), table.loss
+    assert abs(list(table.index).index(peak) - list(table.index).index(threshold)) <= 1
+    dip = loss.loc[:peak].min()
+    assert loss.iloc[0] > dip + 0.1 and loss[peak] > dip + 0.1 and loss.iloc[-1] < dip - 0.1
+    assert (table.bias.diff().dropna() < 0.01).all() and table.bias.iloc[-1] < table.bias.iloc[0] / 4
+    assert result.run(width=2).engine == "stacked"
+    assert (tmp_path / "double_descent.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--device", "cuda"], "no CUDA device"), (["--device", "fast"], "'fast'"), (["--out", __file__], "is a file")],
+)
+def test_an_error_is_one_line(arguments, message, capsys):
+    assert cli.main(["demo", *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("\n") == 1 and message in err
+
+
+@pytest.mark.parametrize("arguments", [[], ["demo", "--width"], ["train"]])
+def test_wrong_usage_is_one_line(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(arguments)
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_ctrl_c_says_how_to_go_on(monkeypatch, capsys):
+    def interrupted(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(demo, "sweep", interrupted)
+    assert cli.main(["demo"]) == 130 and "same command" in capsys.readouterr().err
