@@ -11,7 +11,7 @@ import torch
 
 from bvd_torch.arguments import find_device
 
-from . import hardware, training
+from . import functions, hardware, training
 from .cases import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -25,7 +25,7 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--cases", nargs="*", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--cases", nargs="*", choices=[*CASES, "functions"], default=[*CASES, "functions"])
     parser.add_argument("--baselines", nargs="*", choices=list(training.BASELINES), default=list(training.BASELINES))
     parser.add_argument("--device", help="default: cuda where there is one")
     parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
@@ -45,12 +45,19 @@ def main() -> None:
     stored = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
     results = stored.setdefault(machine, {})
     for name in arguments.cases:
-        results[name] = training.time_case(name, device, arguments.precision, arguments.baselines, arguments.repeats)
+        if name == "functions":
+            results[name] = [functions.time_functions(classes, device) for classes in (1000, 10)]
+        else:
+            results[name] = training.time_case(
+                name, device, arguments.precision, arguments.baselines, arguments.repeats
+            )
         arguments.json.write_text(json.dumps(stored, indent=1))
-    text = f"{machine}.\n\n{training.table([results[name] for name in CASES if name in results])}"
-    print(text)
-    if arguments.docs:
-        write_block(f"training on {device.type}", text)
+    trained = [results[name] for name in CASES if name in results]
+    tables = {"training": training.table(trained)} if trained else {}
+    tables |= {"functions": functions.table(results["functions"])} if "functions" in results else {}
+    print(machine, *tables.values(), sep="\n\n")
+    for name, table in tables.items() if arguments.docs else ():
+        write_block(f"{name} on {device.type}", f"{machine}.\n\n{table}")
 
 
 if __name__ == "__main__":

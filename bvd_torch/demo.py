@@ -28,7 +28,7 @@ def run_demo(out: Path, device: str | None) -> None:
     result = sweep(setup, {"width": WIDTHS}, out=out, device=device)
     _draw(result, out / "double_descent.png")
     for decomposition, title in _TITLES.items():
-        table = result.table(decomposition).drop(columns="noise")
+        table = result.table(decomposition).drop(columns=["noise", "noise_stderr", "caveat"], errors="ignore")
         print(f"{title}\n{table.to_string(index=False, float_format='{:.3f}'.format)}\n")
     print(f"The bias includes the noise.\nWrote {out / 'results.csv'} and {out / 'double_descent.png'}")
 
@@ -42,7 +42,7 @@ def _draw(result: Sweep, path: Path) -> None:
         ax.set_title(title)
     figure.suptitle(
         f"Digits, one hidden layer: {PLAN.members} members a width, each trained on {PLAN.size} rows with "
-        f"{PLAN.label_noise:.0%} wrong labels",
+        f"{PLAN.label_noise:.0%} wrong labels. Bands are 95% intervals.",
         fontsize="medium",
     )
     figure.savefig(path, dpi=130)

@@ -73,6 +73,7 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
         target=data.y_eval.clone(),
         rows=sets.rows,
         groups=sets.groups,
+        _levels=sets.levels,
         expected=data.expected,
         noise=data.noise,
         task=data.task,

@@ -5,7 +5,7 @@ Everything about member i follows from ``(seed, i)``, so more members extend a r
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Protocol, runtime_checkable
@@ -18,19 +18,24 @@ from . import seeds
 from .arguments import one_of, whole
 from .data import Data
 
+FACTORS = ("sample", "seed", "label noise")
+
 
 @dataclass(frozen=True, eq=False)
 class TrainingSets:
     """What a learner is given for each member of a range.
 
     ``rows`` is ``(members, size)``, ``labels`` ``(members, size)`` or ``(members, size, outputs)`` and
-    ``groups`` ``(members,)``. ``seeds`` are for the learner's own randomness.
+    ``groups`` ``(members,)``. ``seeds`` are for the learner's initial state and its order of rows, and
+    crossed members share them; ``private_seeds``, for dropout, are never shared. ``levels`` is a crossed plan's.
     """
 
     rows: Tensor
     labels: Tensor
     seeds: tuple[int, ...]
+    private_seeds: tuple[int, ...]
     groups: Tensor | None = None
+    levels: tuple[int, ...] = ()
 
 
 @runtime_checkable
@@ -142,16 +147,51 @@ class Fixed:
         return _gather(self, data, seed, members, lambda _: np.arange(len(data.y)))
 
 
+@dataclass(frozen=True)
+class Crossed:
+    """A member for every combination of a sample of ``size`` rows, a seed and a draw of label noise.
+
+    ``Run.variance_sources`` then tells their shares of the variance apart. A factor with one level is held
+    fixed. Members are in row-major order: sample, seed, noise draw.
+    """
+
+    size: int
+    _: KW_ONLY
+    samples: int
+    seeds: int
+    noise_draws: int = 1
+    label_noise: float = 0.0
+
+    def __post_init__(self) -> None:
+        _check(self, "size", "samples", "seeds", "noise_draws")
+        if self.members < 2:
+            raise ValueError("Crossed needs a factor with at least 2 levels, but samples, seeds and noise_draws are 1")
+        if self.noise_draws > 1 and not self.label_noise:
+            raise ValueError(f"noise_draws={self.noise_draws} needs label_noise above 0, or the draws are all alike")
+
+    @property
+    def members(self) -> int:
+        return self.samples * self.seeds * self.noise_draws
+
+    def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
+        levels = self.samples, self.seeds, self.noise_draws
+        sample, start, draw = (index.tolist() for index in np.unravel_index(members, levels))
+        rows = Subsample(self.samples, self.size)._draw(data, seed, range(self.samples)).rows[sample]
+        labels = _labels(data, rows, self.label_noise, seed, draw)
+        return TrainingSets(rows, labels, _seeds(seed, start), _seeds(seed, members), levels=levels)
+
+
 _AnyPlan = Subsample | Disjoint | Bootstrap | Fixed
 
 
-def _check(plan: _AnyPlan, *counts: str) -> None:
+def _check(plan: _AnyPlan | Crossed, *counts: str) -> None:
     for name in counts:
         object.__setattr__(plan, name, whole(getattr(plan, name), name))
     if not isinstance(plan.label_noise, Real) or not 0 <= float(plan.label_noise) <= 1:
         raise ValueError(f"label_noise must be a chance from 0 to 1, not {plan.label_noise!r}")
     object.__setattr__(plan, "label_noise", float(plan.label_noise))
-    one_of(plan.noise_per, "noise_per", ("member", "pool"))
+    if not isinstance(plan, Crossed):
+        one_of(plan.noise_per, "noise_per", ("member", "pool"))
 
 
 def _gather(
@@ -163,18 +203,30 @@ def _gather(
     groups: Tensor | None = None,
 ) -> TrainingSets:
     rows = torch.from_numpy(np.stack([rows_of(member) for member in members]))
+    draws = members if plan.noise_per == "member" else ["pool"] * len(members)
+    own = _seeds(seed, members)
+    return TrainingSets(rows, _labels(data, rows, plan.label_noise, seed, draws), own, own, groups)
+
+
+def _seeds(seed: int, numbers: Iterable[int]) -> tuple[int, ...]:
+    return tuple(seeds.derive(seed, "member", number) for number in numbers)
+
+
+def _labels(data: Data, rows: Tensor, noise: float, seed: int, draws: Sequence[int | str]) -> Tensor:
+    """The labels of ``rows``; ``draws`` names each member's draw of the noise."""
     labels = data.y[rows]
-    if plan.label_noise:
-        if data.task != "classification":
-            raise ValueError(f"label_noise={plan.label_noise} changes classes, but the task is regression")
-        # A class that only the points have must not reach a member through its noise.
-        present, positions = np.unique(data.y.numpy(), return_inverse=True)
-        if len(present) < 2:
-            raise ValueError(f"label_noise={plan.label_noise} needs at least 2 classes in the pool, which has 1")
-        for place, member in enumerate(members):
-            draws = seeds.stream(seed, "noise", member if plan.noise_per == "member" else "pool")
-            # Drawn by pool row, so that a bootstrap's copies of a row agree.
-            wrong = draws.random(len(positions)) < plan.label_noise
-            shifted = positions + wrong * draws.integers(1, len(present), len(positions))
-            labels[place] = torch.from_numpy(present[shifted[rows[place].numpy()] % len(present)])
-    return TrainingSets(rows, labels, tuple(seeds.derive(seed, "member", member) for member in members), groups)
+    if not noise:
+        return labels
+    if data.task != "classification":
+        raise ValueError(f"label_noise={noise} changes classes, but the task is regression")
+    # A class that only the points have must not reach a member through its noise.
+    present, positions = np.unique(data.y.numpy(), return_inverse=True)
+    if len(present) < 2:
+        raise ValueError(f"label_noise={noise} needs at least 2 classes in the pool, which has 1")
+    for place, draw in enumerate(draws):
+        stream = seeds.stream(seed, "noise", draw)
+        # Drawn by pool row, so that a bootstrap's copies of a row agree.
+        wrong = stream.random(len(positions)) < noise
+        shifted = positions + wrong * stream.integers(1, len(present), len(positions))
+        labels[place] = torch.from_numpy(present[shifted[rows[place].numpy()] % len(present)])
+    return labels

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from . import decompose, storage
+from . import decompose, questions, storage
+from .arguments import one_of, whole
 from .decompose import Decomposition
+from .decompose.crossing import Crossing
+from .decompose.terms import TERMS
 from .learners import Checkpoints
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _PER_MEMBER = ("outputs", "rows", "train_error", "groups")
 _TENSORS = (*_PER_MEMBER, "target", "expected", "noise")
@@ -63,6 +69,7 @@ class Run:
     provenance: Mapping[str, Any]
     modules: tuple[nn.Module, ...] | None = None
     _checkpoints: Checkpoints | None = None
+    _levels: tuple[int, ...] = ()  # of a crossed plan
 
     @property
     def members(self) -> int:
@@ -91,19 +98,63 @@ class Run:
         if self.task != "classification":
             raise ValueError("zero-one loss needs classes, but this run's task is regression; use squared")
         scores = self.outputs.softmax(-1) if soft and self.logits else self.outputs
-        options.setdefault("groups", self.groups)
-        return decompose.zero_one(scores, self._truth, soft=soft, **options)
+        options.setdefault("groups", self._groups)
+        return decompose.zero_one(scores, self._target_for(options), soft=soft, **options)
 
     def squared(self, **options: Any) -> Decomposition:
         """``bvd.squared`` of the outputs, or of their softmax if they are logits, with what the run knows."""
         noise = self.noise
         if self.task == "classification" and self.expected is not None:
             noise = (1 - self.expected.square().sum(1)).clamp(min=0)  # the variance of a one-hot label
-        options = {"groups": self.groups, "from_logits": self.logits, "noise": noise, **options}
-        return decompose.squared(self.outputs, self._truth, **options)
+        target = self._target_for(options)
+        known = {"groups": self._groups, "from_logits": self.logits, "noise": None if target is None else noise}
+        options = known | options
+        return decompose.squared(self.outputs, target, **options)
+
+    def cross_entropy(self, **options: Any) -> Decomposition:
+        """``bvd.cross_entropy`` of the outputs, which must be logits."""
+        if not self.logits:
+            raise ValueError("cross-entropy needs logits, but this run's outputs are not; use squared")
+        options.setdefault("groups", self._groups)
+        return decompose.cross_entropy(self.outputs, self._target_for(options), **options)
+
+    def variance_sources(self, decomposition: str | None = None) -> DataFrame:
+        """For a ``Crossed`` plan, each source's unbiased ``variance`` and ``share``. They sum to the variance.
+
+        Here and below, the default decomposition is ``"zero_one"`` for classes and else ``"squared"``.
+        """
+        return questions.variance_sources(self, decomposition)
+
+    def ensemble_curve(self, decomposition: str | None = None, *, sizes: Iterable[int] | None = None) -> DataFrame:
+        """The expected ``loss`` of ``k`` members' average (``"squared"``) or vote (``"zero_one"``).
+
+        ``sizes`` are the values of k: by default 1 to the run's members. An average may have more.
+        """
+        return questions.ensemble_curve(self, decomposition, sizes)
+
+    def by_point(self, decomposition: str | None = None, **options: Any) -> DataFrame:
+        """Each point's label, the members' most frequent vote or mean prediction, and its terms."""
+        return questions.by_point(self, decomposition, **options)
+
+    def by_class(self, decomposition: str | None = None, **options: Any) -> DataFrame:
+        """The mean terms of each class's points."""
+        return questions.by_class(self, decomposition, **options)
+
+    def worst_points(
+        self, decomposition: str | None = None, *, by: str = "bias", count: int = 20, **options: Any
+    ) -> DataFrame:
+        """The ``count`` rows of ``by_point`` with the most of the term ``by``."""
+        one_of(by, "by", TERMS)
+        return self.by_point(decomposition, **options).nlargest(whole(count, "count"), by).reset_index(drop=True)
 
     @property
-    def _truth(self) -> Tensor:
+    def _groups(self) -> Tensor | Crossing | None:
+        return Crossing(self._levels) if self._levels else self.groups
+
+    def _target_for(self, options: Mapping[str, Any]) -> Tensor | None:
+        """What the run knows, unless the caller brings another kind of target."""
+        if options.get("repeats") is not None or options.get("member_targets") is not None:
+            return None
         return self.target if self.expected is None else self.expected
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -116,6 +167,7 @@ class Run:
         tensors, metadata = storage.load(Path(path).expanduser())
         facts = {name: metadata["run"][name] for name in _FACTS}
         facts["classes"] = facts["classes"] and tuple(facts["classes"])
+        facts["_levels"] = tuple(metadata["run"]["levels"])
         if epochs := tuple(metadata["run"]["epochs"]):
             facts["_checkpoints"] = Checkpoints(
                 epochs, tensors["checkpoint_outputs"], tensors["checkpoint_train_error"]
@@ -142,7 +194,7 @@ def save_run(run: Run, path: Path, **more: Any) -> None:
     tensors = {name: tensor for name in _TENSORS if (tensor := getattr(run, name)) is not None}
     if (stored := run._checkpoints) is not None:
         tensors |= {"checkpoint_outputs": stored.outputs, "checkpoint_train_error": stored.train_error}
-    storage.save(path, tensors, {"run": facts | {"epochs": run.epochs}, **more})
+    storage.save(path, tensors, {"run": facts | {"epochs": run.epochs, "levels": run._levels}, **more})
 
 
 def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:

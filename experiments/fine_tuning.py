@@ -51,10 +51,15 @@ def main() -> None:
         return module
 
     def groups(module: Any) -> list[dict[str, Any]]:
-        return [{"params": module.bert.parameters(), "lr": 3e-4}, {"params": module.classifier.parameters(), "lr": 1e-2}]
+        return [
+            {"params": module.bert.parameters(), "lr": 3e-4},
+            {"params": module.classifier.parameters(), "lr": 1e-2},
+        ]
 
     def setup(size: int) -> tuple[bvd.Net, bvd.Data, bvd.Subsample]:
-        net = bvd.Net(model, epochs=4, batch_size=16, optimizer=torch.optim.AdamW, param_groups=groups, checkpoints=[1, 2])
+        net = bvd.Net(
+            model, epochs=4, batch_size=16, optimizer=torch.optim.AdamW, param_groups=groups, checkpoints=[1, 2]
+        )
         return net, data, bvd.Subsample(arguments.members, size)
 
     result = bvd.sweep(setup, {"size": [128]}, out=arguments.out)

@@ -1,4 +1,4 @@
-"""How the spread among members is estimated: within groups, with or without the correction."""
+"""How members are averaged, and how their spread is estimated: overall, within groups, or across a crossing."""
 
 from __future__ import annotations
 
@@ -6,52 +6,86 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from .crossing import Crossing
 
 
 @dataclass(frozen=True)
 class Groups:
-    """``parts`` holds each group's members (empty for a single group); ``divisor`` is N − groups or N."""
+    """``parts`` holds each group's members, or nothing where all are independent.
 
-    parts: tuple[Tensor, ...]
-    divisor: int
+    With ``left_out``, each result gains a first axis: the value without each group, or without each member
+    where there are no groups. So the formulas give their own jackknife, in one pass.
+    """
 
-    def spread(self, scatter: Callable[[Tensor], Tensor], predictions: Tensor, overall: Tensor) -> Tensor:
-        """The pooled estimate of E‖h − h̄‖², ``(points,)``.
+    members: int
+    unbiased: bool
+    parts: tuple[list[int], ...] = ()
+    crossing: Crossing | None = None
+    left_out: bool = False
 
-        ``scatter`` gives Σ‖h − h̄‖² over the members it is handed, and ``overall`` is that for all.
-        """
+    @property
+    def count(self) -> int:
+        """The members behind each value, where there are no groups."""
+        return self.members - self.left_out
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean over the first axis."""
+        if not self.left_out:
+            return values.mean(0)
         if not self.parts:
-            return overall / self.divisor
-        within = (scatter(predictions.index_select(0, part)) for part in self.parts)
-        return sum(within, torch.zeros_like(overall)) / self.divisor
+            return _sums_without_each(values) / self.count
+        sums = torch.stack([take(values, part).sum(0) for part in self.parts])
+        return _sums_without_each(sums) / _column([self.members - len(part) for part in self.parts], sums)
+
+    def spread(self, plug_in: Callable[[], Tensor], scatter: Callable[[list[int]], Tensor]) -> Tensor:
+        """The estimate of E‖h − h̄‖².
+
+        ``plug_in`` gives the mean of ‖h − h̄‖² over all members, and ``scatter`` its sum within some.
+        """
+        if self.crossing is not None and self.unbiased:
+            return torch.stack([weight * scatter(cell) for weight, cell in self.crossing.weighted_cells()]).sum(0)
+        if not self.parts:
+            return plug_in() * (self.count / (self.count - self.unbiased))
+        scatters = torch.stack([scatter(part) for part in self.parts])
+        degrees = [len(part) - self.unbiased for part in self.parts]
+        if not self.left_out:
+            return scatters.sum(0) / sum(degrees)
+        return _sums_without_each(scatters) / _column([sum(degrees) - own for own in degrees], scatters)
 
 
-def group_members(groups: Any, predictions: Tensor, unbiased: bool) -> Groups:
-    members = len(predictions)
+def take(values: Tensor, members: list[int]) -> Tensor:
+    return values.index_select(0, torch.tensor(members, device="cpu").to(values.device, non_blocking=True))
+
+
+def _sums_without_each(values: Tensor) -> Tensor:
+    """By adding and never subtracting, so that an outlier or an infinity harms no sum that lacks it."""
+    none = torch.zeros_like(values[:1])
+    return torch.cat([none, values[:-1].cumsum(0)]) + torch.cat([values[1:].flip(0).cumsum(0).flip(0), none])
+
+
+def _column(numbers: list[int], like: Tensor) -> Tensor:
+    return like.new_tensor(numbers).view(-1, *[1] * (like.ndim - 1))
+
+
+def group_members(groups: Any, members: int, unbiased: bool) -> Groups:
     if unbiased and members < 2:
         raise ValueError("unbiased=True needs at least 2 members, but there is 1; pass unbiased=False")
-    parts = [] if groups is None else _parts(groups, members)
+    if groups is None or isinstance(groups, Crossing):
+        return Groups(members, bool(unbiased), crossing=groups)
+    names = groups.tolist() if hasattr(groups, "tolist") else groups
+    if not isinstance(names, list | tuple | range) or len(names) != members or isinstance(names[0], list):
+        raise ValueError(f"groups must have one entry for each of {members} members, not {groups!r:.80}")
+    parts: dict[Any, list[int]] = {}
+    for member, name in enumerate(names):
+        if name != name:
+            raise ValueError(f"every member needs a group, but that of member {member} is NaN")
+        parts.setdefault(name.item() if isinstance(name, Tensor) else name, []).append(member)
     if unbiased and len(parts) == members:
         raise ValueError(
             f"unbiased=True needs a group of at least 2 members, but each of the {members} members "
             "has a group of its own"
         )
-    divisor = members - max(len(parts), 1) if unbiased else members
-    if len(parts) < 2:
-        return Groups((), divisor)
-    return Groups(tuple(torch.tensor(part).to(predictions.device, non_blocking=True) for part in parts), divisor)
-
-
-def _parts(groups: Any, members: int) -> list[list[int]]:
-    names = groups if isinstance(groups, Tensor) else np.asarray(groups)
-    if tuple(names.shape) != (members,):
-        raise ValueError(f"groups must have one entry for each of {members} members, not {tuple(names.shape)}")
-    parts: dict[Any, list[int]] = {}
-    for member, name in enumerate(names.tolist()):
-        if name != name:
-            raise ValueError(f"every member needs a group, but that of member {member} is NaN")
-        parts.setdefault(name, []).append(member)
-    return list(parts.values())
+    return Groups(members, bool(unbiased), tuple(parts.values()) if len(parts) > 1 else ())

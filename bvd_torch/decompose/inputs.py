@@ -48,33 +48,32 @@ def first_where(mask: Tensor) -> tuple[int, ...] | None:
     return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
 
 
-def check_shapes(predictions: Tensor, target: Tensor) -> None:
+def check_predictions(predictions: Tensor) -> None:
     shape = tuple(predictions.shape)
     if predictions.ndim not in (2, 3):
         raise ValueError(f"predictions must be (members, points) or (members, points, outputs), but have shape {shape}")
     for size, axis in zip(shape, ("members", "points", "outputs"), strict=False):
         if size == 0:
             raise ValueError(f"predictions have no {axis} (shape {shape})")
-    if target.ndim not in (1, 2):
-        raise ValueError(f"target must be (points,) or (points, outputs), but has shape {tuple(target.shape)}")
-    if len(target) != shape[1]:
-        raise ValueError(f"target has {len(target)} points but predictions have {shape[1]} (shape {shape})")
-    if predictions.is_complex() or target.is_complex():
-        raise ValueError(f"predictions and target must be real, not {predictions.dtype} and {target.dtype}")
+    if predictions.is_complex():
+        raise ValueError(f"predictions must be real, not {predictions.dtype}")
 
 
-def check_members_finite(predictions: Tensor, *, logits: bool = False) -> None:
-    """Refuse NaN and infinity by member. A logit may be -inf, which rules out its class."""
-    if not predictions.is_floating_point():
-        return
+def check_members_finite(predictions: Tensor, *, logits: bool = False, first: int = 0) -> None:
+    """Refuse NaN and infinity by member, numbered from ``first``. A logit may be -inf, which rules out its class."""
     values = predictions.detach()
-    if values.sum(dtype=working_dtype(values)).isfinite():
+    if not values.is_floating_point() or (values.amax().isfinite() and values.amin().isfinite()):
         return
     values = (values.amax(-1) if logits else values).flatten(1)
     bad = ~(values.amax(1).isfinite() & values.amin(1).isfinite())
     if bad.any():
-        members = name_members(bad.nonzero().flatten().tolist())
+        members = name_members((first + bad.nonzero().flatten()).tolist())
         raise ValueError(f"predictions must be finite, but those of {members} hold NaN or infinity")
+
+
+def check_whole(values: Tensor, rule: str) -> None:
+    if values.is_floating_point() and (at := first_where(values != values.round())):
+        raise ValueError(f"{rule}, but the entry at {at} is {values[at].item():g}")
 
 
 def check_finite(values: Tensor, name: str, unit: str = "point") -> None:
@@ -90,11 +89,11 @@ def check_not_negative(values: Tensor, name: str) -> None:
         raise ValueError(f"{name} must not be negative, but holds {values[at].item():g} at point {at[0]}")
 
 
-def check_labels(labels: Tensor, classes: int) -> None:
+def check_labels(labels: Tensor, classes: int, name: str) -> None:
     if at := first_where((labels < 0) | (labels >= classes)):
         raise ValueError(
             f"labels must be class numbers from 0 to {classes - 1}, as predictions have {classes} "
-            f"outputs, but target holds {labels[at].item()} at point {at[0]}"
+            f"outputs, but {name} holds {labels[at].item()} at point {at[0]}"
         )
 
 
@@ -103,12 +102,13 @@ def improper_row(rows: Tensor) -> str | None:
     rows = rows.detach()
     # Loose enough for probabilities that were computed in half precision and then cast.
     tolerance = 1e-2 if rows.element_size() <= 2 else 5e-3
-    sums, lows = rows.sum(-1, dtype=working_dtype(rows)), rows.amin(-1)
-    at = first_where(~((sums - 1).abs() <= tolerance) | (lows < 0))
-    if at is None:
-        return None
-    place = f"point {at[0]}" if len(at) == 1 else f"member {at[0]} at point {at[1]}"
-    return f"the row of {place} has sum {sums[at].item():.4g} and least entry {lows[at].item():.4g}"
+    step = max(1, 2**20 // rows[..., 0, :].numel())  # a slice of points at a time, to keep the temporaries small
+    for number, part in enumerate(rows.split(step, -2)):
+        sums, lows = part.sum(-1, dtype=working_dtype(rows)), part.amin(-1)
+        if at := first_where(~((sums - 1).abs() <= tolerance) | (lows < 0)):
+            place = f"{f'member {at[0]} at ' if len(at) == 2 else ''}point {number * step + at[-1]}"
+            return f"the row of {place} has sum {sums[at].item():.4g} and least entry {lows[at].item():.4g}"
+    return None
 
 
 def check_probabilities(rows: Tensor, name: str) -> None:
@@ -123,17 +123,22 @@ def one_per_point(values: Tensor, name: str, points: int) -> Tensor:
 
 
 def point_weights(weights: Any, predictions: Tensor, validate: bool) -> Tensor | None:
-    """``weights`` as ``(points,)`` summing to 1, beside the predictions."""
+    """``weights`` as ``(points,)``, beside the predictions."""
     if weights is None:
         return None
     values = one_per_point(as_tensor(weights, "weights"), "weights", predictions.shape[1])
     values = values.to(predictions.device, working_dtype(predictions, values))
     if validate:
         check_not_negative(values, "weights")
-        if not values.any():
-            raise ValueError("weights must not all be 0")
-    values = values / values.max()  # so that the sum cannot overflow
-    return values / values.sum()
+    return values
+
+
+def shares_of(weights: Any, predictions: Tensor, validate: bool) -> Tensor | None:
+    """The weights of all the points, as a copy whose sum cannot overflow."""
+    values = point_weights(weights, predictions, validate)
+    if values is not None and validate and not values.any():
+        raise ValueError("weights must not all be 0")
+    return None if values is None else values / values.max()
 
 
 def noise_per_point(noise: Any, like: Tensor, validate: bool) -> Tensor:

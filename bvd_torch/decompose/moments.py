@@ -1,58 +1,53 @@
-"""The second moments behind both losses, computed a slice of points at a time."""
+"""The mean and the spread of members' outputs, from which the smooth decompositions follow."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .groups import Groups
-
-# Temporaries of this many elements stay in a CPU's cache; a GPU needs larger ones to stay busy.
-_CPU_ELEMENTS = 2**20
-_GPU_ELEMENTS = 2**26
+from .groups import Groups, take
 
 
-def by_slices(
-    compute: Callable[..., tuple[Tensor, ...]], predictions: Tensor, *per_point: Tensor, cost: int
-) -> tuple[Tensor, ...]:
-    """Call ``compute`` on slices of the points and join its ``(points,)`` results.
+@dataclass(frozen=True)
+class Moments:
+    """The mean is ``origin + offset``, each ``(points, outputs)``; ``plug_in`` is the mean of ‖h − h̄‖²
+    and ``spread`` its estimate for the population, each ``(points,)``.
 
-    ``cost`` is the number of temporary elements that one point needs.
+    ``origin`` is one member's outputs. Subtracting it first is exact for nearby values, so a large common
+    offset costs no digits.
     """
-    budget = _CPU_ELEMENTS if predictions.device.type == "cpu" else _GPU_ELEMENTS
-    step = max(1, budget // cost)
-    if step >= predictions.shape[1] or torch.compiler.is_compiling():
-        return compute(predictions, *per_point)
-    slices = zip(predictions.split(step, 1), *(values.split(step) for values in per_point), strict=True)
-    return tuple(torch.cat(results) for results in zip(*(compute(*part) for part in slices), strict=True))
+
+    origin: Tensor
+    offset: Tensor
+    plug_in: Tensor
+    spread: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return self.origin + self.offset
 
 
-def as_rows(target: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
-    """A target as ``(points, outputs)``: labels ``(points,)`` become one-hot rows."""
-    if target.ndim == 2:
-        return target.to(dtype)
-    return (target[:, None] == torch.arange(outputs, device=target.device)).to(dtype)
-
-
-def error_and_spread(outputs: Tensor, target: Tensor, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
-    """For outputs ``(members, points, k)`` and a target ``(points, k)``, three ``(points,)`` tensors:
-
-    the mean of ‖h − target‖², its part that is bias, and its part that is variance.
-    """
-    offset, overall = _centre(outputs)
-    distance = (outputs[0] - target + offset).square().sum(-1)
-    plug_in = overall / len(outputs)
-    variance = groups.spread(lambda part: _centre(part)[1], outputs, overall)
-    return distance + plug_in, distance + (plug_in - variance), variance
-
-
-def _centre(outputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean less the first member, and Σ‖h − h̄‖².
-
-    Subtracting a member first is exact for nearby values, so a large common offset costs no digits.
-    """
+def moments(outputs: Tensor, groups: Groups) -> Moments:
+    """Of outputs ``(members, points, outputs)``."""
     shifted = outputs - outputs[0]
-    offset = shifted.mean(0)
-    return offset, shifted.sub_(offset).square().sum(0).sum(-1)
+    offset = groups.mean(shifted)
+    plug_in = groups.mean(squared_norm(shifted)) - squared_norm(offset)
+
+    def scatter(members: list[int]) -> Tensor:
+        return len(members) * moments(take(outputs, members), Groups(len(members), False)).plug_in
+
+    return Moments(outputs[0], offset, plug_in, groups.spread(lambda: plug_in, scatter))
+
+
+def squared_norm(rows: Tensor) -> Tensor:
+    """Over the last axis. The norm needs no temporary, but has no second derivative at 0."""
+    if rows.requires_grad or torch.compiler.is_compiling():
+        return rows.square().sum(-1)
+    return torch.linalg.vector_norm(rows, dim=-1).square_()
+
+
+def one_hot(labels: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
+    """Unlike torch's own, it does not read the labels to check them."""
+    return (labels[..., None] == torch.arange(classes, device=labels.device)).to(dtype)

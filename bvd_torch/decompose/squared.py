@@ -3,98 +3,162 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import inputs
-from .groups import group_members
-from .moments import as_rows, by_slices, error_and_spread
-from .terms import Decomposition, PointTerms, average
+from . import inputs, targets
+from .groups import Groups, group_members
+from .moments import Moments, moments, one_hot, squared_norm
+from .problem import Kind, Problem, Terms
+from .terms import Decomposition, solve
 
 
 def squared(
     predictions: Any,
-    target: Any,
+    target: Any = None,
     *,
     from_logits: bool | None = None,
     noise: Any = None,
+    repeats: Any = None,
+    member_targets: Any = None,
     weights: Any = None,
     groups: Any = None,
     unbiased: bool = True,
     validate: bool = True,
 ) -> Decomposition:
-    """Split squared loss, summed over outputs and averaged over points.
+    """Split squared loss, summed over outputs and averaged over points. Differentiable.
 
     ``bias = ‖h̄ − ȳ‖²``, ``variance = E‖h − h̄‖²`` and ``noise = E‖y − ȳ‖²``. The unbiased estimator
     divides the variance by N − 1 and lowers the bias by variance / N.
 
     Args:
         predictions: ``(members, points)`` or ``(members, points, outputs)``.
-        target: ``(points,)`` or ``(points, outputs)``. Integer labels ``(points,)`` beside two or more
-            outputs are one-hot encoded.
+        target: ``(points,)`` or ``(points, outputs)``. Integer labels beside two or more outputs are
+            one-hot encoded.
         from_logits: true takes the softmax first. False and the default use the predictions as they
             are, but the default warns when labels stand beside rows that are not probabilities.
         noise: the label's variance summed over outputs, one number or ``(points,)``. With it,
             ``target`` is the expected label.
+        repeats: in place of ``target``, k independent labels a point, ``(points, k[, outputs])``.
+        member_targets: in place of ``target``, one for each member, ``(members, points[, outputs])``.
         weights: P(x), ``(points,)``, on any scale.
         groups: each member's group, ``(members,)``; the spread is then estimated within groups.
-        unbiased: correct for the finite number of members.
+        unbiased: correct for the finite number of members and of repeats.
         validate: false skips the checks that read values, so that nothing waits for the device.
 
     >>> squared(torch.tensor([[3.0, 4.0], [3.0, 4.0]]), torch.tensor([1.0, 2.0]), noise=0.5)
     squared loss 4.5 = bias 4 + variance 0 + noise 0.5
     """
+    problem = pose(
+        predictions,
+        target,
+        from_logits=from_logits,
+        noise=noise,
+        repeats=repeats,
+        member_targets=member_targets,
+        groups=groups,
+        unbiased=unbiased,
+        validate=validate,
+    )
+    return solve(problem, weights, validate)
+
+
+def pose(
+    predictions: Any,
+    target: Any = None,
+    *,
+    from_logits: bool | None = None,
+    noise: Any = None,
+    repeats: Any = None,
+    member_targets: Any = None,
+    groups: Any = None,
+    unbiased: bool = True,
+    validate: bool = True,
+) -> Problem:
+    name, given = targets.choose(target, repeats, member_targets)
+    if noise is not None and name != "target":
+        raise ValueError(f"noise goes with target; {name} gives its own estimate of it")
     predictions = inputs.as_tensor(predictions, "predictions")
-    target = inputs.as_tensor(target, "target").to(predictions.device)
-    inputs.check_shapes(predictions, target)
+    truth = targets.read(name, given, predictions, unbiased)
+    if from_logits:
+        targets.count_classes(predictions)
     if predictions.ndim == 2:
         predictions = predictions[:, :, None]
-    members, _, outputs = predictions.shape
-    if from_logits and outputs < 2:
-        raise ValueError("from_logits=True needs a logit for each of at least 2 classes, but there is 1")
-    target = _fit_target(target, outputs)
-    grouping = group_members(groups, predictions, unbiased)
+    members, points, outputs = predictions.shape
+    truth = _fit(name, truth[:, None] if name == "target" else truth, outputs)
+    grouping = group_members(groups, members, unbiased)
     if validate:
-        _check_values(predictions, target, from_logits)
-    dtype = inputs.working_dtype(predictions, target)
-
-    def compute(part: Tensor, truth: Tensor) -> tuple[Tensor, ...]:
-        part = part.to(dtype).softmax(-1) if from_logits else part.to(dtype)
-        return error_and_spread(part, as_rows(truth, outputs, dtype), grouping)
-
-    error, bias, variance = by_slices(compute, predictions, target, cost=members * outputs)
-    noises = torch.zeros_like(error) if noise is None else inputs.noise_per_point(noise, error, validate)
-    per_point = PointTerms(error + noises, bias, variance, noises)
-    return average("squared", per_point, inputs.point_weights(weights, predictions, validate), noise is not None)
+        _check_values(name, predictions, truth, from_logits)
+    dtype = inputs.working_dtype(predictions, truth)
+    noises = torch.zeros(points, dtype=dtype, device=predictions.device)
+    noises = noises if noise is None else inputs.noise_per_point(noise, noises, validate)
+    formula = partial(_paired if name == "member_targets" else _fixed, bool(from_logits))
+    kind, cost = Kind("squared", noise is not None or name != "target"), (members + truth.shape[1]) * outputs
+    return Problem(kind, formula, predictions, (truth, noises), grouping, dtype, cost, logits=bool(from_logits))
 
 
-def _fit_target(target: Tensor, outputs: int) -> Tensor:
-    """The target as values ``(points, outputs)`` or as labels ``(points,)``."""
-    column = target.ndim == 1 or target.shape[1] == 1
-    if column and outputs == 1:
-        return target.reshape(-1, 1)
-    if column and not target.is_floating_point():
-        return target.reshape(-1).long()
-    if target.shape[1:] != (outputs,):
-        raise ValueError(
-            f"predictions have {outputs} outputs, so target must be ({len(target)}, {outputs})"
-            f"{' or integer labels' if outputs > 1 else ''}, but it is {target.dtype} of shape "
-            f"{tuple(target.shape)}"
-        )
-    return target
+def squared_terms(h: Moments, truth: Tensor, noise: Tensor, unbiased: bool) -> Terms:
+    """``truth`` is values ``(points, k, outputs)`` or labels ``(points, k)``."""
+    draws = _rows(truth, h.origin.shape[-1], h.origin.dtype)
+    if len(draws) == 1:
+        loss = squared_norm(h.origin - draws[0] + h.offset) + h.plug_in + noise
+        return {"loss": loss, "variance": h.spread, "noise": noise}
+    y = moments(draws, Groups(len(draws), unbiased))
+    loss = squared_norm(h.origin - y.origin + (h.offset - y.offset)) + h.plug_in + y.plug_in
+    return {"loss": loss, "variance": h.spread, "noise": y.spread}
 
 
-def _check_values(predictions: Tensor, target: Tensor, from_logits: bool | None) -> None:
-    inputs.check_members_finite(predictions, logits=bool(from_logits))
-    inputs.check_finite(target, "target")
-    if target.ndim == 2:
+def paired_terms(h: Tensor, truth: Tensor, groups: Groups) -> Terms:
+    """For a target that varies with the member. The covariance term is −2 Cov(h, y)."""
+    y = _rows(truth, h.shape[-1], h.dtype)
+    errors, variance, noise = moments(h - y, groups), moments(h, groups).spread, moments(y, groups).spread
+    loss = squared_norm(errors.mean) + errors.plug_in
+    return {"loss": loss, "variance": variance, "noise": noise, "covariance": errors.spread - variance - noise}
+
+
+def as_outputs(part: Tensor, dtype: torch.dtype, from_logits: bool) -> Tensor:
+    return part.to(dtype).softmax(-1) if from_logits else part.to(dtype)
+
+
+def _fixed(from_logits: bool, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor, noise: Tensor) -> Terms:
+    return squared_terms(moments(as_outputs(part, dtype, from_logits), groups), truth, noise, groups.unbiased)
+
+
+def _paired(from_logits: bool, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor, _: Tensor) -> Terms:
+    return paired_terms(as_outputs(part, dtype, from_logits), truth, groups)
+
+
+def _rows(truth: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+    """As ``(k, points, outputs)``."""
+    return (truth.to(dtype) if truth.ndim == 3 else one_hot(truth, outputs, dtype)).transpose(0, 1)
+
+
+def _fit(name: str, truth: Tensor, outputs: int) -> Tensor:
+    """Values ``(points, k, outputs)`` or labels ``(points, k)``, from ``(points, k)`` or ``(points, k, width)``."""
+    values = truth if truth.ndim == 3 else truth[:, :, None]
+    if values.shape[2] == outputs:
+        return values
+    if values.shape[2] == 1 and not values.is_floating_point():
+        return values[:, :, 0].long()
+    raise ValueError(
+        f"predictions have {outputs} output(s), so {name} must have as many{' or be integer labels' * (outputs > 1)}, "
+        f"but it has {values.shape[2]} of type {values.dtype}"
+    )
+
+
+def _check_values(name: str, predictions: Tensor, truth: Tensor, from_logits: bool | None) -> None:
+    inputs.check_finite(truth, name)
+    if truth.ndim == 3:
         return
-    inputs.check_labels(target, predictions.shape[2])
-    if from_logits is None and (fault := inputs.improper_row(predictions)):
+    inputs.check_labels(truth, predictions.shape[2], name)
+    # Logits show in any member, so one is enough to look at.
+    if from_logits is None and (fault := inputs.improper_row(predictions[:1])):
+        inputs.check_members_finite(predictions)
         warnings.warn(
             f"the target is class labels but the predictions are not probabilities ({fault}). Pass "
             "from_logits=True to take their softmax, or from_logits=False to use them as they are",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -89,7 +89,7 @@ class Net(Recipe):
             )
         labels = sets.labels if classifies else sets.labels.reshape(*sets.rows.shape, data.outputs)
         pool, points = Feed(data.x, data._normalization), Feed(data.x_eval, data._normalization)
-        job = Job(self, pool, points, sets.rows, labels, sets.seeds, data.outputs, **vars(request))
+        job = Job(self, pool, points, sets.rows, labels, sets.seeds, sets.private_seeds, data.outputs, **vars(request))
         done = train(job)
         outputs, errors, checkpoints = done.finished.outputs, done.finished.train_error, None
         if self.checkpoints:

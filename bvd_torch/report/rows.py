@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..arguments import one_of
+from ..decompose.error_bars import TOO_NARROW
+from ..decompose.jackknife import NoErrorBar
+from ..decompose.names import name_of
+from ..decompose.terms import TERMS
 from ..run import Run
-
-DECOMPOSITIONS = ("zero_one", "squared")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,22 @@ def set_apart(names: Iterable[str], taken: Sequence[str]) -> dict[str, str]:
     return columns
 
 
-def results(run: Run, decomposition: str, **options: Any) -> dict[str, Any]:
-    one_of(decomposition, "decomposition", DECOMPOSITIONS)
-    facts = {"parameters": run.parameters, "members": run.members, "train_error": run.train_error.mean().item()}
-    return facts | getattr(run, decomposition)(**options).as_dict()
+def results(run: Run, decomposition: Any, *, level: float | None = None, **options: Any) -> dict[str, Any]:
+    """The terms with their standard errors, and with their bounds if there is a ``level``.
+
+    ``caveat`` says why there are no error bars, or that they are too narrow.
+    """
+    terms = getattr(run, name_of(decomposition))(**options)
+    row = {"parameters": run.parameters, "members": run.members, "train_error": run.train_error.mean().item()}
+    row |= terms.as_dict()
+    try:
+        errors = terms.stderr
+    except NoErrorBar as refusal:
+        return row | {"caveat": str(refusal)}
+    row |= {f"{name}_stderr": float(getattr(errors, name)) for name in TERMS}
+    if level is not None:
+        bounds = terms.interval(level)
+        for name in TERMS:
+            row[f"{name}_low"], row[f"{name}_high"] = getattr(bounds, name)
+        row["too_narrow"] = bounds.too_narrow
+    return row | ({"caveat": TOO_NARROW} if errors.too_narrow else {})

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..decompose.terms import TERMS
 from ..run import Run
-from .rows import DECOMPOSITIONS, Entry, Row, collect, results, set_apart
+from .rows import Entry, Row, collect, results, set_apart
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-RESULTS = ("parameters", "members", "train_error", *TERMS)
+RESULTS = ("parameters", "members", "train_error", *TERMS, *(f"{name}_stderr" for name in TERMS))
 
 
 def table(entries: Sequence[Entry], decomposition: str, **options: Any) -> DataFrame:
@@ -28,8 +28,10 @@ def csv_text(entries: Sequence[Entry]) -> str:
 
 
 def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:
-    for name in DECOMPOSITIONS if run.task == "classification" else ("squared",):
-        values = results(run, name, unbiased=run.members > 1)
+    names = ["zero_one"] * (run.task == "classification") + ["squared"] + ["cross_entropy"] * run.logits
+    for name in names:
+        options: dict[str, Any] = {"unbiased": False} if run.members == 1 and name != "cross_entropy" else {}
+        values = results(run, name, **options)
         if run.members == 1:  # one member has a loss, but no variance to tell from its bias
             del values["bias"], values["variance"]
         yield {"decomposition": name, **values}
@@ -43,9 +45,11 @@ def _as_text(cell: Any) -> Any:
 def frame(rows: Sequence[Row], columns: Sequence[str]) -> DataFrame:
     import pandas as pd
 
-    axes = set_apart(rows[0].point, (*columns, "failure"))
+    axes = set_apart(rows[0].point, (*columns, "caveat", "failure"))
     cells = {column: [row.point[name] for row in rows] for name, column in axes.items()}
     cells |= {column: [row.values.get(column, float("nan")) for row in rows] for column in columns}
+    if any("caveat" in row.values for row in rows):
+        cells["caveat"] = [row.values.get("caveat", "") for row in rows]
     if any(row.failure for row in rows):
         cells["failure"] = [row.failure or "" for row in rows]
     return pd.DataFrame(cells)

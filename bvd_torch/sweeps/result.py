@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..report import figures, tables
+from ..report import figures, sources, tables
 from ..report.rows import Entry
 from ..run import Run
 from . import folder, grid
@@ -50,7 +50,8 @@ class Sweep:
         return entry.load()
 
     def table(self, decomposition: str, **options: Any) -> DataFrame:
-        """A row for each point: the axes, ``parameters``, ``members``, ``train_error`` and the terms.
+        """A row for each point: the axes, ``parameters``, ``members``, ``train_error``, the terms and
+        their standard errors.
 
         ``decomposition`` names the method of ``Run`` that gets ``options``. An axis named like a result
         column gets the prefix ``grid_``. If a point failed, its row is NaN and a column ``failure`` says why.
@@ -65,15 +66,26 @@ class Sweep:
         hue: str | None = None,
         ax: Axes | None = None,
         threshold: float | str | None = "auto",
+        level: float | None = 0.95,
         **options: Any,
     ) -> Figure:
         """Draw the terms and the training error along the axis ``x``, a curve for each value of the others.
 
         ``threshold`` is where to mark interpolation: ``"auto"`` finds it from the training error, and
-        None leaves it out.
+        None leaves it out. Bands are intervals at ``level``, or None for no bands.
         """
         entries = list(self._entries.values())
-        return figures.plot(entries, decomposition, x=x, hue=hue, ax=ax, threshold=threshold, **options)
+        return figures.plot(entries, decomposition, x=x, hue=hue, ax=ax, threshold=threshold, level=level, **options)
+
+    def variance_sources(self, decomposition: str | None = None) -> DataFrame:
+        """For a sweep over ``Crossed`` plans, a row for each point with a column for each source."""
+        return sources.table(list(self._entries.values()), decomposition)
+
+    def plot_variance_sources(
+        self, decomposition: str | None = None, *, x: str | None = None, ax: Axes | None = None
+    ) -> Figure:
+        """The sources stacked along the axis ``x``, with a panel for each value of the others."""
+        return sources.plot(list(self._entries.values()), decomposition, x=x, ax=ax)
 
     def _axes(self) -> dict[str, list[Any]]:
         points = self.points

@@ -73,6 +73,7 @@ class Job:
     rows: Tensor
     labels: Tensor
     seeds: tuple[int, ...]
+    private_seeds: tuple[int, ...]  # for what forward draws
     outputs: int
     device: torch.device
     keep_modules: bool

@@ -22,7 +22,7 @@ def train_block(job: Job, members: Members, block: range) -> Finished:
     trainee, batches = equip(job.recipe, module, seed, job.device), Batches(job, block)
     loss, recorder = Loss(job, job.pool.dtype, job.device), Recorder(job, module, alone(job, module), batches)
     recent: list[tuple[Tensor, int]] = []
-    seeds.seed_globals(seeds.derive(seed, "forward"), job.device)
+    seeds.seed_globals(seeds.derive(job.private_seeds[block.start], "forward"), job.device)
 
     for step, ticket in enumerate(batches, 1):
         backward = partial(_backward, job, trainee, loss, batches, ticket)

@@ -45,7 +45,7 @@ def _train(job: Job, members: Members, block: range) -> Finished:
         return found if job.recipe.clip_norm is None else clip(found, job.recipe.clip_norm)
 
     replay = graphs.GraphedStep(gradients, update, stack.changing()) if graphs.available(job.device) else None
-    seeds.seed_globals(seeds.derive(own_seeds[0], "forward"), job.device)
+    seeds.seed_globals(seeds.derive(job.private_seeds[block.start], "forward"), job.device)
     watch = Watch(job, [stack.template])
     for step, ticket in enumerate(batches, 1):
         if replay is None:

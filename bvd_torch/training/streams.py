@@ -48,7 +48,7 @@ class _Lane:
     def __init__(self, job: Job, members: Members, member: int) -> None:
         self._job, seed = job, job.seeds[member]
         self.stream = graphs.SideStream(job.device)
-        self._generator = torch.Generator(job.device).manual_seed(seeds.derive(seed, "forward"))
+        self._generator = torch.Generator(job.device).manual_seed(seeds.derive(job.private_seeds[member], "forward"))
         with self.stream.use():
             self.module = place(job, members.build(seed))
             check_no_hooks(self.module)

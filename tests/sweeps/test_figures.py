@@ -7,7 +7,7 @@ import torch
 
 import bvd_torch as bvd
 from bvd_torch.report.rows import Entry
-from tests.support import measure, net64
+from tests.support import blobs, measure, net64
 from tests.sweeps.test_sweep import sweep
 
 
@@ -46,6 +46,29 @@ def test_several_axes_give_a_family_of_curves():
     for roles, message in (({"x": "depth"}, "'depth'"), ({"x": "lr", "hue": "lr"}, "different axes")):
         with pytest.raises(ValueError, match=message):
             result.plot("squared", **roles)
+
+
+def test_bands_are_the_intervals_and_tables_have_the_standard_errors():
+    result = sweep({"width": [2, 4]})
+    terms = result.run(width=4).squared()
+    assert result.table("squared").bias_stderr[1] == float(terms.stderr.bias)
+    band = result.plot("squared", level=0.8).axes[0].collections[1].get_paths()[0].vertices
+    assert sorted({y for x, y in band.tolist() if x == 4}) == list(terms.interval(0.8).bias)
+    assert not result.plot("squared", level=None).axes[0].collections
+    few = sweep({"width": [2]}, members=2).table("squared")
+    assert few.bias_stderr.isna().all() and "at least 3 members" in few.caveat[0]
+
+
+def test_sources_of_variance_stack_up_to_the_variance():
+    def setup(width):
+        return net64(lambda: bvd.models.mlp(6, [width], 3)), blobs(), bvd.Crossed(27, samples=3, seeds=2)
+
+    result = bvd.sweep(setup, {"width": [2, 4]}, progress=False)
+    table, (ax,) = result.variance_sources("squared"), result.plot_variance_sources("squared").axes
+    assert list(table) == ["width", "sample", "seed", "sample × seed", "variance"]
+    assert table.variance.tolist() == pytest.approx(result.table("squared").variance.tolist())
+    top = max(y for x, y in ax.collections[4].get_paths()[0].vertices.tolist() if x == 4)
+    assert top == pytest.approx(table.iloc[1, 1:4].clip(lower=0).sum())
 
 
 def test_text_is_drawn_as_text():

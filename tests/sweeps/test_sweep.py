@@ -20,7 +20,13 @@ def setup(width=4, lr=0.05, members=4, data=DATA, size=27, checkpoints=(), epoch
     def optimizer(parameters):
         return torch.optim.SGD(parameters, lr)
 
-    net = net64(lambda: bvd.models.mlp(6, [width], 3), optimizer=optimizer, loss="squared", checkpoints=checkpoints, epochs=epochs)
+    net = net64(
+        lambda: bvd.models.mlp(6, [width], 3),
+        optimizer=optimizer,
+        loss="squared",
+        checkpoints=checkpoints,
+        epochs=epochs,
+    )
     return net, data, bvd.Subsample(members, size)
 
 
@@ -179,7 +185,10 @@ def test_one_member_and_regression_are_stored(tmp_path):
 
     bvd.sweep(regression, {"members": [1, 2]}, out=tmp_path, progress=False)
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
-    assert [(row["decomposition"], bool(row["loss"]), bool(row["bias"])) for row in rows] == [("squared", True, False), ("squared", True, True)]
+    assert [(row["decomposition"], bool(row["loss"]), bool(row["bias"])) for row in rows] == [
+        ("squared", True, False),
+        ("squared", True, True),
+    ]
 
 
 def test_epoch_is_an_axis_where_there_are_checkpoints(tmp_path):
@@ -219,7 +228,7 @@ def test_a_sweep_stored_in_format_1_opens_whole(tmp_path):
     result = bvd.load_sweep(folder)
     with (folder / "results.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["decomposition"]]
-    assert len(rows) == 8 and [point["width"] for point, _ in result.failed] == [4]
+    assert len(rows) == 12 and [point["width"] for point, _ in result.failed] == [4]
     for row in rows:
         run = result.run(width=int(row["width"]), epoch=float(row["epoch"]))
         assert values(getattr(run, row["decomposition"])()) == close([float(row[name]) for name in COLUMNS[3:]], 1e-6)

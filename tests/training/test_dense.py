@@ -1,5 +1,4 @@
 import pytest
-import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -193,7 +193,7 @@ def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monk
     net = net64(BATCH_NORM, epochs=4)
     run = graphed(net)
     assert run.engine == winner
-    assert run.passed_over == {name: f"timed at 2.00 times {winner!r}" for name in {"stacked", "streams"} - {winner}}
+    assert run.passed_over == dict.fromkeys({"stacked", "streams"} - {winner}, f"timed at 2.00 times {winner!r}")
     assert_same(run, loop(net))
 
 

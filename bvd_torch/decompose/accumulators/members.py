@@ -1,0 +1,182 @@
+"""All points, a member at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import inputs, votes
+from ..cross_entropy import cross_entropy_terms
+from ..definitions import DEFAULT
+from ..groups import group_members
+from ..hard import cast_votes
+from ..moments import Moments, squared_norm
+from ..names import POSE, name_of
+from ..problem import Problem, Terms, complete
+from ..soft import soft_terms
+from ..squared import as_outputs, squared_terms
+from ..terms import Decomposition, average, solve
+from .state import read_settings, state_of
+
+_OPTIONS = ("soft", "definition", "from_logits", "unbiased", "validate")
+# A group's "count", "mean" (points, outputs) and "scatter" (points,), in float64.
+Running = dict[str, Any]
+
+
+class MemberAccumulator:
+    """Gives what ``decomposition`` would on all the members together.
+
+    For hard votes it keeps each member's votes ``(points,)``, and has every error bar. Otherwise it keeps a
+    running mean ``(points, outputs)`` for each group, and has error bars only ``over="points"``. It keeps no
+    gradients. ``options`` go to the function, as do ``weights``, ``noise`` and ``repeats``.
+
+    >>> accumulator = MemberAccumulator("squared", [1.0, 2.0])
+    >>> accumulator.update([3.0, 4.0])
+    >>> accumulator.update([3.0, 4.0])
+    >>> accumulator.compute()
+    squared loss 4 = bias 4 + variance 0 + noise 0 (the bias includes the noise)
+    """
+
+    def __init__(self, decomposition: Any, target: Any = None, *, weights: Any = None, **options: Any) -> None:
+        self._name = name_of(decomposition)
+        truth = {"target": target, "weights": weights} | {key: options.pop(key, None) for key in ("noise", "repeats")}
+        self._settings = read_settings("MemberAccumulator", self._name, options, _OPTIONS)
+        self._options, self._hard = options, self._name == "zero_one" and not self._settings["soft"]
+        self._text = votes.is_text(target) or votes.is_text(truth["repeats"])
+        self._truth = {
+            key: inputs.as_tensor(votes.number_each(value) if votes.is_text(value) else value, key).detach().clone()
+            for key, value in truth.items()
+            if value is not None
+        }
+        self.reset()
+
+    def reset(self) -> None:
+        self._groups: list[Any] = []
+        self._votes: list[Tensor] = []
+        self._running: dict[Any, Running] = {}
+        self._first: Tensor | None = None  # one value, expanded to the first member's shape
+
+    def _pose(self, predictions: Tensor, **options: Any) -> Problem:
+        truth = {key: value for key, value in self._truth.items() if key != "weights"}
+        options = {"target": None} | truth | self._options | options
+        return POSE[self._name](predictions, **options)
+
+    @torch.no_grad()
+    def update(self, predictions: Any, *, group: Any = None) -> None:
+        """Add one member's ``(points,)`` or ``(points, outputs)``. A member that is refused changes nothing."""
+        predictions = votes.number_each(predictions) if self._text else predictions
+        member = inputs.as_tensor(predictions, "predictions").detach()[None]
+        self._check_shape(member)
+        if self._settings["validate"]:
+            logits = member.ndim == 3 and (
+                self._hard or self._name == "cross_entropy" or self._settings.get("from_logits")
+            )
+            inputs.check_members_finite(member, logits=bool(logits), first=len(self._groups))
+        problem = self._pose(member, **({} if self._name == "cross_entropy" else {"unbiased": False}))
+        group = group.item() if hasattr(group, "item") else group
+        if self._hard:
+            cast, sound = cast_votes(member)
+            # Unchecked input: a NaN must show in the result, and never pass as a vote.
+            self._votes.append(
+                cast[0].clone() if self._settings["validate"] else cast[0].double().where(sound, torch.nan)
+            )
+        else:
+            mean = as_outputs(problem.predictions[0], torch.float64, bool(self._settings.get("from_logits"))).clone()
+            mean = mean.log_softmax(-1) if self._name == "cross_entropy" else mean
+            self._join(group, {"count": 1, "mean": mean, "scatter": torch.zeros_like(mean[:, 0])})
+        self._groups.append(group)
+        self._first = member.new_zeros(()).expand_as(member) if self._first is None else self._first
+
+    def _check_shape(self, member: Tensor) -> None:
+        if self._first is not None and member.shape != self._first.shape:
+            raise ValueError(
+                f"every member must have shape {tuple(self._first.shape[1:])}, not {tuple(member.shape[1:])}"
+            )
+
+    def _join(self, group: Any, more: Running) -> None:
+        group = None if self._name == "cross_entropy" else group
+        self._running[group] = _combine(self._running[group], more) if group in self._running else more
+
+    def compute(self) -> Decomposition:
+        if self._first is None:
+            raise ValueError("there are no members yet; call update first")
+        weights, validate = self._truth.get("weights"), self._settings["validate"]
+        if self._hard:
+            cast = torch.stack([member.to(self._first.device) for member in self._votes])
+            return solve(self._pose(cast, groups=self._groups), weights, validate)
+        # Stand-ins with the members' shape and type give the checked target and what the result says of itself.
+        problem = self._pose(self._first.expand(len(self._groups), *self._first.shape[1:]), validate=False)
+        terms = {name: values.to(problem.dtype) for name, values in complete(self._terms(problem)).items()}
+        why = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
+        return average(problem.kind, terms, inputs.shares_of(weights, problem.predictions, validate), why)
+
+    def _terms(self, problem: Problem) -> Terms:
+        total, device = reduce(_combine, self._running.values()), problem.predictions.device
+        mean = total["mean"].to(device)
+        if self._name == "cross_entropy":
+            return cross_entropy_terms(mean, *problem.truth)
+        unbiased = problem.groups.unbiased
+        groups, plug_in = (
+            group_members(self._groups, total["count"], unbiased),
+            total["scatter"].to(device) / total["count"],
+        )
+        spread = groups.spread(lambda: plug_in, lambda part: self._running[self._groups[part[0]]]["scatter"].to(device))
+        h = Moments(mean, torch.zeros_like(mean), plug_in, spread)
+        if self._name == "squared":
+            return squared_terms(h, problem.truth[0], problem.truth[1], unbiased)
+        return soft_terms(self._settings.get("definition", DEFAULT), h, problem.truth[0], unbiased)
+
+    def merge(self, other: MemberAccumulator | Mapping[str, Any]) -> MemberAccumulator:
+        """Add the members of another accumulator over the same points, or of its ``state_dict``."""
+        state = self._checked(other)
+        if state["first"] is None:
+            return self
+        first = state["first"].expand(state["shape"])
+        self._check_shape(first)
+        self._first = first if self._first is None else self._first
+        self._groups += state["groups"]
+        self._votes += state["votes"]
+        for group, running in state["running"].items():
+            self._join(group, running)
+        return self
+
+    def _checked(self, other: Any) -> Mapping[str, Any]:
+        state = state_of(other, self._settings)
+        for key in self._truth | state["truth"]:
+            ours, theirs = self._truth.get(key), state["truth"].get(key)
+            if ours is None or theirs is None or not torch.equal(ours.cpu(), theirs):
+                raise ValueError(f"accumulators must be over the same points, but their {key} differs")
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
+
+        def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value.cpu() if isinstance(value, Tensor) else value for key, value in values.items()}
+
+        return {
+            "settings": dict(self._settings),
+            "truth": on_host(self._truth),
+            "first": None if self._first is None else torch.zeros((), dtype=self._first.dtype),
+            "shape": None if self._first is None else list(self._first.shape),
+            "groups": list(self._groups),
+            "votes": [member.cpu() for member in self._votes],
+            "running": {group: on_host(running) for group, running in self._running.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._checked(state)
+        self.reset()
+        self.merge(state)
+
+
+def _combine(a: Running, b: Running) -> Running:
+    """Chan, Golub and LeVeque's update, which never subtracts large sums of squares."""
+    count, theirs = a["count"] + b["count"], b["mean"].to(a["mean"].device)
+    between = squared_norm(theirs - a["mean"]) * (a["count"] * b["count"] / count)
+    mean = a["mean"] * (a["count"] / count) + theirs * (b["count"] / count)
+    return {"count": count, "mean": mean, "scatter": a["scatter"] + b["scatter"].to(mean.device) + between}

@@ -1,0 +1,34 @@
+"""The three decompositions by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .cross_entropy import cross_entropy
+from .cross_entropy import pose as pose_cross_entropy
+from .problem import Problem
+from .squared import pose as pose_squared
+from .squared import squared
+from .terms import Decomposition
+from .zero_one import pose as pose_zero_one
+from .zero_one import zero_one
+
+FUNCTIONS: dict[str, Callable[..., Decomposition]] = {
+    "zero_one": zero_one,
+    "squared": squared,
+    "cross_entropy": cross_entropy,
+}
+POSE: dict[str, Callable[..., Problem]] = {
+    "zero_one": pose_zero_one,
+    "squared": pose_squared,
+    "cross_entropy": pose_cross_entropy,
+}
+
+
+def name_of(decomposition: Any) -> str:
+    """``decomposition`` is one of the functions, or its name."""
+    for name, function in FUNCTIONS.items():
+        if decomposition is function or (isinstance(decomposition, str) and decomposition == name):
+            return name
+    raise ValueError(f"decomposition must be one of {', '.join(map(repr, FUNCTIONS))}, not {decomposition!r}")

@@ -1,0 +1,46 @@
+"""Zero-one loss for members that draw their votes from probabilities."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .definitions import DEFAULT, Modes, terms_of
+from .groups import Groups
+from .hard import impurity
+from .moments import Moments, moments, one_hot, squared_norm
+from .problem import Terms
+from .squared import paired_terms
+
+
+def soft_terms(definition: str, h: Moments, truth: Tensor, unbiased: bool) -> Terms:
+    """``truth`` is labels ``(points, k)`` or a distribution ``(points, classes)``."""
+    p = h.mean
+    f = truth.to(p.dtype) if truth.is_floating_point() else one_hot(truth, p.shape[-1], p.dtype).mean(1)
+    loss = 1 - (p * f).sum(-1)
+    if definition == DEFAULT:
+        variance = (_own_draw(h) + h.spread) / 2
+        return {"loss": loss, "variance": variance, "noise": impurity(truth, p.dtype, unbiased) / 2}
+    # Means that are equal on paper can differ in their last digits.
+    m, s = _shares(p >= p.amax(-1, keepdim=True) - 8 * torch.finfo(p.dtype).eps, p), _shares(f == f.amax(-1, True), p)
+    p_m, p_s, f_m, same = ((a * b).sum(-1) for a, b in ((p, m), (p, s), (f, m), (m, s)))
+    return terms_of(definition, Modes(loss, p_m, p_s, f_m, f.amax(-1), same))
+
+
+def _own_draw(h: Moments) -> Tensor:
+    """The mean of 1 − ‖h‖²: how much a vote varies through a member's own draw."""
+    return 1 - squared_norm(h.mean) - h.plug_in
+
+
+def _shares(tied: Tensor, like: Tensor) -> Tensor:
+    return tied.to(like.dtype) / tied.sum(-1, keepdim=True)
+
+
+def fixed(definition: str, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
+    return soft_terms(definition, moments(part.to(dtype), groups), truth, groups.unbiased)
+
+
+def paired(groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
+    h = part.to(dtype)
+    terms, own = paired_terms(h, truth, groups), _own_draw(moments(h, groups))
+    return {name: (values + own if name in ("loss", "variance") else values) / 2 for name, values in terms.items()}

@@ -1,0 +1,68 @@
+"""The three kinds of target: one for all members, several labels a point, or one for each member."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from . import inputs
+
+
+def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
+    """The name and value of the one that is given. None is ever guessed from a shape."""
+    options = (("target", target), ("repeats", repeats), ("member_targets", member_targets))
+    given = [(name, value) for name, value in options if value is not None]
+    if len(given) != 1:
+        names = " and ".join(name for name, _ in given) or "none"
+        raise ValueError(f"give one of target, repeats and member_targets, not {names}")
+    return given[0]
+
+
+def read(name: str, value: Any, predictions: Tensor, unbiased: bool) -> Tensor:
+    """As ``(points, ...)``: for ``repeats`` the labels come second, and for ``member_targets`` the members."""
+    values = inputs.as_tensor(value, name).to(predictions.device)
+    shape = tuple(predictions.shape)
+    inputs.check_predictions(predictions)
+    if values.is_complex():
+        raise ValueError(f"{name} must be real, not {values.dtype}")
+    if name == "member_targets":
+        if values.ndim > 3 or values.shape[:2] != shape[:2]:
+            raise ValueError(f"member_targets must be (members, points), {shape[:2]}, not {tuple(values.shape)}")
+        return values.transpose(0, 1)
+    if values.ndim not in ((1, 2) if name == "target" else (2, 3)):
+        layout = "(points,) or (points, outputs)" if name == "target" else "(points, labels)"
+        raise ValueError(f"{name} must be {layout}, but has shape {tuple(values.shape)}")
+    if len(values) != shape[1]:
+        raise ValueError(f"{name} has {len(values)} points but predictions have {shape[1]} (shape {shape})")
+    if name == "repeats" and values.shape[1] < 1 + unbiased:
+        raise ValueError(f"repeats needs at least {1 + unbiased} labels a point, but has {values.shape[1]}")
+    return values
+
+
+def read_classes(name: str, values: Tensor, classes: int | None, validate: bool) -> Tensor:
+    """Labels as int64 ``(points, k)``, or a distribution as floats ``(points, classes)``."""
+    if validate:
+        inputs.check_finite(values, name)
+    if name == "target" and values.ndim == 2 and values.shape[1] > 1:
+        if classes is not None and values.shape[1] != classes:
+            raise ValueError(f"target has {values.shape[1]} classes but predictions have {classes}")
+        if validate:
+            inputs.check_probabilities(values, "a target of shape (points, classes)")
+        return values if values.is_floating_point() else values.float()
+    if values.ndim == 3:
+        raise ValueError(f"{name} must hold labels, and so have 2 axes and not 3")
+    if validate:
+        inputs.check_whole(values, f"{name} must hold whole-number labels")
+        if classes is not None:
+            inputs.check_labels(values.long(), classes, name)
+    return values.long().reshape(len(values), -1)
+
+
+def count_classes(scores: Tensor) -> int:
+    if scores.ndim != 3 or scores.shape[2] < 2:
+        raise ValueError(
+            f"scores must be (members, points, classes) with at least 2 classes, but have shape "
+            f"{tuple(scores.shape)}; give a single logit z as the two columns (0, z)"
+        )
+    return scores.shape[2]

@@ -1,0 +1,69 @@
+"""What can be measured without labels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import inputs, votes
+from .names import FUNCTIONS, name_of
+
+_OF_MEMBERS = ("soft", "from_logits", "groups", "unbiased", "validate")
+
+
+def variance(predictions: Any, decomposition: Any = None, **options: Any) -> Tensor:
+    """The variance term on unlabelled points, as a 0-dim tensor. It does not depend on the target.
+
+    ``decomposition`` is ``zero_one``, ``squared`` or ``cross_entropy``, or its name, and gets ``options``.
+    It may be left out for predictions ``(members, points)``: floats mean ``squared``, and others are votes.
+
+    >>> variance(torch.tensor([[0], [0], [1]]))
+    tensor(0.3333, dtype=torch.float64)
+    """
+    if options.get("definition", "kohavi-wolpert") != "kohavi-wolpert":
+        raise ValueError(f"the variance under {options['definition']!r} depends on the labels, so it needs them")
+    values = _read(predictions)
+    name = _choose(values, decomposition)
+    if name == "squared":
+        target = torch.zeros_like(values[0])
+    else:
+        target = torch.zeros(values.shape[1], dtype=torch.int64, device=values.device)
+    return FUNCTIONS[name](values, target, **options).variance
+
+
+def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition: Any = None, **options: Any) -> Tensor:
+    """Kohavi and Wolpert's proposal: the bias and noise at labelled points plus the variance at unlabelled ones.
+
+    ``predictions`` and ``unlabelled`` are the same members' predictions at either. ``weights`` and ``noise``
+    among the ``options`` are of the labelled points.
+    """
+    labelled, values = _read(predictions), _read(unlabelled)
+    if (len(labelled), *labelled.shape[2:]) != (len(values), *values.shape[2:]):
+        raise ValueError(
+            "predictions and unlabelled must have the same members and outputs, but have shapes "
+            f"{tuple(labelled.shape)} and {tuple(values.shape)}"
+        )
+    name = _choose(labelled, decomposition)
+    spread = variance(values, name, **{key: options[key] for key in (*_OF_MEMBERS, "definition") if key in options})
+    terms = FUNCTIONS[name](predictions, target, **options)
+    return terms.loss - terms.variance + spread
+
+
+def _read(predictions: Any) -> Tensor:
+    if votes.is_text(predictions):
+        predictions = votes.number_each(predictions)
+    values = inputs.as_tensor(predictions, "predictions")
+    inputs.check_predictions(values)
+    return values
+
+
+def _choose(predictions: Tensor, decomposition: Any) -> str:
+    if decomposition is not None:
+        return name_of(decomposition)
+    if predictions.ndim == 3:
+        raise ValueError(
+            f"for predictions of shape {tuple(predictions.shape)}, name the decomposition: {list(FUNCTIONS)}"
+        )
+    return "squared" if predictions.is_floating_point() else "zero_one"
