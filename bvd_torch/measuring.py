@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from . import limits
 from ._version import __version__
 from .arguments import find_device, whole
 from .data import Data
 from .decompose.inputs import name_members
 from .learners import Learner, Request
-from .plans import Plan
+from .plans import Plan, rows_each
 from .progress import progress_bar
 from .run import Run
 
@@ -46,6 +47,7 @@ def measure(
     """
     check_setup(learner, data, plan)
     seed, found = whole(seed, "seed", least=0), find_device(device)
+    check_fits_memory(learner, data, plan)
     with progress_bar(f"{plan.members} members", 1, progress) as bar:
         request = Request(device=found, advance=bar.advance, keep_modules=keep_modules)
         return measure_members(learner, data, plan, range(plan.members), seed, request)
@@ -59,6 +61,17 @@ def check_setup(learner: object, data: object, plan: object) -> None:
     ):
         if isinstance(value, type) or not isinstance(value, kind):
             raise ValueError(f"{name} must be something like {example}, not {type(value).__name__}")
+
+
+def run_bytes(learner: Learner, data: Data, plan: Plan) -> int:
+    """About what a run's predictions and rows take."""
+    stops = 1 + len(getattr(getattr(learner, "learner", learner), "checkpoints", ()))
+    return plan.members * (4 * stops * len(data.y_eval) * data.outputs + 8 * rows_each(plan, data))
+
+
+def check_fits_memory(learner: Learner, data: Data, plan: Plan) -> None:
+    what = f"{plan.members:,} members of {rows_each(plan, data):,} rows, at {len(data.y_eval):,} points,"
+    limits.check_memory(2 * run_bytes(learner, data, plan), what, "use fewer members, points or checkpoints")
 
 
 def measure_members(learner: Learner, data: Data, plan: Plan, members: range, seed: int, request: Request) -> Run:
@@ -82,6 +95,7 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
         settings={
             "learner": {"type": type(learner).__name__, **learner._settings()},
             "plan": {"type": type(plan).__name__, **vars(plan)},
+            "data": data.describe(),
         },
         provenance=_provenance(request.device),
     )

@@ -181,6 +181,11 @@ class Crossed:
         return TrainingSets(rows, labels, _seeds(seed, start), _seeds(seed, members), levels=levels)
 
 
+def rows_each(plan: Plan, data: Data) -> int:
+    """The size of a member's training set."""
+    return getattr(plan, "size", None) or len(data.y)
+
+
 _AnyPlan = Subsample | Disjoint | Bootstrap | Fixed
 
 

@@ -14,13 +14,18 @@ _TICKS = 10_000
 class Progress:
     """Counts ``total`` units of work, in shares of any size."""
 
-    def __init__(self, bar: tqdm, total: int) -> None:
-        self._bar, self._total, self._done = bar, total, 0.0
+    def __init__(self, bar: tqdm, total: int, logged: bool) -> None:
+        self._bar, self._total, self._done, self._logged = bar, total, 0.0, logged
 
     def advance(self, share: float) -> None:
         self._done += share
-        if ticks := min(_TICKS, round(_TICKS * self._done / self._total)) - self._bar.n:
-            self._bar.update(ticks)
+        if not self._bar.disable and (ticks := min(_TICKS, round(_TICKS * self._done / self._total)) - self._bar.n):
+            if self._bar.update(ticks) and self._logged:  # a log gets a few dozen lines a day
+                self._bar.mininterval = min(1.3 * self._bar.mininterval, 1800)
+
+    def say(self, text: str) -> None:
+        if not self._bar.disable:
+            self._bar.write(text, file=sys.stderr)
 
     def label(self, text: str) -> None:
         self._bar.set_description_str(text, refresh=False)
@@ -28,7 +33,8 @@ class Progress:
 
 @contextmanager
 def progress_bar(label: str, total: int, shown: bool) -> Iterator[Progress]:
-    interval = 0.2 if sys.stderr is not None and sys.stderr.isatty() else 10.0
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
-    with tqdm(desc=label, total=_TICKS, disable=not shown, bar_format=layout, mininterval=interval, miniters=1) as bar:
-        yield Progress(bar, total)
+    logged = sys.stderr is None or not sys.stderr.isatty()
+    pace = {"mininterval": 10.0 if logged else 0.2, "maxinterval": 3600, "miniters": 1, "smoothing": 0.05}
+    with tqdm(desc=label, total=_TICKS, disable=not shown, bar_format=layout, **pace) as bar:
+        yield Progress(bar, total, logged)

@@ -213,11 +213,11 @@ def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:
             torch.cat([getattr(held, name)[members] for held, members in stored]) for name in ("outputs", "train_error")
         )
         joined["_checkpoints"] = Checkpoints(first.epochs, outputs, errors)
-    plan = {**first.settings["plan"], "members": len(joined["outputs"])}
+    plan = {**first.settings["plan"], **({} if first._levels else {"members": len(joined["outputs"])})}
     return replace(
         first,
         **joined,
-        engine="+".join(dict.fromkeys(run.engine for run, _ in parts)),
+        engine="+".join(dict.fromkeys(name for run, _ in parts for name in run.engine.split("+"))),
         passed_over={engine: why for run, _ in parts for engine, why in run.passed_over.items()},
         settings={**first.settings, "plan": plan},
     )

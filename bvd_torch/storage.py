@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 import os
@@ -16,11 +17,16 @@ from torch import Tensor
 
 FORMAT = 1
 _KEY = "bvd_torch"
+_NAME_LENGTH = 150
+
+
+class Damaged(ValueError):
+    """A file is cut short, or does not match its checksums."""
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader, or a crash, sees the old file or the new one and never part of either."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = path.with_name(f".{path.name[:_NAME_LENGTH]}.{uuid.uuid4().hex[:12]}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("xb") as file:
@@ -39,6 +45,12 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def remove_leftovers(path: Path) -> None:
+    """The temporary files of processes that were killed while they wrote ``path``."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name[:_NAME_LENGTH])}.*.tmp"):
+        leftover.unlink(missing_ok=True)
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
@@ -80,18 +92,20 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
 def _parse(path: Path, text: str | None) -> dict[str, Any]:
     record = None if text is None else json.loads(text)
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise ValueError(f"{path} is not a bvd_torch result: it lacks the metadata of one")
-    if record["format"] > FORMAT:
+        raise Damaged(f"{path} is not a bvd_torch result: it lacks the metadata of one")
+    checksum = record.pop("checksum", None)
+    # A flipped bit in the version leaves the checksum of this version.
+    if record["format"] > FORMAT and checksum != _checksum(record | {"format": FORMAT}):
         raise ValueError(
             f"{path} has format version {record['format']}, but this release reads up to {FORMAT}; upgrade bvd_torch"
         )
-    if record.pop("checksum", None) != _checksum(record):
+    if checksum != _checksum(record):
         raise _damaged(path, "its metadata does not match its checksum")
     return record
 
 
-def _damaged(path: Path, how: str) -> ValueError:
-    return ValueError(f"{path} is damaged or is not a result ({how}); in a sweep, delete it to train its members again")
+def _damaged(path: Path, how: str) -> Damaged:
+    return Damaged(f"{path} is damaged or is not a result ({how}); running its sweep again replaces it")
 
 
 def _checksum(record: Mapping[str, Any]) -> str:

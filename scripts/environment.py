@@ -83,7 +83,7 @@ def _install(python: Path, dev: bool, lock: int) -> None:
             for folder in ("bin", "lib"):
                 shutil.rmtree(VENV / folder, ignore_errors=True)
             call(base, "-m", "venv", str(VENV))
-        call(str(python), "-m", "pip", "install", "--editable", ".[dev]" if dev else ".")
+        call(str(python), "-m", "pip", "install", "--editable", ".[dev]" if dev else ".[cluster]")
     except KeyboardInterrupt:
         sys.exit("interrupted; run this again to repair the install")
     _stamp(dev).touch()

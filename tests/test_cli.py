@@ -2,7 +2,8 @@ import pandas as pd
 import pytest
 
 import bvd_torch as bvd
-from bvd_torch import cli, demo
+from bvd_torch import cli
+from bvd_torch.commands import demo
 
 
 def test_the_demo_shows_double_descent(tmp_path, capsys):

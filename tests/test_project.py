@@ -85,9 +85,9 @@ def test_the_scripts_install_once_and_repair_an_interrupted_install(checkout):
     assert run(DIE="1").returncode == -9 and (root / ".venv/lib/half").exists()
     for _ in range(2):
         assert run().stdout.strip().split("|") == [str(root / ".venv"), str(root.parent), "['demo']"]
-    assert (root / "calls").read_text() == ". . " and not (root / ".venv/lib/half").exists()
+    assert (root / "calls").read_text() == ".[cluster] " * 2 and not (root / ".venv/lib/half").exists()
     (root / "pyproject.toml").write_text("# changed")
-    assert run().returncode == 0 and (root / "calls").read_text() == ". . . "
+    assert run().returncode == 0 and (root / "calls").read_text() == ".[cluster] " * 3
 
 
 def test_the_scripts_use_a_named_interpreter_as_it_is(checkout):

@@ -75,7 +75,8 @@ def test_a_crossed_run_has_error_bars_by_factor_and_is_stored(crossed, tmp_path)
 @pytest.mark.parametrize("known", [False, True])
 def test_ensemble_curves_are_the_mean_over_every_subset(known):
     run = measure(net64(), plan=bvd.Subsample(6, 12, label_noise=0.4))
-    run = replace(run, expected=torch.rand(20, 3, dtype=torch.float64).softmax(1)) if known else run
+    near_the_mean = (4 * run.outputs.softmax(-1).mean(0) + torch.rand(20, 3)).softmax(1)  # so that a vote gains
+    run = replace(run, expected=near_the_mean) if known else run
     f = run.expected if known else torch.eye(3, dtype=torch.float64)[run.target]
     votes, averages = [], []
     for k in range(1, 7):

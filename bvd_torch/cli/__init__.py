@@ -2,50 +2,64 @@
 
 from __future__ import annotations
 
-import argparse
+import importlib
 import os
+import signal
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from .._version import __version__
-from ..demo import run_demo
+from .parser import parse
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="bvd", description="Split a model's error into bias, variance and noise.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"bvd_torch {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser(
-        "demo",
-        help="show double descent on digits",
-        description="Train ensembles of growing width on digits, print their bias and variance, and draw them.",
-        epilog="example: bvd demo --out runs/demo --device cpu",
-        allow_abbrev=False,
-    )
-    demo.add_argument(
-        "--out", metavar="DIR", type=Path, default="bvd-demo", help="result folder (default: %(default)s)"
-    )
-    demo.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where there is one)")
-    return parser
+_GO_ON = "what finished is stored, and the same command goes on from there"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = parse(argv)
+    advice = f"; {_GO_ON}" * (arguments.command in ("demo", "sweep"))
+    earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
-        run_demo(arguments.out.expanduser(), arguments.device)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            status: int = importlib.import_module(f"bvd_torch.commands.{arguments.command}").run(arguments)
+        sys.stdout.flush()
+        return status
     except BrokenPipeError:  # the reader, such as head, has what it wanted
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (ValueError, OSError) as error:
-        print(f"bvd: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 1
+        return 0
     except KeyboardInterrupt:
-        print("bvd: interrupted; what finished is stored, and the same command goes on from there", file=sys.stderr)
+        _say(f"interrupted{advice}")
         return 130
-    return 0
+    except _Terminated:
+        _say(f"terminated{advice}")
+        return 143
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        _say(f"error: {_explain(error)}")
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*_: Any) -> NoReturn:
+    raise _Terminated
+
+
+def _say(text: str) -> None:
+    print(f"bvd: {' '.join(text.splitlines())}", file=sys.stderr)
+
+
+def _explain(error: Exception) -> str:
+    notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
+    if isinstance(error, ValueError | OSError):
+        return f"{error}{notes}"
+    frames = traceback.extract_tb(error.__traceback__)
+    place = [f" at line {frame.lineno} of {frame.filename}" for frame in frames if "-packages" not in frame.filename]
+    return f"{type(error).__name__}: {error}{''.join(place[-1:])}{notes}; --traceback shows more"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,8 @@ from torch import Tensor
 from .. import seeds
 from ..arguments import one_of, whole
 from ..decompose.inputs import as_tensor
-from . import features, labels
+from . import columns, features, labels
+from .columns import Columns
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -22,7 +24,7 @@ class Data:
 
     Args:
         x, x_eval: ``(rows, ...)`` tensors or arrays, or dicts of them, which are left as they are; or
-            numeric data frames, whose columns are standardised on the pool.
+            data frames, whose numeric columns are standardised and nominal ones one-hot encoded, on the pool.
         y, y_eval: labels ``(rows,)`` of any sortable type, or values ``(rows,)`` or ``(rows, outputs)``.
             Labels are stored as positions in ``classes``.
         task: ``"classification"`` or ``"regression"``. By default a float ``y`` means regression.
@@ -45,6 +47,8 @@ class Data:
     expected: Tensor | None
     noise: Tensor | None
     _normalization: features.Normalization | None
+    _columns: Columns | None  # of a table, before their encoding
+    _notes: tuple[str, ...]  # on how a file was read
 
     def __init__(
         self,
@@ -58,8 +62,9 @@ class Data:
         noise: Any = None,
         normalize: Any = None,
     ) -> None:
-        x, x_eval = features.read_inputs(x, x_eval)
-        pool, points, task = features.count_rows(x), features.count_rows(x_eval), _read_task(task, y)
+        table = columns.read_frames(x, x_eval) if columns.is_frame(x) or columns.is_frame(x_eval) else None
+        x, x_eval = features.read_inputs(*((x, x_eval) if table is None else columns.encode(table)))
+        pool, points, task = features.count_rows(x), features.count_rows(x_eval), _read_task(task, y, table is not None)
         y, y_eval = _read_y(y, "y", task, pool), _read_y(y_eval, "y_eval", task, points)
         classes = None
         if task == "regression":
@@ -73,14 +78,15 @@ class Data:
             classes, y, y_eval = labels.number_classes(y, y_eval, None if expected is None else expected.shape[1])
         vars(self).update(x=x, y=y, x_eval=x_eval, y_eval=y_eval, task=task, classes=classes)
         vars(self).update(expected=expected, noise=noise, _normalization=features.read_normalization(normalize, x))
+        vars(self).update(_columns=table, _notes=())
 
     @classmethod
     def split(cls, x: Any, y: Any, *, pool: int, seed: int = 0, task: str | None = None, normalize: Any = None) -> Data:
         """Take ``pool`` rows at random for training; the rest are the points."""
         # Reading the whole first lets an error name the row as the caller numbers it.
-        frame = features.is_frame(x)
-        x = x if frame else features.read_columns(x, "x")
-        rows, task = len(features.frame_values(x, "x")) if frame else features.count_rows(x), _read_task(task, y)
+        frame = columns.is_frame(x)
+        x = columns.typed(x) if frame else features.read_columns(x, "x")
+        rows, task = len(x) if frame else features.count_rows(x), _read_task(task, y, frame)
         y = _read_y(y, "y", task, rows)
         if whole(pool, "pool") >= rows:
             raise ValueError(f"pool must be below the {rows} rows so that points are left, but is {pool}")
@@ -113,14 +119,60 @@ class Data:
         """How many outputs a model for this data has."""
         return len(self.classes) if self.classes else self.y[0].numel()
 
+    @property
+    def inputs(self) -> int:
+        """How many values a row of ``x`` has, after any encoding."""
+        return sum(tensor[0].numel() for tensor in features.tensors_in(self.x))
+
+    @property
+    def columns(self) -> dict[Any, str] | None:
+        """For a table, whether each input column is ``"numeric"`` or ``"nominal"``."""
+        if self._columns is None:
+            return None
+        return {
+            n: "nominal" if k else "numeric" for n, k in zip(self._columns.names, self._columns.nominal, strict=True)
+        }
+
+    def describe(self) -> str:
+        """What was understood, so that a misreading shows: the rows, the columns, the task and the classes."""
+        lines = [f"{len(self.y) + len(self.y_eval):,} rows: a pool of {len(self.y):,} and {len(self.y_eval):,} points"]
+        if (table := self._columns) is None:
+            lines.append(f"x: {features.layout(self.x)}")
+        else:
+            pairs = list(zip(table.names, table.levels, strict=True))
+            lines.append(_listing("numeric column(s)", [repr(name) for name, levels in pairs if levels is None]))
+            lines.append(_listing("nominal column(s)", [f"{n!r} ({len(v)})" for n, v in pairs if v is not None]))
+            missing = int(np.isnan(table.pool).sum() + np.isnan(table.points).sum())
+            lines.append(f"{missing:,} missing value(s); {self.inputs:,} inputs after encoding")
+        if self.classes:
+            lines.append(f"classification, {_listing('classes', list(map(repr, self.classes)))}")
+        else:
+            lines.append(f"regression, {self.outputs} output(s) from {self.y.min():g} to {self.y.max():g} in the pool")
+        return "\n".join([*lines, *self._notes])
+
+    def _with(self, **changes: Any) -> Data:
+        """A copy that is not checked again."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
     def __repr__(self) -> str:
+        if self._columns is not None:
+            return "Data({})".format(self.describe().replace("\n", "\n     "))
         what = f"{self.outputs} classes" if self.classes else f"{self.outputs} output(s)"
         return (
             f"Data({self.task}, {what}, pool of {len(self.y)}, {len(self.y_eval)} points, x {features.layout(self.x)})"
         )
 
 
-def _read_task(task: str | None, y: Any) -> str:
+def _listing(what: str, names: list[str]) -> str:
+    more = f" and {len(names) - 40:,} more" * (len(names) > 40)
+    return f"{len(names):,} {what}{': ' * bool(names)}{', '.join(names[:40])}{more}"
+
+
+def _read_task(task: str | None, y: Any, beside_frame: bool) -> str:
+    if task is None and beside_frame:
+        labels.check_not_amounts(y)
     task = labels.infer_task(y) if task is None else task
     one_of(task, "task", ("classification", "regression"))
     return task

@@ -34,19 +34,8 @@ def layout(x: Inputs) -> str:
     return f"{x.dtype} of shape {tuple(x.shape)}"
 
 
-def is_frame(values: Any) -> bool:
-    return hasattr(values, "iloc") and hasattr(values, "columns")
-
-
 def read_inputs(x: Any, x_eval: Any) -> tuple[Inputs, Inputs]:
-    """The pool's and the points' inputs as tensors. Data frames are standardised; nothing else is."""
-    if is_frame(x) != is_frame(x_eval):
-        raise ValueError(
-            "x and x_eval must both be data frames or neither, as only frames are scaled, but they are "
-            f"{type(x).__name__} and {type(x_eval).__name__}"
-        )
-    if is_frame(x):
-        return _read_frames(x, x_eval)
+    """The pool's and the points' inputs as tensors, left as they are."""
     pool, points = read_columns(x, "x"), read_columns(x_eval, "x_eval")
     if isinstance(pool, Tensor) and isinstance(points, Tensor):
         _check_alike(pool, points, "x")
@@ -95,36 +84,11 @@ def _kind(rows: Tensor) -> str:
     return "pixels" if rows.dtype == torch.uint8 else "ids"
 
 
-def standardise(pool: np.ndarray, points: np.ndarray, *, by_column: bool) -> tuple[Tensor, Tensor]:
-    """Both as float32, with the pool's mean and deviation removed. What is constant is only centred."""
-    axis = 0 if by_column else None
-    mean = pool.mean(axis)
-    deviation = np.where(np.ptp(pool, axis) > 0, pool.std(axis), 1.0)
+def standardise(pool: np.ndarray, points: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Both as float32, with the pool's one mean and deviation removed."""
+    mean, deviation = pool.mean(), pool.std()
     scaled = [torch.from_numpy(((rows - mean) / deviation).astype(np.float32, order="C")) for rows in (pool, points)]
     return scaled[0], scaled[1]
-
-
-def _read_frames(x: Any, x_eval: Any) -> tuple[Tensor, Tensor]:
-    if list(x.columns) != list(x_eval.columns):
-        if differing := set(x.columns) ^ set(x_eval.columns):
-            raise ValueError(f"x and x_eval must have the same columns, but only one has {sorted(map(str, differing))}")
-        if not (x.columns.is_unique and x_eval.columns.is_unique):
-            raise ValueError("x and x_eval order their columns differently, and repeated names cannot be matched")
-        x_eval = x_eval[list(x.columns)]
-    return standardise(frame_values(x, "x"), frame_values(x_eval, "x_eval"), by_column=True)
-
-
-def frame_values(frame: Any, name: str) -> np.ndarray:
-    for column, dtype in frame.dtypes.items():
-        if dtype.kind not in "biuf":
-            raise ValueError(f"the columns of {name} must be numeric, but {column!r} is {dtype}; encode it first")
-    values: np.ndarray = frame.to_numpy(dtype=np.float64, na_value=np.nan)
-    for row, column in np.argwhere(~np.isfinite(values))[:1]:
-        raise ValueError(
-            f"{name} must be finite, but column {frame.columns[column]!r} holds {values[row, column]} at row {row}"
-        )
-    read_rows(values, name)
-    return values
 
 
 @dataclass(frozen=True)

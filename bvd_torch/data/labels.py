@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..decompose import inputs
 
+_FEW_CLASSES = 20
+
 
 def label_array(values: Any) -> np.ndarray:
     """Labels of any type, by position."""
@@ -29,6 +31,36 @@ def infer_task(y: Any) -> str:
     array = label_array(y)
     floats = array.dtype == object and array.size > 0 and all(isinstance(v, float) for v in array.flat)
     return "regression" if array.dtype.kind == "f" or floats else "classification"
+
+
+def task_of_column(values: np.ndarray, name: str) -> str:
+    """For numbers in a table, where the type does not tell: few whole ones are classes, and many are amounts."""
+    distinct = np.unique(values)
+    if (distinct != distinct.round()).any() or len(distinct) > max(3, len(values) / 2):
+        return "regression"
+    counted = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
+    if len(distinct) <= _FEW_CLASSES and (counted or len(distinct) == 2 or np.abs(distinct).max() < 100):
+        return "classification"
+    if not counted and len(distinct) > _FEW_CLASSES:
+        return "regression"
+    raise ValueError(
+        f"{name} has {len(distinct):,} different whole numbers from {distinct[0]:g} to {distinct[-1]:g}, which could "
+        "be classes or amounts; say which with task='classification' or 'regression' (--task)"
+    )
+
+
+def check_not_amounts(y: Any) -> None:
+    """Beside a data frame, a column of integers is as likely a price as a class."""
+    values = label_array(y)
+    if values.dtype.kind not in "iu" or str(getattr(y, "dtype", "")) == "category":
+        return
+    distinct = np.unique(values)
+    gapless = len(distinct) > 0 and int(distinct[-1]) - int(distinct[0]) == len(distinct) - 1
+    if len(distinct) > _FEW_CLASSES and not (gapless and distinct[0] in (0, 1) and 5 * len(distinct) <= len(values)):
+        raise ValueError(
+            f"y has {len(distinct):,} different integers in {len(values):,} rows, which could be classes or amounts; "
+            "say which with task='classification' or 'regression'"
+        )
 
 
 def read_values(y: Any, name: str) -> Tensor:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import seeds
+from .. import limits, seeds
 from ..arguments import whole
+from .arrays import unpacked_size
 from .data import Data
 from .features import standardise
 
@@ -24,7 +25,7 @@ def digits(*, pool: int = 1000, seed: int = 0) -> Data:
     from sklearn.datasets import load_digits
 
     raw = Data.split(*load_digits(return_X_y=True), pool=pool, seed=seed)
-    x, x_eval = standardise(raw.x.numpy(), raw.x_eval.numpy(), by_column=False)
+    x, x_eval = standardise(raw.x.numpy(), raw.x_eval.numpy())
     return Data(x, raw.y, x_eval, raw.y_eval)
 
 
@@ -38,7 +39,7 @@ def mnist1d(*, pool: int = 20_000, points: int = 12_000, seed: int = 42) -> Data
     settings.train_split, settings.seed = 1.0, whole(seed, "seed", least=0)
     with seeds.kept_globals(torch.device("cpu")):
         made = make_dataset(settings)
-    x, x_eval = standardise(made["x"][:pool], made["x"][pool:total], by_column=False)
+    x, x_eval = standardise(made["x"][:pool], made["x"][pool:total])
     return Data(x, made["y"][:pool], x_eval, made["y"][pool:total])
 
 
@@ -98,12 +99,13 @@ def npz(
             raise ValueError(f"{path} has its own points (x_eval), so pool={pool} cannot apply")
         return Data(**arrays, task=task, normalize=normalize)
     if pool is None:
-        raise ValueError(f"{path} has no x_eval and y_eval, so pass pool=, the number of rows to train on")
+        raise ValueError(f"{path} has no x_eval and y_eval, so pass pool= (--pool), the number of rows to train on")
     return Data.split(arrays["x"], arrays["y"], pool=pool, seed=seed, task=task, normalize=normalize)
 
 
 def _read_arrays(path: StrPath) -> dict[str, Any]:
     wanted = ("x", "y", "x_eval", "y_eval")
+    limits.check_memory(2 * unpacked_size(Path(path).expanduser()), f"reading {path}", "use a part of it")
     with Path(path).expanduser().open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:

@@ -1,6 +1,27 @@
 """Learners turn a plan's training sets into predictions at the points."""
 
+from .aggregated import Aggregated
+from .estimator import Estimator
+from .feature_maps import Polynomial, RandomFourier, RandomReLU
+from .id3 import ID3
+from .knn import KNN
+from .least_squares import LeastSquares
 from .net import Net
-from .protocol import Checkpoints, Fitted, Learner, Request
+from .protocol import Checkpoints, Fitted, Learner, Request, Workload
 
-__all__ = ["Checkpoints", "Fitted", "Learner", "Net", "Request"]
+__all__ = [
+    "ID3",
+    "KNN",
+    "Aggregated",
+    "Checkpoints",
+    "Estimator",
+    "Fitted",
+    "Learner",
+    "LeastSquares",
+    "Net",
+    "Polynomial",
+    "RandomFourier",
+    "RandomReLU",
+    "Request",
+    "Workload",
+]

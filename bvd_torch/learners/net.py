@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from .. import seeds
-from ..arguments import one_of, whole
+from ..arguments import find_device, one_of, whole
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import ENGINES, CropFlip, Feed, Job, Members, Recipe, train
-from .protocol import Checkpoints, Fitted, Request
+from ..training import ENGINES, CropFlip, Feed, Job, Members, Recipe, size_up, train
+from . import common
+from .protocol import Checkpoints, Fitted, Request, Workload
 
 # Every engine does the same computation, so these do not change what a result means.
 _HOW_NOT_WHAT = ("engine", "block_size")
@@ -80,7 +81,7 @@ class Net(Recipe):
         one_of(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         one_of(self.engine, "engine", ENGINES)
 
-    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+    def _job(self, data: Data, sets: TrainingSets, request: Request) -> Job:
         classifies = data.task == "classification"
         if not classifies and (self.loss == "cross_entropy" or self.logits):
             raise ValueError(
@@ -89,7 +90,10 @@ class Net(Recipe):
             )
         labels = sets.labels if classifies else sets.labels.reshape(*sets.rows.shape, data.outputs)
         pool, points = Feed(data.x, data._normalization), Feed(data.x_eval, data._normalization)
-        job = Job(self, pool, points, sets.rows, labels, sets.seeds, sets.private_seeds, data.outputs, **vars(request))
+        return Job(self, pool, points, sets.rows, labels, sets.seeds, sets.private_seeds, data.outputs, **vars(request))
+
+    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+        job = self._job(data, sets, request)
         done = train(job)
         outputs, errors, checkpoints = done.finished.outputs, done.finished.train_error, None
         if self.checkpoints:
@@ -100,26 +104,26 @@ class Net(Recipe):
             outputs=outputs[:, -1].contiguous(),
             train_error=errors[:, -1].contiguous(),
             checkpoints=checkpoints,
-            logits=classifies and self.loss != "squared" if self.logits is None else bool(self.logits),
+            logits=job.classifies and self.loss != "squared" if self.logits is None else bool(self.logits),
             parameters=done.parameters,
             identical_start=done.identical_start,
             modules=tuple(done.finished.modules) if request.keep_modules else None,
             **vars(done.choice),
         )
 
+    def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
+        rows = torch.zeros(1, size, dtype=torch.int64)
+        # The process that hands out a sweep's work may lack the GPU that does it.
+        request = Request(device=find_device(None if cuda else "cpu"), advance=lambda _: None)
+        with torch.inference_mode(False):
+            return Workload(*size_up(self._job(data, TrainingSets(rows, data.y[rows], (0,), (0,)), request), cuda))
+
     def _identity(self, data: Data) -> dict[str, Any]:
         cpu = torch.device("cpu")
         with seeds.kept_globals(cpu):
             module = Members(self, Feed(data.x, data._normalization), cpu).build(0)
-        # Defaults are left out, so that a setting added in a later release does not disown stored results.
-        chosen = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
-        own = {name: value for name, value in chosen.items() if name not in _HOW_NOT_WHAT}
+        own = {name: value for name, value in common.chosen_fields(self).items() if name not in _HOW_NOT_WHAT}
         return own | {"batch_size": self.batch_size, "initial module": module}
 
     def _settings(self) -> dict[str, Any]:
-        def plain(value: Any) -> Any:
-            if callable(value):
-                return getattr(value, "__name__", type(value).__name__)
-            return repr(value) if isinstance(value, CropFlip) else list(value) if isinstance(value, tuple) else value
-
-        return {f.name: plain(value) for f in fields(self) if (value := getattr(self, f.name)) is not None}
+        return common.readable_fields(self)

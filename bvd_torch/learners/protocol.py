@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..data import Data
 from ..plans import TrainingSets
+from ..training import Saver
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,24 @@ class Request:
     advance: Callable[[float], object]
     keep_modules: bool = False
     earlier_engine: str | None = None  # the one that trained the stored members that these extend
+    saver: Saver | None = None  # for a learner that can stop in mid-training and go on later
+    in_company: bool = False  # other members of the run are trained by other calls
+
+
+def scaled(advance: Callable[[float], object], weight: float) -> Callable[[float], object]:
+    """For a part of the work that is ``weight`` of the whole."""
+    return lambda share: advance(weight * share)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """How many members gain from being trained ``together``, and one's ``cost`` in operations, roughly.
+
+    Both follow from the settings alone, so that a sweep is cut into the same pieces wherever it runs.
+    """
+
+    together: int
+    cost: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,6 +72,9 @@ class Fitted:
 class Learner(Protocol):
     def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
         """Train a member on each set, and predict at the points."""
+
+    def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
+        """For members of ``size`` rows."""
 
     def _identity(self, data: Data) -> dict[str, Any]:
         """By name, every value and function that its results depend on."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class Curve:
     """The points that differ only along x, in order. A failed point has no values."""
 
+    key: tuple[Any, ...]
     label: str
     places: list[float]
     values: list[Mapping[str, Any]]
@@ -38,11 +39,11 @@ class Layout:
         curves: dict[tuple[Any, ...], Curve] = {}
         for row in sorted(rows, key=lambda row: self.places[row.point[self.x]]):
             key = tuple(row.point[name] for name in others)
-            label = ", ".join(f"{name} = {_show(value)}" for name, value in zip(others, key, strict=True))
-            curve = curves.setdefault(key, Curve(label, [], []))
+            label = ", ".join(f"{name} = {show(value)}" for name, value in zip(others, key, strict=True))
+            curve = curves.setdefault(key, Curve(key, label, [], []))
             curve.places.append(self.places[row.point[self.x]])
             curve.values.append(row.values)
-        self.curves = list(curves.values())
+        self.curves, self.others = list(curves.values()), others
 
 
 def is_number(value: Any) -> bool:
@@ -81,7 +82,7 @@ def dress(ax: Axes, layout: Layout, *, crowded: bool) -> None:
         ax.minorticks_off()
     if numeric:
         ticks = _thin(ticks, log, most=7 if crowded else 20)
-    ax.set_xticks([places[value] for value in ticks], [plain(_show(value)) for value in ticks])
+    ax.set_xticks([places[value] for value in ticks], [plain(show(value)) for value in ticks])
     ax.set_xlabel(plain(x))
     ax.update_datalim([(places[ticks[0]], 0)])
     ax.autoscale_view()
@@ -95,13 +96,13 @@ def _thin(values: list[float], log: bool, most: int) -> list[float]:
     at = [math.log(value) if log else value for value in values]
     kept = [0]
     for place in range(1, len(values)):
-        letters = max(2.0, (len(_show(values[place])) + len(_show(values[kept[-1]]))) / 2)
+        letters = max(2.0, (len(show(values[place])) + len(show(values[kept[-1]]))) / 2)
         if at[place] - at[kept[-1]] >= (at[-1] - at[0]) / most * letters / 2.5:
             kept.append(place)
     return [values[place] for place in kept]
 
 
-def _show(value: Any) -> str:
+def show(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 

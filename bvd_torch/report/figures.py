@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, with a marker and a line each, so that print and colour blindness lose nothing.
-_STYLES: dict[str, dict[str, Any]] = {
+STYLES: dict[str, dict[str, Any]] = {
     "loss": {"label": "loss", "color": "#000000", "marker": "o", "linestyle": "-"},
     "bias": {"label": "bias", "color": "#0072B2", "marker": "s", "linestyle": "--"},
     "variance": {"label": "variance", "color": "#D55E00", "marker": "^", "linestyle": "-."},
     "noise": {"label": "noise", "color": "#009E73", "marker": "d", "linestyle": (0, (5, 1, 1, 1, 1, 1))},
     "train_error": {"label": "training error", "color": "#777777", "marker": ".", "linestyle": ":"},
 }
-_LOSSES = {"zero_one": "zero-one loss", "squared": "squared loss", "cross_entropy": "cross-entropy (nats)"}
+LOSSES = {"zero_one": "zero-one loss", "squared": "squared loss", "cross_entropy": "cross-entropy (nats)"}
 _TOO_NARROW = "interval too narrow"
 _INTERPOLATION = 1e-3
 
@@ -42,6 +42,10 @@ def interpolates(run: Run) -> bool:
     """Whether the median member gets at most 0.1% of its labels wrong, or leaves 0.1% of their variance."""
     scale = 1.0 if run.task == "classification" else float(run.target.var(0, correction=0).sum())
     return float(run.train_error.median()) <= _INTERPOLATION * scale
+
+
+def terms_shown(curves: Sequence[Curve]) -> list[str]:
+    return [term for term in STYLES if term != "noise" or any(abs(v) > 1e-6 for c in curves for v in c.of("noise"))]
 
 
 def plot(
@@ -65,7 +69,7 @@ def plot(
 
     layout = Layout(collect(entries, values), x, hue)
     curves = layout.curves
-    terms = [term for term in _STYLES if term != "noise" or any(abs(v) > 1e-6 for c in curves for v in c.of("noise"))]
+    terms = terms_shown(curves)
     marks = [(_threshold(curve) if layout.numeric else None) if threshold == "auto" else threshold for curve in curves]
 
     if ax is not None:
@@ -80,7 +84,7 @@ def plot(
         _draw_family(panels, curves, terms, marks)
     for panel in panels:
         dress(panel, layout, crowded=len(panels) > 1)
-    panels[0].set_ylabel(_LOSSES[name_of(decomposition)])
+    panels[0].set_ylabel(LOSSES[name_of(decomposition)])
     figure: Figure = panels[0].figure.figure
     return figure
 
@@ -99,7 +103,7 @@ def _draw_term(ax: Axes, curve: Curve, term: str, style: dict[str, Any]) -> None
 
 def _draw_one(ax: Axes, curve: Curve, terms: list[str], mark: Any) -> None:
     for term in terms:
-        _draw_term(ax, curve, term, _STYLES[term])
+        _draw_term(ax, curve, term, STYLES[term])
     if mark is not None:
         ax.axvline(mark, color="#CC79A7", linewidth=1.2, zorder=0, label="interpolation threshold")
     ax.legend(frameon=False, fontsize="small")
@@ -114,10 +118,10 @@ def _draw_family(panels: list[Axes], curves: list[Curve], terms: list[str], mark
     for place, term in enumerate(terms):
         panel = panels[place % len(panels)]
         for curve, color in zip(curves, colors, strict=True):
-            style: dict[str, Any] = dict(_STYLES[term], color=color, label=plain(f"{term}, {curve.label}"))
+            style: dict[str, Any] = dict(STYLES[term], color=color, label=plain(f"{term}, {curve.label}"))
             _draw_term(panel, curve, term, style)
         if len(panels) > 1:
-            panel.set_title(_STYLES[term]["label"])
+            panel.set_title(STYLES[term]["label"])
     for panel in panels:
         for mark, color in zip(marks, colors, strict=True):
             if mark is not None:
@@ -125,9 +129,9 @@ def _draw_family(panels: list[Axes], curves: list[Curve], terms: list[str], mark
     keys = [Line2D([], [], color=color) for color in colors]
     labels = [plain(curve.label) for curve in curves]
     if len(panels) == 1:
-        black: list[dict[str, Any]] = [dict(_STYLES[term], color="black") for term in terms]
+        black: list[dict[str, Any]] = [dict(STYLES[term], color="black") for term in terms]
         keys += [Line2D([], [], markersize=4, **style) for style in black]
-        labels += [_STYLES[term]["label"] for term in terms]
+        labels += [STYLES[term]["label"] for term in terms]
     if any(mark is not None for mark in marks):
         keys.append(Line2D([], [], color="grey", marker="|", markersize=12, linestyle=""))
         labels.append("interpolation threshold")

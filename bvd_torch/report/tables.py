@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.terms import TERMS
 from ..run import Run
+from .axes import show
 from .rows import Entry, Row, collect, results, set_apart
 
 if TYPE_CHECKING:
@@ -21,10 +23,44 @@ def table(entries: Sequence[Entry], decomposition: str, **options: Any) -> DataF
 
 def csv_text(entries: Sequence[Entry]) -> str:
     """Every decomposition that applies, a row for each at each point."""
-    cells = frame(collect(entries, _every_decomposition), ("decomposition", *RESULTS))
-    cells = cells.astype({"parameters": "Int64", "members": "Int64"}).astype(object)
-    text: str = cells.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
+    return as_csv(frame(collect(entries, _every_decomposition), ("decomposition", *RESULTS)))
+
+
+def as_csv(table: DataFrame) -> str:
+    cells = table.astype({"parameters": "Int64", "members": "Int64"}).astype(object)
+    text: str = cells.map(_quoted).rename(columns=_quoted).to_csv(index=False, lineterminator="\n")
     return text
+
+
+def shown(table: DataFrame) -> tuple[DataFrame, list[str]]:
+    """A table as text for people, each term with its standard error; and the notes that its marks stand for."""
+    axes = list(table.columns[: table.columns.get_loc("parameters")])
+    cells = table[axes].astype(object).map(show)
+    for name in ("parameters", "members"):
+        cells[name] = ["" if math.isnan(value) else f"{value:,.0f}" for value in table[name]]
+    cells["train_error"] = [_with_error(value, math.nan) for value in table["train_error"]]
+    noisy = bool((table["noise"].abs() > 1e-6).any())
+    for name in TERMS[: 3 + noisy]:
+        cells[name] = list(map(_with_error, table[name], table[f"{name}_stderr"]))
+    remarks = table.reindex(columns=["failure", "caveat"], fill_value="").agg("".join, axis=1)
+    marks = {remark: f"[{number}]" for number, remark in enumerate(dict.fromkeys(filter(None, remarks)), 1)}
+    if marks:
+        cells.insert(cells.shape[1], "note", [marks.get(remark, "") for remark in remarks], allow_duplicates=True)
+    notes = [f"{mark} {remark}" for remark, mark in marks.items()]
+    return cells, notes + ["The bias includes any noise in the labels."] * (not noisy)
+
+
+def as_text(table: DataFrame) -> str:
+    cells, notes = shown(table)
+    return "\n".join([cells.to_string(index=False), *notes])
+
+
+def _with_error(value: float, error: float) -> str:
+    """To the second digit of the error."""
+    if not math.isfinite(value) or not 0 < error < math.inf:
+        return "" if math.isnan(value) else f"{value:.4g}"
+    places = 1 - math.floor(math.log10(error))
+    return f"{value:.{places}f} ± {error:.{places}f}" if 0 <= places <= 6 else f"{value:.4g} ± {error:.2g}"
 
 
 def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:
@@ -37,7 +73,7 @@ def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:
         yield {"decomposition": name, **values}
 
 
-def _as_text(cell: Any) -> Any:
+def _quoted(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 

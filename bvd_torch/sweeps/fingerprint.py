@@ -20,6 +20,8 @@ def fingerprint(learner: Learner, data: Data, plan: Plan, seed: int, version: An
 
     rows = {name: getattr(data, name) for name in ("x", "y", "x_eval", "y_eval", "task", "expected", "noise")}
     rows["normalize"] = data._normalization and (data._normalization.mean, data._normalization.std)
+    if (table := data._columns) is not None:  # some learners read these, and not their encoding
+        rows["columns"] = {"nominal": table.nominal, "pool": table.pool, "points": table.points}
     drawing = {name: value for name, value in vars(plan).items() if name != "members"}
     return shorten(
         describe({"seed": seed, "version": version})

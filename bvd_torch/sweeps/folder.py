@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,18 +30,65 @@ class Piece:
     point: Point
     axes: dict[str, list[Any]]
     members: range
+    planned: int  # the members that its plan had
+    crossed: bool
     fingerprint: Tree
     engine: str
     python: str
 
 
-def read_pieces(folder: Path) -> dict[str, list[Piece]]:
-    """The stored pieces, by their point's key."""
-    pieces: dict[str, list[Piece]] = {}
-    for path in _files(folder / "runs", ".safetensors"):
-        piece = _read_piece(path)
-        pieces.setdefault(grid.key(piece.point), []).append(piece)
-    return pieces
+class Stock:
+    """The pieces in a folder by their point's key, and the files that are damaged. Each file is read once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._seen = folder, set[Path]()
+        self.pieces: dict[str, list[Piece]] = {}
+        self.damaged: dict[Path, str] = {}
+
+    def refresh(self) -> None:
+        for path in piece_files(self._folder):
+            if path in self._seen:
+                continue
+            try:
+                piece = _read_piece(path)
+            except FileNotFoundError:  # another process has set it aside
+                continue
+            except storage.Damaged as error:
+                self.damaged[path] = str(error)
+            else:
+                self.pieces.setdefault(grid.key(piece.point), []).append(piece)
+            self._seen.add(path)
+
+    def verify(self) -> None:
+        """Read the tensors too."""
+        for held in self.pieces.values():
+            for piece in list(held):
+                try:
+                    storage.load(piece.path)
+                except FileNotFoundError:
+                    self._seen.remove(piece.path)
+                    held.remove(piece)
+                except storage.Damaged as error:
+                    self.damaged[piece.path] = str(error)
+                    held.remove(piece)
+
+    def set_aside(self) -> None:
+        """Rename the damaged files, so that their members count as missing."""
+        for path in self.damaged:
+            try:
+                storage.load(path)  # another process may have mended it since
+            except FileNotFoundError:
+                pass
+            except storage.Damaged:
+                path.replace(path.with_name(f"{path.name}.damaged"))
+            self._seen.remove(path)
+        damaged, self.damaged = self.damaged, {}
+        for path in damaged:
+            warnings.warn(f"{path} is damaged; it is set aside, and its members are trained again", stacklevel=2)
+
+
+def piece_files(folder: Path) -> list[Path]:
+    return _files(folder / "runs", ".safetensors")
 
 
 def _files(folder: Path, suffix: str) -> list[Path]:
@@ -53,16 +102,29 @@ def _read_piece(path: Path) -> Piece:
         raise ValueError(f"{path} is a single run and no part of a sweep; move it out of that folder")
     place, run = metadata["sweep"], metadata["run"]
     point, members = grid.labels(place["point"]), range(*place["members"])
-    return Piece(path, point, place["grid"], members, place["fingerprint"], run["engine"], run["provenance"]["python"])
+    planned = math.prod(run["levels"]) if run["levels"] else run["settings"]["plan"]["members"]
+    made = place["fingerprint"], run["engine"], run["provenance"]["python"]
+    return Piece(path, point, place["grid"], members, planned, bool(run["levels"]), *made)
 
 
-def write_piece(folder: Path, run: Run, point: Point, axes: dict[str, Any], members: range, fingerprint: Tree) -> Piece:
-    path = folder / "runs" / f"{_stem(point)}.{members.start}-{members.stop}.safetensors"
+def piece_name(point: Point, members: range) -> str:
+    return f"{stem(point)}.{members.start}-{members.stop}"
+
+
+def piece_path(folder: Path, point: Point, members: range) -> Path:
+    return folder / "runs" / f"{piece_name(point, members)}.safetensors"
+
+
+def write_piece(folder: Path, run: Run, point: Point, axes: dict[str, Any], members: range, fingerprint: Tree) -> None:
+    path = piece_path(folder, point, members)
     place = {"point": point, "grid": axes, "members": [members.start, members.stop], "fingerprint": fingerprint}
     if not path.exists():  # results are never overwritten, even by a process that raced this one
         save_run(run, path, sweep=place)
-    _failure_path(folder, point).unlink(missing_ok=True)
-    return _read_piece(path)
+
+
+def clear_failure(folder: Path, point: Point) -> None:
+    if (path := _failure_path(folder, point)).exists():
+        path.unlink(missing_ok=True)
 
 
 def write_failure(folder: Path, point: Point, axes: dict[str, Any], reason: str) -> None:
@@ -71,18 +133,21 @@ def write_failure(folder: Path, point: Point, axes: dict[str, Any], reason: str)
 
 
 def _failure_path(folder: Path, point: Point) -> Path:
-    return folder / "failed" / f"{_stem(point)}.json"
+    return folder / "failed" / f"{stem(point)}.json"
 
 
-def _read_failure(path: Path) -> tuple[Point, dict[str, list[Any]], str]:
-    try:
-        note = json.loads(path.read_bytes())
-        return grid.labels(note["point"]), note["grid"], note["failure"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({error}); it only notes a failure, so delete it") from error
+def _read_failures(folder: Path) -> Iterator[tuple[Point, dict[str, list[Any]], str]]:
+    for path in _files(folder / "failed", ".json"):
+        try:
+            note = json.loads(path.read_bytes())
+            yield grid.labels(note["point"]), dict(note["grid"]), note["failure"]
+        except FileNotFoundError:
+            continue
+        except (ValueError, KeyError, TypeError, AttributeError):
+            warnings.warn(f"{path} is damaged and is left out; it only notes a failure", stacklevel=2)
 
 
-def _stem(point: Point) -> str:
+def stem(point: Point) -> str:
     """Readable and safe on any file system; the hash keeps apart what the clean-up would merge."""
     text = ",".join(f"{name}={value}" for name, value in sorted(point.items()))
     readable = re.sub(r"[^A-Za-z0-9=,.+-]+", "_", text)[:80].lstrip(".-")
@@ -113,10 +178,14 @@ def load_run(pieces: Sequence[Piece], members: int) -> Run:
     return join_members(parts)
 
 
-def read_entries(folder: Path) -> list[Entry]:
+def read_entries(folder: Path, stock: Stock | None = None) -> list[Entry]:
     """Everything in the folder, in the order of its grid."""
-    pieces = read_pieces(folder)
-    notes = [_read_failure(path) for path in _files(folder / "failed", ".json")]
+    if stock is None:
+        stock = Stock(folder)
+        stock.refresh()
+        for fault in stock.damaged.values():
+            warnings.warn(fault, stacklevel=3)
+    pieces, notes = {key: held for key, held in stock.pieces.items() if held}, list(_read_failures(folder))
     found = {grid.key(point): (point, axes) for point, axes, _ in notes}
     found |= {key: (held[0].point, held[0].axes) for key, held in pieces.items()}
     if not found:
@@ -124,17 +193,28 @@ def read_entries(folder: Path) -> list[Entry]:
     if len(names := {tuple(sorted(point)) for point, _ in found.values()}) > 1:
         raise ValueError(f"{folder} mixes sweeps over different axes: {sorted(names)}")
     reasons = {grid.key(point): reason for point, _, reason in notes}
-    entries = []
-    for point in grid.in_order((point for point, _ in found.values()), (axes for _, axes in found.values())):
-        if held := pieces.get(grid.key(point)):
-            entries.append(Entry(point, partial(load_run, held, max(piece.members.stop for piece in held))))
-        else:
-            entries.append(Entry(point, None, reasons[grid.key(point)]))
-    return entries
+    points = grid.in_order((point for point, _ in found.values()), (axes for _, axes in found.values()))
+    return [_entry(point, pieces.get(grid.key(point), []), reasons.get(grid.key(point))) for point in points]
+
+
+def _entry(point: Point, pieces: list[Piece], failure: str | None) -> Entry:
+    """With the members up to the first that is missing."""
+    if not pieces:
+        return Entry(point, None, failure)
+    planned = min(piece.planned for piece in pieces)
+    end = max(planned, *(piece.members.stop for piece in pieces))
+    gap = next((members for members, piece in cover(pieces, end) if piece is None), range(end, end))
+    # The members before one that diverged are no fair sample, nor is a part of a crossed plan.
+    if gap.start < planned and (failure or gap.start < 2 or pieces[0].crossed):
+        unfinished = f"members {gap.start} to {gap.stop - 1} of {grid.show(point)} are missing; the sweep is unfinished"
+        return Entry(point, None, failure or unfinished)
+    return Entry(point, partial(load_run, pieces, gap.start))
 
 
 def write_table(folder: Path) -> None:
-    """Derive ``results.csv`` from the whole folder."""
-    path, content = folder / "results.csv", csv_text(read_entries(folder)).encode()
-    if not path.exists() or path.read_bytes() != content:
-        storage.write_atomically(path, content)
+    """Derive ``results.csv`` from the whole folder, and again if another process added to it meanwhile."""
+    path, seen = folder / "results.csv", None
+    while seen != (seen := piece_files(folder)):
+        content = csv_text(read_entries(folder)).encode()
+        if not path.exists() or path.read_bytes() != content:
+            storage.write_atomically(path, content)

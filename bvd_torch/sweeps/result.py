@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..report import figures, sources, tables
+from ..report import figures, heat_map, sources, tables
 from ..report.rows import Entry
 from ..run import Run
 from . import folder, grid
@@ -34,7 +34,7 @@ class Sweep:
 
     @property
     def failed(self) -> list[tuple[dict[str, Any], str]]:
-        """Each point at which a member diverged, with the message that names the member."""
+        """Each point without a run, with the reason: a member that diverged, or members that are not stored yet."""
         return [(dict(entry.point), entry.failure) for entry in self._entries.values() if entry.failure]
 
     def run(self, /, **point: Any) -> Run:
@@ -76,6 +76,12 @@ class Sweep:
         """
         entries = list(self._entries.values())
         return figures.plot(entries, decomposition, x=x, hue=hue, ax=ax, threshold=threshold, level=level, **options)
+
+    def plot_heat_map(
+        self, decomposition: str, *, x: str | None = None, y: str | None = None, **options: Any
+    ) -> Figure:
+        """For a grid with two axes that vary, a panel for each term and for the training error."""
+        return heat_map.plot(list(self._entries.values()), decomposition, x=x, y=y, **options)
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
         """For a sweep over ``Crossed`` plans, a row for each point with a column for each source."""

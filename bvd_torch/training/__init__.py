@@ -2,9 +2,10 @@
 
 from .augment import CropFlip
 from .choice import ENGINES
-from .entry import train
+from .entry import size_up, train
 from .feed import Feed
-from .job import Job, Recipe
+from .job import Job, Recipe, Saver
 from .members import Members
+from .snapshots import Snapshot
 
-__all__ = ["ENGINES", "CropFlip", "Feed", "Job", "Members", "Recipe", "train"]
+__all__ = ["ENGINES", "CropFlip", "Feed", "Job", "Members", "Recipe", "Saver", "Snapshot", "size_up", "train"]

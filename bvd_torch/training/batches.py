@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import repeat
+from itertools import islice, repeat
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ _POSITIONS_PER_DRAW = 8192
 
 
 class Batches:
-    """Iterating gives a ticket for each step; ``open`` is the part that a CUDA graph can hold.
+    """There is a ticket for each step; ``open`` is the part that a CUDA graph can hold.
 
     A ticket is positions in the block's rows, or the batch itself where that needs the host: for a pool
     that stays there, and for the user's own augmentation.
@@ -38,8 +39,10 @@ class Batches:
         self._function = augment if callable(augment) else None
         self._gathers_early = job.pool.staged or self._function is not None
 
-    def __iter__(self) -> Iterator[Ticket]:
-        for step, positions, draws in zip(range(self._job.steps), self._positions(), self._draws(), strict=False):
+    def tickets(self, done: int) -> Iterator[Ticket]:
+        """For the steps after the first ``done``."""
+        steps = zip(range(self._job.steps), self._positions(), self._draws(), strict=False)
+        for step, positions, draws in islice(steps, done, None):
             if not self._gathers_early:
                 yield positions, *draws
                 continue

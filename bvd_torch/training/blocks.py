@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from .calls import predict
 from .job import Finished, Job
+from .journal import Journal
 from .members import Members, tensors_of
+from .moving import Stale
 
 # On a CPU a block runs fastest when it about fits the last-level cache. The figure is fixed, never read
 # from the machine, so that a run repeats bit for bit.
 CPU_BYTES = 48 * 2**20
 
-TrainBlock = Callable[[Job, Members, range], Finished]
+TrainBlock = Callable[[Job, Members, range, Journal], Finished]
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -48,6 +50,20 @@ class Footprint:
         """With gradients, and an optimizer's two moments."""
         return 4 * self.weights + 2 * self.activations
 
+    @property
+    def cpu_block(self) -> int:
+        return max(2, CPU_BYTES // self.on_cpu // 2 * 2)  # even, to split over threads
+
+    @property
+    def faster_alone(self) -> bool:
+        """On a CPU, and unless it is dense."""
+        return 4 * self.on_cpu > CPU_BYTES
+
+    def gpu_block(self, free: int) -> int:
+        # A graph's check holds the state three times over, each batch shape has a graph with memory of its
+        # own, and points are predicted in larger batches.
+        return max(1, int(0.8 * free) // (16 * self.weights + 8 * self.activations))
+
 
 def footprint(job: Job, module: nn.Module) -> Footprint:
     """Measured on a few rows. ``module`` is a spare member on the device."""
@@ -77,25 +93,23 @@ def block_size(job: Job, member: Footprint, most: int | None = None) -> int:
     if job.recipe.block_size is not None:
         return min(job.recipe.block_size, most)
     if free is None:
-        return min(max(2, CPU_BYTES // member.on_cpu // 2 * 2), most)  # even, to split over threads
-    # A graph's check holds the state three times over, each batch shape has a graph with memory of its
-    # own, and points are predicted in larger batches.
-    fitting = min(max(1, int(0.8 * free) // (16 * member.weights + 8 * member.activations)), most)
+        return min(member.cpu_block, most)
+    fitting = min(member.gpu_block(free), most)
     return -(-members // -(-members // fitting))  # the same number of blocks, of even sizes
 
 
-def in_blocks(job: Job, members: Members, train: TrainBlock, size: int) -> Iterator[Finished]:
-    """Train every member. A block that runs out of device memory is halved and begun again."""
-    done, everyone = 0, range(len(job.seeds))
-    while done < len(everyone):
-        block = everyone[done : done + size]
+def in_blocks(job: Job, members: Members, train: TrainBlock, size: int, journal: Journal) -> Finished:
+    """Train every member that is left. A block that runs out of device memory is halved and begun again."""
+    everyone, gathered = range(len(job.seeds)), journal.gathered
+    while gathered.done < len(everyone):
+        block = everyone[gathered.done : gathered.done + size]
         try:
             with job.attempt() as attempt:
-                finished = train(attempt, members, block)
+                gathered.add(train(attempt, members, block, journal))
+        except Stale:
+            continue
         except torch.OutOfMemoryError:
             if len(block) == 1:
                 raise
             size = (len(block) + 1) // 2
-        else:
-            done += len(block)
-            yield finished
+    return gathered.finished()

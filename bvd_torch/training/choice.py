@@ -9,7 +9,8 @@ from torch import nn
 
 from . import blocks, graphs, loop, stacked, streams
 from .dense import is_dense
-from .job import Finished, Job, Unsuited, join
+from .job import Finished, Job, Unsuited
+from .journal import Journal, saved_choice
 from .members import Members, has_convolutions
 from .probe import check_stacking
 
@@ -61,10 +62,11 @@ class Chooser:
         # A dense stack with a built-in loss is right by construction; anything else must be shown to be.
         if engine == "stacked" and (not self._dense or callable(self._job.recipe.loss)):
             check_stacking(self._job, self._members)
+        choice = Choice(engine, {name: why for name, why in self._reasons.items() if name != engine})
         with self._job.attempt() as job:
-            parts = blocks.in_blocks(job, self._members, _TRAIN[engine], self._block_size(engine))
-            finished = join(parts, len(job.seeds))
-        return Choice(engine, {name: why for name, why in self._reasons.items() if name != engine}), finished
+            journal = Journal(job, engine, choice.passed_over)
+            size = journal.block_size or self._block_size(engine)
+            return choice, blocks.in_blocks(job, self._members, _TRAIN[engine], size, journal)
 
     def _member(self) -> blocks.Footprint:
         self._footprint = self._footprint or blocks.footprint(self._job, self._spare)
@@ -78,6 +80,9 @@ class Chooser:
     def _candidates(self) -> list[str]:
         """Ends with the loop, which takes anything."""
         job = self._job
+        if saved := saved_choice(job):
+            self._reasons = saved[1]
+            return list(dict.fromkeys([saved[0], "loop"]))
         if not graphs.available(job.device):
             if slow := self._slow_on_cpu():
                 self._reasons["stacked"] = slow
@@ -100,9 +105,9 @@ class Chooser:
         """From the settings alone, so that a run repeats bit for bit."""
         if self._dense:
             return None
-        if len(self._job.seeds) == 1:
+        if len(self._job.seeds) == 1 and not self._job.in_company:
             return "there is only one member"
-        if self._job.recipe.block_size is None and 4 * self._member().on_cpu > blocks.CPU_BYTES:
+        if self._job.recipe.block_size is None and self._member().faster_alone:
             return "on a CPU, a member this large runs faster alone"
         return None
 
@@ -134,10 +139,9 @@ class Chooser:
         whole = self._job.size // self._job.batch_size * self._job.batch_size
         recipe = replace(self._job.recipe, checkpoints=(), epochs=None, steps=self._job.steps)
         rows, labels = self._job.rows[:, :whole], self._job.labels[:, :whole]
+        job = replace(self._job, recipe=recipe, rows=rows, labels=labels, advance=stamp, saver=None)
         try:
-            _TRAIN[engine](
-                replace(self._job, recipe=recipe, rows=rows, labels=labels, advance=stamp), self._members, range(size)
-            )
+            _TRAIN[engine](job, self._members, range(size), Journal(job, engine, {}))
         except _Timed:
             return (stamps[-1] - stamps[TIMED_STEPS // 2 - 1]) / (size * TIMED_STEPS / 2)
         raise AssertionError("a job that is timed has more steps than the timing")

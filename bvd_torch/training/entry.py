@@ -10,14 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from .. import seeds
-from ..data.features import layout
+from ..data.features import each, layout
 from .augment import CropFlip
-from .blocks import load_data
+from .blocks import footprint, load_data
 from .calls import float32_arithmetic, read_output
 from .choice import Choice, Chooser
+from .dense import is_dense
 from .job import Finished, Job
 from .layout import prefers_channels_last
 from .members import Members, floating_type, try_rows
+
+# The memory of a large GPU, and about the operations that repay starting a job of their own.
+_GPU_BYTES, _WORTH_A_JOB = 80 * 2**30, 1e11
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,23 @@ def train(job: Job) -> Trained:
         job = replace(job, channels_last=prefers_channels_last(job, members, spare))
         choice, finished = Chooser(job, members, spare).train()
     return Trained(finished, choice, sum(p.numel() for p in spare.parameters() if p.requires_grad), identical)
+
+
+def size_up(job: Job, cuda: bool) -> tuple[int, float]:
+    """How many members to give one job, in whole blocks, and about the operations that each takes."""
+    with _isolated(job):
+        spare = Members(job.recipe, job.pool, job.device).build(job.seeds[0]).to(job.device)
+        _check(job, spare)
+        few = replace(job.pool, x=each(lambda rows: rows[:4], job.pool.x)).on(job.device, floating_type(spare))
+        member = footprint(replace(job, pool=few), spare)
+    cost = job.steps * (1.5 * member.weights * job.batch_size + 100 * member.activations)
+    if job.recipe.block_size is not None:
+        return job.recipe.block_size, cost
+    if cuda:
+        return member.gpu_block(_GPU_BYTES), cost
+    alone = member.faster_alone and job.recipe.engine != "stacked" and not is_dense(spare, few)
+    block = 1 if alone else member.cpu_block
+    return block * max(1, int(_WORTH_A_JOB / (block * cost))), cost
 
 
 def _check(job: Job, module: nn.Module) -> None:

@@ -29,8 +29,7 @@ class Recorder:
     def __init__(self, job: Job, module: nn.Module, forward: Forward, batches: Batches) -> None:
         self._job, self._module, self._forward, self._batches = job, module, forward, batches
         self._stops = set(job.stops)
-        self._outputs: list[Tensor] = []
-        self._errors: list[Tensor] = []
+        self.kept: dict[str, list[Tensor]] = {"outputs": [], "errors": []}
         # The same under every engine, as a module may use its batch's statistics even in evaluation mode.
         self._rows = 4 * job.recipe.batch_size
 
@@ -41,12 +40,12 @@ class Recorder:
         draws = seeds.kept_globals(self._job.device) if step < self._job.steps else nullcontext()
         self._module.eval()
         with torch.no_grad(), draws:
-            self._outputs.append(self._at_points())
-            self._errors.append(self._train_error())
+            self.kept["outputs"].append(self._at_points())
+            self.kept["errors"].append(self._train_error())
         self._module.train()
 
     def finished(self, modules: list[nn.Module]) -> Finished:
-        return Finished(torch.stack(self._outputs, 1), torch.stack(self._errors, 1), modules)
+        return Finished(torch.stack(self.kept["outputs"], 1), torch.stack(self.kept["errors"], 1), modules)
 
     def _at_points(self) -> Tensor:
         points, members, outputs = self._job.points, len(self._batches.rows), []

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .augment import CropFlip
 from .feed import Feed
+from .snapshots import Snapshot
 
 # For each trained tensor; None where the loss does not depend on it.
 Gradients = Sequence[Tensor | None]
@@ -27,7 +28,9 @@ class Update(Protocol):
     """``parameters`` are the tensors to train. ``capturable`` says if a graph may hold ``apply``."""
 
     parameters: list[Tensor]
-    capturable: bool
+
+    @property
+    def capturable(self) -> bool: ...
 
     def apply(self, gradients: Gradients) -> None: ...
 
@@ -35,6 +38,24 @@ class Update(Protocol):
 
     def state(self) -> list[Tensor]:
         """What ``apply`` changes besides the parameters, if it is capturable."""
+
+    def holders(self) -> list[Any]:
+        """The optimizers, schedulers and dicts whose contents a resumed training needs."""
+
+
+class Saver(Protocol):
+    """Keeps the state of a training. ``state`` is the one to go on from; ``stopping`` says that it must end now."""
+
+    state: Snapshot | None
+
+    @property
+    def stopping(self) -> bool: ...
+
+    def due(self) -> bool:
+        """Asked after every step."""
+
+    def save(self, state: Snapshot) -> None:
+        """It may end the training, by raising a ``BaseException`` that is no ``Exception``."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +100,8 @@ class Job:
     keep_modules: bool
     advance: Callable[[float], object]
     earlier_engine: str | None = None  # the one that trained the members that these extend
+    saver: Saver | None = None
+    in_company: bool = False  # other members of the run are trained by other jobs
     channels_last: bool = False
 
     @property
@@ -106,8 +129,8 @@ class Job:
         """The steps after which members predict: each checkpoint's, and the last."""
         return sorted({self.steps, *(epoch * self.steps_per_epoch for epoch in self.recipe.checkpoints)})
 
-    def stepped(self, block: range) -> None:
-        self.advance(len(block) / (self.steps * len(self.seeds)))
+    def stepped(self, block: range, steps: int = 1) -> None:
+        self.advance(steps * len(block) / (self.steps * len(self.seeds)))
 
     @contextmanager
     def attempt(self) -> Iterator[Job]:
@@ -146,14 +169,20 @@ class Finished:
     modules: list[nn.Module]
 
 
-def join(parts: Iterable[Finished], members: int) -> Finished:
-    """Copy the parts as they come, so that the predictions are never held twice."""
-    outputs, errors, modules, done = torch.empty(0), [], [], 0
-    for part in parts:
-        if not done:
-            outputs = part.outputs.new_empty(members, *part.outputs.shape[1:])
-        outputs[done : done + len(part.outputs)] = part.outputs
-        done += len(part.outputs)
-        errors.append(part.train_error)
-        modules += part.modules
-    return Finished(outputs, torch.cat(errors), modules)
+class Gathered:
+    """Copies the parts as they come, so that the predictions are never held twice."""
+
+    def __init__(self, members: int) -> None:
+        self._members, self.done = members, 0
+        self._all = Finished(torch.empty(0), torch.empty(0), [])
+
+    def add(self, part: Finished) -> None:
+        if not self.done:
+            outputs, errors = (t.new_empty(self._members, *t.shape[1:]) for t in (part.outputs, part.train_error))
+            self._all = Finished(outputs, errors, [])
+        at = slice(self.done, self.done + len(part.outputs))
+        self._all.outputs[at], self._all.train_error[at], self.done = part.outputs, part.train_error, at.stop
+        self._all.modules.extend(part.modules)
+
+    def finished(self) -> Finished:
+        return Finished(self._all.outputs[: self.done], self._all.train_error[: self.done], self._all.modules)

@@ -12,19 +12,25 @@ from .. import seeds
 from .batches import Batches, Ticket
 from .evaluation import Recorder, alone
 from .job import Finished, Job
+from .journal import Journal
 from .losses import Loss
-from .members import Members, Trainee, equip, place
+from .members import Members, Trainee, equip, place, tensors_of
+from .moving import Moving
 
 
-def train_block(job: Job, members: Members, block: range) -> Finished:
+def train_block(job: Job, members: Members, block: range, journal: Journal) -> Finished:
     (seed,) = job.seeds[block.start : block.stop]
     module = place(job, members.build(seed))
     trainee, batches = equip(job.recipe, module, seed, job.device), Batches(job, block)
     loss, recorder = Loss(job, job.pool.dtype, job.device), Recorder(job, module, alone(job, module), batches)
-    recent: list[tuple[Tensor, int]] = []
+    watched: dict[str, list[tuple[Tensor, int]]] = {"losses": []}
     seeds.seed_globals(seeds.derive(job.private_seeds[block.start], "forward"), job.device)
+    holders = module, trainee.optimizer, trainee.scheduler, loss.custom if isinstance(loss.custom, nn.Module) else None
+    moving = Moving(tensors=partial(tensors_of, module), holders=(*holders, recorder.kept, watched))
+    done = journal.resume(job, block, moving)
+    recent = watched["losses"]
 
-    for step, ticket in enumerate(batches, 1):
+    for step, ticket in enumerate(batches.tickets(done), done + 1):
         backward = partial(_backward, job, trainee, loss, batches, ticket)
         if isinstance(trainee.optimizer, torch.optim.LBFGS):
             value = trainee.optimizer.step(backward)
@@ -40,6 +46,7 @@ def train_block(job: Job, members: Members, block: range) -> Finished:
             trainee.scheduler.step()
         recorder.after(step)
         job.stepped(block)
+        journal.after(step, block, moving)
 
     module.zero_grad()
     return recorder.finished([module.cpu().eval()] if job.keep_modules else [])

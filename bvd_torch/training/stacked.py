@@ -11,23 +11,25 @@ from .dense import DenseStack, is_dense
 from .evaluation import Recorder
 from .holdings import Watch, check_alike
 from .job import Finished, Gradients, Job
+from .journal import Journal
 from .losses import Loss
 from .mapped import MappedStack
 from .members import Members, equip
+from .moving import Moving
 from .stack import Stack
 from .updates import clip, make_update
 
 
-def train_block(job: Job, members: Members, block: range) -> Finished:
+def train_block(job: Job, members: Members, block: range, journal: Journal) -> Finished:
     stream = graphs.SideStream(job.device)
     try:
         with stream.use():
-            return _train(job, members, block)
+            return _train(job, members, block, journal)
     finally:
         stream.finish()
 
 
-def _train(job: Job, members: Members, block: range) -> Finished:
+def _train(job: Job, members: Members, block: range, journal: Journal) -> Finished:
     own_seeds = job.seeds[block.start : block.stop]
     modules = [members.build(seed) for seed in own_seeds]
     check_alike(modules)
@@ -46,8 +48,14 @@ def _train(job: Job, members: Members, block: range) -> Finished:
 
     replay = graphs.GraphedStep(gradients, update, stack.changing()) if graphs.available(job.device) else None
     seeds.seed_globals(seeds.derive(job.private_seeds[block.start], "forward"), job.device)
+    moving = Moving(
+        tensors=lambda: dict(zip(stack.tensors, stack.changing(), strict=True)),
+        holders=[*update.holders(), recorder.kept],
+        check=lambda: watch.check(),
+    )
+    done = journal.resume(job, block, moving)
     watch = Watch(job, [stack.template])
-    for step, ticket in enumerate(batches, 1):
+    for step, ticket in enumerate(batches.tickets(done), done + 1):
         if replay is None:
             update.apply(gradients(*ticket))
         else:
@@ -56,5 +64,6 @@ def _train(job: Job, members: Members, block: range) -> Finished:
             update.schedule()
         recorder.after(step)
         job.stepped(block)
+        journal.after(step, block, moving)
     watch.check()  # the trial saw only the first steps
     return recorder.finished(stack.release() if job.keep_modules else [])

@@ -8,38 +8,53 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import seeds
 from . import graphs
-from .batches import Batches
+from .batches import Batches, Ticket
 from .evaluation import Recorder, alone
 from .holdings import Watch, check_no_hooks
-from .job import Finished, Gradients, Job, join
+from .job import Finished, Gathered, Gradients, Job
+from .journal import Journal
 from .losses import Loss
 from .members import Members, equip, place, tensors_of
+from .moving import Moving
 from .updates import make_update
 
 # torch hands out streams from a pool of 32, and two members on one stream would take turns.
 MOST_MEMBERS = 24
 
 
-def train_block(job: Job, members: Members, block: range) -> Finished:
+def train_block(job: Job, members: Members, block: range, journal: Journal) -> Finished:
     lanes = [_Lane(job, members, member) for member in block]
-    watch = Watch(job, [lane.module for lane in lanes])
+    moving = Moving(
+        tensors=lambda: {f"{at}.{n}": t for at, lane in enumerate(lanes) for n, t in tensors_of(lane.module).items()},
+        holders=[holder for lane in lanes for holder in lane.holders()],
+        generators=[lane.generator for lane in lanes],
+        check=lambda: watch.check(),
+    )
+    graphs.wait(job.device)  # the lanes' own streams may still be moving their weights
+    done = journal.resume(job, block, moving)
+    watch, tickets = Watch(job, [lane.module for lane in lanes]), [lane.batches.tickets(done) for lane in lanes]
     try:
-        for step in range(1, job.steps + 1):
-            for lane in lanes:
-                lane.take(step)
-            if step in (1, job.steps):  # before a capture would freeze it, and for what came later
+        for step in range(done + 1, job.steps + 1):
+            for lane, own in zip(lanes, tickets, strict=True):
+                lane.take(step, own)
+            if step in (done + 1, job.steps):  # before a capture would freeze it, and for what came later
                 watch.check()
             job.stepped(block)
+            journal.after(step, block, moving)
     finally:
         for lane in lanes:
             lane.stream.finish()
-    return join([lane.finished() for lane in lanes], len(block))
+    gathered = Gathered(len(block))
+    for lane in lanes:
+        gathered.add(lane.finished())
+    return gathered.finished()
 
 
 class _Lane:
@@ -48,20 +63,20 @@ class _Lane:
     def __init__(self, job: Job, members: Members, member: int) -> None:
         self._job, seed = job, job.seeds[member]
         self.stream = graphs.SideStream(job.device)
-        self._generator = torch.Generator(job.device).manual_seed(seeds.derive(job.private_seeds[member], "forward"))
+        self.generator = torch.Generator(job.device).manual_seed(seeds.derive(job.private_seeds[member], "forward"))
         with self.stream.use():
             self.module = place(job, members.build(seed))
             check_no_hooks(self.module)
             tensors = tensors_of(self.module)
             self._update = make_update(job, tensors, [equip(job.recipe, self.module, seed, job.device)], stacked=False)
-            self._batches = Batches(job, range(member, member + 1))
+            self.batches = Batches(job, range(member, member + 1))
             self._loss = Loss(job, job.pool.dtype, job.device)
-        self._tickets, self._forward = iter(self._batches), alone(job, self.module)
-        self._recorder = Recorder(job, self.module, self._forward, self._batches)
+        self._forward = alone(job, self.module)
+        self._recorder = Recorder(job, self.module, self._forward, self.batches)
         self._step = graphs.GraphedStep(self._gradients, self._update, list(tensors.values()))
 
     def _gradients(self, *ticket: Tensor) -> Gradients:
-        x, labels = self._batches.open(*ticket)
+        x, labels = self.batches.open(*ticket)
         value = self._loss.of_member(self._forward(x)[0], labels[0])
         gradients = torch.autograd.grad(value, self._update.parameters, allow_unused=True)
         if (limit := self._job.recipe.clip_norm) is None:
@@ -70,10 +85,13 @@ class _Lane:
         scale = (limit / (norm + 1e-6)).clamp(max=1.0)
         return [None if g is None else g * scale for g in gradients]
 
-    def take(self, step: int) -> None:
+    def holders(self) -> list[Any]:
+        return [*self._update.holders(), self._recorder.kept]
+
+    def take(self, step: int, tickets: Iterator[Ticket]) -> None:
         with self.stream.use():
-            ticket = next(self._tickets)
-            with _drawing_from(self._generator):
+            ticket = next(tickets)
+            with _drawing_from(self.generator):
                 self._step(*ticket)
                 if self._job.schedules_after(step):
                     self._update.schedule()

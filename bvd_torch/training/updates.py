@@ -69,7 +69,7 @@ class JointUpdate:
         self.parameters = [p for group in grouped for p in group]
         # The fused kernels read a rate on the device as float32, which would cost a float64 model digits.
         exact_rate = guide.scheduler is None or all(p.dtype != torch.float64 for p in self.parameters)
-        self.capturable = graphed and kind in _FUSED and exact_rate
+        self._mode = {"capturable": graphed and kind in _FUSED and exact_rate}
 
         accepted = inspect.signature(kind).parameters
         how = {"fused": kind in _FUSED, "foreach": None, "capturable": self.capturable, "differentiable": False}
@@ -89,6 +89,10 @@ class JointUpdate:
                 del own["params"]  # a scheduler that reads weights or their state must fail, not read stale ones
                 if self.capturable:  # a graph would keep a Python float for ever
                     joint["lr"] = torch.tensor(joint["lr"], dtype=torch.float32, device=self.parameters[0].device)
+
+    @property
+    def capturable(self) -> bool:
+        return self._mode["capturable"]
 
     def apply(self, gradients: Gradients) -> None:
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
@@ -112,10 +116,13 @@ class JointUpdate:
                 if key == "lr" and isinstance(joint[key], Tensor):
                     joint[key].fill_(value)
                 else:
-                    joint[key], self.capturable = value, False
+                    joint[key], self._mode["capturable"] = value, False
 
     def state(self) -> list[Tensor]:
         return [v for state in self._optimizer.state.values() for v in state.values() if isinstance(v, Tensor)]
+
+    def holders(self) -> list[Any]:
+        return [self._optimizer, self._guide.optimizer, self._guide.scheduler, self._mode, *self._current]
 
 
 def _laid_out(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
@@ -169,6 +176,9 @@ class SeparateUpdate:
 
     def state(self) -> list[Tensor]:
         return []
+
+    def holders(self) -> list[Any]:
+        return [holder for trainee in self._trainees for holder in (trainee.optimizer, trainee.scheduler)]
 
 
 def clip(gradients: Gradients, max_norm: float) -> Gradients:

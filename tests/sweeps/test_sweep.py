@@ -148,7 +148,7 @@ def test_a_point_that_diverges_is_named_and_the_others_are_kept(stored, tmp_path
     table = result.table("squared")
     assert table.loss.isna().tolist() == [False, True, False] and "diverged" in table.failure[1]
     assert [point for point, _ in result.failed] == [{"lr": 1e99}] and "diverged" in repr(result)
-    assert math.isnan(result.plot("squared").axes[0].lines[0].get_ydata()[1])
+    assert math.isnan(result.plot("squared").axes[0].lines[0].get_ydata()[2])  # the largest rate
     with pytest.raises(ValueError, match="has no run"):
         result.run(lr=1e99)
 

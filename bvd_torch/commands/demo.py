@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from . import datasets, models
-from .data import Data
-from .learners import Net
-from .plans import Subsample
-from .sweeps import Sweep, sweep
+from .. import datasets, models
+from ..data import Data
+from ..learners import Net
+from ..plans import Subsample
+from ..report.tables import as_text
+from ..sweeps import Sweep, sweep
 
 WIDTHS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 40, 64, 128)
 PLAN = Subsample(members=20, size=500, label_noise=0.2)
 _TITLES = {"squared": "Squared loss of the softmax", "zero_one": "Zero-one loss (Kohavi and Wolpert)"}
 
 
-def run_demo(out: Path, device: str | None) -> None:
-    data = datasets.digits()
+def run(arguments: Namespace) -> int:
+    data, out, device = datasets.digits(), arguments.out.expanduser(), arguments.device
 
     def setup(width: int) -> tuple[Net, Data, Subsample]:
         model, adam = partial(models.mlp, 64, [width], 10), partial(torch.optim.Adam, lr=0.03)
@@ -28,9 +30,9 @@ def run_demo(out: Path, device: str | None) -> None:
     result = sweep(setup, {"width": WIDTHS}, out=out, device=device)
     _draw(result, out / "double_descent.png")
     for decomposition, title in _TITLES.items():
-        table = result.table(decomposition).drop(columns=["noise", "noise_stderr", "caveat"], errors="ignore")
-        print(f"{title}\n{table.to_string(index=False, float_format='{:.3f}'.format)}\n")
-    print(f"The bias includes the noise.\nWrote {out / 'results.csv'} and {out / 'double_descent.png'}")
+        print(f"{title}\n{as_text(result.table(decomposition))}\n")
+    print(f"Wrote {out / 'results.csv'} and {out / 'double_descent.png'}")
+    return 0
 
 
 def _draw(result: Sweep, path: Path) -> None:

@@ -1,0 +1,182 @@
+"""From the flags of ``bvd sweep`` to the data, the model and ``setup``."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import datasets, models
+from ..data import Data
+from ..learners import Net
+from ..plans import Bootstrap, Disjoint, Fixed, Plan, Subsample, rows_each
+from ..training import CropFlip
+
+_GENERATED = ("digits", "mnist1d")
+_DOWNLOADED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
+_OF_FILES = ("missing", "header", "separator", "decimal", "encoding", "sheet")
+_OF_TABLES = ("target", "pool", "task", "nominal", "drop", "drop_unlabelled")
+_OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+_PLANS: dict[str, Any] = {"subsample": Subsample, "disjoint": Disjoint, "bootstrap": Bootstrap}
+
+
+def load_data(arguments: Namespace) -> Data:
+    name, path = arguments.data.lower().replace("-", "_"), Path(arguments.data).expanduser()
+    load: Callable[..., Data]
+    takes: tuple[str, ...]
+    if name in _GENERATED:
+        load, takes = getattr(datasets, name), ("pool",)
+    elif name in _DOWNLOADED:
+        load, takes = partial(getattr(datasets, name), arguments.root), ()
+    elif name.startswith("openml:") and name[7:].isdigit():
+        load, takes = partial(datasets.openml, int(name[7:]), root=arguments.root.expanduser()), _OF_TABLES
+    elif not path.is_file():
+        known = ", ".join([*_GENERATED, *_DOWNLOADED, "openml:ID"])
+        raise ValueError(f"--data must be one of {known} or a file, but there is no file {path}")
+    elif path.suffix.lower() == ".npz":
+        load, takes = partial(datasets.npz, path), ("pool", "task")
+    else:
+        load, takes = partial(datasets.table, path), _OF_TABLES + _OF_FILES
+    given = {flag: value for flag in _OF_TABLES + _OF_FILES if (value := getattr(arguments, flag)) is not None}
+    if stray := [flag for flag in given if flag not in takes]:
+        raise ValueError(f"--{stray[0].replace('_', '-')} does not apply to --data {arguments.data}")
+    return load(**given)
+
+
+def load_model(spec: str, data: Data) -> Callable[..., Callable[[], nn.Module]]:
+    """A function from ``width`` and ``depth`` to a factory."""
+    if spec == "mlp":
+        return lambda width, depth: partial(models.mlp, data.inputs, [width] * depth, data.outputs)
+    sizes = {"inputs": data.inputs, "outputs": data.outputs, "channels": data.x.shape[1] if data.x.ndim > 1 else 1}
+    if spec in ("cnn", "resnet18"):
+        if data.x.ndim != 4:
+            raise ValueError(
+                f"--model {spec} needs images (channels, height, width), but a row has shape {tuple(data.x.shape[1:])}"
+            )
+        return lambda width, depth: partial(getattr(models, spec), width, sizes["channels"], data.outputs)
+    function = _import_function(spec)
+    signature = inspect.signature(function)
+
+    def factory(width: int, depth: int) -> Callable[[], nn.Module]:
+        named = {name: value for name, value in (sizes | {"depth": depth}).items() if name in signature.parameters}
+        try:
+            signature.bind(width=width, **named)
+        except TypeError as error:
+            raise ValueError(f"{spec} must take width, and may take {', '.join(sizes)} and depth: {error}") from None
+        return partial(function, width=width, **named)
+
+    return factory
+
+
+def _import_function(spec: str) -> Callable[..., nn.Module]:
+    import cloudpickle
+
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser().absolute()
+    # One name for every file, so that renaming the file is no change of model.
+    found = importlib.util.spec_from_file_location("bvd_model", path)
+    if found is None or found.loader is None:
+        raise ValueError(f"--model must be mlp, cnn, resnet18 or FILE.py:FUNCTION, not {spec!r}")
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    sys.path.insert(0, str(path.parent))
+    found.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # workers need not have the file
+    if not callable(function := getattr(module, name, None)):
+        raise ValueError(f"{path} has no function {name!r}")
+    return function  # type: ignore[no-any-return]
+
+
+def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Callable[..., tuple[Net, Data, Plan]]:
+    """``fixed`` has the numeric flags that are not axes."""
+    model_of = load_model(arguments.model, data)
+
+    def setup(**point: Any) -> tuple[Net, Data, Plan]:
+        values = Namespace(**fixed | point)
+        model, loss = (
+            model_of(values.width, values.depth),
+            arguments.train_loss and arguments.train_loss.replace("-", "_"),
+        )
+        if data.task == "regression" and loss != "cross_entropy":
+            centre, spread = _scale_of(data)
+            model, loss = partial(_in_units, model, centre, spread), partial(_standard_loss, spread)
+        plan, batch = _plan(arguments.plan, values, len(data.y)), values.batch_size
+        net = Net(
+            model,
+            epochs=values.epochs,
+            batch_size=batch,
+            optimizer=_optimizer(arguments.optimizer, values),
+            loss=loss,
+            clip_norm=values.clip_norm,
+            augment=CropFlip() if arguments.augment else None,
+            checkpoints=[epoch for epoch in arguments.checkpoints if epoch < values.epochs],
+            precision=arguments.precision,
+            engine=arguments.engine,
+            block_size=arguments.block_size,
+        )
+        if rows_each(plan, data) > len(data.y) and not isinstance(plan, Bootstrap):
+            raise ValueError(f"--size must not exceed the pool of {len(data.y)} rows, but is {values.size}")
+        return net, data, plan
+
+    return setup
+
+
+def _plan(name: str, values: Namespace, pool: int) -> Plan:
+    if values.members < 2:
+        raise ValueError(f"--members must be at least 2 to tell bias from variance, not {values.members}")
+    if name == "fixed":
+        if values.size is not None:
+            raise ValueError("--size does not apply to --plan fixed, which gives each member the whole pool")
+        return Fixed(values.members, label_noise=values.label_noise)
+    usual = pool if name == "bootstrap" else max(1, pool // 2)
+    plan: Plan = _PLANS[name](values.members, values.size or usual, label_noise=values.label_noise)
+    return plan
+
+
+def _optimizer(name: str, values: Namespace) -> Callable[..., torch.optim.Optimizer]:
+    settings = {"lr": (0.01 if name == "sgd" else 0.001) if values.lr is None else values.lr}
+    if name == "sgd":
+        settings["momentum"] = 0.9 if values.momentum is None else values.momentum
+    elif values.momentum is not None:
+        raise ValueError(f"--momentum applies to --optimizer sgd, not to {name}")
+    if values.weight_decay is not None:
+        settings["weight_decay"] = values.weight_decay
+    return partial(_OPTIMIZERS[name], **settings)
+
+
+def _scale_of(data: Data) -> tuple[list[float], list[float]]:
+    values = data.y.reshape(len(data.y), -1).numpy().astype(float)
+    return values.mean(0).tolist(), [spread or 1.0 for spread in values.std(0).tolist()]
+
+
+def _in_units(model: Callable[[], nn.Module], centre: list[float], spread: list[float]) -> nn.Module:
+    """The net learns a standardised target, whatever its size, and a frozen layer gives back the user's units."""
+    net = model()
+    units = nn.Linear(len(centre), len(centre), dtype=next(net.parameters(), torch.empty(0)).dtype).requires_grad_(
+        False
+    )
+    units.weight.copy_(torch.tensor(spread).diag())
+    units.bias.copy_(torch.tensor(centre))
+    return nn.Sequential(net, nn.Flatten(), units) if _gives_rows(net) else nn.Sequential(net, _AsRows(), units)
+
+
+def _gives_rows(net: nn.Module) -> bool:
+    """Such a net keeps the fast path for dense layers, which an unknown layer would end."""
+    return isinstance(net, nn.Sequential) and isinstance(net[-1], nn.Linear)
+
+
+class _AsRows(nn.Module):
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs.reshape(len(outputs), -1)
+
+
+def _standard_loss(spread: list[float], outputs: Tensor, labels: Tensor) -> Tensor:
+    errors = (outputs - labels).unbind(-1)
+    return torch.stack([(error / scale).square().mean() for error, scale in zip(errors, spread, strict=True)]).sum()

@@ -1,0 +1,71 @@
+"""Named arrays from binary files, without running any code in them."""
+
+from __future__ import annotations
+
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import limits
+
+KINDS = {".npy": "a NumPy array", ".npz": "NumPy arrays", ".safetensors": "safetensors"}
+KINDS |= dict.fromkeys((".pt", ".pth"), "tensors saved by torch.save, without other objects")
+
+
+@contextmanager
+def reading_as(path: Path, kind: str) -> Iterator[None]:
+    """Each library has errors of its own, which seldom name the file."""
+    path.open("rb").close()
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"cannot read {path} as {kind}: {error or type(error).__name__}") from error
+
+
+def unpacked_size(path: Path) -> int:
+    if not zipfile.is_zipfile(path):
+        return path.stat().st_size
+    with reading_as(path, "a zip archive"), zipfile.ZipFile(path) as archive:
+        return sum(entry.file_size for entry in archive.infolist())
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """A file with one array gives it under the name ''."""
+    kind = path.suffix.lower()
+    limits.check_memory(2 * unpacked_size(path), f"reading {path}", "use a part of it, or an accumulator")
+    found: Any
+    with reading_as(path, KINDS[kind]):
+        if kind == ".npy":
+            found = np.lib.format.open_memmap(path, "c")  # checks the header's shape against the file
+        elif kind == ".npz":
+            with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+                found = dict(archive)
+        elif kind == ".safetensors":
+            from safetensors.torch import load_file
+
+            found = load_file(path)
+        else:
+            found = _load_tensors(path)
+        named = found if isinstance(found, dict) else {"": found}
+        return {str(name): _as_array(value) for name, value in named.items()}
+
+
+def _load_tensors(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:  # torch's own message advises the unsafe way
+        raise ValueError("it holds something else, which is never loaded") from None
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        value = torch.stack(list(value))
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)

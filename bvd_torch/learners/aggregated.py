@@ -1,0 +1,126 @@
+"""A vote or an average over copies of a learner."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import seeds
+from ..arguments import one_of, positive, whole
+from ..data import Data
+from ..data.features import Inputs
+from ..plans import TrainingSets
+from . import common
+from .protocol import Checkpoints, Fitted, Learner, Request, Workload, scaled
+
+# About how many copies are trained in one call of the learner.
+_COPIES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Aggregated:
+    """Each member trains ``copies`` of ``learner``, each on a ``fraction`` of its rows drawn without replacement.
+
+    Values are averaged. For classes, ``combine="vote"`` gives each class's share of the copies' votes, with a tie
+    broken at random, and ``"average"`` the mean of their outputs, or of their softmax if those are logits.
+    """
+
+    learner: Learner
+    copies: int
+    fraction: float
+    combine: str = field(default="vote", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.learner, type) or not isinstance(self.learner, Learner):
+            raise ValueError(f"learner must be something like bvd.ID3(), not {self.learner!r}")
+        object.__setattr__(self, "copies", whole(self.copies, "copies"))
+        object.__setattr__(self, "fraction", positive(self.fraction, "fraction"))
+        if self.fraction > 1:
+            raise ValueError(f"fraction must not exceed 1, but is {self.fraction}")
+        one_of(self.combine, "combine", ("vote", "average"))
+
+    def _part(self, size: int) -> int:
+        return max(1, round(self.fraction * size))
+
+    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+        parts, quiet = [], replace(request, advance=lambda _: None)
+        for block in common.blocks_of(sets, _COPIES_AT_ONCE // self.copies, quiet):
+            advance = scaled(request.advance, len(block.rows) / len(sets.rows))
+            parts.append(self._fit_block(data, block, Request(device=request.device, advance=advance)))
+        outputs, errors = (torch.cat([part[at] for part in parts]) for at in (0, 1))
+        inner = parts[0][2]
+        return replace(
+            inner,
+            outputs=outputs[:, -1].contiguous(),
+            train_error=errors[:, -1].contiguous(),
+            checkpoints=inner.checkpoints and Checkpoints(inner.checkpoints.epochs, outputs[:, :-1], errors[:, :-1]),
+            logits=False,
+            parameters=inner.parameters * self.copies,
+        )
+
+    def _fit_block(self, data: Data, sets: TrainingSets, request: Request) -> tuple[Tensor, Tensor, Fitted]:
+        """Outputs ``(members, stops, points, outputs)``, training errors, and what the learner says of itself."""
+        used, places = sets.rows.unique(return_inverse=True)
+        inner, points = self.learner._fit(_also_at(data, used), self._copy_sets(sets), request), len(data.y_eval)
+        stops = [*(inner.checkpoints.outputs.unbind(1) if inner.checkpoints else ()), inner.outputs]
+        outputs, errors = [], []
+        for stop in stops:
+            joined = self._combine(data, stop.unflatten(0, (-1, self.copies)), inner.logits)
+            seen = torch.stack([own[points + at] for own, at in zip(joined, places, strict=True)])
+            at_points = joined[:, :points]
+            if data.classes:
+                at_points = common.break_ties(at_points, sets.seeds, "points")
+                seen = common.break_ties(seen, sets.seeds, "rows")
+            outputs.append(at_points)
+            errors.append(common.error_of(seen, sets.labels))
+        none = torch.empty(0)
+        light = replace(inner, outputs=none, checkpoints=inner.checkpoints and replace(inner.checkpoints, outputs=none))
+        return torch.stack(outputs, 1), torch.stack(errors, 1), light
+
+    def _copy_sets(self, sets: TrainingSets) -> TrainingSets:
+        size, numbers = sets.rows.shape[1], range(self.copies)
+        own, private = (
+            tuple(seeds.derive(seed, "copy", copy) for seed in given for copy in numbers)
+            for given in (sets.seeds, sets.private_seeds)
+        )
+        chosen = np.stack([seeds.stream(seed, "part").permutation(size)[: self._part(size)] for seed in own])
+        at = torch.arange(len(own))[:, None] // self.copies, torch.from_numpy(chosen)
+        return TrainingSets(sets.rows[at], sets.labels[at], own, private)
+
+    def _combine(self, data: Data, outputs: Tensor, logits: bool) -> Tensor:
+        """Over the second axis of ``(members, copies, rows, outputs)``."""
+        if not data.classes or self.combine == "average":
+            return (outputs.softmax(-1) if logits else outputs).mean(1)
+        top, votes = outputs.max(-1)
+        counts = torch.zeros_like(outputs[:, 0]).scatter_add_(2, votes.mT, torch.ones_like(top).mT)
+        return (counts / self.copies).where(top.isfinite().all(1)[..., None], torch.nan)  # a NaN is no vote
+
+    def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
+        inner, block = self.learner._workload(data, self._part(size), cuda), max(1, _COPIES_AT_ONCE // self.copies)
+        return Workload(block * max(1, inner.together // (4 * block)), inner.cost * self.copies)
+
+    def _identity(self, data: Data) -> dict[str, Any]:
+        inner = {"type": type(self.learner).__name__, **self.learner._identity(data)}
+        return common.chosen_fields(self) | {"learner": inner}
+
+    def _settings(self) -> dict[str, Any]:
+        inner = {"type": type(self.learner).__name__, **self.learner._settings()}
+        return common.readable_fields(self) | {"learner": inner}
+
+
+def _also_at(data: Data, rows: Tensor) -> Data:
+    """With these rows of the pool after the points, so that the copies predict at rows that they lack."""
+
+    def extend(points: Inputs, pool: Any) -> Inputs:
+        if isinstance(points, Tensor):
+            return torch.cat([points, pool[rows].to(points.device)])
+        return {name: extend(tensor, pool[name]) for name, tensor in points.items()}  # type: ignore[misc]
+
+    table = data._columns and replace(
+        data._columns, points=np.concatenate([data._columns.points, data._columns.pool[rows.numpy()]])
+    )
+    return data._with(x_eval=extend(data.x_eval, data.x), y_eval=extend(data.y_eval, data.y), _columns=table)

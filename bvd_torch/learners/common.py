@@ -1,0 +1,114 @@
+"""What the learners other than ``Net`` share: their inputs as matrices, and their results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import seeds
+from ..data import Data
+from ..data.features import layout
+from ..plans import TrainingSets
+from ..training import Feed
+from ..training.losses import squared_errors
+from .protocol import Fitted, Request
+
+# Far too little to change a loss, and enough to show in float32.
+_NUDGE = 1e-6
+
+
+def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
+    """Rows of ``data.x`` or ``data.x_eval`` as float64 ``(rows, inputs)``, with pixels scaled as for a ``Net``."""
+    device = torch.device(device)
+    if data._normalization is not None:
+        x = Feed(x, data._normalization).sample(torch.arange(len(x)), device, torch.float64)
+    return x.to(device, torch.float64).reshape(len(x), -1)
+
+
+def check_tensor_inputs(learner: object, data: Data) -> None:
+    if not isinstance(data.x, Tensor):
+        raise ValueError(f"{type(learner).__name__} needs one tensor of inputs, but x is {layout(data.x)}")
+
+
+def raw_columns(data: Data, rows: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+    """Some rows of the pool, or the points, before any encoding; and which columns are nominal."""
+    if (table := data._columns) is not None:
+        return table.points if rows is None else table.pool[rows.numpy()], table.nominal
+    return matrix(data, data.x_eval if rows is None else data.x[rows]).numpy(), np.zeros(data.inputs, bool)
+
+
+def label_rows(data: Data, labels: Tensor) -> Tensor:
+    """``(members, size, outputs)`` in float64, with classes one-hot."""
+    if data.classes:
+        return torch.nn.functional.one_hot(labels, data.outputs).double()
+    return labels.double().reshape(*labels.shape[:2], data.outputs)
+
+
+def error_of(outputs: Tensor, labels: Tensor) -> Tensor:
+    """Each member's share of wrong labels or mean squared error; NaN where an output is not finite."""
+    if labels.is_floating_point():
+        errors = squared_errors(outputs.double(), labels.reshape(outputs.shape))
+    else:
+        errors = outputs.argmax(-1) != labels
+    return errors.double().mean(1).where(outputs.isfinite().flatten(1).all(1), torch.nan)
+
+
+def nudged(shares: Tensor, winners: Tensor) -> Tensor:
+    """Class shares whose argmax is ``winners``, where that is one of several that tie."""
+    tied = (shares >= shares.amax(-1, keepdim=True) - _NUDGE / 4).sum(-1, keepdim=True) > 1
+    moved = (shares * (1 - _NUDGE)).scatter_add(-1, winners[..., None], torch.full_like(shares[..., :1], _NUDGE))
+    return moved.where(tied, shares)
+
+
+def break_ties(shares: Tensor, member_seeds: Sequence[int], purpose: str) -> Tensor:
+    """At random, for ``(members, rows, classes)`` on the host. An argmax would always favour the first class."""
+    leading = shares >= shares.amax(-1, keepdim=True) - _NUDGE / 4
+    draws = np.stack([seeds.stream(seed, "ties", purpose).random(shares.shape[1]) for seed in member_seeds])
+    chosen = (torch.from_numpy(draws) * leading.sum(-1)).long()
+    return nudged(shares, (leading.cumsum(-1) <= chosen[..., None]).sum(-1) % shares.shape[-1])  # NaN has no leader
+
+
+def blocks_of(sets: TrainingSets, size: int, request: Request) -> Iterator[TrainingSets]:
+    """The members, ``size`` at a time, each block counted as done when the next is asked for."""
+    members, size = len(sets.rows), max(1, size)
+    for start in range(0, members, size):
+        at = slice(start, start + size)
+        yield TrainingSets(sets.rows[at], sets.labels[at], sets.seeds[at], sets.private_seeds[at])
+        request.advance(len(sets.seeds[at]) / members)
+
+
+def fitted(data: Data, parts: Iterable[tuple[Tensor, Tensor]], engine: str, parameters: int = 0) -> Fitted:
+    """From each block's outputs and training errors. Outputs are float64 if the inputs or values are."""
+    dtype = torch.float64 if torch.float64 in (data.x.dtype, data.y.dtype) else torch.float32
+    outputs, errors = zip(*((values.to("cpu", dtype), error.cpu()) for values, error in parts), strict=True)
+    return Fitted(
+        outputs=torch.cat(outputs), train_error=torch.cat(errors), logits=False, parameters=parameters, engine=engine
+    )
+
+
+def chosen_fields(learner: Any) -> dict[str, Any]:
+    """Defaults are left out, so that a setting added in a later release does not disown stored results."""
+    return {f.name: getattr(learner, f.name) for f in fields(learner) if getattr(learner, f.name) != f.default}
+
+
+def readable_fields(learner: Any) -> dict[str, Any]:
+    return {f.name: readable(value) for f in fields(learner) if (value := getattr(learner, f.name)) is not None}
+
+
+def readable(value: Any) -> Any:
+    """A setting as JSON, for people."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [readable(item) for item in value]
+    if isinstance(value, partial):
+        given = [str(readable(item)) for item in value.args] + [f"{k}={readable(v)}" for k, v in value.keywords.items()]
+        return f"{readable(value.func)}({', '.join(given)})"
+    text = getattr(value, "__name__", None) or " ".join(repr(value).split())
+    return text if len(text) <= 300 and " at 0x" not in text else type(value).__name__

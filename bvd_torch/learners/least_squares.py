@@ -1,0 +1,85 @@
+"""Linear regression on the inputs or on features of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import limits
+from ..arguments import positive
+from ..data import Data
+from ..plans import TrainingSets
+from ..training.blocks import free_bytes
+from . import common
+from .feature_maps import FeatureMap
+from .protocol import Fitted, Request, Workload
+from .solving import solve
+
+_CPU_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class LeastSquares:
+    """Minimises ``Σ ‖w·φ(x) − y‖² + ridge ‖w‖²``; with ``ridge=0``, by the shortest w that does.
+
+    Members are solved together on the device, in float64. Classes are fitted as one-hot rows.
+
+    Args:
+        ridge: the penalty, beside the sum and not the mean of the squared errors.
+        features: φ, a ``Polynomial``, ``RandomFourier`` or ``RandomReLU``. By default the inputs themselves.
+        intercept: add a constant that is neither penalised nor counted in the norm.
+    """
+
+    ridge: float = 0.0
+    features: FeatureMap | None = None
+    intercept: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ridge", positive(self.ridge, "ridge", or_zero=True))
+        if not isinstance(self.features, FeatureMap | None):
+            raise ValueError(
+                "features must be None, bvd.Polynomial(degree), bvd.RandomFourier(count) or bvd.RandomReLU(count), "
+                f"not {self.features!r}"
+            )
+
+    def _count(self, data: Data) -> int:
+        common.check_tensor_inputs(self, data)
+        return data.inputs if self.features is None else self.features._count(data.inputs)
+
+    def _bytes(self, data: Data, size: int) -> int:
+        """One member's: its rows, its matrix with the factorisation's copies, and its random directions."""
+        count = self._count(data)
+        return 8 * (size * data.inputs + 4 * size * count + 2 * count * data.inputs * (self.features is not None))
+
+    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+        count, size = self._count(data), sets.rows.shape[1]
+        each, free = self._bytes(data, size), free_bytes(request.device)
+        if free is None:
+            limits.check_memory(each, f"a member with {size:,} rows of {count:,} features", "use fewer of either")
+        blocks = common.blocks_of(sets, (_CPU_BYTES if free is None else free // 2) // each, request)
+        parts = (self._solve(data, block, request.device) for block in blocks)
+        return common.fitted(data, parts, "batched", (count + bool(self.intercept)) * data.outputs)
+
+    def _solve(self, data: Data, sets: TrainingSets, device: torch.device) -> tuple[Tensor, Tensor]:
+        mapped = torch.clone if self.features is None else self.features._draw(data.inputs, sets.seeds, device)
+        a = mapped(common.matrix(data, data.x[sets.rows.flatten()], device).unflatten(0, sets.rows.shape))
+        b = common.label_rows(data, sets.labels).to(device)
+        centre, level = (t.mean(1, keepdim=True) * bool(self.intercept) for t in (a, b))
+        w = solve(a.sub_(centre), b - level, self.ridge)
+        error, shift = common.error_of(a @ w + level, sets.labels.to(device)), level - centre @ w
+        batches = data.x_eval.split(max(256, a.shape[1]))
+        return torch.cat([(mapped(common.matrix(data, x, device)[None]) @ w + shift).cpu() for x in batches], 1), error
+
+    def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
+        count = self._count(data)
+        together = max(1, (2**35 if cuda else _CPU_BYTES) // self._bytes(data, size))
+        return Workload(together, size * count * (min(size, count) + data.inputs))
+
+    def _identity(self, data: Data) -> dict[str, Any]:
+        return common.chosen_fields(self)
+
+    def _settings(self) -> dict[str, Any]:
+        return common.readable_fields(self)

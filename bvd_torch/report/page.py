@@ -1,0 +1,85 @@
+"""One HTML page that needs no other file. Everything that comes from a user is escaped."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from ..run import Run
+from .tables import shown
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Facts = tuple[str, dict[str, dict[str, str]]]
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 72rem; margin: 2rem auto;
+       padding: 0 1rem }
+h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-top: 2rem }
+img { display: block; max-width: 100%; max-height: 30rem; margin: 1rem 0 }
+div { overflow-x: auto } table { border-collapse: collapse }
+th, td { padding: .25rem .7rem; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
+thead th { border-bottom: 2px solid #888 } tbody th { white-space: nowrap }
+.results td { white-space: nowrap; font-variant-numeric: tabular-nums }
+.facts td { white-space: pre-line; overflow-wrap: anywhere }
+"""
+_CAPTIONS = {"figure": "The terms along an axis of the grid", "heat_map": "The terms over both axes of the grid"}
+
+
+def facts_of(point: Mapping[str, Any], run: Run) -> Facts:
+    """The point's name, and by heading what produced its run."""
+    engine = {"engine": run.engine} | {f"why not {name}": why for name, why in run.passed_over.items()}
+    sections = {"Settings": {**run.settings, "seed": run.seed}, "Provenance": {**run.provenance, **engine}}
+    name = ", ".join(f"{axis} = {value}" for axis, value in point.items())
+    return name, {heading: dict(_flatten(values)) for heading, values in sections.items()}
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name} ")
+        elif value not in ([], None):
+            yield f"{prefix}{name}".removesuffix(" type"), str(value)
+
+
+def html(name: str, title: str, table: DataFrame, images: Mapping[str, bytes], facts: Sequence[Facts]) -> str:
+    cells, notes = shown(table)
+    parts = [
+        '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">',
+        f"<title>{escape(name)}: bias and variance</title><style>{_STYLE}</style></head><body>",
+        f"<h1>{escape(name)}: bias and variance of {escape(title)}</h1>",
+        *(
+            f'<img alt="{_CAPTIONS[kind]}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+            for kind, png in images.items()
+        ),
+        "<h2>Results</h2><p>Each term has its standard error, and bands are 95% intervals. Both cover which members "
+        "and which points were drawn, but not the choice of pool.</p>",
+        f'<div><table class="results"><thead>{_row(cells.columns, "th")}</thead><tbody>',
+        *(_row(row, "td") for row in cells.itertuples(index=False)),
+        "</tbody></table></div>",
+        *(f"<p>{escape(note)}</p>" for note in notes),
+    ]
+    for heading in facts[0][1]:
+        parts += [f'<h2>{heading}</h2><table class="facts"><tbody>', *_fact_rows(facts, heading), "</tbody></table>"]
+    return "\n".join([*parts, "</body></html>\n"])
+
+
+def _row(cells: Iterable[Any], tag: str) -> str:
+    return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+
+
+def _fact_rows(facts: Sequence[Facts], heading: str) -> Iterator[str]:
+    """A fact that all points share stands once; of another, each value stands with the first point that has it."""
+    for name in dict.fromkeys(name for _, sections in facts for name in sections[heading]):
+        points: dict[str, list[str]] = {}
+        for point, sections in facts:
+            points.setdefault(sections[heading].get(name, "none"), []).append(point)
+        lines = [
+            f"{value}  (at {where[0]}{f', and {len(where) - 1} more' * (len(where) > 1)})" if len(points) > 1 else value
+            for value, where in points.items()
+        ]
+        yield f"<tr><th>{escape(name)}</th><td>{escape(chr(10).join(lines))}</td></tr>"
