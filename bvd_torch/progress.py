@@ -19,9 +19,9 @@ class Progress:
 
     def advance(self, share: float) -> None:
         self._done += share
-        if not self._bar.disable and (ticks := min(_TICKS, round(_TICKS * self._done / self._total)) - self._bar.n):
-            if self._bar.update(ticks) and self._logged:  # a log gets a few dozen lines a day
-                self._bar.mininterval = min(1.3 * self._bar.mininterval, 1800)
+        ticks = min(_TICKS, round(_TICKS * self._done / self._total)) - self._bar.n
+        if ticks and self._bar.update(ticks) and self._logged:  # a log gets a few dozen lines a day
+            self._bar.mininterval = min(1.3 * self._bar.mininterval, 1800)
 
     def say(self, text: str) -> None:
         if not self._bar.disable:

@@ -44,7 +44,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         if kind == ".npy":
             found = np.lib.format.open_memmap(path, "c")  # checks the header's shape against the file
         elif kind == ".npz":
-            with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 found = dict(archive)
         elif kind == ".safetensors":
             from safetensors.torch import load_file

@@ -51,7 +51,7 @@ class Aggregated:
         for block in common.blocks_of(sets, _COPIES_AT_ONCE // self.copies, quiet):
             advance = scaled(request.advance, len(block.rows) / len(sets.rows))
             parts.append(self._fit_block(data, block, Request(device=request.device, advance=advance)))
-        outputs, errors = (torch.cat([part[at] for part in parts]) for at in (0, 1))
+        outputs, errors = torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
         inner = parts[0][2]
         return replace(
             inner,

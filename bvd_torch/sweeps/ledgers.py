@@ -91,7 +91,7 @@ class InFolder:
         self._stock.verify()
         entries = folder.read_entries(path, self._stock)
         if entries:
-            self._check_axes(entries[0].point)
+            self._check_axes(dict(entries[0].point))
         elif (path / "results.csv").exists() and not ((path / "runs").exists() or (path / "failed").exists()):
             raise FileExistsError(f"{path / 'results.csv'} belongs to no sweep here; move it, or choose another out")
         self._compare([])

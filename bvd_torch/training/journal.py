@@ -12,7 +12,7 @@ from .snapshots import Snapshot
 
 def saved_choice(job: Job) -> tuple[str, dict[str, str]] | None:
     """The engine that left a state to go on from, and why the faster ones did not run."""
-    state = job.saver and job.saver.state
+    state = job.saver.state if job.saver else None
     if state is None or state.tree["device"] != job.device.type:
         return None
     return state.tree["engine"], dict(state.tree["passed_over"])
@@ -29,7 +29,7 @@ class Journal:
         if self._state is not None:
             self.block_size = self._state.tree["block_size"]
             if (finished := self._state.unpack(self._state.tree["finished"], job.device)) is not None:
-                self.gathered.add(Finished(*finished, modules=[]))
+                self.gathered.add(Finished(finished[0], finished[1], modules=[]))
                 job.advance(self.gathered.done / len(job.seeds))
         self._saved_members = self.gathered.done
 

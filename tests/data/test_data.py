@@ -32,7 +32,7 @@ def test_tensors_are_left_as_they_are():
 def test_frames_are_read_by_position_matched_by_name_and_scaled_on_the_pool():
     x = pd.DataFrame({"a": [1.0, 3.0], "b": [5, 5]}, index=[1, 0])
     data = bvd.Data(x, pd.Series(["p", "q"]), pd.DataFrame({"b": [7], "a": [4.0]}), ["q"])
-    assert (data.x.tolist(), data.y.tolist(), data.x_eval.tolist()) == ([[-1, 0], [1, 0]], [0, 1], [[2, 2]])
+    assert (data.x.tolist(), data.y.tolist(), data.x_eval.tolist()) == ([[-1, 0], [1, 0]], [0, 1], [[2, 0]])
 
 
 @pytest.mark.parametrize("wrap", [np.array, torch.tensor, lambda v: {"a": torch.tensor(v)}])
@@ -99,8 +99,8 @@ def test_images_stay_uint8_and_are_normalised_by_batch():
         (lambda: bvd.Data(X, Y, X, Y, normalize="pool"), "uint8 images"),
         (lambda: bvd.Data(X.byte(), Y, X.byte(), Y, normalize=(0, 0)), "std above 0"),
         (lambda: bvd.Data.split(X, Y, pool=6), "below the 6 rows"),
-        (lambda: bvd.Data.split(pd.DataFrame({"a": [1, 2, None]}), [0, 1, 0], pool=2), "'a' holds nan at row 2"),
-        (lambda: bvd.Data.split(pd.DataFrame({"a": list("xyz")}), [0, 1, 0], pool=2), "numeric, but 'a'"),
+        (lambda: bvd.Data.split(pd.DataFrame({"a": [1, 2, 1e999]}), [0, 1, 0], pool=2), "'a' holds inf at row 2"),
+        (lambda: bvd.Data.split(pd.DataFrame({"a": list("12z")}), [0, 1, 0], pool=2), "also 'z' at row 2"),
         (lambda: bvd.Data.from_torch(TensorDataset(X), []), r"\(input, label\) pairs"),
         (lambda: bvd.Data.from_torch(DataLoader(TensorDataset(X, X)), []), "not a DataLoader"),
     ],

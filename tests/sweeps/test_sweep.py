@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import bvd_torch as bvd
-from bvd_torch.sweeps import running
+from bvd_torch.sweeps import pools
 from tests.support import assert_same, blobs, close, curves, measure, net64, values
 
 DATA = blobs()
@@ -41,8 +41,8 @@ def contents(folder):
 @pytest.fixture
 def trained(monkeypatch):
     """The ranges of members that get trained."""
-    ranges, real = [], running.measure_members
-    monkeypatch.setattr(running, "measure_members", lambda *given: ranges.append(given[3]) or real(*given))
+    ranges, real = [], pools.measure_members
+    monkeypatch.setattr(pools, "measure_members", lambda *given: ranges.append(given[3]) or real(*given))
     return ranges
 
 
@@ -87,10 +87,10 @@ def test_running_again_trains_only_what_is_missing(tmp_path, trained):
 def test_an_interrupted_sweep_keeps_what_it_finished(tmp_path, trained):
     def failing(width):
         if width == 4:
-            raise KeyboardInterrupt
+            raise RuntimeError("no GPU")
         return setup(width)
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(RuntimeError, match="no GPU"):
         bvd.sweep(failing, {"width": [2, 4]}, out=tmp_path, progress=False)
     (tmp_path / "runs" / ".left-behind.tmp").write_bytes(b"half")
     assert bvd.load_sweep(tmp_path).points == [{"width": 2}]

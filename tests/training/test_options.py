@@ -129,11 +129,11 @@ def test_a_pool_too_large_for_the_device_is_fed_in_batches(monkeypatch):
 def test_running_out_of_memory_shrinks_the_block_and_goes_on(monkeypatch):
     tried = []
 
-    def cramped(job, members, block):
+    def cramped(job, members, block, journal):
         tried.append(len(block))
         if len(block) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return stacked.train_block(job, members, block)
+        return stacked.train_block(job, members, block, journal)
 
     plan = bvd.Subsample(7, 27)
     reference = measure(net64(), plan=plan)
