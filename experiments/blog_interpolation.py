@@ -1,0 +1,35 @@
+"""Nets and forests that fit their training rows exactly, and yet have little variance. On digits."""
+
+from functools import partial
+
+import torch
+from common import Experiment, panels, stack
+from sklearn.ensemble import RandomForestClassifier
+
+import bvd_torch as bvd
+
+experiment = Experiment(__doc__)
+data, plan = bvd.datasets.digits(), bvd.Subsample(experiment.pick(3, 30, 200), 300)
+widths, steps = experiment.pick(([2, 8], 5), *[([2, 4, 8, 16, 32, 64, 128, 256, 512], 500)] * 2)
+trees = experiment.pick([1, 3], *[[1, 3, 5, 10, 20, 50, 100, 200]] * 2)
+
+
+def net(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Subsample]:
+    model, adam = partial(bvd.models.mlp, 64, [width], 10), partial(torch.optim.Adam, lr=0.01)
+    return bvd.Net(model, steps=steps, batch_size=plan.size, optimizer=adam), data, plan
+
+
+def forest(trees: int) -> tuple[bvd.Estimator, bvd.Data, bvd.Subsample]:
+    """Without the bootstrap, every tree fits every row."""
+    return bvd.Estimator(RandomForestClassifier(trees, bootstrap=False), jobs=1), data, plan
+
+
+results = {
+    "One hidden layer": experiment.sweep(net, {"width": widths}, "nets"),
+    "Random forest": experiment.sweep(forest, {"trees": trees}, "forests"),
+}
+figure, axes = panels(2)
+for ax, (title, result) in zip(axes, results.items(), strict=True):
+    result.plot("zero_one", ax=ax)
+    ax.set_title(title)
+experiment.save(stack("model", {title: result.table("zero_one") for title, result in results.items()}), figure)

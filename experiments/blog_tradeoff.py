@@ -1,0 +1,31 @@
+"""The classical trade-off: polynomials of growing degree and trees of growing depth, on 50 noisy values of a sine."""
+
+import numpy as np
+from common import Experiment, panels, stack
+from sklearn.tree import DecisionTreeRegressor
+
+import bvd_torch as bvd
+
+experiment = Experiment(__doc__)
+members, size, deviation, draws = experiment.pick(4, 500, 5000), 50, 0.5, np.random.default_rng(0)
+x, points = draws.uniform(-1, 1, members * size), draws.uniform(-1, 1, 2000)
+y, y_eval = (draws.normal(np.sin(np.pi * values), deviation) for values in (x, points))
+data = bvd.Data(x, y, points, y_eval, expected=np.sin(np.pi * points), noise=deviation**2)
+plan = bvd.Disjoint(members, size)
+
+polynomials = experiment.sweep(
+    lambda degree: (bvd.LeastSquares(features=bvd.Polynomial(degree)), data, plan),
+    {"degree": experiment.pick([0, 3], [*range(9)], [*range(9)])},
+    "polynomials",
+)
+trees = experiment.sweep(
+    lambda depth: (bvd.Estimator(DecisionTreeRegressor(max_depth=depth), jobs=1), data, plan),
+    {"depth": experiment.pick([1, 3], [*range(1, 10)], [*range(1, 10)])},
+    "trees",
+)
+
+figure, axes = panels(2)
+for ax, result, title in zip(axes, (polynomials, trees), ("Polynomials", "Regression trees"), strict=True):
+    result.plot("squared", ax=ax)
+    ax.set(title=title, ylim=(0, 1))
+experiment.save(stack("model", {"polynomial": polynomials.table("squared"), "tree": trees.table("squared")}), figure)

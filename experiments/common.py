@@ -1,0 +1,144 @@
+"""What the scripts share: their flags, their three sizes, their data and their output."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import bvd_torch as bvd
+
+T = TypeVar("T")
+DOWNLOADS = Path("~/.cache/bvd_torch").expanduser()
+BIAS, VARIANCE, NOISE = "#0072B2", "#D55E00", "#009E73"
+
+# Kohavi and Wolpert's data sets: the file under uci/, its target, its number on OpenML, and a member's rows.
+UCI: dict[str, tuple[str, str, int | None, int]] = {
+    "anneal": ("anneal.arff", "class", 2, 100),
+    "chess": ("chess.arff", "class", 3, 250),
+    "DNA": ("dna.tsv.gz", "target", 40670, 100),
+    "LED-24": ("led24.tsv.gz", "target", 40677, 250),
+    "hypothyroid": ("hypothyroid.csv", "class", None, 250),
+    "segment": ("segment.arff", "class", 36, 250),
+    "satimage": ("satimage.tsv.gz", "target", 182, 250),
+    "soybean": ("soybean.arff", "class", 42, 100),
+    "tic-tac-toe": ("tic-tac-toe.arff", "Class", 50, 100),
+}
+HYPOTHYROID = "https://archive.ics.uci.edu/ml/machine-learning-databases/thyroid-disease/hypothyroid.data"
+
+
+class Experiment:
+    """A script's command line. Its sweeps are stored under ``--out``, so a run that is stopped goes on."""
+
+    def __init__(self, description: str | None) -> None:
+        self.name, self._start = Path(sys.argv[0]).stem, time.perf_counter()
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--data", metavar="DIR", type=Path, help="see docs/gallery.md (default: download)")
+        parser.add_argument("--out", metavar="DIR", type=Path, default="runs", help="(default: runs)")
+        parser.add_argument("--device", metavar="D", help="(default: cuda where there is one)")
+        sizes = parser.add_mutually_exclusive_group()
+        sizes.add_argument("--full", dest="size", action="store_const", const="full", help="the paper's size")
+        sizes.add_argument("--tiny", dest="size", action="store_const", const="tiny", help="a size for tests")
+        flags = parser.parse_args()
+        if flags.data is not None and not flags.data.is_dir():
+            parser.error(f"--data must be a folder, but there is no folder {flags.data}")
+        self._data, self._out, self.device, self._size = flags.data, flags.out, flags.device, flags.size or "default"
+
+    def pick(self, tiny: T, default: T, full: T) -> T:
+        return {"tiny": tiny, "default": default, "full": full}[self._size]
+
+    def sweep(self, setup: Callable[..., Any], grid: Mapping[str, Iterable[Any]], part: str = "sweep") -> bvd.Sweep:
+        return bvd.sweep(setup, grid, out=self._out / self.name / f"{self._size}-{part}", device=self.device)
+
+    def save(self, table: pd.DataFrame, figure: Figure) -> None:
+        self._out.mkdir(parents=True, exist_ok=True)
+        stem = self._out / self.name
+        table.to_csv(f"{stem}.csv", index=False)
+        figure.savefig(f"{stem}.png", dpi=100)
+        print(table.drop(columns=table.filter(regex="stderr|caveat").columns).to_string(index=False))
+        print(f"Wrote {stem}.csv and {stem}.png in {time.perf_counter() - self._start:.0f} s", file=sys.stderr)
+
+    def uci(self) -> dict[str, bvd.Data]:
+        """The nine data sets, each with a pool of twice a member's rows; two of them at the tiny size."""
+        return {name: self._uci(name) for name in self.pick(["anneal", "hypothyroid"], list(UCI), list(UCI))}
+
+    def _uci(self, name: str) -> bvd.Data:
+        file, target, number, size = UCI[name]
+        nominal = "all" if name in ("DNA", "LED-24") else ()  # their values are written 0 and 1
+        options: dict[str, Any] = {"pool": 2 * size, "task": "classification", "nominal": nominal}
+        if self._data is not None:
+            return bvd.datasets.table(self._data / "uci" / file, target, **options)
+        if number is not None:
+            return bvd.datasets.openml(number, root=DOWNLOADS, **options)
+        with tempfile.TemporaryDirectory() as folder:
+            path = urllib.request.urlretrieve(HYPOTHYROID, Path(folder, file))[0]
+            return bvd.datasets.table(path, 0, header=False, **options)
+
+    def mnist(self, normalize: tuple[float, float] = (0, 1)) -> bvd.Data:
+        """By default with pixels from 0 to 1."""
+        with tempfile.TemporaryDirectory() as folder:  # torchvision unpacks beside the archives, which may be read-only
+            if self._data is not None:
+                raw = Path(folder, "MNIST", "raw")
+                raw.mkdir(parents=True)
+                for part in ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1"):
+                    shutil.copyfile(self._data / "MNIST/raw" / f"{part}-ubyte.gz", raw / f"{part}-ubyte.gz")
+            data = bvd.datasets.mnist(DOWNLOADS if self._data is None else folder, normalize=normalize)
+        return self._cut(data, 1000, 100, normalize) if self._size == "tiny" else data
+
+    def cifar10(self) -> bvd.Data:
+        """Below the full size, the first 6,500 training and 2,000 test images."""
+        subset = self._data and self._data / "cifar10-subset.npz"
+        if self._size != "full" and subset and subset.exists():
+            data = bvd.datasets.npz(subset)
+        else:
+            data = bvd.datasets.cifar10(self._data or DOWNLOADS)
+        return self._cut(data, *self.pick((200, 50), (6500, 2000), (50_000, 10_000)), "pool")
+
+    @staticmethod
+    def _cut(data: bvd.Data, pool: int, points: int, normalize: Any) -> bvd.Data:
+        return bvd.Data(data.x[:pool], data.y[:pool], data.x_eval[:points], data.y_eval[:points], normalize=normalize)
+
+
+def panels(columns: int, rows: int = 1, *, width: float = 5.0, height: float = 3.8) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for ax in axes:
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def both_losses(result: bvd.Sweep, title: str) -> tuple[pd.DataFrame, Figure]:
+    """The table and the figure of a sweep over one axis, under squared and zero-one loss."""
+    figure, axes = panels(2)
+    for ax, name in zip(axes, ("squared", "zero_one"), strict=True):
+        result.plot(name, ax=ax)
+    figure.suptitle(title)
+    return stack("decomposition", {name: result.table(name) for name in ("squared", "zero_one")}), figure
+
+
+def stack(column: str, tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """Tables below each other, told apart by a first column."""
+    return pd.concat(tables, names=[column]).reset_index(column).reset_index(drop=True)
+
+
+def bars(table: pd.DataFrame, x: str, title: str) -> Figure:
+    """A panel for each data set, with the variance stacked on the bias and the loss's standard error."""
+    sets = table.groupby("data", sort=False)
+    figure, axes = panels(3, -(-len(sets) // 3), width=3.2, height=2.4)
+    for ax, (name, rows) in zip(axes, sets, strict=False):
+        places = rows[x].astype(str)
+        ax.bar(places, rows.bias, color=BIAS, label="bias")
+        top: dict[str, Any] = {"color": VARIANCE, "hatch": "//", "edgecolor": "white", "linewidth": 0}
+        ax.bar(places, rows.variance, bottom=rows.bias, yerr=rows.loss_stderr, label="variance", **top)
+        ax.set(title=name, xlabel=x, ylabel="zero-one loss")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(title)
+    return figure
