@@ -3,6 +3,8 @@
 import sys
 from dataclasses import replace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -43,6 +45,15 @@ def curves(outputs=1):
     x = torch.randn(80, 6, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
     y = x[:, :outputs].sin()
     return bvd.Data(x[:60], y[:60], x[60:], y[60:])
+
+
+def mixed_table():
+    """80 rows of two nominal and two numeric columns, with missing values and many ties; and three classes."""
+    draws = np.random.default_rng(0)
+    x = pd.DataFrame({"a": draws.choice(list("pqr"), 80), "b": draws.choice(list("st"), 80)})
+    x = x.assign(u=draws.integers(5, size=80) * 2.5, v=draws.integers(8, size=80) - 3.0)
+    y = ((x.a == "p") + (x.u > 4) * 1 + (draws.random(80) < 0.3)).to_numpy() % 3
+    return x.mask(draws.random(x.shape) < 0.12), y
 
 
 def sgd(parameters):

@@ -45,3 +45,11 @@ def test_ctrl_c_says_how_to_go_on(monkeypatch, capsys):
 
     monkeypatch.setattr(demo, "sweep", interrupted)
     assert cli.main(["demo"]) == 130 and "same command" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["demo", "sweep", "report", "decompose"])
+def test_help_shows_examples_that_parse(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
+    assert {cli.parse(line.split()[1:]).command for line in examples} == {command}

@@ -1,0 +1,134 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import bvd_torch as bvd
+from tests.support import assert_same, blobs, measure, mixed_table, net64
+
+SMALL = "--data digits --members 3 --size 40 --epochs 2 --out out"
+NET = """
+from torch import nn
+
+def tower(width, inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, outputs))
+"""
+
+
+def test_flags_give_what_the_library_does_and_a_list_is_an_axis(bvd_command):
+    flags = "--width 2,4 --lr 0.1,0.01 --optimizer sgd --plan bootstrap --label-noise 0.2 --batch-size 16 --seed 3"
+    out, err = bvd_command(f"sweep {SMALL} {flags}")
+    assert out.split()[:2] == ["width", "lr"] and "left" in err and "1,797 rows" in err and "left" not in out
+    sgd = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+    net = bvd.Net(partial(bvd.models.mlp, 64, [4], 10), epochs=2, batch_size=16, optimizer=sgd)
+    expected = measure(net, bvd.datasets.digits(), bvd.Bootstrap(3, 40, label_noise=0.2), seed=3)
+    assert_same(bvd.load_sweep("out").run(width=4, lr=0.01), expected, tolerance=0)
+
+    bvd_command("report out --definition domingos --out figures")
+    table = pd.read_csv("figures/table.csv")
+    assert table.bias.iloc[-1] == pytest.approx(float(expected.zero_one(definition="domingos").bias))
+    assert all(Path(f"figures/{name}.pdf").read_bytes().startswith(b"%PDF") for name in ("figure", "heat_map"))
+    page = Path("figures/report.html").read_text()
+    assert page.count('src="data:image/png') == 2 and "http" not in page.replace(
+        page[page.index("<img") : page.index("<h2")], ""
+    )
+    assert "Bootstrap" in page and torch.__version__ in page
+
+
+def test_a_users_table_and_function_and_what_counts_as_a_change(bvd_command):
+    x, _ = mixed_table()
+    x.assign(price=(200_000 + 30_000 * x.u.fillna(0) + np.arange(80)).astype(int)).to_csv("houses.csv", index=False)
+    line = "sweep --data houses.csv --target price --width 8 --members 3 --lr 0.03 --out out --model"
+    Path("a.py").write_text(NET)
+    assert "regression" in bvd_command(f"{line} a.py:tower")[1]
+    run = bvd.load_sweep("out").run(width=8)
+    assert run.squared().loss < 0.5 * run.target.var() and run.engine == "stacked"
+    Path("moved.py").write_text(f"# a comment\n\n{NET}")
+    assert "left" not in bvd_command(f"{line} moved.py:tower")[1]
+    Path("other.py").write_text(NET.replace("Tanh", "ReLU"))
+    assert "other settings" in bvd_command(f"{line} other.py:tower", 1)[1]
+    assert "lr was 0.03 and is now 0.02" in bvd_command(f"{line} a.py:tower --lr 0.02", 1)[1]
+
+
+def test_images_with_checkpoints_and_a_seed_axis(bvd_command):
+    np.savez("images.npz", x=np.random.default_rng(0).integers(256, size=(30, 1, 8, 8), dtype=np.uint8), y=[0, 1] * 15)
+    flags = "--model cnn --augment --width 1 --members 2 --epochs 2 --checkpoints 1 --seed 0,1"
+    bvd_command(f"sweep --data images.npz --pool 20 {flags} --out out")
+    table = pd.read_csv("out/report/table.csv")
+    assert table[["seed", "epoch"]].values.tolist() == [[0, 1], [0, 2], [1, 1], [1, 2]]
+    assert bvd.load_sweep("out").run(width=1, seed=1).seed == 1
+
+
+def test_users_text_stays_text(bvd_command):
+    x, y = mixed_table()
+    x.columns = names = ["=1+1", "<b>", "$x^", "$x^$"]
+    data = bvd.Data.split(x, np.array(names)[y], pool=50)
+    grid = {"<b>": names, "$x^$": ["=1+1", "$x^$"]}
+    bvd.sweep(lambda **_: (bvd.ID3(), data, bvd.Subsample(3, 20)), grid, out="<b>", progress=False)
+    bvd_command("report <b>")
+    page = Path("<b>/report/report.html").read_text()
+    assert "<b>" not in page and "&lt;b&gt;" in page and "$x^" in page
+    for file in ("results.csv", "report/table.csv"):
+        assert set(pd.read_csv(f"<b>/{file}")["<b>"]) == {"'=1+1", *names[1:]}
+
+
+def test_a_report_of_an_unfinished_sweep(bvd_command):
+    bvd.sweep(lambda n: (net64(block_size=2), blobs(), bvd.Subsample(6, n)), {"n": [10, 20, 30]}, out="out")
+    for pattern in ("n=20.*.4-6.*", "n=30.*.0-2.*"):
+        next(Path("out/runs").glob(pattern)).unlink()
+    assert "unfinished" in bvd_command("report out --loss cross-entropy")[0]
+    assert pd.read_csv("out/report/table.csv").members.fillna(0).tolist() == [6, 4, 0]
+
+
+def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported(bvd_command):
+    out, err = bvd_command(f"sweep {SMALL} --width 8 --optimizer sgd --train-loss squared --lr 0.01,1e30", 1)
+    assert "±" in out and "1e+30" in err.splitlines()[-1] and "diverged" in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"sweep {SMALL} --size 40,5000", "pool of 1000 rows, but is 5000"),
+        (f"sweep {SMALL} --members 1", "at least 2"),
+        (f"sweep {SMALL} --model cnn", "needs images"),
+        (f"sweep {SMALL} --model big", "FILE.py:FUNCTION, not 'big'"),
+        (f"sweep {SMALL} --model gone.py:f", "gone.py"),
+        (f"sweep {SMALL} --target y", "--target does not apply"),
+        (f"sweep {SMALL} --momentum 0.5", "applies to --optimizer sgd"),
+        (f"sweep {SMALL} --members 1000000000", "would need"),
+        (f"sweep {SMALL} --workers 0", "--workers must be"),
+        ("sweep --data gone.csv --out out", "no file gone.csv"),
+        ("report out", "no folder"),
+        ("report . --loss squared --soft", "--soft applies to --loss zero-one"),
+    ],
+)
+def test_bad_input_ends_in_one_line_and_writes_nothing(line, message, bvd_command):
+    out, err = bvd_command(line, 1)
+    assert out == "" and message in err.splitlines()[-1] and not Path("out").exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_with_workers_saves_and_ends_without_a_traceback(tmp_path):
+    pytest.importorskip("distributed")
+    flags = "--width 2 --members 2 --epochs 1000000 --save-every 0.2 --workers 1 --device cpu"
+    command = [sys.executable, "-m", "bvd_torch", "sweep", "--data", "digits", *flags.split(), "--out", tmp_path]
+    root = Path(bvd.__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            deadline = time.monotonic() + 120
+            while not list(tmp_path.glob("partial/*.safetensors")):
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.05)
+            os.killpg(process.pid, signal.SIGINT)
+            err = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 130 and "Traceback" not in err and "same command" in err.splitlines()[-1]

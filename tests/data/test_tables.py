@@ -1,0 +1,192 @@
+import gzip
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import bvd_torch as bvd
+from bvd_torch import limits
+
+HEADER = "length,colour,count,kind"
+ROWS = [f"{n * 1.5 + 0.25},{['red', 'dark blue', 'green'][n % 3]},{n % 5},{'ab'[n % 2]}" for n in range(12)]
+ROWS[4] = "?,?,4,a"
+CLEAN = "\n".join([HEADER, *ROWS]) + "\n"
+ARFF = """% a comment
+@RELATION 'a table'
+@attribute length REAL
+@ATTRIBUTE\t'colour' {red, 'dark blue', green}
+@attribute count integer
+@attribute kind {a,b}
+
+@data
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="t.csv", target="kind", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return bvd.datasets.table(tmp_path / name, target, **options)
+
+    return run
+
+
+def assert_alike(data, clean):
+    assert all(torch.equal(getattr(data, name), getattr(clean, name)) for name in ("x", "y", "x_eval", "y_eval"))
+    assert data.classes == clean.classes and list(data.columns.values()) == list(clean.columns.values())
+
+
+def test_what_is_understood_is_said(read):
+    assert read(CLEAN).describe().splitlines() == [
+        "12 rows: a pool of 8 and 4 points",
+        "2 numeric column(s): 'length', 'count'",
+        "1 nominal column(s): 'colour' (3)",
+        "2 missing value(s); 7 inputs after encoding",
+        "classification, 2 classes: 'a', 'b'",
+        "target: 'kind'",
+    ]
+
+
+def test_the_encoding_is_fitted_on_the_pool():
+    x = pd.DataFrame({"n": [1, 3, None, 7, None], "c": ["p", "q", "p", "new", None], "same": [2, 2, 2, 9, 2]})
+    data = bvd.Data(x[:3], list("aba"), x[3:], list("ab"))
+    assert data.x.tolist() == [[-1, 0, 1, 0, 0], [1, 0, 0, 1, 0], [0, 1, 1, 0, 0]]
+    assert data.x_eval.tolist() == [[5, 0, 0, 0, 0], [0, 1, 0, 0, 0]]
+
+
+VARIANTS = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "a byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "blank rows": "\n" + CLEAN.replace("b\n", "b\n\n,,,\n"),
+    "a title": "Samples, by kind\n\n" + CLEAN,
+    "a padded title": "Samples,,,\n" + CLEAN,
+    "letter case and spaces": CLEAN.replace(HEADER, HEADER.upper()).replace(",", " , "),
+    "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
+    "empty cells": CLEAN.replace("?", ""),
+    "NA": CLEAN.replace("?", "NA"),
+    "trailing commas": CLEAN.replace("\n", ",\n"),
+    "row names": "".join(f"{n - 1 if n else ''},{line}\n" for n, line in enumerate([HEADER, *ROWS])),
+}
+
+
+@pytest.mark.parametrize("text", VARIANTS.values(), ids=VARIANTS)
+def test_a_file_as_people_save_it(text, read):
+    assert_alike(read(text), read(CLEAN))
+
+
+def test_no_header_gzip_and_another_encoding(read):
+    clean = read(CLEAN)
+    assert_alike(read("\n".join(ROWS), target=-1), clean)
+    assert_alike(read(gzip.compress(VARIANTS["tabs"].encode()), "T.TSV.GZ"), clean)
+    assert_alike(read(CLEAN.encode("utf-16"), encoding="utf-16"), clean)
+
+
+def test_arff_dense_sparse_and_gzipped(read):
+    rows = [row.replace("dark blue", "'dark blue'") for row in ROWS]
+    sparse = [
+        "{" + ", ".join(f"{at} {cell}" for at, cell in enumerate(row.split(",")) if cell not in ("0", "red", "a")) + "}"
+        for row in rows
+    ]
+    assert_alike(read(ARFF + "\n".join(rows), "t.arff", None), read(CLEAN))
+    assert_alike(read(gzip.compress((ARFF + "\n".join(sparse)).encode()), "t.arff.gz"), read(CLEAN))
+
+
+def test_arff_keeps_numbers_that_are_declared_nominal(read):
+    text = ARFF.replace("integer", "{0,1,2,3,4}") + "\n".join(ROWS).replace("dark blue", "red")
+    assert read(text, "t.arff").columns["count"] == "nominal"
+
+
+def test_parquet_excel_and_openml(read, tmp_path, monkeypatch):
+    clean = read(CLEAN)
+    frame = pd.read_csv(tmp_path / "t.csv", na_values="?")
+    frame.set_axis(range(12, 0, -1)).to_parquet(tmp_path / "t.parquet")
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        frame.to_excel(book, sheet_name="Rows", index=False, startrow=2, startcol=1)
+        book.sheets["Rows"]["A1"] = "A title"
+        frame[:2].to_excel(book, sheet_name="Notes")
+    assert_alike(bvd.datasets.table(tmp_path / "t.parquet", "kind"), clean)
+    assert_alike(bvd.datasets.table(tmp_path / "t.xlsx", "kind", sheet="rows"), clean)
+    with pytest.raises(ValueError, match=r"\['Rows', 'Notes'\]; choose one with sheet="):
+        bvd.datasets.table(tmp_path / "t.xlsx", "kind")
+    found = SimpleNamespace(frame=frame.astype({"colour": "category", "kind": "category"}), target_names=["kind"])
+    monkeypatch.setattr("sklearn.datasets.fetch_openml", lambda **_: found)
+    assert_alike(bvd.datasets.openml(2), clean)
+
+
+def test_a_failed_download_says_what_to_do(monkeypatch):
+    def offline(**_):
+        raise OSError("no network")
+
+    monkeypatch.setattr("sklearn.datasets.fetch_openml", offline)
+    with pytest.raises(OSError, match=r"no network.*openml.org/d/2 and read it with datasets.table"):
+        bvd.datasets.openml(2)
+
+
+def many(cell, target=lambda n: "ab"[n % 2]):
+    return "x,kind\n" + "".join(f"{cell(n)},{target(n)}\n" for n in range(100))
+
+
+def test_an_integer_price_is_an_amount(read):
+    data = read(many(str, lambda n: 1000 * (n % 40) + 500))
+    assert data.task == "regression" and data.y.max() > 30_000
+    frame = pd.DataFrame({"x": np.arange(100.0), "price": np.arange(100) * 1000})
+    with pytest.raises(ValueError, match="classes or amounts"):
+        bvd.Data.split(frame[["x"]], frame.price, pool=50)
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "remedy"),
+    [
+        (
+            CLEAN.replace("3.25,", "n.a.,", 1),
+            "'length' holds numbers, but also 'n.a.' at line 4",
+            {"missing": ["n.a.", "?"]},
+        ),
+        (many(lambda n: f"id{n}"), "100 different values in 100 rows, like an identifier", {"nominal": "x"}),
+        (many(lambda n: f"${n % 9}"), "numbers with a unit", {"nominal": "all"}),
+        (many(lambda n: ["Red", "red"][n % 2]), "both 'Red' and 'red'", {"nominal": "x"}),
+        (many(lambda n: f'"1,{n + 100}"'), "decimals or thousands", {"decimal": "."}),
+        (many(str, lambda n: 500 * (n % 5)), "classes or amounts", {"task": "regression"}),
+        (CLEAN.replace(",4,a", ",4,"), "'kind' is missing at line 6", {"drop_unlabelled": True}),
+        (many(str).replace(",", " "), "has one column.*separator=", {"separator": " "}),
+        (CLEAN.replace("red", "rød").encode("cp1252"), "not UTF-8.*encoding=", {"encoding": "cp1252"}),
+        (CLEAN.replace("kind", "sort"), r"no column 'kind'.*'sort'", {"target": "sort"}),
+        (CLEAN.replace("count", "kind"), r"positions \[2, 3\]", {"target": 3}),
+        (CLEAN + "1,red\n", "line 14 .* has 2 cell", None),
+        (CLEAN + '1,"red,2,a\n', "line 14 .* quote", None),
+        (CLEAN.replace("3.25,", "inf,", 1), "finite.*line 4", None),
+        ("", "is empty", None),
+        (HEADER, "no rows", None),
+    ],
+    ids=range(16),
+)
+def test_what_could_be_misread_is_refused_with_the_way_out(content, message, remedy, read):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+    if remedy:
+        assert len(read(content, **remedy).y) >= 7
+
+
+@pytest.mark.parametrize("name", ["t.arff", "t.parquet", "t.xlsx", "t.csv.gz"])
+def test_a_file_of_another_kind_is_named(name, read):
+    with pytest.raises(ValueError, match=re.escape(name)):
+        read(CLEAN, name)
+
+
+def test_the_limits(read, tmp_path, monkeypatch):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(ValueError, match="limit of 1 GiB"):
+        bvd.datasets.table(tmp_path / "huge.csv", 0)
+    monkeypatch.setattr(limits, "TEXT_CELLS", 50)
+    with pytest.raises(ValueError, match="52 cells, but the limit for its format is 50"):
+        read(CLEAN)
+    monkeypatch.setattr(limits, "TEXT_BYTES", 1000)
+    with pytest.raises(ValueError, match="more than the limit"):
+        read(gzip.compress(b"0" * 2000), "t.csv.gz")

@@ -1,0 +1,58 @@
+"""A small sweep with every kind of state, for the tests that run it in other processes."""
+
+import os
+from functools import cache, partial
+
+import torch
+from torch import nn
+
+import bvd_torch as bvd
+from bvd_torch.training.job import Job
+from tests.support import blobs
+
+# Two widths, two blocks of members, three epochs of three batches.
+STEPS = 2 * 2 * 3 * 3
+
+
+def model(width):
+    return nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Dropout(0.2), nn.Linear(width, 3))
+
+
+def setup(width):
+    schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.7)
+    net = bvd.Net(lambda: model(width), epochs=3, batch_size=10, scheduler=schedule, checkpoints=[1], block_size=2)
+    return net, blobs(), bvd.Subsample(4, 27, label_noise=0.1)
+
+
+def sweep(out=None, *, log=None, at_step=(0, 0), **options):
+    """Each step adds a mark to the file ``log``; ``at_step`` is a step and the signal to take after it."""
+    stepped, threads = Job.stepped, torch.get_num_threads()
+
+    def noting(job, block, *resumed):
+        stepped(job, block, *resumed)
+        if log and not resumed:
+            with open(log, "a") as file:
+                file.write(".")
+            if os.path.getsize(log) == at_step[0]:
+                os.kill(os.getpid(), at_step[1])
+
+    Job.stepped = noting
+    torch.set_num_threads(1)
+    try:
+        return bvd.sweep(setup, {"width": [2, 3]}, out=out, device="cpu", progress=False, **options)
+    finally:
+        Job.stepped = stepped
+        torch.set_num_threads(threads)
+
+
+@cache
+def unbroken():
+    return sweep()
+
+
+def assert_whole(result):
+    assert result.points == unbroken().points
+    for point in result.points:
+        for epoch in (1, 3):
+            ours, theirs = result.run(**point, epoch=epoch), unbroken().run(**point, epoch=epoch)
+            assert torch.equal(ours.outputs, theirs.outputs) and torch.equal(ours.train_error, theirs.train_error)

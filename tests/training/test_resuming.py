@@ -1,0 +1,114 @@
+"""A training that is stopped after every step, and goes on from a file, ends where an unbroken one does."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler as schedulers
+
+import bvd_torch as bvd
+from bvd_torch import measuring, storage
+from bvd_torch.learners import Request
+from bvd_torch.sweeps.pools import Clock
+from bvd_torch.training import Snapshot
+from tests.support import assert_same, blobs, measure, net64
+from tests.training import modules
+
+PLAN = bvd.Subsample(3, 17)
+
+
+class Stopped(BaseException):
+    pass
+
+
+@pytest.fixture
+def stopping(monkeypatch, tmp_path):
+    """Calls a ``measure`` again and again; ``stopping.count`` is how often it was stopped."""
+    path = tmp_path / "state"
+
+    def save(state):
+        storage.save(path, state.tensors, {"state": state.tree})
+        raise Stopped
+
+    def request(**fields):
+        tensors, metadata = storage.load(path) if path.exists() else (None, None)
+        return Request(**fields, saver=Clock(metadata and Snapshot(metadata["state"], tensors), 0, lambda: False, save))
+
+    def run(measure, *arguments, **options):
+        monkeypatch.setattr(measuring, "Request", request)
+        for run.count in range(100):
+            try:
+                return measure(*arguments, **options)
+            except Stopped:
+                continue
+        raise AssertionError("it makes no headway")
+
+    return run
+
+
+NORMALISED = modules.around(lambda: nn.Sequential(nn.Tanh(), nn.BatchNorm1d(6), nn.Dropout(0.3)))
+ONE_CYCLE = {"scheduler": partial(schedulers.OneCycleLR, max_lr=0.1, total_steps=4), "scheduler_step": "step"}
+SETTINGS = {
+    "momentum and a schedule": {},
+    "adam, one cycle, checkpoints": {"optimizer": optim.Adam, "checkpoints": [1], **ONE_CYCLE},
+    "batch norm and dropout": {"model": NORMALISED},
+    "an optimizer each": {"optimizer": optim.Adafactor},
+    "augmentation": {"augment": lambda x: x + torch.randn_like(x) + np.random.rand() + random.random()},
+}
+
+
+@pytest.mark.parametrize("engine", ["loop", "stacked"])
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_bit_for_bit(settings, engine, stopping):
+    net = net64(**settings, epochs=2, engine=engine, block_size=2)
+    whole, broken = measure(net, plan=PLAN), stopping(measure, net, plan=PLAN)
+    assert stopping.count == (9 if engine == "loop" else 6)
+    for epoch in whole.epochs:
+        assert_same(broken.at(epoch), whole.at(epoch), tolerance=0)
+    assert_same(broken, whole, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model": modules.two(modules.setting("calls", lambda: 0), modules._count)},
+        {"scheduler": partial(schedulers.ReduceLROnPlateau, patience=0, threshold=0.9)},
+        {"optimizer": partial(optim.LBFGS, max_iter=2)},
+    ],
+    ids=["a counter", "plateau", "lbfgs"],
+)
+def test_what_only_the_loop_takes(settings, stopping):
+    net = net64(**settings)
+    whole, broken = measure(net, plan=PLAN), stopping(measure, net, plan=PLAN)
+    assert_same(broken, whole, tolerance=0)
+    assert broken.engine == "loop" and broken.passed_over == whole.passed_over
+
+
+def test_crops_and_flips_in_float32(stopping):
+    data, net = (
+        blobs((1, 8, 8)),
+        bvd.Net(partial(bvd.models.cnn, 1, 1, 3), epochs=2, batch_size=9, augment=bvd.CropFlip()),
+    )
+    whole = measure(net, data, PLAN)
+    assert_same(stopping(measure, net, data, PLAN), whole, tolerance=0)
+
+
+@pytest.mark.parametrize("engine", ["stacked", "streams"])
+def test_under_graphs(engine, graphed, stopping):
+    net = net64(optimizer=optim.Adam, engine=engine)
+    whole = graphed(net, plan=PLAN)
+    assert_same(stopping(graphed, net, plan=PLAN), whole)
+    assert stopping.count == 5
+
+
+def test_state_that_cannot_be_saved_restarts_the_member_with_a_warning(stopping):
+    def middle(self, h):
+        return h * self.draws.uniform(0.5, 1)
+
+    net = net64(modules.two(modules.setting("draws", lambda: np.random.default_rng(0)), middle), engine="loop")
+    whole = measure(net, plan=PLAN)
+    with pytest.warns(UserWarning, match="cannot be saved"):
+        assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
