@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 from tqdm import tqdm
 
 _TICKS = 10_000
+
+
+class _Logged(tqdm):
+    @staticmethod
+    def status_printer(file: TextIO) -> Callable[[str], None]:
+        """A line for each update, as a file cannot draw over the last."""
+        return lambda text: print(text, end="\n" * bool(text), file=file, flush=True)
 
 
 class Progress:
@@ -36,5 +44,5 @@ def progress_bar(label: str, total: int, shown: bool) -> Iterator[Progress]:
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
     logged = sys.stderr is None or not sys.stderr.isatty()
     pace = {"mininterval": 10.0 if logged else 0.2, "maxinterval": 3600, "miniters": 1, "smoothing": 0.05}
-    with tqdm(desc=label, total=_TICKS, disable=not shown, bar_format=layout, **pace) as bar:
+    with (_Logged if logged else tqdm)(desc=label, total=_TICKS, disable=not shown, bar_format=layout, **pace) as bar:
         yield Progress(bar, total, logged)

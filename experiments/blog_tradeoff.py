@@ -1,4 +1,4 @@
-"""The classical trade-off: polynomials of growing degree and trees of growing depth, on 50 noisy values of a sine."""
+"""The classical trade-off: polynomials of growing degree and trees of growing depth, on 100 noisy values of a sine."""
 
 import numpy as np
 from common import Experiment, panels, stack
@@ -7,20 +7,20 @@ from sklearn.tree import DecisionTreeRegressor
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-members, size, deviation, draws = experiment.pick(4, 500, 5000), 50, 0.5, np.random.default_rng(0)
+members, size, deviation, draws = experiment.pick(4, 300, 5000), 100, 0.5, np.random.default_rng(0)
 x, points = draws.uniform(-1, 1, members * size), draws.uniform(-1, 1, 2000)
-y, y_eval = (draws.normal(np.sin(np.pi * values), deviation) for values in (x, points))
-data = bvd.Data(x, y, points, y_eval, expected=np.sin(np.pi * points), noise=deviation**2)
+y, y_eval = (draws.normal(np.sin(2 * np.pi * values), deviation) for values in (x, points))
+data = bvd.Data(x, y, points, y_eval, expected=np.sin(2 * np.pi * points), noise=deviation**2)
 plan = bvd.Disjoint(members, size)
 
 polynomials = experiment.sweep(
     lambda degree: (bvd.LeastSquares(features=bvd.Polynomial(degree)), data, plan),
-    {"degree": experiment.pick([0, 3], [*range(9)], [*range(9)])},
+    {"degree": experiment.pick([0, 7], [*range(16)], [*range(16)])},
     "polynomials",
 )
 trees = experiment.sweep(
     lambda depth: (bvd.Estimator(DecisionTreeRegressor(max_depth=depth), jobs=1), data, plan),
-    {"depth": experiment.pick([1, 3], [*range(1, 10)], [*range(1, 10)])},
+    {"depth": experiment.pick([1, 9], [*range(1, 13)], [*range(1, 13)])},
     "trees",
 )
 

@@ -115,11 +115,11 @@ def panels(columns: int, rows: int = 1, *, width: float = 5.0, height: float = 3
     return figure, axes
 
 
-def both_losses(result: bvd.Sweep, title: str) -> tuple[pd.DataFrame, Figure]:
+def both_losses(result: bvd.Sweep, title: str, threshold: float | str = "auto") -> tuple[pd.DataFrame, Figure]:
     """The table and the figure of a sweep over one axis, under squared and zero-one loss."""
     figure, axes = panels(2)
     for ax, name in zip(axes, ("squared", "zero_one"), strict=True):
-        result.plot(name, ax=ax)
+        result.plot(name, ax=ax, threshold=threshold)
     figure.suptitle(title)
     return stack("decomposition", {name: result.table(name) for name in ("squared", "zero_one")}), figure
 

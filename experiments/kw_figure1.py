@@ -30,7 +30,7 @@ for ax, (title, part) in zip(axes, table.groupby("data", sort=False), strict=Fal
     for estimator, color, marker in (("uncorrected", VARIANCE, "^"), ("corrected", BIAS, "s")):
         ax.plot(part.members, part[estimator], color=color, marker=marker, markersize=4, label=estimator)
     ax.axhline(part.truth.iloc[0], color="grey", linestyle=":", label=f"from all {members:,} members")
-    ax.set(title=title, xscale="log", xlabel="members", ylabel="mean estimate of the bias")
+    ax.set(title=title, xscale="log", xlabel="members", ylabel="estimated bias")
     ax.set_xticks(counts, map(str, counts))
     ax.minorticks_off()
 figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)

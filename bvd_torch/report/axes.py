@@ -13,6 +13,8 @@ from .rows import Row
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_LETTER_INCHES = 0.09
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -73,7 +75,7 @@ def _spread_failures(rows: Sequence[Row]) -> list[Row]:
     ]
 
 
-def dress(ax: Axes, layout: Layout, *, crowded: bool) -> None:
+def dress(ax: Axes, layout: Layout) -> None:
     x, places, numeric = layout.x, layout.places, layout.numeric
     ticks = sorted(places, key=places.__getitem__)
     log = numeric and ticks[0] > 0 and (x == "width" or ticks[-1] >= 10 * ticks[0])
@@ -81,7 +83,7 @@ def dress(ax: Axes, layout: Layout, *, crowded: bool) -> None:
         ax.set_xscale("log")
         ax.minorticks_off()
     if numeric:
-        ticks = _thin(ticks, log, most=7 if crowded else 20)
+        ticks = _thin(ticks, log, inches=ax.bbox.width / ax.figure.dpi)
     ax.set_xticks([places[value] for value in ticks], [plain(show(value)) for value in ticks])
     ax.set_xlabel(plain(x))
     ax.update_datalim([(places[ticks[0]], 0)])
@@ -91,13 +93,13 @@ def dress(ax: Axes, layout: Layout, *, crowded: bool) -> None:
     ax.grid(axis="y", color="#EEEEEE")
 
 
-def _thin(values: list[float], log: bool, most: int) -> list[float]:
+def _thin(values: list[float], log: bool, inches: float) -> list[float]:
     """The grid's own values as ticks, less those whose labels would touch."""
     at = [math.log(value) if log else value for value in values]
     kept = [0]
     for place in range(1, len(values)):
-        letters = max(2.0, (len(show(values[place])) + len(show(values[kept[-1]]))) / 2)
-        if at[place] - at[kept[-1]] >= (at[-1] - at[0]) / most * letters / 2.5:
+        letters = 0.5 + (len(show(values[place])) + len(show(values[kept[-1]]))) / 2
+        if (at[place] - at[kept[-1]]) * inches >= (at[-1] - at[0]) * letters * _LETTER_INCHES:
             kept.append(place)
     return [values[place] for place in kept]
 

@@ -83,7 +83,7 @@ def plot(
     else:
         _draw_family(panels, curves, terms, marks)
     for panel in panels:
-        dress(panel, layout, crowded=len(panels) > 1)
+        dress(panel, layout)
     panels[0].set_ylabel(LOSSES[name_of(decomposition)])
     figure: Figure = panels[0].figure.figure
     return figure

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -37,9 +38,7 @@ def test_flags_give_what_the_library_does_and_a_list_is_an_axis(bvd_command):
     assert table.bias.iloc[-1] == pytest.approx(float(expected.zero_one(definition="domingos").bias))
     assert all(Path(f"figures/{name}.pdf").read_bytes().startswith(b"%PDF") for name in ("figure", "heat_map"))
     page = Path("figures/report.html").read_text()
-    assert page.count('src="data:image/png') == 2 and "http" not in page.replace(
-        page[page.index("<img") : page.index("<h2")], ""
-    )
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3
     assert "Bootstrap" in page and torch.__version__ in page
 
 

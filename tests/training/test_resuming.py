@@ -74,7 +74,7 @@ def test_bit_for_bit(settings, engine, stopping):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"model": modules.two(modules.setting("calls", lambda: 0), modules._count)},
+        {"model": modules.two(modules.setting("calls", lambda _: 0), modules._count)},
         {"scheduler": partial(schedulers.ReduceLROnPlateau, patience=0, threshold=0.9)},
         {"optimizer": partial(optim.LBFGS, max_iter=2)},
     ],
@@ -108,7 +108,7 @@ def test_state_that_cannot_be_saved_restarts_the_member_with_a_warning(stopping)
     def middle(self, h):
         return h * self.draws.uniform(0.5, 1)
 
-    net = net64(modules.two(modules.setting("draws", lambda: np.random.default_rng(0)), middle), engine="loop")
+    net = net64(modules.two(modules.setting("draws", lambda _: np.random.default_rng(0)), middle), engine="loop")
     whole = measure(net, plan=PLAN)
     with pytest.warns(UserWarning, match="cannot be saved"):
         assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
