@@ -11,7 +11,7 @@ import torch
 
 from bvd_torch.arguments import find_device
 
-from . import functions, hardware, training
+from . import functions, hardware, training, workers
 from .cases import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -25,7 +25,8 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--cases", nargs="*", choices=[*CASES, "functions"], default=[*CASES, "functions"])
+    names = [*CASES, "functions", "workers"]
+    parser.add_argument("--cases", nargs="*", choices=names, default=names)
     parser.add_argument("--baselines", nargs="*", choices=list(training.BASELINES), default=list(training.BASELINES))
     parser.add_argument("--device", help="default: cuda where there is one")
     parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
@@ -47,6 +48,8 @@ def main() -> None:
     for name in arguments.cases:
         if name == "functions":
             results[name] = [functions.time_functions(classes, device) for classes in (1000, 10)]
+        elif name == "workers":
+            results[name] = workers.time_workers(arguments.repeats)
         else:
             results[name] = training.time_case(
                 name, device, arguments.precision, arguments.baselines, arguments.repeats
@@ -55,6 +58,7 @@ def main() -> None:
     trained = [results[name] for name in CASES if name in results]
     tables = {"training": training.table(trained)} if trained else {}
     tables |= {"functions": functions.table(results["functions"])} if "functions" in results else {}
+    tables |= {"workers": workers.table(results["workers"])} if "workers" in results else {}
     print(machine, *tables.values(), sep="\n\n")
     for name, table in tables.items() if arguments.docs else ():
         write_block(f"{name} on {device.type}", f"{machine}.\n\n{table}")

@@ -38,7 +38,7 @@ HYPOTHYROID = "https://archive.ics.uci.edu/ml/machine-learning-databases/thyroid
 class Experiment:
     """A script's command line. Its sweeps are stored under ``--out``, so a run that is stopped goes on."""
 
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, *, takes_widths: bool = False) -> None:
         self.name, self._start = Path(sys.argv[0]).stem, time.perf_counter()
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--data", metavar="DIR", type=Path, help="see docs/gallery.md (default: download)")
@@ -47,7 +47,10 @@ class Experiment:
         sizes = parser.add_mutually_exclusive_group()
         sizes.add_argument("--full", dest="size", action="store_const", const="full", help="the paper's size")
         sizes.add_argument("--tiny", dest="size", action="store_const", const="tiny", help="a size for tests")
+        if takes_widths:
+            parser.add_argument("--widths", metavar="N", type=int, nargs="+", help="in place of the size's own")
         flags = parser.parse_args()
+        self.widths: list[int] | None = getattr(flags, "widths", None)
         if flags.data is not None and not flags.data.is_dir():
             parser.error(f"--data must be a folder, but there is no folder {flags.data}")
         self._data, self._out, self.device, self._size = flags.data, flags.out, flags.device, flags.size or "default"

@@ -24,6 +24,12 @@ from .trees import Tree, digest, tensor_digest
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, Enum, torch.dtype, torch.device)
 _OUTPUTS = (logging.Logger, io.IOBase, tqdm)
+# These are seeded anew for each member, so the state that they have now cannot act on a result.
+_GLOBAL_GENERATORS = {
+    id(random.getstate.__self__): "Python's generator",  # type: ignore[attr-defined]
+    id(np.random.get_state.__self__): "NumPy's generator",  # type: ignore[attr-defined]
+    id(torch.default_generator): "torch's generator",
+}
 _COLLECTING = {"append", "appendleft", "extend", "add"}
 _CLASS_NOISE = {"__module__", "__qualname__", "__doc__", "__dict__", "__weakref__", "__firstlineno__"}
 _CLASS_NOISE |= {"__annotations__", "__annotate_func__", "__annotations_cache__", "__slotnames__", "_abc_impl"}
@@ -46,6 +52,8 @@ class Describer:
             return repr(value)
         if id(value) in self._known:
             return self._known[id(value)]
+        if id(value) in _GLOBAL_GENERATORS:
+            return _GLOBAL_GENERATORS[id(value)]
         if isinstance(value, np.generic):
             return repr(value.item())
         if isinstance(value, tuple | frozenset):

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import pickle
+import random
+import sys
 import time
 import uuid
 import warnings
@@ -15,6 +17,7 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from ..describe import Describer
@@ -135,8 +138,22 @@ class OnExecutor:
                 self._withdraw(set())
 
 
+def _part_generators() -> None:
+    """Dask's threads draw from Python's generator while a member trains, which would change the member's own draws
+    or pass for one of them. So Dask's modules get a copy of ``random``, with a generator of its own.
+    """
+    private = ModuleType("random")
+    random.__loader__.exec_module(private)  # type: ignore[union-attr]
+    copies = {id(random): private, id(random.randint): private.randint}
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("distributed.", "tornado.")):
+            vars(module).update({key: copies[id(old)] for key, old in list(vars(module).items()) if id(old) in copies})
+
+
 def _from_scheduler(name: str) -> bytes:
+    """On a worker, before its first training on these data."""
     from distributed import get_client
 
+    _part_generators()
     content: bytes = get_client().get_dataset(name)
     return content

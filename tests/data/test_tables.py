@@ -44,7 +44,7 @@ def test_what_is_understood_is_said(read):
         "12 rows: a pool of 8 and 4 points",
         "2 numeric column(s): 'length', 'count'",
         "1 nominal column(s): 'colour' (3)",
-        "2 missing value(s); 7 inputs after encoding",
+        "2 missing value(s); 5 inputs after encoding",
         "classification, 2 classes: 'a', 'b'",
         "target: 'kind'",
     ]

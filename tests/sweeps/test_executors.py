@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import pickle
+import random
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -90,6 +91,18 @@ def test_dask_runs_an_estimator_though_workers_cannot_start_processes(dask):
     setup = bvd.Estimator(LogisticRegression(), jobs=2), blobs(), bvd.Subsample(4, 27)
     result = bvd.sweep(lambda n: setup, {"n": [1]}, executor=dask, progress=False)
     assert_same(result.run(n=1), measure(bvd.Estimator(LogisticRegression(), jobs=1)))
+
+
+def test_dasks_own_draws_do_not_reach_a_member(dask):
+    def augment(x):
+        from distributed.comm import core
+
+        core.random.random() if multiprocessing.parent_process() else None  # as Dask's threads do, at any time
+        return x + random.random()
+
+    setup = net64(augment=augment), blobs(), bvd.Subsample(4, 27)
+    result = bvd.sweep(lambda n: setup, {"n": [1]}, executor=dask, progress=False)
+    assert_same(result.run(n=1), measure(*setup))
 
 
 def test_a_scheduler_is_reached_by_its_address(dask, tmp_path):

@@ -1,10 +1,13 @@
 """Scripts are run from text, as if edited between two runs."""
 
 import json
+import random
 
+import numpy as np
 import pytest
 
 from bvd_torch.sweeps.fingerprint import explain, fingerprint
+from tests.support import PLAN, blobs, net64
 
 SCRIPT = '''
 import argparse, functools, logging, torch, bvd_torch as bvd
@@ -95,3 +98,10 @@ def test_what_can_act_is_named(old, new, named):
 def test_it_is_the_same_in_another_process(python):
     code = "import json; from tests.sweeps.test_fingerprint import *; print(json.dumps(take(SCRIPT)))"
     assert json.loads(python(code)) == take(SCRIPT)
+
+
+def test_the_state_of_the_global_generators_is_no_part_of_it():
+    net = net64(augment=lambda x: x + random.random() + np.random.rand())
+    before = fingerprint(net, blobs(), PLAN, 0, None)
+    net.augment(0)
+    assert fingerprint(net, blobs(), PLAN, 0, None) == before
