@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import random
-import sys
 import time
 import uuid
 import warnings
@@ -17,13 +15,12 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from ..describe import Describer
 from ..describe.trees import digest
 from ..training import Snapshot
-from . import worker
+from . import on_dask, worker
 from .pools import Listener
 from .setups import Built, at
 from .tasks import Task
@@ -74,7 +71,7 @@ class OnExecutor:
             known = self._packed[2] if self._packed and same else self._offer(built)
             self._packed = built, worker.pack(built), known
         _, parcel, name = self._packed
-        fetch = None if self._client is None else partial(_from_scheduler, f"bvd-{self._name}-{name}")
+        fetch = None if self._client is None else partial(on_dask.fetch, f"bvd-{self._name}-{name}")
         order = Order(
             self._name, parcel, name, fetch, task.members, self._device, self._seconds, pickle.dumps(state), engine
         )
@@ -136,24 +133,3 @@ class OnExecutor:
                 future.cancel()
             with suppress(OSError):
                 self._withdraw(set())
-
-
-def _part_generators() -> None:
-    """Dask's threads draw from Python's generator while a member trains, which would change the member's own draws
-    or pass for one of them. So Dask's modules get a copy of ``random``, with a generator of its own.
-    """
-    private = ModuleType("random")
-    random.__loader__.exec_module(private)  # type: ignore[union-attr]
-    copies = {id(random): private, id(random.randint): private.randint}
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("distributed.", "tornado.")):
-            vars(module).update({key: copies[id(old)] for key, old in list(vars(module).items()) if id(old) in copies})
-
-
-def _from_scheduler(name: str) -> bytes:
-    """On a worker, before its first training on these data."""
-    from distributed import get_client
-
-    _part_generators()
-    content: bytes = get_client().get_dataset(name)
-    return content

@@ -49,10 +49,15 @@ def check_no_hooks(module: nn.Module) -> None:
 
 
 class Watch:
-    """Notes the Python-side state of modules in training mode and of the loss, to see if steps change it."""
+    """Notes the Python-side state of modules in training mode and of the loss, to see if steps change it.
 
-    def __init__(self, job: Job, modules: Sequence[nn.Module]) -> None:
+    Dense layers and a built-in loss cannot draw from the host's generators, so a draw is then another thread's.
+    """
+
+    def __init__(self, job: Job, modules: Sequence[nn.Module], *, dense: bool = False) -> None:
         self._job, self._modules = job, modules
+        # The user's own augmentation reseeds these generators for each member, and may draw from them freely.
+        self._may_draw = not callable(job.recipe.augment) and (not dense or callable(job.recipe.loss))
         self._tensors = [tensors_of(module) for module in modules]
         self._held, self._draws = self._describe(), seeds.host_generators_state()
 
@@ -60,8 +65,7 @@ class Watch:
         return [{"the loss": Describer()(self._job.recipe.loss)}, *map(holdings, self._modules)]
 
     def check(self) -> None:
-        # The user's own augmentation reseeds these for each member, and may draw from them freely.
-        if not callable(self._job.recipe.augment) and seeds.host_generators_state() != self._draws:
+        if self._may_draw and seeds.host_generators_state() != self._draws:
             raise Unsuited("a step draws from Python's or NumPy's generator")
         for before, now in zip(self._held, self._describe(), strict=True):
             if (path := _first_difference(before, now)) is not None:

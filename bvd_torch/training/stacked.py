@@ -54,7 +54,7 @@ def _train(job: Job, members: Members, block: range, journal: Journal) -> Finish
         check=lambda: watch.check(),
     )
     done = journal.resume(job, block, moving)
-    watch = Watch(job, [stack.template])
+    watch = Watch(job, [stack.template], dense=isinstance(net, DenseStack))
     for step, ticket in enumerate(batches.tickets(done), done + 1):
         if replay is None:
             update.apply(gradients(*ticket))

@@ -1,3 +1,4 @@
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -95,9 +96,8 @@ def test_dask_runs_an_estimator_though_workers_cannot_start_processes(dask):
 
 def test_dasks_own_draws_do_not_reach_a_member(dask):
     def augment(x):
-        from distributed.comm import core
-
-        core.random.random() if multiprocessing.parent_process() else None  # as Dask's threads do, at any time
+        if multiprocessing.parent_process():  # it samples a long list, and a worker calls it for each heartbeat
+            importlib.import_module("dask.sizeof").sizeof([0] * 100)
         return x + random.random()
 
     setup = net64(augment=augment), blobs(), bvd.Subsample(4, 27)
