@@ -16,7 +16,7 @@ from bvd_torch.sweeps import cluster
 
 from . import hardware
 
-WIDTHS, EPOCHS, EMPTY_TASKS = (8, 12, 16, 24, 32, 48, 64, 96), 60, 20
+WIDTHS, EPOCHS, EMPTY_TASKS = (8, 12, 16, 24, 32, 48, 64, 96), 200, 20
 
 
 def _seconds(executor: Executor | None, data: bvd.Data, widths: Sequence[int], epochs: int, size: int) -> float:

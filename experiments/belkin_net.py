@@ -18,8 +18,8 @@ widths = experiment.pick(
 
 
 def setup(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Subsample]:
-    model, sgd = partial(bvd.models.mlp, 784, [width], 10), partial(torch.optim.SGD, lr=0.01, momentum=0.95)
-    net = bvd.Net(model, epochs=epochs, batch_size=100, optimizer=sgd, loss="squared")
+    model, sgd = partial(bvd.models.mlp, 784, [width], 10), partial(torch.optim.SGD, lr=0.002, momentum=0.95)
+    net = bvd.Net(model, epochs=epochs, batch_size=200, optimizer=sgd, loss="squared")
     return net, data, bvd.Subsample(members, size)
 
 

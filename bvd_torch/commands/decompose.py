@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.cells import spelt_twice
 from ..data.predictions import Options, read_predictions, read_target
 from ..decompose import inputs
 from ..decompose.jackknife import NoErrorBar
@@ -65,9 +66,8 @@ def _match(predictions: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.
                 f"votes and labels must name classes alike, but the votes include {min(ours)!r} and the labels "
                 f"{min(theirs)!r}"
             )
-        folded = {label.casefold(): label for label in theirs}
-        if near := [vote for vote in ours - theirs if vote.casefold() in folded]:
-            raise ValueError(f"the vote {near[0]!r} differs from the label {folded[near[0].casefold()]!r} only in case")
+        if not ours <= theirs and (pair := spelt_twice(sorted(ours | theirs))):
+            raise ValueError(f"votes and labels must name classes alike, but they include both {pair}")
     return predictions, target
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -132,9 +133,18 @@ def _check_levels(levels: list[str], rows: int, name: object, reading: Reading, 
         return
     if len(levels) > limits.GUESSED_LEVELS or len(levels) > max(10, rows / 2):
         raise ValueError(f"{count}, like an identifier, a date or free text; {remedy}, or to keep it {reading.declare}")
-    for first, second in zip(levels, levels[1:], strict=False):  # noqa: RUF007
-        if first.casefold() == second.casefold():
-            raise ValueError(
-                f"column {name!r} holds both {first!r} and {second!r}; spell them alike or, to keep them apart, "
-                f"{reading.declare}"
-            )
+    if pair := spelt_twice(levels):
+        raise ValueError(
+            f"column {name!r} holds both {pair}; spell them alike or, to keep them apart, {reading.declare}"
+        )
+
+
+def spelt_twice(words: Iterable[str]) -> str | None:
+    """Names two of these different words that are the same but for letter case, Unicode form or a full stop."""
+    seen: dict[str, str] = {}
+    for word in words:
+        first = seen.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip("."), word)
+        if first != word:
+            look_alike = unicodedata.normalize("NFC", first) == unicodedata.normalize("NFC", word)
+            return " and ".join(map(ascii if look_alike else repr, (first, word)))
+    return None

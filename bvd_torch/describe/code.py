@@ -105,8 +105,11 @@ def captured(function: FunctionType) -> dict[str, Any]:
         for kind, key in accesses:
             if kind == "item" and isinstance(value, dict) and key in value:
                 name, value = f"{name}[{key!r}]", value[key]
-            elif kind == "attribute" and not inspect.isroutine(value) and hasattr(value, key):
-                name, value = f"{name}.{key}", getattr(value, key)
+            elif kind == "attribute" and not inspect.isroutine(value):
+                try:
+                    name, value = f"{name}.{key}", getattr(value, key)
+                except Exception:  # a property may raise anything, on a path that the function never takes
+                    break
             else:
                 break
         values[name] = value

@@ -90,12 +90,15 @@ class Planted:
         ("nan.npy y.npy", "member 2"),
         ("gap.csv y.npy", "line 3"),
         ("cut.npy y.npy", "cannot read cut.npy"),
+        ("words.npy labels.npy", "both 'Cat' and 'cat'"),
         ("gone.npy y.npy", "gone.npy"),
     ],
 )
 def test_bad_input_is_one_line(line, message, decompose, bvd_command):
     torch.save(Planted(), "code.pt")
     np.save("code.npy", np.array([Planted()]))
+    np.save("words.npy", [["Cat", "dog"], ["cat", "dog"]])
+    np.save("labels.npy", ["cat", "dog"])
     np.savez("two.npz", a=LOGITS, b=LOGITS)
     np.save("turned.npy", LOGITS.transpose(0, 1))
     np.save("nan.npy", LOGITS.index_fill(0, torch.tensor(2), torch.nan))

@@ -151,6 +151,8 @@ def test_an_integer_price_is_an_amount(read):
         (many(lambda n: f"id{n}"), "100 different values in 100 rows, like an identifier", {"nominal": "x"}),
         (many(lambda n: f"${n % 9}"), "numbers with a unit", {"nominal": "all"}),
         (many(lambda n: ["Red", "red"][n % 2]), "both 'Red' and 'red'", {"nominal": "x"}),
+        (many(lambda n: ["red", "red."][n % 2]), "both 'red' and 'red.'", {"nominal": "x"}),
+        (many(lambda n: ["r\xe9d", "re\u0301d"][n % 2]), r"both 're.u0301d' and 'r.xe9d'", {"nominal": "x"}),
         (many(lambda n: f'"1,{n + 100}"'), "decimals or thousands", {"decimal": "."}),
         (many(str, lambda n: 500 * (n % 5)), "classes or amounts", {"task": "regression"}),
         (CLEAN.replace(",4,a", ",4,"), "'kind' is missing at line 6", {"drop_unlabelled": True}),
@@ -164,7 +166,7 @@ def test_an_integer_price_is_an_amount(read):
         ("", "is empty", None),
         (HEADER, "no rows", None),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_what_could_be_misread_is_refused_with_the_way_out(content, message, remedy, read):
     with pytest.raises(ValueError, match=message):

@@ -105,3 +105,14 @@ def test_the_state_of_the_global_generators_is_no_part_of_it():
     before = fingerprint(net, blobs(), PLAN, 0, None)
     net.augment(0)
     assert fingerprint(net, blobs(), PLAN, 0, None) == before
+
+
+def test_an_attribute_that_raises_is_not_read():
+    class Options:
+        @property
+        def scale(self):
+            raise RuntimeError("not set")
+
+    options = Options()
+    net = net64(augment=lambda x: x if x.ndim else options.scale)
+    assert "options" in fingerprint(net, blobs(), PLAN, 0, None)["learner"]["augment"]
