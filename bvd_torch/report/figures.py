@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..decompose.names import name_of
 from ..run import Run
 from .axes import Curve, Layout, dress, is_number, plain
@@ -94,11 +96,21 @@ def _draw_term(ax: Axes, curve: Curve, term: str, style: dict[str, Any]) -> None
     values, low, high = (curve.of(f"{term}{suffix}") for suffix in ("", "_low", "_high"))
     ax.plot(curve.places, values, markersize=4, **style)
     if not all(map(math.isnan, low)):
-        ax.fill_between(curve.places, low, high, color=style["color"], alpha=0.15, linewidth=0)
+        _draw_band(ax, curve.places, values, (low, high), style["color"])
     doubted = [at for at, found in enumerate(curve.values) if found.get("too_narrow") and term == "variance"]
     if doubted:
         places, heights = [curve.places[at] for at in doubted], [values[at] for at in doubted]
         ax.plot(places, heights, "o", color=style["color"], fillstyle="none", markersize=10, label=_TOO_NARROW)
+
+
+def _draw_band(ax: Axes, places: list[float], values: list[float], edges: Sequence[list[float]], color: Any) -> None:
+    """A band gets room for half its line's height; a wider one runs off the panel, lest it flatten the lines."""
+    before, line = ax.dataLim.frozen(), np.array(values)
+    ax.fill_between(places, edges[0], edges[1], color=color, alpha=0.15, linewidth=0)
+    ax.dataLim.set(before)
+    room = np.nanmax(np.abs(line)) / 2
+    for edge in edges:
+        ax.update_datalim(np.column_stack([places, np.clip(edge, line - room, line + room)]))
 
 
 def _draw_one(ax: Axes, curve: Curve, terms: list[str], mark: Any) -> None:

@@ -59,6 +59,16 @@ def test_bands_are_the_intervals_and_tables_have_the_standard_errors():
     assert few.bias_stderr.isna().all() and "at least 3 members" in few.caveat[0]
 
 
+@pytest.mark.parametrize("grid", [{"width": [2, 4]}, {"lr": [0.01, 0.05], "width": [2, 4]}])
+def test_a_wide_band_does_not_flatten_the_lines_and_a_narrow_one_shows_whole(grid):
+    result = sweep(grid)
+    for level, whole in ((0.5, True), (1 - 1e-9, False)):
+        ax = result.plot("squared", level=level).axes[0]
+        top = max(band.get_paths()[0].vertices[:, 1].max() for band in ax.collections)
+        assert (top <= ax.dataLim.y1) == whole
+        assert ax.get_ylim()[1] < 2 * result.table("squared").loss.max()
+
+
 def test_sources_of_variance_stack_up_to_the_variance():
     def setup(width):
         return net64(lambda: bvd.models.mlp(6, [width], 3)), blobs(), bvd.Crossed(27, samples=3, seeds=2)
