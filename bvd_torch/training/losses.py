@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from .job import Job
 
 Randomness = Literal["different", "same"]
+_NEGLIGIBLE = 1e-20
 
 
 class Loss:
@@ -53,11 +54,19 @@ class Loss:
                 outputs = outputs.detach().requires_grad_()
                 return torch.autograd.grad(self.of_block(outputs, labels), outputs)[0].clone()
         if not labels.is_floating_point():
-            slope = outputs.mT.clone() if self._squared else outputs.mT.softmax(1)
+            slope = outputs.mT.clone() if self._squared else _probabilities(outputs.mT)
             slope = slope.scatter_(1, labels[:, None], -1.0, reduce="add").mT
         else:
             slope = outputs - labels
         return slope.mul_((2 if self._squared else 1) / outputs.shape[1])
+
+
+def _probabilities(logits: Tensor) -> Tensor:
+    """A confident net's least probabilities are subnormal, which slows every later product on Intel CPUs."""
+    probabilities = logits.softmax(1)
+    if logits.is_cpu and logits.dtype == torch.float32:
+        F.threshold(probabilities, _NEGLIGIBLE, 0.0, inplace=True)
+    return probabilities
 
 
 def squared_errors(outputs: Tensor, labels: Tensor) -> Tensor:

@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
+import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bvd_torch as bvd
 from bvd_torch.training import dense, stacked
+from bvd_torch.training.losses import Loss
 from tests.support import assert_same, blobs, curves, measure, net64
 
 ACTIVATIONS = [kind for kind in dense._ELEMENTWISE if kind not in (nn.Dropout, nn.AlphaDropout, nn.Threshold)]
@@ -71,3 +75,13 @@ def test_a_step_is_a_handful_of_products_and_one_update_whatever_the_members():
     calls = []
     for members in (3, 12):
         assert [b - a for a, b in zip(count(2, members), count(3, members), strict=True)] == [2, 3, 1, 0]
+
+
+def test_a_confident_nets_slope_is_autograds_without_subnormals():
+    job = SimpleNamespace(recipe=SimpleNamespace(loss="cross_entropy"), classifies=True)
+    logits, labels = (40 * torch.randn(3, 200, 10)).requires_grad_(), torch.randint(10, (3, 200))
+    (expected,) = torch.autograd.grad(sum(map(nn.functional.cross_entropy, logits, labels)), logits)
+    slope = Loss(job, torch.float32, torch.device("cpu")).slope(logits.detach(), labels)
+    subnormals = [((g != 0) & (g.abs() < torch.finfo().tiny)).sum() for g in (expected, slope)]
+    assert subnormals[0] > 0 and subnormals[1] == 0
+    torch.testing.assert_close(slope, expected, rtol=1e-4, atol=1e-8)
