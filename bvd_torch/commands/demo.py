@@ -16,7 +16,7 @@ from ..report.tables import as_text
 from ..sweeps import Sweep, sweep
 
 WIDTHS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 40, 64, 128)
-PLAN = Subsample(members=20, size=500, label_noise=0.2)
+PLAN = Subsample(members=12, size=500, label_noise=0.2)
 _TITLES = {"squared": "Squared loss of the softmax", "zero_one": "Zero-one loss (Kohavi and Wolpert)"}
 
 
