@@ -1,0 +1,61 @@
+"""The programs behind ``fixtures/release-cb5528c``, which that release wrote and which must never be made again.
+
+A stored sweep holds hashes of these functions' code, so they must not be edited either.
+"""
+
+import math
+
+import torch
+
+import bvd_torch as bvd
+from bvd_torch.cli import main
+
+
+def data(*shape):
+    """Whole sixteenths from a formula, which no processor or version of torch rounds differently."""
+    index = torch.arange(40 * math.prod(shape))
+    x = (index * index * 7919 % 61 - 30).view(40, *shape) / 16
+    y = x.flatten(1)[:, :3].argmax(1)
+    return bvd.Data(x[:30], y[:30], x[30:], y[30:])
+
+
+def resnet(out, members=2):
+    def setup(width):
+        net = bvd.Net(lambda: bvd.models.resnet18(width, 1, 3), epochs=1, batch_size=10)
+        return net, data(1, 9, 9), bvd.Subsample(members, 20)
+
+    return bvd.sweep(setup, {"width": [1, 2]}, out=out, device="cpu", progress=False)
+
+
+def lambda_optimizer(out, members=2):
+    def setup(rate):
+        net = bvd.Net(
+            lambda: bvd.models.mlp(6, [5], 3),
+            epochs=3,
+            batch_size=8,
+            optimizer=lambda parameters: torch.optim.SGD(parameters, lr=rate, momentum=0.9),
+            scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
+            checkpoints=[1],
+        )
+        return net, data(6), bvd.Subsample(members, 20, label_noise=0.1)
+
+    return bvd.sweep(setup, {"rate": [0.1, 0.01]}, out=out, device="cpu", progress=False)
+
+
+def regression(out, members=2):
+    table = out.parent / "houses.csv"
+    rows = [f"{row % 7},{row * 5 % 11},{100.5 + 3 * (row % 7) + row % 4}" for row in range(32)]
+    table.write_text("\n".join(["rooms,age,price", *rows]))
+    flags = f"--target price --pool 16 --width 2,3 --members {members} --size 8 --epochs 2 --device cpu"
+    assert main(["sweep", "--data", str(table), "--out", str(out), *flags.split()]) == 0
+    return bvd.load_sweep(out)
+
+
+def one_run(engine):
+    def model():
+        return torch.nn.Sequential(
+            torch.nn.Linear(6, 5, dtype=torch.float64), torch.nn.Tanh(), torch.nn.Linear(5, 3, dtype=torch.float64)
+        )
+
+    net = bvd.Net(model, epochs=4, batch_size=8, clip_norm=0.5, checkpoints=[2], engine=engine)
+    return bvd.measure(net, data(6), bvd.Bootstrap(3, 20, label_noise=0.2), seed=7, device="cpu", progress=False)
