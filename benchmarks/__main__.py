@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bvd_torch.arguments import find_device
+from bvd_torch._utils.arguments import find_device
 
 from . import functions, hardware, training, workers
 from .cases import CASES

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .learners import ID3, KNN, Aggregated, Estimator, LeastSquares, Net, Polynomial, RandomFourier, RandomReLU
     from .measuring import DivergenceError, measure
     from .plans import Bootstrap, Crossed, Disjoint, Fixed, Subsample
-    from .run import Run
+    from .results.run import Run
     from .sweeps import Sweep, load_sweep, sweep
     from .training import CropFlip
 
@@ -60,7 +60,7 @@ __all__ = [
     "zero_one",
 ]
 
-_HOMES = ("_version", "data", "decompose", "plans", "training", "learners", "run", "measuring", "sweeps")
+_HOMES = ("_version", "data", "decompose", "plans", "training", "learners", "results.run", "measuring", "sweeps")
 
 
 def __getattr__(name: str) -> Any:

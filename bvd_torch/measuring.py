@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import limits
+from ._utils import limits
+from ._utils.arguments import find_device, whole
+from ._utils.progress import progress_bar
 from ._version import __version__
-from .arguments import find_device, whole
 from .data import Data
 from .decompose.inputs import name_members
 from .learners import Learner, Request
 from .plans import Plan, rows_each
-from .progress import progress_bar
-from .run import Run
+from .results.run import Run
 
 
 class DivergenceError(ValueError):

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import seeds
-from .arguments import one_of, whole
+from ._utils import seeds
+from ._utils.arguments import one_of, whole
 from .data import Data
 
 FACTORS = ("sample", "seed", "label noise")

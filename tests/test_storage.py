@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch import storage
+from bvd_torch.results import storage
 from tests.support import blobs, measure, net64
 
 

@@ -8,9 +8,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import storage
-from ..questions import usual
 from ..report import page, tables
+from ..results import storage
+from ..results.analysis import usual
 from ..sweeps import Sweep, load_sweep
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import warnings
 from argparse import Namespace
 from contextlib import nullcontext
 
-from ..arguments import find_device
+from .._utils.arguments import find_device
 from ..sweeps import cluster, sweep
 from . import recipe
 from .report import write_report

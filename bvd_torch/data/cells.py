@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import limits
+from .._utils import limits
 
 MISSING = ("", "?", "NA", "N/A", "#N/A", "NaN", "null")
 _GROUPED = {

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import limits
+from .._utils import limits
 from .cells import Reading, read_column
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import seeds
-from ..arguments import one_of, whole
+from .._utils import seeds
+from .._utils.arguments import one_of, whole
 from ..decompose.inputs import as_tensor
 from . import columns, features, labels
 from .columns import Columns

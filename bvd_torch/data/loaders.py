@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import limits, seeds
-from ..arguments import whole
+from .._utils import limits, seeds
+from .._utils.arguments import whole
 from .arrays import unpacked_size
 from .data import Data
 from .features import standardise

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import limits
+from .._utils import limits
 from . import arrays
 from .cells import MISSING, as_number
 from .tables.layout import Sheet, lay_out

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import seeds
-from ..arguments import one_of, positive, whole
+from .._utils import seeds
+from .._utils.arguments import one_of, positive, whole
 from ..data import Data
 from ..data.features import Inputs
 from ..plans import TrainingSets

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import seeds
+from .._utils import seeds
 from ..data import Data
 from ..data.features import layout
 from ..plans import TrainingSets

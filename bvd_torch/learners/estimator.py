@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import seeds
-from ..arguments import whole
+from .._utils import seeds
+from .._utils.arguments import whole
 from ..data import Data
 from ..plans import TrainingSets
 from . import common

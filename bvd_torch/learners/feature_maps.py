@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import seeds
-from ..arguments import positive, whole
+from .._utils import seeds
+from .._utils.arguments import positive, whole
 
 # From (members or 1, rows, inputs) to (members or 1, rows, features).
 Mapped = Callable[[Tensor], Tensor]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments import one_of, whole
+from .._utils.arguments import one_of, whole
 from ..data import Data
 from ..plans import TrainingSets
 from . import common

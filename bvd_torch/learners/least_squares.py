@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import limits
-from ..arguments import positive
+from .._utils import limits
+from .._utils.arguments import positive
 from ..data import Data
 from ..plans import TrainingSets
 from ..training.blocks import free_bytes

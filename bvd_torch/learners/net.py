@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import seeds
-from ..arguments import find_device, one_of, whole
+from .._utils import seeds
+from .._utils.arguments import find_device, one_of, whole
 from ..data import Data
 from ..plans import TrainingSets
 from ..training import ENGINES, CropFlip, Feed, Job, Members, Recipe, size_up, train

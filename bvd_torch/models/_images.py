@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from ..arguments import whole
+from .._utils.arguments import whole
 
 
 def cnn(width: int, channels: int = 3, classes: int = 10) -> nn.Sequential:

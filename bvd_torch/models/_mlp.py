@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from ..arguments import whole
+from .._utils.arguments import whole
 
 
 def mlp(

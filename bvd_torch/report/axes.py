@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..arguments import one_of
+from .._utils.arguments import one_of
 from .rows import Row
 
 if TYPE_CHECKING:

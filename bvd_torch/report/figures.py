@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..decompose.names import name_of
-from ..run import Run
+from ..results.run import Run
 from .axes import Curve, Layout, dress, is_number, plain
 from .rows import Entry, collect, results
 

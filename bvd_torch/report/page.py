@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from ..run import Run
+from ..results.run import Run
 from .tables import shown
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from ..decompose.error_bars import TOO_NARROW
 from ..decompose.jackknife import NoErrorBar
 from ..decompose.names import name_of
 from ..decompose.terms import TERMS
-from ..run import Run
+from ..results.run import Run
 
 
 @dataclass(frozen=True)

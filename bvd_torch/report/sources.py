@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..questions import source_variances
+from ..results.analysis import source_variances
 from .axes import Layout, dress, plain
 from .rows import Entry, Row, collect
 from .tables import frame

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.terms import TERMS
-from ..run import Run
+from ..results.run import Run
 from .axes import show
 from .rows import Entry, Row, collect, results, set_apart
 

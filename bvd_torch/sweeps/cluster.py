@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..arguments import find_device, whole
+from .._utils.arguments import find_device, whole
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # By default a worker that restarts slowly is dropped for good, and repeated crashes would leave none.

@@ -17,8 +17,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..describe import Describer
-from ..describe.trees import digest
+from ..fingerprint import Describer
+from ..fingerprint.trees import digest
 from ..training import Snapshot
 from . import on_dask, worker
 from .pools import Listener

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ..data import Data
-from ..describe import Describer, Tree, differences, shorten
+from ..fingerprint import Describer, Tree, differences, shorten
 from ..learners import Learner
 from ..plans import Plan
 

@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import storage
-from ..describe import Tree
+from ..fingerprint import Tree
 from ..report.rows import Entry
 from ..report.tables import csv_text
-from ..run import Run, join_members, save_run
+from ..results import storage
+from ..results.run import Run, join_members, save_run
 from . import grid
 from .grid import Point
 

@@ -11,11 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Literal, Protocol
 
-from .. import limits, storage
-from ..describe import Tree
-from ..describe.trees import digest
+from .._utils import limits
+from ..fingerprint import Tree
+from ..fingerprint.trees import digest
 from ..report.rows import Entry
-from ..run import Run, join_members
+from ..results import storage
+from ..results.run import Run, join_members
 from ..training import Snapshot
 from . import folder, grid
 from .claims import Claims

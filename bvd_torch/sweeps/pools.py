@@ -10,7 +10,7 @@ import torch
 
 from ..learners import Request
 from ..measuring import DivergenceError, measure_members
-from ..run import Run
+from ..results.run import Run
 from ..training import Snapshot
 from .setups import Built
 from .stopping import Stop

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..report import figures, heat_map, sources, tables
 from ..report.rows import Entry
-from ..run import Run
+from ..results.run import Run
 from . import folder, grid
 
 if TYPE_CHECKING:

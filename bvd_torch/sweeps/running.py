@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from ..arguments import find_device, positive
-from ..progress import Progress, progress_bar
+from .._utils.arguments import find_device, positive
+from .._utils.progress import Progress, progress_bar
 from ..report.rows import Entry
-from ..run import Run
+from ..results.run import Run
 from ..training import Snapshot
 from . import grid as grids
 from .executors import OnExecutor

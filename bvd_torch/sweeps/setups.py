@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..arguments import whole
+from .._utils.arguments import whole
 from ..data import Data
-from ..describe import Tree
+from ..fingerprint import Tree
 from ..learners import Learner
 from ..measuring import check_setup
 from ..plans import Plan

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..arguments import find_device
+from .._utils.arguments import find_device
 from ..data import Data
 from ..learners import Request
-from ..run import Run
+from ..results.run import Run
 from ..training import Snapshot
 from .pools import Clock, train
 from .setups import Built

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..arguments import whole
+from .._utils.arguments import whole
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import seeds
+from .._utils import seeds
 from ..data.features import Inputs, each, layout, tensors_in
 from .augment import CropFlip, crop_and_flip, variants
 from .feed import send

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from .. import seeds
+from .._utils import seeds
 from ..data.features import each, layout
 from .augment import CropFlip
 from .blocks import footprint, load_data

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from .. import seeds
+from .._utils import seeds
 from ..data.features import Inputs, each
 from .batches import Batches
 from .calls import predict

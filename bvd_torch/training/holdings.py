@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from .. import seeds
-from ..describe import Describer, Tree, differences
+from .._utils import seeds
+from ..fingerprint import Describer, Tree, differences
 from .job import Job, Unsuited
 from .members import tensors_of
 

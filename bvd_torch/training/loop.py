@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .. import seeds
+from .._utils import seeds
 from .batches import Batches, Ticket
 from .evaluation import Recorder, alone
 from .job import Finished, Job

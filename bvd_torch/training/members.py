@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .. import seeds
+from .._utils import seeds
 from ..data.features import layout
 from .calls import invoke
 from .feed import Feed

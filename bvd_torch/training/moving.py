@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..describe import Describer
-from ..describe.trees import digest
+from ..fingerprint import Describer
+from ..fingerprint.trees import digest
 from . import graphs
 from .job import Job
 from .snapshots import Snapshot, can_pack

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import seeds
+from .._utils import seeds
 from ..data.features import Inputs, each
 from .calls import predict
 from .feed import CPU

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .. import seeds
+from .._utils import seeds
 from . import graphs
 from .batches import Batches
 from .dense import DenseStack, is_dense

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import seeds
+from .._utils import seeds
 from . import graphs
 from .batches import Batches, Ticket
 from .evaluation import Recorder, alone

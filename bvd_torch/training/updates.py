@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..describe import Describer, Tree
+from ..fingerprint import Describer, Tree
 from . import graphs
 from .job import Gradients, Job, Unsuited, Update
 from .members import Trainee, tensors_of

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch import limits
+from bvd_torch._utils import limits
 
 HEADER = "length,colour,count,kind"
 ROWS = [f"{n * 1.5 + 0.25},{['red', 'dark blue', 'green'][n % 3]},{n % 5},{'ab'[n % 2]}" for n in range(12)]

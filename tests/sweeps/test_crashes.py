@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch import limits, storage
+from bvd_torch._utils import limits
+from bvd_torch.results import storage
 from bvd_torch.sweeps import claims
 from tests.sweeps import job
 from tests.sweeps.job import assert_whole

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ... import limits
+from ..._utils import limits
 from ..arrays import reading_as, unpacked_size
 from ..cells import as_text
 from .layout import Sheet

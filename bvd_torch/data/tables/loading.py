@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...arguments import one_of, whole
+from ..._utils.arguments import one_of, whole
 from ..cells import MISSING, Reading, read_column
 from ..data import Data
 from ..labels import task_of_column

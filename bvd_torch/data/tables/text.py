@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ... import limits
+from ..._utils import limits
 
 # In the order that settles a tie: a comma may also be a decimal mark.
 SEPARATORS = "\t;|,"

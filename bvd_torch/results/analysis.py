@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .arguments import one_of, whole
-from .decompose.crossing import Crossing
-from .decompose.ensembles import vote_losses
-from .decompose.hard import cast_votes
-from .decompose.names import name_of
-from .decompose.terms import TERMS, Decomposition
-from .plans import FACTORS
+from .._utils.arguments import one_of, whole
+from ..decompose.crossing import Crossing
+from ..decompose.ensembles import vote_losses
+from ..decompose.hard import cast_votes
+from ..decompose.names import name_of
+from ..decompose.terms import TERMS, Decomposition
+from ..plans import FACTORS
 
 if TYPE_CHECKING:
     from pandas import DataFrame

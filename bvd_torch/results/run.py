@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import decompose, questions, storage
-from .arguments import one_of, whole
-from .decompose import Decomposition
-from .decompose.crossing import Crossing
-from .decompose.terms import TERMS
-from .learners import Checkpoints
+from .. import decompose
+from .._utils.arguments import one_of, whole
+from ..decompose import Decomposition
+from ..decompose.crossing import Crossing
+from ..decompose.terms import TERMS
+from ..learners import Checkpoints
+from . import analysis, storage
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -123,22 +124,22 @@ class Run:
 
         Here and below, the default decomposition is ``"zero_one"`` for classes and else ``"squared"``.
         """
-        return questions.variance_sources(self, decomposition)
+        return analysis.variance_sources(self, decomposition)
 
     def ensemble_curve(self, decomposition: str | None = None, *, sizes: Iterable[int] | None = None) -> DataFrame:
         """The expected ``loss`` of ``k`` members' average (``"squared"``) or vote (``"zero_one"``).
 
         ``sizes`` are the values of k: by default 1 to the run's members. An average may have more.
         """
-        return questions.ensemble_curve(self, decomposition, sizes)
+        return analysis.ensemble_curve(self, decomposition, sizes)
 
     def by_point(self, decomposition: str | None = None, **options: Any) -> DataFrame:
         """Each point's label, the members' most frequent vote or mean prediction, and its terms."""
-        return questions.by_point(self, decomposition, **options)
+        return analysis.by_point(self, decomposition, **options)
 
     def by_class(self, decomposition: str | None = None, **options: Any) -> DataFrame:
         """The mean terms of each class's points."""
-        return questions.by_class(self, decomposition, **options)
+        return analysis.by_class(self, decomposition, **options)
 
     def worst_points(
         self, decomposition: str | None = None, *, by: str = "bias", count: int = 20, **options: Any

@@ -1,0 +1,1 @@
+"""A run, its file and its analyses. Nothing here imports training code."""
