@@ -12,8 +12,8 @@ import numpy as np
 from ..data.cells import spelt_twice
 from ..data.predictions import Options, read_predictions, read_target
 from ..decompose import inputs
-from ..decompose.jackknife import NoErrorBar
 from ..decompose.names import FUNCTIONS
+from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS
 from .report import decomposition_of
 

@@ -1,11 +1,11 @@
 """Bias-variance decompositions as pure tensor mathematics."""
 
 from .accumulators import MemberAccumulator, PointAccumulator
-from .cross_entropy import cross_entropy
-from .squared import squared
+from .losses.bregman import cross_entropy
+from .losses.squared import squared
+from .losses.zero_one.decomposition import zero_one
 from .terms import Decomposition
 from .unlabelled import estimate_error, variance
-from .zero_one import zero_one
 
 __all__ = [
     "Decomposition",

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .cross_entropy import cross_entropy
-from .cross_entropy import pose as pose_cross_entropy
+from .losses.bregman import cross_entropy
+from .losses.bregman import pose as pose_cross_entropy
+from .losses.squared import pose as pose_squared
+from .losses.squared import squared
+from .losses.zero_one.decomposition import pose as pose_zero_one
+from .losses.zero_one.decomposition import zero_one
 from .problem import Problem
-from .squared import pose as pose_squared
-from .squared import squared
 from .terms import Decomposition
-from .zero_one import pose as pose_zero_one
-from .zero_one import zero_one
 
 FUNCTIONS: dict[str, Callable[..., Decomposition]] = {
     "zero_one": zero_one,

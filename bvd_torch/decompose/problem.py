@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import inputs
-from .groups import Groups
+from .stats.groups import Groups
 
 Terms = dict[str, Tensor]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from . import inputs
-from .error_bars import ErrorBars, Uncertainty, intervals, uncertainty
-from .jackknife import NAMES, MemberSums, NoErrorBar, as_matrix, member_sums
 from .problem import Kind, Problem, Terms
+from .stats.intervals import ErrorBars, Uncertainty, intervals, uncertainty
+from .stats.jackknife import NAMES, MemberSums, NoErrorBar, as_matrix, member_sums
 
 TERMS = NAMES[:4]
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import inputs, votes
+from . import inputs
+from .losses.zero_one import votes
 from .names import FUNCTIONS, name_of
 
 _OF_MEMBERS = ("soft", "from_logits", "groups", "unbiased", "validate")

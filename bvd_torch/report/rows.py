@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..decompose.error_bars import TOO_NARROW
-from ..decompose.jackknife import NoErrorBar
 from ..decompose.names import name_of
+from ..decompose.stats.intervals import TOO_NARROW
+from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS
 from ..results.run import Run
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._utils.arguments import one_of, whole
-from ..decompose.crossing import Crossing
-from ..decompose.ensembles import vote_losses
-from ..decompose.hard import cast_votes
+from ..decompose.losses.zero_one.ensembles import vote_losses
+from ..decompose.losses.zero_one.hard import cast_votes
 from ..decompose.names import name_of
+from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS, Decomposition
 from ..plans import FACTORS
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .. import decompose
 from .._utils.arguments import one_of, whole
 from ..decompose import Decomposition
-from ..decompose.crossing import Crossing
+from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
 from ..learners import Checkpoints
 from . import analysis, storage

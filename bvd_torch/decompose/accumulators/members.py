@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import inputs, votes
-from ..cross_entropy import cross_entropy_terms
-from ..definitions import DEFAULT
-from ..groups import group_members
-from ..hard import cast_votes
-from ..moments import Moments, squared_norm
+from .. import inputs
+from ..losses.bregman import cross_entropy_terms
+from ..losses.squared import as_outputs, squared_terms
+from ..losses.zero_one import votes
+from ..losses.zero_one.definitions import DEFAULT
+from ..losses.zero_one.hard import cast_votes
+from ..losses.zero_one.soft import soft_terms
 from ..names import POSE, name_of
 from ..problem import Problem, Terms, complete
-from ..soft import soft_terms
-from ..squared import as_outputs, squared_terms
+from ..stats.groups import group_members
+from ..stats.moments import Moments, squared_norm
 from ..terms import Decomposition, average, solve
 from .state import read_settings, state_of
 

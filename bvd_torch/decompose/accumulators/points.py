@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from .. import inputs
-from ..jackknife import MemberSums, NoErrorBar, member_sums
 from ..names import POSE, name_of
 from ..problem import Kind
+from ..stats.jackknife import MemberSums, NoErrorBar, member_sums
 from ..terms import Decomposition, average
 from .state import read_settings, state_of
 

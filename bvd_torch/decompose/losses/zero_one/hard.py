@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...problem import Terms
+from ...stats.groups import Groups, take
 from .definitions import DEFAULT, Modes, terms_of
-from .groups import Groups, take
-from .problem import Terms
 
 
 def cast_votes(part: Tensor) -> tuple[Tensor, Tensor]:

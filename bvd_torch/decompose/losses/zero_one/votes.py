@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from . import inputs
+from ... import inputs
 
 
 def is_text(values: Any) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import inputs, targets
-from .groups import Groups, group_members
-from .problem import Kind, Problem, Terms
-from .terms import Decomposition, solve
+from .. import inputs, targets
+from ..problem import Kind, Problem, Terms
+from ..stats.groups import Groups, group_members
+from ..terms import Decomposition, solve
 
 
 def cross_entropy(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .crossing import Crossing
+from .anova import Crossing
 
 
 @dataclass(frozen=True)

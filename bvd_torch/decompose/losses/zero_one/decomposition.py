@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from . import hard, inputs, targets, votes
+from ... import inputs, targets
+from ...problem import Problem, Terms
+from ...stats.groups import group_members
+from ...terms import Decomposition, solve
+from . import hard, votes
 from . import soft as sampled
 from .definitions import DEFAULT, kind_of
-from .groups import group_members
-from .problem import Problem, Terms
-from .terms import Decomposition, solve
 
 
 def zero_one(

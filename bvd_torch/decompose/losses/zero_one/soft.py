@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ...problem import Terms
+from ...stats.groups import Groups
+from ...stats.moments import Moments, moments, one_hot, squared_norm
+from ..squared import paired_terms
 from .definitions import DEFAULT, Modes, terms_of
-from .groups import Groups
 from .hard import impurity
-from .moments import Moments, moments, one_hot, squared_norm
-from .problem import Terms
-from .squared import paired_terms
 
 
 def soft_terms(definition: str, h: Moments, truth: Tensor, unbiased: bool) -> Terms:

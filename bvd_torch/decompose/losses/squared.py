@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import inputs, targets
-from .groups import Groups, group_members
-from .moments import Moments, moments, one_hot, squared_norm
-from .problem import Kind, Problem, Terms
-from .terms import Decomposition, solve
+from .. import inputs, targets
+from ..problem import Kind, Problem, Terms
+from ..stats.groups import Groups, group_members
+from ..stats.moments import Moments, moments, one_hot, squared_norm
+from ..terms import Decomposition, solve
 
 
 def squared(

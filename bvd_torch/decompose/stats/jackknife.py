@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..problem import Problem, Terms, complete
 from .groups import Groups, take
-from .problem import Problem, Terms, complete
 
 NAMES = ("loss", "bias", "variance", "noise", "covariance")
 LEAST_UNITS = 3

@@ -1,0 +1,1 @@
+"""Zero-one loss, under each of its definitions."""
