@@ -1,6 +1,6 @@
 """Ready data sets. Each function returns a ``Data``."""
 
+from .data.io.tables import openml, table
 from .data.loaders import cifar10, cifar100, digits, fashion_mnist, mnist, mnist1d, npz
-from .data.tables import openml, table
 
 __all__ = ["cifar10", "cifar100", "digits", "fashion_mnist", "mnist", "mnist1d", "npz", "openml", "table"]

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            status: int = importlib.import_module(f"bvd_torch.commands.{arguments.command}").run(arguments)
+            status: int = importlib.import_module(f"bvd_torch.cli.{arguments.command}").run(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # the reader, such as head, has what it wanted

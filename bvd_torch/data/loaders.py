@@ -13,9 +13,9 @@ import torch
 
 from .._utils import limits, seeds
 from .._utils.arguments import whole
-from .arrays import unpacked_size
 from .data import Data
 from .features import standardise
+from .io.arrays import unpacked_size
 
 StrPath = str | os.PathLike[str]
 

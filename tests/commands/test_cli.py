@@ -3,7 +3,7 @@ import pytest
 
 import bvd_torch as bvd
 from bvd_torch import cli
-from bvd_torch.commands import demo
+from bvd_torch.cli import demo
 
 
 def test_the_demo_shows_double_descent(tmp_path, capsys):

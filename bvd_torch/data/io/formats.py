@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..._utils import limits
-from ..arrays import reading_as, unpacked_size
 from ..cells import as_text
+from .arrays import reading_as, unpacked_size
 from .layout import Sheet
 from .text import Grid, read_text
 

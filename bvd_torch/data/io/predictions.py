@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .._utils import limits
+from ..._utils import limits
+from ..cells import MISSING, as_number
 from . import arrays
-from .cells import MISSING, as_number
-from .tables.layout import Sheet, lay_out
-from .tables.text import read_delimited
+from .layout import Sheet, lay_out
+from .text import read_delimited
 
 _TEXT = (".csv", ".tsv", ".txt")
 _PREDICTIONS = ("predictions", "outputs", "logits", "preds")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._utils import limits
+from ..._utils import limits
 
 KINDS = {".npy": "a NumPy array", ".npz": "NumPy arrays", ".safetensors": "safetensors"}
 KINDS |= dict.fromkeys((".pt", ".pth"), "tensors saved by torch.save, without other objects")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..data.cells import spelt_twice
-from ..data.predictions import Options, read_predictions, read_target
+from ..data.io.predictions import Options, read_predictions, read_target
 from ..decompose import inputs
 from ..decompose.names import FUNCTIONS
 from ..decompose.stats.jackknife import NoErrorBar

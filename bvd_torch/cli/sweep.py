@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 from .._utils.arguments import find_device
 from ..sweeps import cluster, sweep
-from . import recipe
+from . import flags
 from .report import write_report
 
 
@@ -17,11 +17,11 @@ def run(arguments: Namespace) -> int:
     """``arguments.numbers`` has each numeric flag: a list for an axis, or one value."""
     if arguments.scheduler is None:
         find_device(arguments.device)
-    data = recipe.load_data(arguments)
+    data = flags.load_data(arguments)
     print(f"{arguments.data}: {data.describe()}".replace("\n", "\n  "), file=sys.stderr)
     grid = {name: values for name, values in arguments.numbers.items() if isinstance(values, list)}
     fixed = {name: value for name, value in arguments.numbers.items() if name not in grid}
-    setup, out = recipe.make_setup(arguments, data, fixed), arguments.out.expanduser()
+    setup, out = flags.make_setup(arguments, data, fixed), arguments.out.expanduser()
     for name, values in grid.items():  # a flag that cannot work is refused now, and not after days
         for value in values:
             setup(**{axis: others[0] for axis, others in grid.items()} | {name: value})

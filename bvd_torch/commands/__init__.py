@@ -1,1 +1,0 @@
-"""What each ``bvd`` command does once its arguments are parsed: a module each, with ``run(arguments)``."""

@@ -1,0 +1,1 @@
+"""Reading tables, arrays and predictions from files."""

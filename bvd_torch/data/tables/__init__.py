@@ -1,5 +1,0 @@
-"""Tables from files and from OpenML."""
-
-from .loading import openml, table
-
-__all__ = ["openml", "table"]
