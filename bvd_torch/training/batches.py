@@ -13,7 +13,7 @@ from torch import Tensor
 from .._utils import seeds
 from ..data.features import Inputs, each, layout, tensors_in
 from .augment import CropFlip, crop_and_flip, variants
-from .feed import send
+from .device_dataset import send
 from .job import Job
 
 # What a step is given: tensors on the device, from which ``Batches.open`` makes the batch.

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from .calls import predict
+from .checkpointer import Journal
+from .factory import Members, tensors_of
+from .forward import predict
 from .job import Finished, Job
-from .journal import Journal
-from .members import Members, tensors_of
-from .moving import Stale
+from .train_state import Stale
 
 # On a CPU a block runs fastest when it about fits the last-level cache. The figure is fixed, never read
 # from the machine, so that a run repeats bit for bit.

@@ -13,12 +13,12 @@ from .._utils import seeds
 from ..data.features import each, layout
 from .augment import CropFlip
 from .blocks import footprint, load_data
-from .calls import float32_arithmetic, read_output
-from .choice import Choice, Chooser
-from .dense import is_dense
+from .engines.stacked.dense import is_dense
+from .factory import Members, floating_type, try_rows
+from .forward import float32_arithmetic, read_output
 from .job import Finished, Job
-from .layout import prefers_channels_last
-from .members import Members, floating_type, try_rows
+from .memory_format import prefers_channels_last
+from .selection import Choice, Chooser
 
 # The memory of a large GPU, and about the operations that repay starting a job of their own.
 _GPU_BYTES, _WORTH_A_JOB = 80 * 2**30, 1e11

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._utils import seeds
 from ..data.features import Inputs, each
 from .batches import Batches
-from .calls import predict
+from .forward import predict
 from .job import Finished, Job
 from .losses import squared_errors
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .augment import CropFlip
-from .feed import Feed
+from .device_dataset import Feed
 from .snapshots import Snapshot
 
 # For each trained tensor; None where the loss does not depend on it.

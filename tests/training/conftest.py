@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bvd_torch.training import graphs
+from bvd_torch.training.engines import cuda_graphs
 from tests.support import measure
 
 
@@ -54,7 +54,7 @@ def stand_in(work):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def graphed(request, monkeypatch):
     """``measure`` with graphs, which counts its replays in ``graphed.replays``."""
-    capture = graphs.capture if request.param == "cuda" else stand_in
+    capture = cuda_graphs.capture if request.param == "cuda" else stand_in
 
     def counting(work):
         replay, result = run.capture(work)
@@ -67,8 +67,8 @@ def graphed(request, monkeypatch):
 
     def run(*arguments, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(graphs, "available", lambda device: True)
-            patch.setattr(graphs, "capture", counting)
+            patch.setattr(cuda_graphs, "available", lambda device: True)
+            patch.setattr(cuda_graphs, "capture", counting)
             return measure(*arguments, device=request.param, **options)
 
     run.replays, run.capture, run.device = 0, capture, request.param

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bvd_torch as bvd
-from bvd_torch.training import dense, stacked
+from bvd_torch.training.engines.stacked import dense
+from bvd_torch.training.engines.stacked import engine as stacked
 from bvd_torch.training.losses import Loss
 from tests.support import assert_same, blobs, curves, measure, net64
 

@@ -10,7 +10,8 @@ from torch import optim
 from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
-from bvd_torch.training import choice, graphs
+from bvd_torch.training import selection
+from bvd_torch.training.engines import cuda_graphs
 from tests.support import assert_same, blobs, halving, measure, net64, sgd, small_mlp, tokens
 from tests.training import modules
 
@@ -114,14 +115,14 @@ def test_a_step_that_reads_a_value_trains_without_a_graph(graphed):
 
 @pytest.mark.parametrize("winner", ["stacked", "streams", "loop"])
 def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monkeypatch):
-    real = choice.Chooser._time
+    real = selection.Chooser._time
 
     def rigged(self, engine):
         assert real(self, engine) > 0
         return 1.0 if engine == winner else 2.0
 
-    monkeypatch.setattr(choice, "WORTH_TIMING", 1)
-    monkeypatch.setattr(choice.Chooser, "_time", rigged)
+    monkeypatch.setattr(selection, "WORTH_TIMING", 1)
+    monkeypatch.setattr(selection.Chooser, "_time", rigged)
     net = net64(BATCH_NORM, epochs=4)
     run = graphed(net)
     assert run.engine == winner
@@ -136,8 +137,8 @@ def test_more_members_keep_the_stored_engine(graphed, tmp_path, monkeypatch):
 
         return bvd.sweep(setup, {"width": [5]}, out=tmp_path, device=graphed.device, progress=False).run(width=5)
 
-    monkeypatch.setattr(graphs, "available", lambda device: True)
-    monkeypatch.setattr(graphs, "capture", graphed.capture)
+    monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "capture", graphed.capture)
     sweep(2, "streams")
     run = sweep(4, "auto")
     assert run.engine == "streams" and "stored members" in run.passed_over["stacked"]

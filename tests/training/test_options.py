@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.training import augment, blocks, choice, stacked
+from bvd_torch.training import augment, blocks, selection
+from bvd_torch.training.engines.stacked import engine as stacked
 from tests.support import PEAK, assert_same, blobs, measure, needs_proc, net64, sgd, small_mlp, tokens
 from tests.training import modules
 
@@ -120,7 +121,9 @@ def test_a_pool_too_large_for_the_device_is_fed_in_batches(monkeypatch):
     reference, staged = measure(net, IMAGES), []
     monkeypatch.setattr(blocks, "free_bytes", lambda device: 1000)
     monkeypatch.setitem(
-        choice._TRAIN, "stacked", lambda job, *rest: staged.append(job.pool.staged) or stacked.train_block(job, *rest)
+        selection._TRAIN,
+        "stacked",
+        lambda job, *rest: staged.append(job.pool.staged) or stacked.train_block(job, *rest),
     )
     assert_same(measure(net, IMAGES), reference)
     assert staged == [True] * 4
@@ -137,14 +140,14 @@ def test_running_out_of_memory_shrinks_the_block_and_goes_on(monkeypatch):
 
     plan = bvd.Subsample(7, 27)
     reference = measure(net64(), plan=plan)
-    monkeypatch.setitem(choice._TRAIN, "stacked", cramped)
+    monkeypatch.setitem(selection._TRAIN, "stacked", cramped)
     run = measure(net64(), plan=plan)
     assert run.engine == "stacked" and tried == [7, 4, 2, 2, 2, 1]
     assert_same(run, reference)
 
 
 def test_equal_frozen_weights_are_stored_once():
-    from bvd_torch.training.stack import Stack
+    from bvd_torch.training.engines.stacked.tensors import Stack
 
     def model():
         module = modules.Two()

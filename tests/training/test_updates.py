@@ -9,11 +9,11 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
-from bvd_torch.training import updates
+from bvd_torch.training.engines import optimizers
 from tests.support import assert_same, curves, measure, net64
 from tests.training.modules import Two
 
-JOINT = [partial(kind, lr=0.02) for kind in sorted(updates.ELEMENTWISE, key=str)] + [
+JOINT = [partial(kind, lr=0.02) for kind in sorted(optimizers.ELEMENTWISE, key=str)] + [
     partial(optim.SGD, lr=0.1, momentum=0.8, nesterov=True),
     partial(optim.SGD, lr=0.1, momentum=0.8, dampening=0.3, foreach=True),
     partial(optim.Adam, lr=0.02, amsgrad=True, weight_decay=0.1),
@@ -72,7 +72,7 @@ def assert_matches(net, engine="stacked", data=None):
 
 @pytest.mark.parametrize("optimizer", JOINT)
 def test_elementwise_optimizers_take_one_update(optimizer, monkeypatch):
-    monkeypatch.setattr(updates, "SeparateUpdate", None)
+    monkeypatch.setattr(optimizers, "SeparateUpdate", None)
     assert_matches(net64(optimizer=optimizer))
 
 
@@ -94,7 +94,7 @@ def test_other_optimizers_see_one_member(optimizer):
 @pytest.mark.parametrize("each", ["epoch", "step"])
 @pytest.mark.parametrize("optimizer", [partial(optim.SGD, lr=0.05, momentum=0.9), optim.Adam])
 def test_schedules(scheduler, each, optimizer, monkeypatch):
-    monkeypatch.setattr(updates, "SeparateUpdate", None)
+    monkeypatch.setattr(optimizers, "SeparateUpdate", None)
     assert_matches(net64(optimizer=optimizer, scheduler=scheduler, scheduler_step=each))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .members import tensors_of
+from ...factory import tensors_of
 
 
 class Stack:

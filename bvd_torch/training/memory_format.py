@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .calls import predict
+from .engines.optimizers import ELEMENTWISE
+from .factory import Members, equip
+from .forward import predict
 from .job import Job
-from .members import Members, equip
-from .updates import ELEMENTWISE
 
 
 def prefers_channels_last(job: Job, members: Members, spare: nn.Module) -> bool:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from . import blocks, graphs, loop, stacked, streams
-from .dense import is_dense
+from . import blocks
+from .checkpointer import Journal, saved_choice
+from .checks.trial import check_stacking
+from .engines import cuda_graphs, loop, streams
+from .engines.stacked import engine as stacked
+from .engines.stacked.dense import is_dense
+from .factory import Members, has_convolutions
 from .job import Finished, Job, Unsuited
-from .journal import Journal, saved_choice
-from .members import Members, has_convolutions
-from .probe import check_stacking
 
 ENGINES = ("auto", "loop", "stacked", "streams")
 _TRAIN = {"loop": loop.train_block, "stacked": stacked.train_block, "streams": streams.train_block}
@@ -57,7 +59,7 @@ class Chooser:
             raise ValueError(f"engine {last!r} cannot train this net: {_reason(error)}; use 'auto'") from error
 
     def _train(self, engine: str) -> tuple[Choice, Finished]:
-        if engine == "streams" and not graphs.available(self._job.device):
+        if engine == "streams" and not cuda_graphs.available(self._job.device):
             raise Unsuited(f"it needs CUDA, but the device is {self._job.device}")
         # A dense stack with a built-in loss is right by construction; anything else must be shown to be.
         if engine == "stacked" and (not self._dense or callable(self._job.recipe.loss)):
@@ -83,7 +85,7 @@ class Chooser:
         if saved := saved_choice(job):
             self._reasons = saved[1]
             return list(dict.fromkeys([saved[0], "loop"]))
-        if not graphs.available(job.device):
+        if not cuda_graphs.available(job.device):
             if slow := self._slow_on_cpu():
                 self._reasons["stacked"] = slow
             return ["loop"] if slow else ["stacked", "loop"]
@@ -130,7 +132,7 @@ class Chooser:
 
         def stamp(_: float) -> None:
             if len(stamps) + 1 in (TIMED_STEPS // 2, TIMED_STEPS):
-                graphs.wait(self._job.device)
+                cuda_graphs.wait(self._job.device)
             stamps.append(time.perf_counter())
             if len(stamps) == TIMED_STEPS:
                 raise _Timed

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.features import Inputs, tensors_in
-from .feed import Feed
-from .job import Gradients, Job
-from .losses import Loss
-from .mending import quick_dropout
-from .stack import Stack
+from ....data.features import Inputs, tensors_in
+from ...device_dataset import Feed
+from ...job import Gradients, Job
+from ...losses import Loss
+from .tensors import Stack
+from .vmap_overrides import quick_dropout
 
 # These act on each value alone, so the layout means nothing to them.
 _ELEMENTWISE = {

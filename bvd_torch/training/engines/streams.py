@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._utils import seeds
-from . import graphs
-from .batches import Batches, Ticket
-from .evaluation import Recorder, alone
-from .holdings import Watch, check_no_hooks
-from .job import Finished, Gathered, Gradients, Job
-from .journal import Journal
-from .losses import Loss
-from .members import Members, equip, place, tensors_of
-from .moving import Moving
-from .updates import make_update
+from ..._utils import seeds
+from ..batches import Batches, Ticket
+from ..checkpointer import Journal
+from ..checks.python_state import Watch, check_no_hooks
+from ..evaluation import Recorder, alone
+from ..factory import Members, equip, place, tensors_of
+from ..job import Finished, Gathered, Gradients, Job
+from ..losses import Loss
+from ..train_state import Moving
+from . import cuda_graphs
+from .optimizers import make_update
 
 # torch hands out streams from a pool of 32, and two members on one stream would take turns.
 MOST_MEMBERS = 24
@@ -37,7 +37,7 @@ def train_block(job: Job, members: Members, block: range, journal: Journal) -> F
         generators=[lane.generator for lane in lanes],
         check=lambda: watch.check(),
     )
-    graphs.wait(job.device)  # the lanes' own streams may still be moving their weights
+    cuda_graphs.wait(job.device)  # the lanes' own streams may still be moving their weights
     done = journal.resume(job, block, moving)
     watch, tickets = Watch(job, [lane.module for lane in lanes]), [lane.batches.tickets(done) for lane in lanes]
     try:
@@ -62,7 +62,7 @@ class _Lane:
 
     def __init__(self, job: Job, members: Members, member: int) -> None:
         self._job, seed = job, job.seeds[member]
-        self.stream = graphs.SideStream(job.device)
+        self.stream = cuda_graphs.SideStream(job.device)
         self.generator = torch.Generator(job.device).manual_seed(seeds.derive(job.private_seeds[member], "forward"))
         with self.stream.use():
             self.module = place(job, members.build(seed))
@@ -73,7 +73,7 @@ class _Lane:
             self._loss = Loss(job, job.pool.dtype, job.device)
         self._forward = alone(job, self.module)
         self._recorder = Recorder(job, self.module, self._forward, self.batches)
-        self._step = graphs.GraphedStep(self._gradients, self._update, list(tensors.values()))
+        self._step = cuda_graphs.GraphedStep(self._gradients, self._update, list(tensors.values()))
 
     def _gradients(self, *ticket: Tensor) -> Gradients:
         x, labels = self.batches.open(*ticket)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .job import Gradients, Update
+from ..job import Gradients, Update
 
 # Steps of each batch shape that run eagerly first. They are real steps, so nothing needs undoing; they
 # create the optimizer's state and the libraries' workspaces, which a capture must find in place.

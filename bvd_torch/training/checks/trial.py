@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._utils import seeds
-from ..data.features import Inputs, each
-from .calls import predict
-from .feed import CPU
-from .holdings import Watch, check_alike
-from .job import Job, Unsuited
-from .losses import Loss
-from .mapped import MappedStack
-from .members import Members, tensors_of
-from .stack import Stack
+from ..._utils import seeds
+from ...data.features import Inputs, each
+from ..device_dataset import CPU
+from ..engines.stacked.tensors import Stack
+from ..engines.stacked.vmap import MappedStack
+from ..factory import Members, tensors_of
+from ..forward import predict
+from ..job import Job, Unsuited
+from ..losses import Loss
+from .python_state import Watch, check_alike
 
 MEMBERS, ROWS, STEPS = 3, 8, 2
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..fingerprint import Describer, Tree
-from . import graphs
-from .job import Gradients, Job, Unsuited, Update
-from .members import Trainee, tensors_of
+from ...fingerprint import Describer, Tree
+from ..factory import Trainee, tensors_of
+from ..job import Gradients, Job, Unsuited, Update
+from . import cuda_graphs
 
 _FUSED = {optim.SGD, optim.Adam, optim.AdamW}
 # These treat each value alone, so they cannot tell a stacked tensor from a member's.
@@ -32,7 +32,7 @@ def make_update(job: Job, tensors: dict[str, Tensor], trainees: Sequence[Trainee
         raise Unsuited("ReduceLROnPlateau follows each member's own loss")
     settings = _settings(first)
     if all(_is_elementwise(trainee.optimizer) and _settings(trainee) == settings for trainee in trainees):
-        return JointUpdate(tensors, first, graphed=graphs.available(job.device))
+        return JointUpdate(tensors, first, graphed=cuda_graphs.available(job.device))
     return SeparateUpdate(tensors, trainees, stacked=stacked)
 
 

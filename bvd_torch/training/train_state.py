@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..fingerprint import Describer
 from ..fingerprint.trees import digest
-from . import graphs
+from .engines import cuda_graphs
 from .job import Job
 from .snapshots import Snapshot, can_pack
 
@@ -36,7 +36,7 @@ class Moving:
 
     def save(self, job: Job, snapshot: Snapshot) -> dict[str, Any]:
         self.check()
-        graphs.wait(job.device)
+        cuda_graphs.wait(job.device)
         tensors = {name: (t.data, t.requires_grad) for name, t in self.tensors().items() if can_pack(t.data)}
         values = [{key: held[key] for key in _keys(held) if can_pack(held[key])} for held in self._dicts()]
         draws = [g.get_state() for g in self._generators(job)], np.random.get_state(), random.getstate()
@@ -60,7 +60,7 @@ class Moving:
             generator.set_state(state)
         np.random.set_state(numpy_draws)
         random.setstate(python_draws)
-        graphs.wait(job.device)
+        cuda_graphs.wait(job.device)
 
     def _generators(self, job: Job) -> list[torch.Generator]:
         own = [torch.cuda.default_generators[job.device.index]] if job.device.type == "cuda" else []

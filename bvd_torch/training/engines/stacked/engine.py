@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .._utils import seeds
-from . import graphs
-from .batches import Batches
+from ...._utils import seeds
+from ...batches import Batches
+from ...checkpointer import Journal
+from ...checks.python_state import Watch, check_alike
+from ...evaluation import Recorder
+from ...factory import Members, equip
+from ...job import Finished, Gradients, Job
+from ...losses import Loss
+from ...train_state import Moving
+from .. import cuda_graphs
+from ..optimizers import clip, make_update
 from .dense import DenseStack, is_dense
-from .evaluation import Recorder
-from .holdings import Watch, check_alike
-from .job import Finished, Gradients, Job
-from .journal import Journal
-from .losses import Loss
-from .mapped import MappedStack
-from .members import Members, equip
-from .moving import Moving
-from .stack import Stack
-from .updates import clip, make_update
+from .tensors import Stack
+from .vmap import MappedStack
 
 
 def train_block(job: Job, members: Members, block: range, journal: Journal) -> Finished:
-    stream = graphs.SideStream(job.device)
+    stream = cuda_graphs.SideStream(job.device)
     try:
         with stream.use():
             return _train(job, members, block, journal)
@@ -46,7 +46,7 @@ def _train(job: Job, members: Members, block: range, journal: Journal) -> Finish
         found = net.gradients(*batches.open(*ticket), loss, update.parameters)
         return found if job.recipe.clip_norm is None else clip(found, job.recipe.clip_norm)
 
-    replay = graphs.GraphedStep(gradients, update, stack.changing()) if graphs.available(job.device) else None
+    replay = cuda_graphs.GraphedStep(gradients, update, stack.changing()) if cuda_graphs.available(job.device) else None
     seeds.seed_globals(seeds.derive(job.private_seeds[block.start], "forward"), job.device)
     moving = Moving(
         tensors=lambda: dict(zip(stack.tensors, stack.changing(), strict=True)),

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..data.features import Inputs, each
-from .calls import predict
-from .holdings import reassigned
-from .job import Gradients, Job, Unsuited
-from .losses import Loss, Randomness
-from .members import tensors_of
-from .mending import Mended
-from .stack import Stack
+from ....data.features import Inputs, each
+from ...checks.python_state import reassigned
+from ...factory import tensors_of
+from ...forward import predict
+from ...job import Gradients, Job, Unsuited
+from ...losses import Loss, Randomness
+from .tensors import Stack
+from .vmap_overrides import Mended
 
 
 class MappedStack:

@@ -6,8 +6,8 @@ import warnings
 from typing import Any
 
 from .job import Finished, Gathered, Job
-from .moving import Moving, Stale
 from .snapshots import Snapshot
+from .train_state import Moving, Stale
 
 
 def saved_choice(job: Job) -> tuple[str, dict[str, str]] | None:

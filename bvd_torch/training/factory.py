@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._utils import seeds
 from ..data.features import layout
-from .calls import invoke
-from .feed import Feed
+from .device_dataset import Feed
+from .forward import invoke
 from .job import Job, Recipe
 
 

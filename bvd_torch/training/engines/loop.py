@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .._utils import seeds
-from .batches import Batches, Ticket
-from .evaluation import Recorder, alone
-from .job import Finished, Job
-from .journal import Journal
-from .losses import Loss
-from .members import Members, Trainee, equip, place, tensors_of
-from .moving import Moving
+from ..._utils import seeds
+from ..batches import Batches, Ticket
+from ..checkpointer import Journal
+from ..evaluation import Recorder, alone
+from ..factory import Members, Trainee, equip, place, tensors_of
+from ..job import Finished, Job
+from ..losses import Loss
+from ..train_state import Moving
 
 
 def train_block(job: Job, members: Members, block: range, journal: Journal) -> Finished:

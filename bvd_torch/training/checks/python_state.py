@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from .._utils import seeds
-from ..fingerprint import Describer, Tree, differences
-from .job import Job, Unsuited
-from .members import tensors_of
+from ..._utils import seeds
+from ...fingerprint import Describer, Tree, differences
+from ..factory import tensors_of
+from ..job import Job, Unsuited
 
 
 def holdings(module: nn.Module) -> Tree:

@@ -1,0 +1,1 @@
+"""May this engine take this job?"""

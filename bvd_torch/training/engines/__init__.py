@@ -1,0 +1,1 @@
+"""The ways to take training steps for a block of members."""

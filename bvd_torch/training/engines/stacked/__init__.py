@@ -1,0 +1,1 @@
+"""One batched step for a whole block of members."""
