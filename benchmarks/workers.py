@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import bvd_torch as bvd
-from bvd_torch.sweeps import cluster
+from bvd_torch.sweeps.backends import dask_cluster
 
 from . import hardware
 
@@ -34,7 +34,7 @@ def time_workers(repeats: int) -> dict[str, Any]:
     data, threads = bvd.datasets.digits(), torch.get_num_threads()
     torch.set_num_threads(1)  # which the workers then share
     try:
-        with cluster.executor(None, 1, "cpu") as one, cluster.executor(None, 2, "cpu") as two:
+        with dask_cluster.executor(None, 1, "cpu") as one, dask_cluster.executor(None, 2, "cpu") as two:
             pools = {"no executor": None, "1 worker": one, "2 workers": two}
             times: dict[str, dict[str, list[float]]] = {name: {"sweep": [], "empty": []} for name in pools}
             for executor in pools.values():

@@ -8,7 +8,8 @@ from argparse import Namespace
 from contextlib import nullcontext
 
 from .._utils.arguments import find_device
-from ..sweeps import cluster, sweep
+from ..sweeps import sweep
+from ..sweeps.backends import dask_cluster
 from . import flags
 from .report import write_report
 
@@ -27,7 +28,9 @@ def run(arguments: Namespace) -> int:
             setup(**{axis: others[0] for axis, others in grid.items()} | {name: value})
 
     shared = arguments.scheduler is not None or arguments.workers is not None
-    workers = cluster.executor(arguments.scheduler, arguments.workers, arguments.device) if shared else nullcontext()
+    workers = (
+        dask_cluster.executor(arguments.scheduler, arguments.workers, arguments.device) if shared else nullcontext()
+    )
     with workers as executor, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* failed: ")  # these end the command, below
         result = sweep(

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ..report import figures, heat_map, sources, tables
 from ..report.rows import Entry
 from ..results.run import Run
-from . import folder, grid
+from . import grid
+from .store import shards
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -107,7 +108,7 @@ def load_sweep(path: str | os.PathLike[str]) -> Sweep:
     place = Path(path).expanduser().absolute()
     if not place.exists():
         raise FileNotFoundError(f"there is no folder {place}")
-    entries = folder.read_entries(place)
+    entries = shards.read_entries(place)
     if not entries:
         raise ValueError(f"{place} is not the folder of a sweep: it has no runs/*.safetensors")
     return Sweep(entries)

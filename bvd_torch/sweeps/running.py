@@ -19,13 +19,13 @@ from ..report.rows import Entry
 from ..results.run import Run
 from ..training import Snapshot
 from . import grid as grids
-from .executors import OnExecutor
-from .ledgers import InFolder, InMemory, Ledger
-from .pools import Pool, ThisProcess
+from .backends.executor import OnExecutor
+from .backends.local import Pool, ThisProcess
+from .planning import Task, survey
 from .result import Sweep
 from .setups import Setup, Setups, at
 from .stopping import Stop
-from .tasks import Task, survey
+from .store.stores import InFolder, InMemory, Ledger
 
 
 def sweep(

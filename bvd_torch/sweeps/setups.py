@@ -15,8 +15,8 @@ from ..learners import Learner
 from ..measuring import check_setup
 from ..plans import Plan
 from . import grid
-from .fingerprint import fingerprint
 from .grid import Point
+from .identity import fingerprint
 
 Setup = Callable[..., tuple[Learner, Data, Plan]]
 

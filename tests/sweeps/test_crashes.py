@@ -14,7 +14,7 @@ import torch
 import bvd_torch as bvd
 from bvd_torch._utils import limits
 from bvd_torch.results import storage
-from bvd_torch.sweeps import claims
+from bvd_torch.sweeps.store import locks
 from tests.sweeps import job
 from tests.sweeps.job import assert_whole
 
@@ -90,7 +90,7 @@ def test_a_frozen_process_is_passed_over_and_other_settings_are_refused(start, t
     until(lambda: log.exists() and log.read_text())
     with pytest.raises(ValueError, match="seed was 0 and is now 1"):
         job.sweep(out, seed=1)
-    monkeypatch.setattr(claims, "PATIENCE", 0.2)
+    monkeypatch.setattr(locks, "PATIENCE", 0.2)
     assert_whole(job.sweep(out))
     os.kill(frozen.pid, signal.SIGCONT)
     assert finish(frozen) == 0

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch.sweeps import cluster, executors, worker
+from bvd_torch.sweeps.backends import dask_cluster, executor, worker
 from tests.support import assert_same, blobs, measure, net64
 from tests.sweeps import job
 from tests.sweeps.job import assert_whole
@@ -58,17 +58,20 @@ def test_what_cannot_be_sent_or_is_no_executor_is_refused():
 
 
 def test_each_local_worker_gets_a_gpu_in_turn(monkeypatch):
-    assert cluster.visible_gpus(2, None) == [None, None]
-    monkeypatch.setattr(cluster, "find_device", lambda _: torch.device("cuda", 0))
+    assert dask_cluster.visible_gpus(2, None) == [None, None]
+    monkeypatch.setattr(dask_cluster, "find_device", lambda _: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    assert cluster.visible_gpus(3, None) == ["4", "6", "4"] and cluster.visible_gpus(2, "cuda:1") == [None, None]
+    assert dask_cluster.visible_gpus(3, None) == ["4", "6", "4"] and dask_cluster.visible_gpus(2, "cuda:1") == [
+        None,
+        None,
+    ]
 
 
 @pytest.fixture(scope="module")
 def dask():
     pytest.importorskip("distributed")
-    with cluster.executor(None, 2, "cpu") as executor:
+    with dask_cluster.executor(None, 2, "cpu") as executor:
         executor._client.run(torch.set_num_threads, 1)
         yield executor
 
@@ -106,12 +109,12 @@ def test_dasks_own_draws_do_not_reach_a_member(dask):
 
 
 def test_a_scheduler_is_reached_by_its_address(dask, tmp_path):
-    with cluster.executor(dask._client.scheduler.address, None, None) as executor:
+    with dask_cluster.executor(dask._client.scheduler.address, None, None) as executor:
         assert_whole(job.sweep(tmp_path, executor=executor))
 
 
 def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path, monkeypatch):
-    sent, submit = [], executors.OnExecutor._submit
+    sent, submit = [], executor.OnExecutor._submit
 
     def dying_once(order, mark=tmp_path / "killed"):
         if not mark.exists():
@@ -123,6 +126,6 @@ def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path, monkeyp
         sent.append(function)
         return submit(self, dying_once if len(sent) == 8 else function, argument)
 
-    monkeypatch.setattr(executors.OnExecutor, "_submit", sending)
+    monkeypatch.setattr(executor.OnExecutor, "_submit", sending)
     assert_whole(job.sweep(tmp_path / "out", executor=dask, save_every=0))
     assert (tmp_path / "killed").exists()

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from bvd_torch.sweeps.fingerprint import explain, fingerprint
+from bvd_torch.sweeps.identity import explain, fingerprint
 from tests.support import PLAN, blobs, net64
 
 SCRIPT = '''

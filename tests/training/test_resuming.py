@@ -13,7 +13,7 @@ import bvd_torch as bvd
 from bvd_torch import measuring
 from bvd_torch.learners import Request
 from bvd_torch.results import storage
-from bvd_torch.sweeps.pools import Clock
+from bvd_torch.sweeps.backends.local import Clock
 from bvd_torch.training import Snapshot
 from tests.support import assert_same, blobs, measure, net64
 from tests.training import modules

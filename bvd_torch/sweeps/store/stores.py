@@ -11,19 +11,20 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Literal, Protocol
 
-from .._utils import limits
-from ..fingerprint import Tree
-from ..fingerprint.trees import digest
-from ..report.rows import Entry
-from ..results import storage
-from ..results.run import Run, join_members
-from ..training import Snapshot
-from . import folder, grid
-from .claims import Claims
-from .fingerprint import explain
-from .grid import Point
-from .setups import Setups, at
-from .tasks import Task
+from ..._utils import limits
+from ...fingerprint import Tree
+from ...fingerprint.trees import digest
+from ...report.rows import Entry
+from ...results import storage
+from ...results.run import Run, join_members
+from ...training import Snapshot
+from .. import grid
+from ..grid import Point
+from ..identity import explain
+from ..planning import Task
+from ..setups import Setups, at
+from . import shards
+from .locks import Claims
 
 Claim = Literal["ours", "theirs", "done"]
 
@@ -85,12 +86,12 @@ class InFolder:
     def __init__(self, path: Path, setups: Setups) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"out must be a folder, but {path} is a file")
-        self._path, self._setups, self._stock, self._claims = path, setups, folder.Stock(path), Claims(path)
+        self._path, self._setups, self._stock, self._claims = path, setups, shards.Stock(path), Claims(path)
         self._fingerprints: dict[str, Tree] = {}
         self._agreed = False  # with any results or claim of another run
         self._stock.refresh()
         self._stock.verify()
-        entries = folder.read_entries(path, self._stock)
+        entries = shards.read_entries(path, self._stock)
         if entries:
             self._check_axes(dict(entries[0].point))
         elif (path / "results.csv").exists() and not ((path / "runs").exists() or (path / "failed").exists()):
@@ -124,11 +125,11 @@ class InFolder:
                 raise self._refusal(f"at {grid.show(label)}, {change}")
             self._agreed = True
 
-    def _pieces(self, label: Point) -> list[folder.Piece]:
+    def _pieces(self, label: Point) -> list[shards.Piece]:
         return self._stock.pieces.get(grid.key(label), [])
 
     def missing(self, label: Point, members: int) -> list[range]:
-        return [held for held, piece in folder.cover(self._pieces(label), members) if piece is None]
+        return [held for held, piece in shards.cover(self._pieces(label), members) if piece is None]
 
     def check_room(self, size: float) -> None:
         """Found out before the training that it would waste."""
@@ -140,7 +141,7 @@ class InFolder:
             raise OSError(f"out must be a writable folder, but {self._path} is not: {error.strerror}") from error
 
     def claim(self, task: Task) -> Claim:
-        name = folder.piece_name(task.label, task.members)
+        name = shards.piece_name(task.label, task.members)
         note = {"point": task.label, "fingerprint": self._fingerprint(task.label), "python": platform.python_version()}
         try:
             ours, notes = self._claims.take(name, note)
@@ -155,7 +156,7 @@ class InFolder:
 
     def _state_path(self, task: Task) -> Path:
         """Named by the settings too, so that a run with other ones neither reads nor replaces it."""
-        name = f"{folder.piece_name(task.label, task.members)}.{digest(self._fingerprint(task.label))[1:9]}"
+        name = f"{shards.piece_name(task.label, task.members)}.{digest(self._fingerprint(task.label))[1:9]}"
         return self._path / "partial" / f"{name}.safetensors"
 
     def start_from(self, task: Task) -> tuple[Snapshot | None, str | None]:
@@ -163,9 +164,9 @@ class InFolder:
         self._fingerprints[grid.key(task.label)] = self._setups.build(task.label).fingerprint
         self._compare([])
         path, pieces, state = self._state_path(task), self._pieces(task.label), None
-        if self._claims.holds(folder.piece_name(task.label, task.members)):
+        if self._claims.holds(shards.piece_name(task.label, task.members)):
             storage.remove_leftovers(path)
-            storage.remove_leftovers(folder.piece_path(self._path, task.label, task.members))
+            storage.remove_leftovers(shards.piece_path(self._path, task.label, task.members))
         try:
             tensors, metadata = storage.load(path)
             state = Snapshot(metadata["state"], tensors)
@@ -184,22 +185,22 @@ class InFolder:
     def keep(self, task: Task, result: Run | str) -> None:
         if isinstance(result, Run):
             fingerprint = self._fingerprint(task.label)
-            folder.write_piece(self._path, result, task.label, self._setups.axes, task.members, fingerprint)
+            shards.write_piece(self._path, result, task.label, self._setups.axes, task.members, fingerprint)
         else:
-            folder.write_failure(self._path, task.label, self._setups.axes, result)
+            shards.write_failure(self._path, task.label, self._setups.axes, result)
         self._state_path(task).unlink(missing_ok=True)
-        self._claims.release(folder.piece_name(task.label, task.members))
+        self._claims.release(shards.piece_name(task.label, task.members))
 
     def entry(self, label: Point, members: int) -> Entry:
         """Of a point that is stored whole, whose notes and states are then of no more use."""
         self._stock.refresh()
-        folder.clear_failure(self._path, label)
-        for path in (self._path / "partial").glob(f"{glob.escape(folder.stem(label))}.*.safetensors"):
+        shards.clear_failure(self._path, label)
+        for path in (self._path / "partial").glob(f"{glob.escape(shards.stem(label))}.*.safetensors"):
             if int(path.name.split(".")[-3].partition("-")[2]) <= members:
                 path.unlink(missing_ok=True)
-        return Entry(label, partial(folder.load_run, self._pieces(label), members))
+        return Entry(label, partial(shards.load_run, self._pieces(label), members))
 
     def close(self, finished: bool) -> None:
         self._claims.close()
         if finished:
-            folder.write_table(self._path)
+            shards.write_table(self._path)

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .._utils.arguments import find_device
-from ..data import Data
-from ..learners import Request
-from ..results.run import Run
-from ..training import Snapshot
-from .pools import Clock, train
-from .setups import Built
+from ..._utils.arguments import find_device
+from ...data import Data
+from ...learners import Request
+from ...results.run import Run
+from ...training import Snapshot
+from ..setups import Built
+from .local import Clock, train
 
 # In each worker process: the latest data sets by their digests, and the sweeps that were asked to stop.
 _DATA: dict[str, Data] = {}

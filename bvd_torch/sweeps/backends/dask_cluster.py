@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._utils.arguments import find_device, whole
+from ..._utils.arguments import find_device, whole
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # By default a worker that restarts slowly is dropped for good, and repeated crashes would leave none.
@@ -84,7 +84,7 @@ def _preparation(threads: int) -> Any:
 
     class Preparation(WorkerPlugin):
         def setup(self, worker: Any) -> None:
-            import bvd_torch.sweeps.worker  # noqa: F401
+            import bvd_torch.sweeps.backends.worker  # noqa: F401
 
             torch.set_num_threads(threads)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to all; a worker ends with its parent

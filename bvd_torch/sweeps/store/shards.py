@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..fingerprint import Tree
-from ..report.rows import Entry
-from ..report.tables import csv_text
-from ..results import storage
-from ..results.run import Run, join_members, save_run
-from . import grid
-from .grid import Point
+from ...fingerprint import Tree
+from ...report.rows import Entry
+from ...report.tables import csv_text
+from ...results import storage
+from ...results.run import Run, join_members, save_run
+from .. import grid
+from ..grid import Point
 
 
 @dataclass(frozen=True)

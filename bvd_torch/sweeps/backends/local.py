@@ -8,13 +8,13 @@ from typing import Protocol
 
 import torch
 
-from ..learners import Request
-from ..measuring import DivergenceError, measure_members
-from ..results.run import Run
-from ..training import Snapshot
-from .setups import Built
-from .stopping import Stop
-from .tasks import Task
+from ...learners import Request
+from ...measuring import DivergenceError, measure_members
+from ...results.run import Run
+from ...training import Snapshot
+from ..planning import Task
+from ..setups import Built
+from ..stopping import Stop
 
 
 class Listener(Protocol):

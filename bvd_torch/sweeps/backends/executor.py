@@ -17,13 +17,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..fingerprint import Describer
-from ..fingerprint.trees import digest
-from ..training import Snapshot
-from . import on_dask, worker
-from .pools import Listener
-from .setups import Built, at
-from .tasks import Task
+from ...fingerprint import Describer
+from ...fingerprint.trees import digest
+from ...training import Snapshot
+from ..planning import Task
+from ..setups import Built, at
+from . import dask_worker, worker
+from .local import Listener
 from .worker import Answer, Order
 
 # How long running tasks get to hand their state back when the sweep is stopped. Slurm kills after 30 s by default.
@@ -71,7 +71,7 @@ class OnExecutor:
             known = self._packed[2] if self._packed and same else self._offer(built)
             self._packed = built, worker.pack(built), known
         _, parcel, name = self._packed
-        fetch = None if self._client is None else partial(on_dask.fetch, f"bvd-{self._name}-{name}")
+        fetch = None if self._client is None else partial(dask_worker.fetch, f"bvd-{self._name}-{name}")
         order = Order(
             self._name, parcel, name, fetch, task.members, self._device, self._seconds, pickle.dumps(state), engine
         )

@@ -1,0 +1,1 @@
+"""Where a sweep's tasks run: in this process, or on an executor."""
