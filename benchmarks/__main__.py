@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bvd_torch._utils.arguments import find_device
+from bvd_torch._utils.arguments import resolve_device
 
 from . import functions, hardware, training, workers
 from .cases import CASES
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--docs", action="store_true", help="put the table into docs/benchmarks.md")
     arguments = parser.parse_args()
     try:
-        device = find_device(arguments.device)
+        device = resolve_device(arguments.device)
     except ValueError as error:
         parser.exit(1, f"error: {error}\n")
     # The baselines get the arithmetic that measure uses.

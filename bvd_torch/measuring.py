@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from ._utils import limits
-from ._utils.arguments import find_device, whole
+from ._utils.arguments import check_int, resolve_device
 from ._utils.progress import progress_bar
 from ._version import __version__
 from .data import Data
 from .decompose.inputs import name_members
-from .learners import Learner, Request
+from .learners import FitContext, Learner
 from .plans import Plan, rows_each
 from .results.run import Run
 
@@ -46,11 +46,11 @@ def measure(
         DivergenceError: if a member's outputs hold NaN or infinity.
     """
     check_setup(learner, data, plan)
-    seed, found = whole(seed, "seed", least=0), find_device(device)
+    seed, found = check_int(seed, "seed", least=0), resolve_device(device)
     check_fits_memory(learner, data, plan)
     with progress_bar(f"{plan.members} members", 1, progress) as bar:
-        request = Request(device=found, advance=bar.advance, keep_modules=keep_modules)
-        return measure_members(learner, data, plan, range(plan.members), seed, request)
+        context = FitContext(device=found, advance=bar.advance, keep_modules=keep_modules)
+        return measure_members(learner, data, plan, range(plan.members), seed, context)
 
 
 def check_setup(learner: object, data: object, plan: object) -> None:
@@ -74,11 +74,11 @@ def check_fits_memory(learner: Learner, data: Data, plan: Plan) -> None:
     limits.check_memory(2 * run_bytes(learner, data, plan), what, "use fewer members, points or checkpoints")
 
 
-def measure_members(learner: Learner, data: Data, plan: Plan, members: range, seed: int, request: Request) -> Run:
+def measure_members(learner: Learner, data: Data, plan: Plan, members: range, seed: int, context: FitContext) -> Run:
     """The run of some of a plan's members."""
     with torch.inference_mode(False):  # labels made in that mode could not be trained on
         sets = plan._draw(data, seed, members)
-        fitted = learner._fit(data, sets, request)
+        fitted = learner._fit(data, sets, context)
     fields = vars(fitted).copy()
     run = Run(
         _checkpoints=fields.pop("checkpoints"),
@@ -97,7 +97,7 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
             "plan": {"type": type(plan).__name__, **vars(plan)},
             "data": data.describe(),
         },
-        provenance=_provenance(request.device),
+        provenance=_provenance(context.device),
     )
     flat = run.outputs.flatten(1)
     sound = flat.amax(1).isfinite() & flat.amin(1).isfinite() & run.train_error.isfinite()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ._utils import seeds
-from ._utils.arguments import one_of, whole
+from ._utils.arguments import check_choice, check_int
 from .data import Data
 
 FACTORS = ("sample", "seed", "label noise")
@@ -191,12 +191,12 @@ _AnyPlan = Subsample | Disjoint | Bootstrap | Fixed
 
 def _check(plan: _AnyPlan | Crossed, *counts: str) -> None:
     for name in counts:
-        object.__setattr__(plan, name, whole(getattr(plan, name), name))
+        object.__setattr__(plan, name, check_int(getattr(plan, name), name))
     if not isinstance(plan.label_noise, Real) or not 0 <= float(plan.label_noise) <= 1:
         raise ValueError(f"label_noise must be a chance from 0 to 1, not {plan.label_noise!r}")
     object.__setattr__(plan, "label_noise", float(plan.label_noise))
     if not isinstance(plan, Crossed):
-        one_of(plan.noise_per, "noise_per", ("member", "pool"))
+        check_choice(plan.noise_per, "noise_per", ("member", "pool"))
 
 
 def _gather(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 
-def whole(value: Any, name: str, *, least: int = 1) -> int:
+def check_int(value: Any, name: str, *, least: int = 1) -> int:
     """``value`` as an int of at least ``least``. NumPy and torch integers count; floats and bools do not."""
     if isinstance(value, torch.Tensor) and value.ndim == 0:
         value = value.item()
@@ -19,19 +19,19 @@ def whole(value: Any, name: str, *, least: int = 1) -> int:
     return int(value)
 
 
-def positive(value: Any, name: str, *, or_zero: bool = False) -> float:
+def check_positive(value: Any, name: str, *, or_zero: bool = False) -> float:
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (0 < number < math.inf or (or_zero and number == 0)):
         raise ValueError(f"{name} must be a finite number {'of at least' if or_zero else 'above'} 0, not {value!r}")
     return number
 
 
-def one_of(value: Any, name: str, choices: Sequence[str]) -> None:
+def check_choice(value: Any, name: str, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def find_device(device: str | torch.device | None) -> torch.device:
+def resolve_device(device: str | torch.device | None) -> torch.device:
     """The device to train on. None means CUDA where there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -29,7 +29,7 @@ def stream(seed: int, *path: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive(seed, *path)))
 
 
-def seed_globals(seed: int, device: torch.device) -> None:
+def seed_everything(seed: int, device: torch.device) -> None:
     """Seed every global generator that a user's function may draw from."""
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
@@ -39,7 +39,7 @@ def seed_globals(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def kept_globals(device: torch.device) -> Iterator[None]:
+def fork_rng(device: torch.device) -> Iterator[None]:
     """Put the global generators of torch, NumPy and Python back as they were."""
     if device.type == "cuda":
         torch.cuda.init()

@@ -7,7 +7,7 @@ import warnings
 from argparse import Namespace
 from contextlib import nullcontext
 
-from .._utils.arguments import find_device
+from .._utils.arguments import resolve_device
 from ..sweeps import sweep
 from ..sweeps.backends import dask_cluster
 from . import flags
@@ -17,7 +17,7 @@ from .report import write_report
 def run(arguments: Namespace) -> int:
     """``arguments.numbers`` has each numeric flag: a list for an axis, or one value."""
     if arguments.scheduler is None:
-        find_device(arguments.device)
+        resolve_device(arguments.device)
     data = flags.load_data(arguments)
     print(f"{arguments.data}: {data.describe()}".replace("\n", "\n  "), file=sys.stderr)
     grid = {name: values for name, values in arguments.numbers.items() if isinstance(values, list)}

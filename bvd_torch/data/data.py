@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._utils import seeds
-from .._utils.arguments import one_of, whole
+from .._utils.arguments import check_choice, check_int
 from ..decompose.inputs import as_tensor
 from . import columns, features, labels
 from .columns import Columns
@@ -88,13 +88,13 @@ class Data:
         x = columns.typed(x) if frame else features.read_columns(x, "x")
         rows, task = len(x) if frame else features.count_rows(x), _read_task(task, y, frame)
         y = _read_y(y, "y", task, rows)
-        if whole(pool, "pool") >= rows:
+        if check_int(pool, "pool") >= rows:
             raise ValueError(f"pool must be below the {rows} rows so that points are left, but is {pool}")
 
         def take(part: np.ndarray) -> Any:
-            return x.iloc[part] if frame else features.each(lambda tensor: tensor[part], x)
+            return x.iloc[part] if frame else features.map_inputs(lambda tensor: tensor[part], x)
 
-        order = seeds.stream(whole(seed, "seed", least=0), "split").permutation(rows)
+        order = seeds.stream(check_int(seed, "seed", least=0), "split").permutation(rows)
         first, rest = np.split(order, [int(pool)])
         y = y if isinstance(y, Tensor) else np.array(y, dtype=object)
         return cls(take(first), y[first], take(rest), y[rest], task=task, normalize=normalize)
@@ -109,8 +109,8 @@ class Data:
         ``(channels, height, width)``.
         """
         cpu = torch.device("cpu")
-        with seeds.kept_globals(cpu):
-            seeds.seed_globals(0, cpu)
+        with seeds.fork_rng(cpu):
+            seeds.seed_everything(0, cpu)
             pool, points = _collect(train_dataset, "train_dataset"), _collect(eval_dataset, "eval_dataset")
         return cls(*pool, *points, task=task, normalize=normalize)
 
@@ -174,7 +174,7 @@ def _read_task(task: str | None, y: Any, beside_frame: bool) -> str:
     if task is None and beside_frame:
         labels.check_not_amounts(y)
     task = labels.infer_task(y) if task is None else task
-    one_of(task, "task", ("classification", "regression"))
+    check_choice(task, "task", ("classification", "regression"))
     return task
 
 

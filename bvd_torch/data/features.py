@@ -15,7 +15,7 @@ from ..decompose.inputs import as_tensor, check_finite
 Inputs = Tensor | dict[str, Tensor]
 
 
-def each(function: Callable[[Tensor], Tensor], x: Inputs) -> Inputs:
+def map_inputs(function: Callable[[Tensor], Tensor], x: Inputs) -> Inputs:
     return {name: function(tensor) for name, tensor in x.items()} if isinstance(x, dict) else function(x)
 
 

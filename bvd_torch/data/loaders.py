@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._utils import limits, seeds
-from .._utils.arguments import whole
+from .._utils.arguments import check_int
 from .data import Data
 from .features import standardise
 from .io.arrays import unpacked_size
@@ -33,11 +33,11 @@ def mnist1d(*, pool: int = 20_000, points: int = 12_000, seed: int = 42) -> Data
     """MNIST-1D (Greydanus and Kobak), 40 features, made by its authors' generator. Needs no download."""
     from mnist1d.data import get_dataset_args, make_dataset
 
-    pool, total = whole(pool, "pool"), whole(pool, "pool") + whole(points, "points")
+    pool, total = check_int(pool, "pool"), check_int(pool, "pool") + check_int(points, "points")
     settings = get_dataset_args()
     settings.num_samples = -(-total // 10) * 10  # the generator makes equally many of each class
-    settings.train_split, settings.seed = 1.0, whole(seed, "seed", least=0)
-    with seeds.kept_globals(torch.device("cpu")):
+    settings.train_split, settings.seed = 1.0, check_int(seed, "seed", least=0)
+    with seeds.fork_rng(torch.device("cpu")):
         made = make_dataset(settings)
     x, x_eval = standardise(made["x"][:pool], made["x"][pool:total])
     return Data(x, made["y"][:pool], x_eval, made["y"][pool:total])

@@ -7,7 +7,7 @@ from .id3 import ID3
 from .knn import KNN
 from .least_squares import LeastSquares
 from .net import Net
-from .protocol import Checkpoints, Fitted, Learner, Request, Workload
+from .protocol import Checkpoints, FitContext, Fitted, Learner, Workload
 
 __all__ = [
     "ID3",
@@ -15,6 +15,7 @@ __all__ = [
     "Aggregated",
     "Checkpoints",
     "Estimator",
+    "FitContext",
     "Fitted",
     "Learner",
     "LeastSquares",
@@ -22,6 +23,5 @@ __all__ = [
     "Polynomial",
     "RandomFourier",
     "RandomReLU",
-    "Request",
     "Workload",
 ]

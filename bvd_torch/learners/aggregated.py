@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._utils import seeds
-from .._utils.arguments import one_of, positive, whole
+from .._utils.arguments import check_choice, check_int, check_positive
 from ..data import Data
 from ..data.features import Inputs
 from ..plans import TrainingSets
 from . import common
-from .protocol import Checkpoints, Fitted, Learner, Request, Workload, scaled
+from .protocol import Checkpoints, FitContext, Fitted, Learner, Workload, scaled
 
 # About how many copies are trained in one call of the learner.
 _COPIES_AT_ONCE = 64
@@ -37,20 +37,20 @@ class Aggregated:
     def __post_init__(self) -> None:
         if isinstance(self.learner, type) or not isinstance(self.learner, Learner):
             raise ValueError(f"learner must be something like bvd.ID3(), not {self.learner!r}")
-        object.__setattr__(self, "copies", whole(self.copies, "copies"))
-        object.__setattr__(self, "fraction", positive(self.fraction, "fraction"))
+        object.__setattr__(self, "copies", check_int(self.copies, "copies"))
+        object.__setattr__(self, "fraction", check_positive(self.fraction, "fraction"))
         if self.fraction > 1:
             raise ValueError(f"fraction must not exceed 1, but is {self.fraction}")
-        one_of(self.combine, "combine", ("vote", "average"))
+        check_choice(self.combine, "combine", ("vote", "average"))
 
     def _part(self, size: int) -> int:
         return max(1, round(self.fraction * size))
 
-    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
-        parts, quiet = [], replace(request, advance=lambda _: None)
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
+        parts, quiet = [], replace(context, advance=lambda _: None)
         for block in common.blocks_of(sets, _COPIES_AT_ONCE // self.copies, quiet):
-            advance = scaled(request.advance, len(block.rows) / len(sets.rows))
-            parts.append(self._fit_block(data, block, Request(device=request.device, advance=advance)))
+            advance = scaled(context.advance, len(block.rows) / len(sets.rows))
+            parts.append(self._fit_block(data, block, FitContext(device=context.device, advance=advance)))
         outputs, errors = torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
         inner = parts[0][2]
         return replace(
@@ -62,10 +62,10 @@ class Aggregated:
             parameters=inner.parameters * self.copies,
         )
 
-    def _fit_block(self, data: Data, sets: TrainingSets, request: Request) -> tuple[Tensor, Tensor, Fitted]:
+    def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> tuple[Tensor, Tensor, Fitted]:
         """Outputs ``(members, stops, points, outputs)``, training errors, and what the learner says of itself."""
         used, places = sets.rows.unique(return_inverse=True)
-        inner, points = self.learner._fit(_also_at(data, used), self._copy_sets(sets), request), len(data.y_eval)
+        inner, points = self.learner._fit(_also_at(data, used), self._copy_sets(sets), context), len(data.y_eval)
         stops = [*(inner.checkpoints.outputs.unbind(1) if inner.checkpoints else ()), inner.outputs]
         outputs, errors = [], []
         for stop in stops:

@@ -15,9 +15,9 @@ from .._utils import seeds
 from ..data import Data
 from ..data.features import layout
 from ..plans import TrainingSets
-from ..training import Feed
+from ..training import DeviceDataset
 from ..training.losses import squared_errors
-from .protocol import Fitted, Request
+from .protocol import FitContext, Fitted
 
 # Far too little to change a loss, and enough to show in float32.
 _NUDGE = 1e-6
@@ -27,7 +27,7 @@ def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
     """Rows of ``data.x`` or ``data.x_eval`` as float64 ``(rows, inputs)``, with pixels scaled as for a ``Net``."""
     device = torch.device(device)
     if data._normalization is not None:
-        x = Feed(x, data._normalization).sample(torch.arange(len(x)), device, torch.float64)
+        x = DeviceDataset(x, data._normalization).sample(torch.arange(len(x)), device, torch.float64)
     return x.to(device, torch.float64).reshape(len(x), -1)
 
 
@@ -74,13 +74,13 @@ def break_ties(shares: Tensor, member_seeds: Sequence[int], purpose: str) -> Ten
     return nudged(shares, (leading.cumsum(-1) <= chosen[..., None]).sum(-1) % shares.shape[-1])  # NaN has no leader
 
 
-def blocks_of(sets: TrainingSets, size: int, request: Request) -> Iterator[TrainingSets]:
+def blocks_of(sets: TrainingSets, size: int, context: FitContext) -> Iterator[TrainingSets]:
     """The members, ``size`` at a time, each block counted as done when the next is asked for."""
     members, size = len(sets.rows), max(1, size)
     for start in range(0, members, size):
         at = slice(start, start + size)
         yield TrainingSets(sets.rows[at], sets.labels[at], sets.seeds[at], sets.private_seeds[at])
-        request.advance(len(sets.seeds[at]) / members)
+        context.advance(len(sets.seeds[at]) / members)
 
 
 def fitted(data: Data, parts: Iterable[tuple[Tensor, Tensor]], engine: str, parameters: int = 0) -> Fitted:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from .._utils import seeds
-from .._utils.arguments import whole
+from .._utils.arguments import check_int
 from ..data import Data
 from ..plans import TrainingSets
 from . import common
-from .protocol import Fitted, Request, Workload
+from .protocol import FitContext, Fitted, Workload
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Estimator:
         if isinstance(self.estimator, type) or not methods or not hasattr(type(self.estimator), "predict"):
             raise ValueError(f"estimator must be a scikit-learn predictor, such as Ridge(), not {self.estimator!r}")
         if self.jobs is not None:
-            object.__setattr__(self, "jobs", whole(self.jobs, "jobs"))
+            object.__setattr__(self, "jobs", check_int(self.jobs, "jobs"))
 
-    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         from sklearn.base import is_classifier, is_regressor
 
         common.check_tensor_inputs(self, data)
@@ -52,10 +52,10 @@ class Estimator:
             raise ValueError(f"the task is {data.task}, but {type(self.estimator).__name__} is a {kind}")
         if self.raw and data._columns is None:
             raise ValueError("raw=True needs data from a table or from data frames, but this holds tensors")
-        with seeds.kept_globals(torch.device("cpu")):
-            return common.fitted(data, self._members(data, sets, request), "scikit-learn")
+        with seeds.fork_rng(torch.device("cpu")):
+            return common.fitted(data, self._members(data, sets, context), "scikit-learn")
 
-    def _members(self, data: Data, sets: TrainingSets, request: Request) -> Iterator[tuple[Tensor, Tensor]]:
+    def _members(self, data: Data, sets: TrainingSets, context: FitContext) -> Iterator[tuple[Tensor, Tensor]]:
         from joblib import Parallel, delayed
 
         def inputs(rows: Tensor | None) -> Any:
@@ -73,7 +73,7 @@ class Estimator:
         )
         parallel = Parallel(min(self.jobs or torch.get_num_threads(), len(sets.rows)), return_as="generator")
         for (outputs, seen), labels in zip(parallel(calls), sets.labels, strict=True):
-            request.advance(1 / len(sets.rows))
+            context.advance(1 / len(sets.rows))
             yield torch.tensor(outputs)[None], common.error_of(torch.tensor(seen)[None], labels[None])
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._utils import seeds
-from .._utils.arguments import positive, whole
+from .._utils.arguments import check_int, check_positive
 
 # From (members or 1, rows, inputs) to (members or 1, rows, features).
 Mapped = Callable[[Tensor], Tensor]
@@ -25,7 +25,7 @@ class Polynomial:
     degree: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "degree", whole(self.degree, "degree", least=0))
+        object.__setattr__(self, "degree", check_int(self.degree, "degree", least=0))
 
     def _count(self, inputs: int) -> int:
         return math.comb(inputs + self.degree, self.degree)
@@ -54,8 +54,8 @@ class RandomFourier:
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "count", whole(self.count, "count"))
-        object.__setattr__(self, "scale", positive(self.scale, "scale"))
+        object.__setattr__(self, "count", check_int(self.count, "count"))
+        object.__setattr__(self, "scale", check_positive(self.scale, "scale"))
 
     def _count(self, inputs: int) -> int:
         return self.count
@@ -76,7 +76,7 @@ class RandomReLU:
     count: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "count", whole(self.count, "count"))
+        object.__setattr__(self, "count", check_int(self.count, "count"))
 
     def _count(self, inputs: int) -> int:
         return self.count

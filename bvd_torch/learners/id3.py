@@ -13,7 +13,7 @@ from ..data import Data
 from ..plans import TrainingSets
 from . import common
 from .forest import grow
-from .protocol import Fitted, Request, Workload
+from .protocol import FitContext, Fitted, Workload
 
 _CELLS = 2**21
 
@@ -27,12 +27,12 @@ class ID3:
     the first column, and a tied vote to the class that the node's parent favours.
     """
 
-    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         common.check_tensor_inputs(self, data)
         if not data.classes:
             raise ValueError("ID3 needs classes, but the task is regression; use bvd.Estimator with a regression tree")
         points = np.ascontiguousarray(common.raw_columns(data, None)[0])
-        blocks = common.blocks_of(sets, self._workload(data, sets.rows.shape[1], False).together, request)
+        blocks = common.blocks_of(sets, self._workload(data, sets.rows.shape[1], False).together, context)
         return common.fitted(data, (self._grow(data, block, points) for block in blocks), "batched")
 
     def _grow(self, data: Data, sets: TrainingSets, points: np.ndarray) -> tuple[Tensor, Tensor]:

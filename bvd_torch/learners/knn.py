@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.arguments import one_of, whole
+from .._utils.arguments import check_choice, check_int
 from ..data import Data
 from ..plans import TrainingSets
 from . import common
-from .protocol import Fitted, Request, Workload
+from .protocol import FitContext, Fitted, Workload
 
 _ELEMENTS = {"cpu": 2**21, "cuda": 2**26}
 # The members of a block share one matrix of distances to all their rows, of which there are about this many.
@@ -38,16 +38,16 @@ class KNN:
     ties: str = field(default="rows", kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "k", whole(self.k, "k"))
-        one_of(self.ties, "ties", ("rows", "distances"))
+        object.__setattr__(self, "k", check_int(self.k, "k"))
+        check_choice(self.ties, "ties", ("rows", "distances"))
 
-    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         common.check_tensor_inputs(self, data)
         size = sets.rows.shape[1]
         if self.k > size and self.ties == "rows":
             raise ValueError(f"k must not exceed a member's {size} rows, but is {self.k}")
-        blocks = common.blocks_of(sets, _BLOCK_ROWS // size, request)
-        return common.fitted(data, (self._predict(data, block, request.device) for block in blocks), "batched")
+        blocks = common.blocks_of(sets, _BLOCK_ROWS // size, context)
+        return common.fitted(data, (self._predict(data, block, context.device) for block in blocks), "batched")
 
     def _predict(self, data: Data, sets: TrainingSets, device: torch.device) -> tuple[Tensor, Tensor]:
         used, places = sets.rows.unique(return_inverse=True)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .._utils import limits
-from .._utils.arguments import positive
+from .._utils.arguments import check_positive
 from ..data import Data
 from ..plans import TrainingSets
 from ..training.blocks import free_bytes
 from . import common
 from .feature_maps import FeatureMap
-from .protocol import Fitted, Request, Workload
+from .protocol import FitContext, Fitted, Workload
 from .solving import solve
 
 _CPU_BYTES = 2**29
@@ -38,7 +38,7 @@ class LeastSquares:
     intercept: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ridge", positive(self.ridge, "ridge", or_zero=True))
+        object.__setattr__(self, "ridge", check_positive(self.ridge, "ridge", or_zero=True))
         if not isinstance(self.features, FeatureMap | None):
             raise ValueError(
                 "features must be None, bvd.Polynomial(degree), bvd.RandomFourier(count) or bvd.RandomReLU(count), "
@@ -54,13 +54,13 @@ class LeastSquares:
         count = self._count(data)
         return 8 * (size * data.inputs + 4 * size * count + 2 * count * data.inputs * (self.features is not None))
 
-    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         count, size = self._count(data), sets.rows.shape[1]
-        each, free = self._bytes(data, size), free_bytes(request.device)
+        each, free = self._bytes(data, size), free_bytes(context.device)
         if free is None:
             limits.check_memory(each, f"a member with {size:,} rows of {count:,} features", "use fewer of either")
-        blocks = common.blocks_of(sets, (_CPU_BYTES if free is None else free // 2) // each, request)
-        parts = (self._solve(data, block, request.device) for block in blocks)
+        blocks = common.blocks_of(sets, (_CPU_BYTES if free is None else free // 2) // each, context)
+        parts = (self._solve(data, block, context.device) for block in blocks)
         return common.fitted(data, parts, "batched", (count + bool(self.intercept)) * data.outputs)
 
     def _solve(self, data: Data, sets: TrainingSets, device: torch.device) -> tuple[Tensor, Tensor]:

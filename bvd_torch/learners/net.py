@@ -11,19 +11,19 @@ import torch
 from torch import nn
 
 from .._utils import seeds
-from .._utils.arguments import find_device, one_of, whole
+from .._utils.arguments import check_choice, check_int, resolve_device
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import ENGINES, CropFlip, Feed, Job, Members, Recipe, size_up, train
+from ..training import ENGINES, CropFlip, DeviceDataset, Job, ModelFactory, TrainConfig, estimate_workload, train
 from . import common
-from .protocol import Checkpoints, Fitted, Request, Workload
+from .protocol import Checkpoints, FitContext, Fitted, Workload
 
 # Every engine does the same computation, so these do not change what a result means.
 _HOW_NOT_WHAT = ("engine", "block_size")
 
 
 @dataclass(frozen=True)
-class Net(Recipe):
+class Net(TrainConfig):
     """A torch module and how to train it.
 
     Args:
@@ -60,14 +60,14 @@ class Net(Recipe):
             raise ValueError(f"give one of epochs and steps, not epochs={self.epochs} and steps={self.steps}")
         for name in ("epochs", "steps", "batch_size", "block_size"):
             if getattr(self, name) is not None or name == "batch_size":
-                object.__setattr__(self, name, whole(getattr(self, name), name))
+                object.__setattr__(self, name, check_int(getattr(self, name), name))
         for name, argument in (("optimizer", "parameters"), ("param_groups", "module"), ("scheduler", "optimizer")):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise ValueError(f"{name} must be a function of the {argument}, not a {type(value).__name__}")
         if isinstance(self.loss, type):
             raise ValueError(f"loss must be a function or an instance, not the class {self.loss.__name__}")
         if self.loss is not None and not callable(self.loss):
-            one_of(self.loss, "loss", ("cross_entropy", "squared"))
+            check_choice(self.loss, "loss", ("cross_entropy", "squared"))
         if self.clip_norm is not None and not (isinstance(self.clip_norm, Real) and float(self.clip_norm) > 0):
             raise ValueError(f"clip_norm must be a number above 0, not {self.clip_norm!r}")
         if self.clip_norm is not None:
@@ -76,12 +76,12 @@ class Net(Recipe):
             raise ValueError(f"augment must be bvd.CropFlip() or a function of a batch, not {self.augment!r}")
         if not isinstance(self.checkpoints, Iterable):
             raise ValueError(f"checkpoints must be a list of epochs, not {self.checkpoints!r}")
-        object.__setattr__(self, "checkpoints", tuple(sorted({whole(e, "a checkpoint") for e in self.checkpoints})))
-        one_of(self.precision, "precision", ("float32", "tf32", "bfloat16"))
-        one_of(self.scheduler_step, "scheduler_step", ("epoch", "step"))
-        one_of(self.engine, "engine", ENGINES)
+        object.__setattr__(self, "checkpoints", tuple(sorted({check_int(e, "a checkpoint") for e in self.checkpoints})))
+        check_choice(self.precision, "precision", ("float32", "tf32", "bfloat16"))
+        check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
+        check_choice(self.engine, "engine", ENGINES)
 
-    def _job(self, data: Data, sets: TrainingSets, request: Request) -> Job:
+    def _job(self, data: Data, sets: TrainingSets, context: FitContext) -> Job:
         classifies = data.task == "classification"
         if not classifies and (self.loss == "cross_entropy" or self.logits):
             raise ValueError(
@@ -89,15 +89,15 @@ class Net(Recipe):
                 "regression; for float labels that are classes, give Data task='classification'"
             )
         labels = sets.labels if classifies else sets.labels.reshape(*sets.rows.shape, data.outputs)
-        pool, points = Feed(data.x, data._normalization), Feed(data.x_eval, data._normalization)
-        return Job(self, pool, points, sets.rows, labels, sets.seeds, sets.private_seeds, data.outputs, **vars(request))
+        pool, points = DeviceDataset(data.x, data._normalization), DeviceDataset(data.x_eval, data._normalization)
+        return Job(self, pool, points, sets.rows, labels, sets.seeds, sets.private_seeds, data.outputs, **vars(context))
 
-    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
-        job = self._job(data, sets, request)
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
+        job = self._job(data, sets, context)
         done = train(job)
         outputs, errors, checkpoints = done.finished.outputs, done.finished.train_error, None
         if self.checkpoints:
-            epochs = (step / job.steps_per_epoch for step in job.stops)
+            epochs = (step / job.steps_per_epoch for step in job.eval_steps)
             whole_epochs = tuple(int(epoch) if epoch.is_integer() else epoch for epoch in epochs)
             checkpoints = Checkpoints(whole_epochs, outputs[:, :-1], errors[:, :-1])
         return Fitted(
@@ -107,21 +107,23 @@ class Net(Recipe):
             logits=job.classifies and self.loss != "squared" if self.logits is None else bool(self.logits),
             parameters=done.parameters,
             identical_start=done.identical_start,
-            modules=tuple(done.finished.modules) if request.keep_modules else None,
+            modules=tuple(done.finished.modules) if context.keep_modules else None,
             **vars(done.choice),
         )
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         rows = torch.zeros(1, size, dtype=torch.int64)
         # The process that hands out a sweep's work may lack the GPU that does it.
-        request = Request(device=find_device(None if cuda else "cpu"), advance=lambda _: None)
+        context = FitContext(device=resolve_device(None if cuda else "cpu"), advance=lambda _: None)
         with torch.inference_mode(False):
-            return Workload(*size_up(self._job(data, TrainingSets(rows, data.y[rows], (0,), (0,)), request), cuda))
+            return Workload(
+                *estimate_workload(self._job(data, TrainingSets(rows, data.y[rows], (0,), (0,)), context), cuda)
+            )
 
     def _identity(self, data: Data) -> dict[str, Any]:
         cpu = torch.device("cpu")
-        with seeds.kept_globals(cpu):
-            module = Members(self, Feed(data.x, data._normalization), cpu).build(0)
+        with seeds.fork_rng(cpu):
+            module = ModelFactory(self, DeviceDataset(data.x, data._normalization), cpu).build(0)
         own = {name: value for name, value in common.chosen_fields(self).items() if name not in _HOW_NOT_WHAT}
         return own | {"batch_size": self.batch_size, "initial module": module}
 

@@ -26,7 +26,7 @@ class Checkpoints:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Request:
+class FitContext:
     """How to train, beside what. ``advance`` is told each share of the work as it is done."""
 
     device: torch.device
@@ -70,7 +70,7 @@ class Fitted:
 
 @runtime_checkable
 class Learner(Protocol):
-    def _fit(self, data: Data, sets: TrainingSets, request: Request) -> Fitted:
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         """Train a member on each set, and predict at the points."""
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:

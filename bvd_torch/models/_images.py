@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from .._utils.arguments import whole
+from .._utils.arguments import check_int
 
 
 def cnn(width: int, channels: int = 3, classes: int = 10) -> nn.Sequential:
@@ -13,14 +13,16 @@ def cnn(width: int, channels: int = 3, classes: int = 10) -> nn.Sequential:
     Each has BatchNorm and ReLU. The last three are max-pooled by 2, and then what is left by its
     maximum, so ``(batch, channels, height, width)`` may have any size.
     """
-    fan_in, width = whole(channels, "channels"), whole(width, "width")
+    fan_in, width = check_int(channels, "channels"), check_int(width, "width")
     layers: list[nn.Module] = []
     for stage in range(4):
         fan_out = width * 2**stage
         layers += [nn.Conv2d(fan_in, fan_out, 3, padding=1, bias=False), nn.BatchNorm2d(fan_out), nn.ReLU()]
         layers += [nn.MaxPool2d(2, ceil_mode=True)] if stage else []
         fan_in = fan_out
-    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(fan_in, whole(classes, "classes")))
+    return nn.Sequential(
+        *layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(fan_in, check_int(classes, "classes"))
+    )
 
 
 def resnet18(width: int = 64, channels: int = 3, classes: int = 10) -> nn.Sequential:
@@ -29,13 +31,13 @@ def resnet18(width: int = 64, channels: int = 3, classes: int = 10) -> nn.Sequen
     >>> sum(p.numel() for p in resnet18(64).parameters())
     11172170
     """
-    fan_in = width = whole(width, "width")
-    layers: list[nn.Module] = [nn.Conv2d(whole(channels, "channels"), width, 3, padding=1, bias=False)]
+    fan_in = width = check_int(width, "width")
+    layers: list[nn.Module] = [nn.Conv2d(check_int(channels, "channels"), width, 3, padding=1, bias=False)]
     for stage in range(4):
         fan_out = width * 2**stage
         layers += [_Block(fan_in, fan_out, 2 if stage else 1), _Block(fan_out, fan_out, 1)]
         fan_in = fan_out
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(fan_in, whole(classes, "classes"))]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(fan_in, check_int(classes, "classes"))]
     return nn.Sequential(*layers, nn.BatchNorm2d(fan_in), nn.ReLU(inplace=True), *head)
 
 

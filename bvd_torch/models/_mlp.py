@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from .._utils.arguments import whole
+from .._utils.arguments import check_int
 
 
 def mlp(
@@ -29,7 +29,11 @@ def mlp(
         raise ValueError(f"hidden must be a list of widths, such as [{hidden}], not {hidden!r}")
     if isinstance(activation, nn.Module) or not callable(activation):
         raise ValueError(f"activation must make a module, as the class nn.Tanh does, but is {activation!r}")
-    widths = [whole(inputs, "inputs"), *(whole(width, "a hidden width") for width in hidden), whole(outputs, "outputs")]
+    widths = [
+        check_int(inputs, "inputs"),
+        *(check_int(width, "a hidden width") for width in hidden),
+        check_int(outputs, "outputs"),
+    ]
     layers: list[nn.Module] = [nn.Flatten()]
     for depth, (fan_in, fan_out) in enumerate(pairwise(widths)):
         if depth:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._utils.arguments import one_of
+from .._utils.arguments import check_choice
 from .rows import Row
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _roles(axes: dict[str, list[Any]], x: str | None, hue: str | None) -> tuple[
     """The axis along x, and those that tell the curves apart, ``hue`` first."""
     for role, name in (("x", x), ("hue", hue)):
         if name is not None:
-            one_of(name, role, list(axes))
+            check_choice(name, role, list(axes))
     free = [name for name in axes if name != hue]
     if (x is not None and x == hue) or not free:
         raise ValueError(f"x and hue must be different axes, but both would be {hue!r}")
@@ -75,7 +75,7 @@ def _spread_failures(rows: Sequence[Row]) -> list[Row]:
     ]
 
 
-def dress(ax: Axes, layout: Layout) -> None:
+def style_axes(ax: Axes, layout: Layout) -> None:
     x, places, numeric = layout.x, layout.places, layout.numeric
     ticks = sorted(places, key=places.__getitem__)
     log = numeric and ticks[0] > 0 and (x == "width" or ticks[-1] >= 10 * ticks[0])

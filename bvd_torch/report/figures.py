@@ -11,7 +11,7 @@ import numpy as np
 
 from ..decompose.names import name_of
 from ..results.run import Run
-from .axes import Curve, Layout, dress, is_number, plain
+from .axes import Curve, Layout, is_number, plain, style_axes
 from .rows import Entry, collect, results
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def plot(
     else:
         _draw_family(panels, curves, terms, marks)
     for panel in panels:
-        dress(panel, layout)
+        style_axes(panel, layout)
     panels[0].set_ylabel(LOSSES[name_of(decomposition)])
     figure: Figure = panels[0].figure.figure
     return figure

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..results.analysis import source_variances
-from .axes import Layout, dress, plain
+from .axes import Layout, plain, style_axes
 from .rows import Entry, Row, collect
 from .tables import frame
 
@@ -70,7 +70,7 @@ def plot(entries: Sequence[Entry], decomposition: Any, *, x: str | None, ax: Axe
             panel.fill_between(curve.places, below, below := below + values.clip(max=0), **style)
         panel.plot(curve.places, curve.of("variance"), "o-", color="black", markersize=4, label="variance")
         panel.set_title(plain(curve.label))
-        dress(panel, layout)
+        style_axes(panel, layout)
     panels[0].set_ylabel("variance")
     panels[-1].legend(frameon=False, fontsize="small", reverse=True, loc="upper left", bbox_to_anchor=(1, 1))
     figure: Figure = panels[0].figure.figure

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._utils.arguments import one_of, whole
+from .._utils.arguments import check_choice, check_int
 from ..decompose.losses.zero_one.ensembles import vote_losses
 from ..decompose.losses.zero_one.hard import cast_votes
 from ..decompose.names import name_of
@@ -28,7 +28,7 @@ def _frame(columns: dict[str, Any]) -> DataFrame:
     return pd.DataFrame(columns)
 
 
-def usual(run: Run, decomposition: Any) -> str:
+def default_loss(run: Run, decomposition: Any) -> str:
     """The name of ``decomposition``, or of the task's usual one."""
     if decomposition is not None:
         return name_of(decomposition)
@@ -36,14 +36,14 @@ def usual(run: Run, decomposition: Any) -> str:
 
 
 def _terms(run: Run, decomposition: Any, **options: Any) -> Decomposition:
-    terms: Decomposition = getattr(run, usual(run, decomposition))(**options)
+    terms: Decomposition = getattr(run, default_loss(run, decomposition))(**options)
     return terms
 
 
 def source_variances(run: Run, decomposition: Any) -> dict[str, float]:
     if not run._levels:
         raise ValueError(f"sources of variance need the plan Crossed, but this run's is {run.settings['plan']['type']}")
-    one_of(usual(run, decomposition), "the decomposition for sources of variance", ("zero_one", "squared"))
+    check_choice(default_loss(run, decomposition), "the decomposition for sources of variance", ("zero_one", "squared"))
     crossing = Crossing(run._levels)
     return {
         " × ".join(FACTORS[factor] for factor in source): float(
@@ -60,9 +60,9 @@ def variance_sources(run: Run, decomposition: Any) -> DataFrame:
 
 
 def ensemble_curve(run: Run, decomposition: Any, sizes: Iterable[int] | None) -> DataFrame:
-    name = usual(run, decomposition)
-    one_of(name, "the decomposition for an ensemble curve", ("zero_one", "squared"))
-    ks = [whole(k, "an ensemble's size") for k in (range(1, run.members + 1) if sizes is None else sizes)]
+    name = default_loss(run, decomposition)
+    check_choice(name, "the decomposition for an ensemble curve", ("zero_one", "squared"))
+    ks = [check_int(k, "an ensemble's size") for k in (range(1, run.members + 1) if sizes is None else sizes)]
     terms = _terms(run, name)
     if name == "squared":
         return _frame({"k": ks, "loss": [float(terms.bias + terms.variance / k + terms.noise) for k in ks]})

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import decompose
-from .._utils.arguments import one_of, whole
+from .._utils.arguments import check_choice, check_int
 from ..decompose import Decomposition
 from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
@@ -145,8 +145,8 @@ class Run:
         self, decomposition: str | None = None, *, by: str = "bias", count: int = 20, **options: Any
     ) -> DataFrame:
         """The ``count`` rows of ``by_point`` with the most of the term ``by``."""
-        one_of(by, "by", TERMS)
-        return self.by_point(decomposition, **options).nlargest(whole(count, "count"), by).reset_index(drop=True)
+        check_choice(by, "by", TERMS)
+        return self.by_point(decomposition, **options).nlargest(check_int(count, "count"), by).reset_index(drop=True)
 
     @property
     def _groups(self) -> Tensor | Crossing | None:

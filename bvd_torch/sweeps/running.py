@@ -13,19 +13,19 @@ from typing import Any
 
 import torch
 
-from .._utils.arguments import find_device, positive
+from .._utils.arguments import check_positive, resolve_device
 from .._utils.progress import Progress, progress_bar
 from ..report.rows import Entry
 from ..results.run import Run
 from ..training import Snapshot
 from . import grid as grids
 from .backends.executor import OnExecutor
-from .backends.local import Pool, ThisProcess
+from .backends.local import Backend, ThisProcess
 from .planning import Task, survey
 from .result import Sweep
 from .setups import Setup, Setups, at
 from .stopping import Stop
-from .store.stores import InFolder, InMemory, Ledger
+from .store.stores import InFolder, InMemory, ResultStore
 
 
 def sweep(
@@ -54,12 +54,12 @@ def sweep(
     goes on. Any other error ends it, once the points before it are done.
     """
     setups, stop = Setups(setup, grids.read_grid(grid), seed, version), Stop()
-    save_every = positive(save_every, "save_every", or_zero=True)
-    found_device = find_device(device) if executor is None else torch.device("cpu")
-    ledger: Ledger = InMemory() if out is None else InFolder(Path(out).expanduser().absolute(), setups)
+    save_every = check_positive(save_every, "save_every", or_zero=True)
+    found_device = resolve_device(device) if executor is None else torch.device("cpu")
+    ledger: ResultStore = InMemory() if out is None else InFolder(Path(out).expanduser().absolute(), setups)
     with ExitStack() as stack:
         stack.callback(ledger.close, False)
-        pool: Pool = ThisProcess(found_device, None if out is None else save_every, stop)
+        pool: Backend = ThisProcess(found_device, None if out is None else save_every, stop)
         if executor is not None:
             pool = OnExecutor(executor, device, save_every)
         if out is not None:
@@ -93,7 +93,9 @@ def sweep(
 class _Driver:
     """Hands tasks to the pool and their results to the ledger."""
 
-    def __init__(self, setups: Setups, ledger: Ledger, pool: Pool, bar: Progress, tasks: Sequence[Task]) -> None:
+    def __init__(
+        self, setups: Setups, ledger: ResultStore, pool: Backend, bar: Progress, tasks: Sequence[Task]
+    ) -> None:
         self._setups, self._ledger, self._pool, self._bar = setups, ledger, pool, bar
         self._shares, self._ended = dict.fromkeys(tasks, 0.0), 0
         # Small tasks take longer than their operations suggest, so each also counts as a part of the mean.

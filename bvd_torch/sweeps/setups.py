@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from .._utils.arguments import whole
+from .._utils.arguments import check_int
 from ..data import Data
 from ..fingerprint import Tree
 from ..learners import Learner
@@ -47,7 +47,7 @@ class Setups:
         if not callable(setup):
             raise ValueError(f"setup must be a function that returns (learner, data, plan), not {type(setup).__name__}")
         for value in axes[seed] if isinstance(seed, str) and seed in axes else [seed]:
-            whole(value, "seed", least=0)
+            check_int(value, "seed", least=0)
         self._setup, self._seed, self._version, self._last = setup, seed, version, dict[str, Built]()
         self.points = {grid.key(grid.labels(point)): point for point in grid.points(axes)}
         self.axes = {name: [grid.label(value) for value in values] for name, values in axes.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._utils.arguments import whole
+from .._utils.arguments import check_int
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class CropFlip:
     flip: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "padding", whole(self.padding, "padding", least=0))
+        object.__setattr__(self, "padding", check_int(self.padding, "padding", least=0))
         if not isinstance(self.flip, bool):
             raise ValueError(f"flip must be True or False, not {self.flip!r}")
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from .._utils import seeds
-from ..data.features import Inputs, each, layout, tensors_in
+from ..data.features import Inputs, layout, map_inputs, tensors_in
 from .augment import CropFlip, crop_and_flip, variants
 from .device_dataset import send
 from .job import Job
 
 # What a step is given: tensors on the device, from which ``Batches.open`` makes the batch.
-Ticket = tuple[Tensor, ...]
+BatchIndices = tuple[Tensor, ...]
 
 # Small training sets are shuffled for many epochs in one call, so that the host keeps ahead of a GPU.
 _POSITIONS_PER_DRAW = 8192
@@ -32,14 +32,14 @@ class Batches:
 
     def __init__(self, job: Job, block: range) -> None:
         self._job, self._block = job, block
-        self.rows, self.labels = job.sets(block, job.pool.dtype, job.pool.home)
+        self.rows, self.labels = job.sets(block, job.pool.dtype, job.pool.storage_device)
         self._flat = self.rows.flatten(), self.labels.flatten(0, 1)
-        augment = job.recipe.augment
+        augment = job.config.augment
         self._crop = augment if isinstance(augment, CropFlip) else None
         self._function = augment if callable(augment) else None
-        self._gathers_early = job.pool.staged or self._function is not None
+        self._gathers_early = job.pool.on_host or self._function is not None
 
-    def tickets(self, done: int) -> Iterator[Ticket]:
+    def tickets(self, done: int) -> Iterator[BatchIndices]:
         """For the steps after the first ``done``."""
         steps = zip(range(self._job.steps), self._positions(), self._draws(), strict=False)
         for step, positions, draws in islice(steps, done, None):
@@ -49,12 +49,12 @@ class Batches:
             x, labels = self._gather(positions)
             yield *tensors_in(x if self._function is None else self._augment(x, step)), labels, *draws
 
-    def open(self, *ticket: Tensor) -> tuple[Inputs, Tensor]:
+    def open(self, *indices: Tensor) -> tuple[Inputs, Tensor]:
         """Inputs ``(members, batch, ...)`` and their labels."""
-        parts, draws = (ticket[:-1], ticket[-1]) if self._crop else (ticket, None)
+        parts, draws = (indices[:-1], indices[-1]) if self._crop else (indices, None)
         if self._gathers_early:
             given = iter(parts)
-            x, labels = each(lambda _: next(given).clone(), self._job.pool.x), parts[-1]
+            x, labels = map_inputs(lambda _: next(given).clone(), self._job.pool.x), parts[-1]
         else:
             x, labels = self._gather(parts[0])
         if self._crop and isinstance(x, Tensor) and draws is not None:
@@ -71,8 +71,8 @@ class Batches:
         assert self._function is not None
         results: list[Any] = []
         for place, member in enumerate(self._block):
-            seeds.seed_globals(seeds.derive(self._job.seeds[member], "augment", step), self._job.device)
-            batch = each(lambda tensor: tensor[place], x)  # noqa: B023
+            seeds.seed_everything(seeds.derive(self._job.seeds[member], "augment", step), self._job.device)
+            batch = map_inputs(lambda tensor: tensor[place], x)  # noqa: B023
             result = self._function(batch)
             if not isinstance(result, type(batch)) or _outline(result) != _outline(batch):
                 found = layout(result) if isinstance(result, Tensor | dict) else type(result).__name__
@@ -86,14 +86,14 @@ class Batches:
         job = self._job
         in_order = np.arange(len(self._block) * job.size).reshape(-1, job.size)
         if job.steps_per_epoch == 1:  # one batch holds every row, so there is nothing to shuffle
-            return repeat(torch.from_numpy(in_order).to(job.pool.home))
+            return repeat(torch.from_numpy(in_order).to(job.pool.storage_device))
 
         def shuffle(place: int, stream: np.random.Generator, out: np.ndarray) -> None:
             stream.permuted(np.broadcast_to(in_order[place], out.shape), axis=1, out=out)
 
-        return self._per_step("order", shuffle, job.pool.home)
+        return self._per_step("order", shuffle, job.pool.storage_device)
 
-    def _draws(self) -> Iterator[Ticket]:
+    def _draws(self) -> Iterator[BatchIndices]:
         if self._crop is None:
             return repeat(())
         count = variants(self._crop)

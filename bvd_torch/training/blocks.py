@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from .checkpointer import Journal
-from .factory import Members, tensors_of
+from .checkpointer import Checkpointer
+from .factory import ModelFactory, tensors_of
 from .forward import predict
 from .job import Finished, Job
-from .train_state import Stale
+from .train_state import NotResumable
 
 # On a CPU a block runs fastest when it about fits the last-level cache. The figure is fixed, never read
 # from the machine, so that a run repeats bit for bit.
 CPU_BYTES = 48 * 2**20
 
-TrainBlock = Callable[[Job, Members, range, Journal], Finished]
+TrainBlock = Callable[[Job, ModelFactory, range, Checkpointer], Finished]
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -31,11 +31,11 @@ def free_bytes(device: torch.device) -> int | None:
 
 def load_data(job: Job, dtype: torch.dtype) -> Job:
     """Put the pool, then the points, on the device, each unless it would take over half of what is free."""
-    feeds = []
-    for feed in (job.pool, job.points):
+    datasets = []
+    for dataset in (job.pool, job.points):
         free = free_bytes(job.device)
-        feeds.append(feed.on(job.device, dtype, staged=free is not None and feed.size_as(dtype) > free / 2))
-    return replace(job, pool=feeds[0], points=feeds[1])
+        datasets.append(dataset.on(job.device, dtype, on_host=free is not None and dataset.size_as(dtype) > free / 2))
+    return replace(job, pool=datasets[0], points=datasets[1])
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def footprint(job: Job, module: nn.Module) -> Footprint:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            predict(job, module, job.pool.take(torch.arange(rows, device=job.pool.home) % len(job.pool)))
+            predict(job, module, job.pool.take(torch.arange(rows, device=job.pool.storage_device) % len(job.pool)))
         return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
 
     module.eval()
@@ -90,23 +90,23 @@ def footprint(job: Job, module: nn.Module) -> Footprint:
 def block_size(job: Job, member: Footprint, most: int | None = None) -> int:
     free, members = free_bytes(job.device), len(job.seeds)
     most = min(most or members, members)
-    if job.recipe.block_size is not None:
-        return min(job.recipe.block_size, most)
+    if job.config.block_size is not None:
+        return min(job.config.block_size, most)
     if free is None:
         return min(member.cpu_block, most)
     fitting = min(member.gpu_block(free), most)
     return -(-members // -(-members // fitting))  # the same number of blocks, of even sizes
 
 
-def in_blocks(job: Job, members: Members, train: TrainBlock, size: int, journal: Journal) -> Finished:
+def in_blocks(job: Job, members: ModelFactory, train: TrainBlock, size: int, checkpointer: Checkpointer) -> Finished:
     """Train every member that is left. A block that runs out of device memory is halved and begun again."""
-    everyone, gathered = range(len(job.seeds)), journal.gathered
+    everyone, gathered = range(len(job.seeds)), checkpointer.gathered
     while gathered.done < len(everyone):
         block = everyone[gathered.done : gathered.done + size]
         try:
             with job.attempt() as attempt:
-                gathered.add(train(attempt, members, block, journal))
-        except Stale:
+                gathered.add(train(attempt, members, block, checkpointer))
+        except NotResumable:
             continue
         except torch.OutOfMemoryError:
             if len(block) == 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .job import Finished, Gathered, Job
 from .snapshots import Snapshot
-from .train_state import Moving, Stale
+from .train_state import NotResumable, TrainState
 
 
 def saved_choice(job: Job) -> tuple[str, dict[str, str]] | None:
@@ -18,7 +18,7 @@ def saved_choice(job: Job) -> tuple[str, dict[str, str]] | None:
     return state.tree["engine"], dict(state.tree["passed_over"])
 
 
-class Journal:
+class Checkpointer:
     """``gathered`` holds the members that are finished; ``block_size`` is that of a block that was saved."""
 
     def __init__(self, job: Job, engine: str, passed_over: dict[str, str]) -> None:
@@ -33,14 +33,14 @@ class Journal:
                 job.advance(self.gathered.done / len(job.seeds))
         self._saved_members = self.gathered.done
 
-    def resume(self, job: Job, block: range, moving: Moving) -> int:
+    def resume(self, job: Job, block: range, train_state: TrainState) -> int:
         """Put back what was saved of this block, and return the steps that it had taken."""
         state, self._state = self._state, None
         if state is None or len(block) != self.block_size or "moving" not in state.tree:
             return 0
         try:
-            moving.restore(job, state, state.tree["moving"])
-        except Stale:
+            train_state.restore(job, state, state.tree["moving"])
+        except NotResumable:
             self._whole_blocks = True
             warnings.warn(
                 "training changes an object that cannot be saved (only tensors, numbers, text, and lists and dicts "
@@ -51,7 +51,7 @@ class Journal:
         job.stepped(block, state.tree["step"])
         return int(state.tree["step"])
 
-    def after(self, step: int, block: range, moving: Moving) -> None:
+    def after(self, step: int, block: range, train_state: TrainState) -> None:
         saver = self._job.saver
         if saver is None or not saver.due() or step == self._job.steps:
             return
@@ -63,6 +63,6 @@ class Journal:
         tree: dict[str, Any] = {"whole_blocks": self._whole_blocks, "block_size": len(block), "step": step}
         tree["finished"] = snapshot.pack(done and (done.outputs, done.train_error))
         if not self._whole_blocks:
-            tree["moving"] = moving.save(self._job, snapshot)
+            tree["moving"] = train_state.save(self._job, snapshot)
         snapshot.tree.update(self._facts | tree)
         saver.save(snapshot)

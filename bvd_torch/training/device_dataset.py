@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..data.features import Inputs, Normalization, count_rows, each, tensors_in
+from ..data.features import Inputs, Normalization, count_rows, map_inputs, tensors_in
 
 CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
+class DeviceDataset:
     """Rows ``(rows, ...)`` that stay compact (uint8 for images) until a batch is drawn. Call ``on`` first."""
 
     x: Inputs
@@ -21,15 +21,15 @@ class Feed:
     device: torch.device = CPU
     dtype: torch.dtype = torch.float32
     scale_and_shift: tuple[Tensor, Tensor] | None = None
-    staged: bool = False  # the rows stay on the host, and each batch is sent over
+    on_host: bool = False  # the rows stay on the host, and each batch is sent over
 
     def __len__(self) -> int:
         return count_rows(self.x)
 
     @property
-    def home(self) -> torch.device:
+    def storage_device(self) -> torch.device:
         """Where the rows are, and so where their numbers must be."""
-        return CPU if self.staged else self.device
+        return CPU if self.on_host else self.device
 
     @property
     def has_ids(self) -> bool:
@@ -39,9 +39,9 @@ class Feed:
         """The bytes that the rows take, ready for a model of type ``dtype``."""
         return sum(tensor.numel() * _stored(tensor, dtype).itemsize for tensor in tensors_in(self.x))
 
-    def on(self, device: torch.device, dtype: torch.dtype, *, staged: bool = False) -> Feed:
+    def on(self, device: torch.device, dtype: torch.dtype, *, on_host: bool = False) -> DeviceDataset:
         """These rows, to give batches on ``device`` for a model of type ``dtype``."""
-        x = each(lambda t: t.to(CPU) if staged else t.to(device, _stored(t, dtype)).contiguous(), self.x)
+        x = map_inputs(lambda t: t.to(CPU) if on_host else t.to(device, _stored(t, dtype)).contiguous(), self.x)
         affine = None
         if self.normalization is not None:
             mean, std = (
@@ -49,16 +49,16 @@ class Feed:
                 for values in (self.normalization.mean, self.normalization.std)
             )
             affine = (1 / (255 * std)).to(device, dtype), (-mean / std).to(device, dtype)
-        return replace(self, x=x, device=device, dtype=dtype, scale_and_shift=affine, staged=staged)
+        return replace(self, x=x, device=device, dtype=dtype, scale_and_shift=affine, on_host=on_host)
 
     def sample(self, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Inputs:
         """A batch on any device and in any type, without moving the other rows."""
-        part = each(lambda tensor: tensor[rows.flatten().to(tensor.device)], self.x)
+        part = map_inputs(lambda tensor: tensor[rows.flatten().to(tensor.device)], self.x)
         places = torch.arange(rows.numel(), device=device).view(rows.shape)
-        return Feed(part, self.normalization).on(device, dtype).take(places)
+        return DeviceDataset(part, self.normalization).on(device, dtype).take(places)
 
     def take(self, rows: Tensor) -> Inputs:
-        """New tensors ``(*rows.shape, ...)``, which a module may overwrite. ``rows`` is on ``home``."""
+        """New tensors ``(*rows.shape, ...)``, which a module may overwrite. ``rows`` is on ``storage_device``."""
 
         def gather(source: Tensor) -> Tensor:
             batch = send(source.index_select(0, rows.flatten()), self.device).view(*rows.shape, *source.shape[1:])
@@ -70,7 +70,7 @@ class Feed:
                 return batch.to(self.dtype)
             return batch.to(self.dtype).mul_(self.scale_and_shift[0]).add_(self.scale_and_shift[1])
 
-        return each(gather, self.x)
+        return map_inputs(gather, self.x)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .._utils import seeds
-from ..data.features import each, layout
+from ..data.features import layout, map_inputs
 from .augment import CropFlip
 from .blocks import footprint, load_data
 from .engines.stacked.dense import is_dense
-from .factory import Members, floating_type, try_rows
+from .factory import ModelFactory, floating_type, try_rows
 from .forward import float32_arithmetic, read_output
 from .job import Finished, Job
 from .memory_format import prefers_channels_last
@@ -34,46 +34,48 @@ class Trained:
 
 def train(job: Job) -> Trained:
     with _isolated(job):
-        members = Members(job.recipe, job.pool, job.device)
-        spare = members.build(job.seeds[0])
-        identical = members.starts_equal(spare)
-        _check(job, spare.to(job.device))
-        job = load_data(job, floating_type(spare))
-        job = replace(job, channels_last=prefers_channels_last(job, members, spare))
-        choice, finished = Chooser(job, members, spare).train()
-    return Trained(finished, choice, sum(p.numel() for p in spare.parameters() if p.requires_grad), identical)
+        members = ModelFactory(job.config, job.pool, job.device)
+        probe_model = members.build(job.seeds[0])
+        identical = members.starts_equal(probe_model)
+        _check(job, probe_model.to(job.device))
+        job = load_data(job, floating_type(probe_model))
+        job = replace(job, channels_last=prefers_channels_last(job, members, probe_model))
+        choice, finished = Chooser(job, members, probe_model).train()
+    return Trained(finished, choice, sum(p.numel() for p in probe_model.parameters() if p.requires_grad), identical)
 
 
-def size_up(job: Job, cuda: bool) -> tuple[int, float]:
+def estimate_workload(job: Job, cuda: bool) -> tuple[int, float]:
     """How many members to give one job, in whole blocks, and about the operations that each takes."""
     with _isolated(job):
-        spare = Members(job.recipe, job.pool, job.device).build(job.seeds[0]).to(job.device)
-        _check(job, spare)
-        few = replace(job.pool, x=each(lambda rows: rows[:4], job.pool.x)).on(job.device, floating_type(spare))
-        member = footprint(replace(job, pool=few), spare)
+        probe_model = ModelFactory(job.config, job.pool, job.device).build(job.seeds[0]).to(job.device)
+        _check(job, probe_model)
+        few = replace(job.pool, x=map_inputs(lambda rows: rows[:4], job.pool.x)).on(
+            job.device, floating_type(probe_model)
+        )
+        member = footprint(replace(job, pool=few), probe_model)
     cost = job.steps * (1.5 * member.weights * job.batch_size + 100 * member.activations)
-    if job.recipe.block_size is not None:
-        return job.recipe.block_size, cost
+    if job.config.block_size is not None:
+        return job.config.block_size, cost
     if cuda:
         return member.gpu_block(_GPU_BYTES), cost
-    alone = member.faster_alone and job.recipe.engine != "stacked" and not is_dense(spare, few)
+    alone = member.faster_alone and job.config.engine != "stacked" and not is_dense(probe_model, few)
     block = 1 if alone else member.cpu_block
     return block * max(1, int(_WORTH_A_JOB / (block * cost))), cost
 
 
 def _check(job: Job, module: nn.Module) -> None:
     """Refuse what does not fit together, before anything is trained."""
-    recipe, x = job.recipe, job.pool.x
-    if isinstance(recipe.augment, CropFlip) and (not isinstance(x, Tensor) or x.ndim not in (3, 4) or job.pool.has_ids):
+    config, x = job.config, job.pool.x
+    if isinstance(config.augment, CropFlip) and (not isinstance(x, Tensor) or x.ndim not in (3, 4) or job.pool.has_ids):
         raise ValueError(f"CropFlip needs images (rows, channels, height, width), but x is {layout(x)}")
-    if recipe.precision != "float32" and floating_type(module) != torch.float32:
+    if config.precision != "float32" and floating_type(module) != torch.float32:
         raise ValueError(
-            f"precision={recipe.precision!r} needs a float32 model, but this one is {floating_type(module)}"
+            f"precision={config.precision!r} needs a float32 model, but this one is {floating_type(module)}"
         )
-    if recipe.checkpoints and max(recipe.checkpoints) * job.steps_per_epoch > job.steps:
+    if config.checkpoints and max(config.checkpoints) * job.steps_per_epoch > job.steps:
         raise ValueError(
             f"checkpoints must lie within the {job.steps / job.steps_per_epoch:g} epochs of training, but "
-            f"one is {max(recipe.checkpoints)}"
+            f"one is {max(config.checkpoints)}"
         )
     read_output(job, *try_rows(module, job.pool))
 
@@ -84,7 +86,7 @@ def _isolated(job: Job) -> Iterator[None]:
     with ExitStack() as stack:
         if job.device.type == "cuda":
             stack.enter_context(torch.cuda.device(job.device))
-        stack.enter_context(seeds.kept_globals(job.device))
+        stack.enter_context(seeds.fork_rng(job.device))
         stack.enter_context(float32_arithmetic(job))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(job.device.type, enabled=False))

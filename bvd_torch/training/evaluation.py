@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils import seeds
-from ..data.features import Inputs, each
+from ..data.features import Inputs, map_inputs
 from .batches import Batches
 from .forward import predict
 from .job import Finished, Job
@@ -20,7 +20,7 @@ Forward = Callable[[Inputs], Tensor]
 
 def alone(job: Job, module: nn.Module) -> Forward:
     """One module as a block of one member."""
-    return lambda x: predict(job, module, each(lambda tensor: tensor[0], x))[None]
+    return lambda x: predict(job, module, map_inputs(lambda tensor: tensor[0], x))[None]
 
 
 class Recorder:
@@ -28,16 +28,16 @@ class Recorder:
 
     def __init__(self, job: Job, module: nn.Module, forward: Forward, batches: Batches) -> None:
         self._job, self._module, self._forward, self._batches = job, module, forward, batches
-        self._stops = set(job.stops)
+        self._stops = set(job.eval_steps)
         self.kept: dict[str, list[Tensor]] = {"outputs": [], "errors": []}
         # The same under every engine, as a module may use its batch's statistics even in evaluation mode.
-        self._rows = 4 * job.recipe.batch_size
+        self._rows = 4 * job.config.batch_size
 
     def after(self, step: int) -> None:
         if step not in self._stops:
             return
         # A module that draws in evaluation mode must train the same with and without checkpoints.
-        draws = seeds.kept_globals(self._job.device) if step < self._job.steps else nullcontext()
+        draws = seeds.fork_rng(self._job.device) if step < self._job.steps else nullcontext()
         self._module.eval()
         with torch.no_grad(), draws:
             self.kept["outputs"].append(self._at_points())
@@ -49,8 +49,8 @@ class Recorder:
 
     def _at_points(self) -> Tensor:
         points, members, outputs = self._job.points, len(self._batches.rows), []
-        for rows in torch.arange(len(points), device=points.home).split(self._rows):
-            x = each(lambda tensor: tensor.expand(members, *tensor.shape), points.take(rows))
+        for rows in torch.arange(len(points), device=points.storage_device).split(self._rows):
+            x = map_inputs(lambda tensor: tensor.expand(members, *tensor.shape), points.take(rows))
             outputs.append(_widen(self._forward(x)).cpu())
         return torch.cat(outputs, 1)
 

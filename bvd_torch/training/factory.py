@@ -15,9 +15,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._utils import seeds
 from ..data.features import layout
-from .device_dataset import Feed
+from .device_dataset import DeviceDataset
 from .forward import invoke
-from .job import Job, Recipe
+from .job import Job, TrainConfig
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -29,14 +29,14 @@ def floating_type(module: nn.Module) -> torch.dtype:
     return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.get_default_dtype())
 
 
-class Members:
+class ModelFactory:
     """Calls the user's factory under each member's seed, and keeps the members apart.
 
     It reseeds the global generators, so use it within ``seeds.kept_globals``.
     """
 
-    def __init__(self, recipe: Recipe, pool: Feed, device: torch.device) -> None:
-        self._recipe, self._pool, self._device = recipe, pool, device
+    def __init__(self, config: TrainConfig, pool: DeviceDataset, device: torch.device) -> None:
+        self._recipe, self._pool, self._device = config, pool, device
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         # Never trained, moved or run: whatever a member has in common with it is the caller's own.
         self._witness = self._call(seeds.derive(0, "witness"))
@@ -71,7 +71,7 @@ class Members:
         )
 
     def _call(self, seed: int) -> nn.Module:
-        seeds.seed_globals(seed, self._device)
+        seeds.seed_everything(seed, self._device)
         module = self._recipe.model()
         if not isinstance(module, nn.Module):
             raise ValueError(f"model must return a torch.nn.Module, but returns {type(module).__name__}")
@@ -114,7 +114,7 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if dense else 0
 
 
-def try_rows(module: nn.Module, pool: Feed) -> tuple[object, int]:
+def try_rows(module: nn.Module, pool: DeviceDataset) -> tuple[object, int]:
     """The module's output, in evaluation mode, for a few rows of the pool; and how many."""
     device = next(module.parameters(), torch.empty(0)).device
     rows = torch.arange(3) % len(pool)
@@ -139,7 +139,7 @@ def place(job: Job, module: nn.Module) -> nn.Module:
 
 
 @dataclass(frozen=True)
-class Trainee:
+class MemberState:
     """A module with its own optimizer and scheduler."""
 
     module: nn.Module
@@ -151,10 +151,10 @@ class Trainee:
         return (p for group in self.optimizer.param_groups for p in group["params"])
 
 
-def equip(recipe: Recipe, module: nn.Module, seed: int, device: torch.device) -> Trainee:
-    seeds.seed_globals(seeds.derive(seed, "optimizer"), device)
-    groups = list(module.parameters() if recipe.param_groups is None else recipe.param_groups(module))
-    optimizer = (recipe.optimizer or torch.optim.Adam)(groups)
+def configure_optimizers(config: TrainConfig, module: nn.Module, seed: int, device: torch.device) -> MemberState:
+    seeds.seed_everything(seeds.derive(seed, "optimizer"), device)
+    groups = list(module.parameters() if config.param_groups is None else config.param_groups(module))
+    optimizer = (config.optimizer or torch.optim.Adam)(groups)
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer must return a torch.optim.Optimizer, but returns {type(optimizer).__name__}")
     own = {id(p) for p in module.parameters()}
@@ -162,11 +162,11 @@ def equip(recipe: Recipe, module: nn.Module, seed: int, device: torch.device) ->
         raise ValueError(
             "optimizer must be built on the parameters it is given, but holds one that is not the member's"
         )
-    if recipe.scheduler is None:
-        return Trainee(module, optimizer, None)
-    scheduler = recipe.scheduler(optimizer)
+    if config.scheduler is None:
+        return MemberState(module, optimizer, None)
+    scheduler = config.scheduler(optimizer)
     if not callable(getattr(scheduler, "step", None)):
         raise ValueError(f"scheduler must return an LRScheduler, but returns {type(scheduler).__name__}")
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise ValueError("scheduler must be built on the optimizer it is given, but holds another")
-    return Trainee(module, optimizer, scheduler)
+    return MemberState(module, optimizer, scheduler)

@@ -33,7 +33,7 @@ def _takes_keywords(forward: Callable[..., Any], names: tuple[str, ...]) -> bool
 
 def predict(job: Job, module: nn.Module, x: Inputs) -> Tensor:
     """One member's outputs ``(batch, outputs)``."""
-    if job.recipe.precision != "bfloat16":
+    if job.config.precision != "bfloat16":
         return read_output(job, invoke(module, x), count_rows(x))
     # The cache of cast weights would outlive a step in a CUDA graph.
     with torch.autocast(tensors_in(x)[0].device.type, torch.bfloat16, cache_enabled=False):
@@ -65,7 +65,7 @@ def float32_arithmetic(job: Job) -> Iterator[None]:
     backends: Any = torch.backends
     if job.device.type == "cuda":
         switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-        wanted = "ieee" if job.recipe.precision == "float32" else "tf32"
+        wanted = "ieee" if job.config.precision == "float32" else "tf32"
     else:
         switches, wanted = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn], "ieee"
     found = [(switch, switch.fp32_precision) for switch in switches]

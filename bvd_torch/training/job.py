@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .augment import CropFlip
-from .device_dataset import Feed
+from .device_dataset import DeviceDataset
 from .snapshots import Snapshot
 
 # For each trained tensor; None where the loss does not depend on it.
 Gradients = Sequence[Tensor | None]
 
 
-class Unsuited(Exception):
+class UnsupportedByEngine(Exception):
     """An engine cannot be shown to give the loop's result. The message says why."""
 
 
@@ -59,7 +59,7 @@ class Saver(Protocol):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainConfig:
     """How each member is made and trained. ``Net`` documents and checks the fields."""
 
     model: Callable[[], nn.Module]
@@ -88,9 +88,9 @@ class Job:
     ``(members, size, outputs)``, both on the host. ``advance`` is told each share of the work as it is done.
     """
 
-    recipe: Recipe
-    pool: Feed
-    points: Feed
+    config: TrainConfig
+    pool: DeviceDataset
+    points: DeviceDataset
     rows: Tensor
     labels: Tensor
     seeds: tuple[int, ...]
@@ -114,7 +114,7 @@ class Job:
 
     @property
     def batch_size(self) -> int:
-        return min(self.recipe.batch_size, self.size)
+        return min(self.config.batch_size, self.size)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -122,12 +122,12 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return self.recipe.steps or (self.recipe.epochs or 0) * self.steps_per_epoch
+        return self.config.steps or (self.config.epochs or 0) * self.steps_per_epoch
 
     @property
-    def stops(self) -> list[int]:
+    def eval_steps(self) -> list[int]:
         """The steps after which members predict: each checkpoint's, and the last."""
-        return sorted({self.steps, *(epoch * self.steps_per_epoch for epoch in self.recipe.checkpoints)})
+        return sorted({self.steps, *(epoch * self.steps_per_epoch for epoch in self.config.checkpoints)})
 
     def stepped(self, block: range, steps: int = 1) -> None:
         self.advance(steps * len(block) / (self.steps * len(self.seeds)))
@@ -150,9 +150,9 @@ class Job:
 
     def schedules_after(self, step: int) -> bool:
         """Whether the scheduler is stepped once ``step`` steps are done."""
-        if self.recipe.scheduler is None or step == self.steps:
+        if self.config.scheduler is None or step == self.steps:
             return False
-        return self.recipe.scheduler_step == "step" or step % self.steps_per_epoch == 0
+        return self.config.scheduler_step == "step" or step % self.steps_per_epoch == 0
 
     def sets(self, block: range, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
         """The rows and labels of some members, ready for a model of type ``dtype``."""

@@ -20,7 +20,7 @@ class Loss:
     """The recipe's loss, ready for ``device`` and ``dtype``."""
 
     def __init__(self, job: Job, dtype: torch.dtype, device: torch.device) -> None:
-        loss = job.recipe.loss
+        loss = job.config.loss
         if isinstance(loss, nn.Module):  # it may hold class weights, and is the caller's object
             loss = copy.deepcopy(loss).to(device, dtype)
         self.custom: Callable[[Tensor, Tensor], Tensor] | None = loss if callable(loss) else None
@@ -47,18 +47,18 @@ class Loss:
         # With the batch last, the softmax over a few classes runs along whole vectors.
         return F.log_softmax(outputs.mT, 1).gather(1, labels[:, None]).sum() / -outputs.shape[1]
 
-    def slope(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def grad_output(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The gradient of ``of_block`` by the outputs, in memory of its own."""
         if self.custom is not None:
             with torch.enable_grad():
                 outputs = outputs.detach().requires_grad_()
                 return torch.autograd.grad(self.of_block(outputs, labels), outputs)[0].clone()
         if not labels.is_floating_point():
-            slope = outputs.mT.clone() if self._squared else _probabilities(outputs.mT)
-            slope = slope.scatter_(1, labels[:, None], -1.0, reduce="add").mT
+            grad_output = outputs.mT.clone() if self._squared else _probabilities(outputs.mT)
+            grad_output = grad_output.scatter_(1, labels[:, None], -1.0, reduce="add").mT
         else:
-            slope = outputs - labels
-        return slope.mul_((2 if self._squared else 1) / outputs.shape[1])
+            grad_output = outputs - labels
+        return grad_output.mul_((2 if self._squared else 1) / outputs.shape[1])
 
 
 def _probabilities(logits: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from . import blocks
-from .checkpointer import Journal, saved_choice
+from .checkpointer import Checkpointer, saved_choice
 from .checks.trial import check_stacking
 from .engines import cuda_graphs, loop, streams
 from .engines.stacked import engine as stacked
 from .engines.stacked.dense import is_dense
-from .factory import Members, has_convolutions
-from .job import Finished, Job, Unsuited
+from .factory import ModelFactory, has_convolutions
+from .job import Finished, Job, UnsupportedByEngine
 
 ENGINES = ("auto", "loop", "stacked", "streams")
 _TRAIN = {"loop": loop.train_block, "stacked": stacked.train_block, "streams": streams.train_block}
@@ -34,17 +34,17 @@ class Choice:
 
 
 class Chooser:
-    """``spare`` is a module like the members', on the device."""
+    """``probe_model`` is a module like the members', on the device."""
 
-    def __init__(self, job: Job, members: Members, spare: nn.Module) -> None:
-        self._job, self._members, self._spare = job, members, spare
-        self._dense = is_dense(spare, job.pool)
+    def __init__(self, job: Job, members: ModelFactory, probe_model: nn.Module) -> None:
+        self._job, self._members, self._spare = job, members, probe_model
+        self._dense = is_dense(probe_model, job.pool)
         self._reasons: dict[str, str] = {}
         self._footprint: blocks.Footprint | None = None
 
     def train(self) -> tuple[Choice, Finished]:
-        forced = self._job.recipe.engine != "auto"
-        *fast, last = [self._job.recipe.engine] if forced else self._candidates()
+        forced = self._job.config.engine != "auto"
+        *fast, last = [self._job.config.engine] if forced else self._candidates()
         for engine in fast:
             try:
                 return self._train(engine)
@@ -60,15 +60,15 @@ class Chooser:
 
     def _train(self, engine: str) -> tuple[Choice, Finished]:
         if engine == "streams" and not cuda_graphs.available(self._job.device):
-            raise Unsuited(f"it needs CUDA, but the device is {self._job.device}")
+            raise UnsupportedByEngine(f"it needs CUDA, but the device is {self._job.device}")
         # A dense stack with a built-in loss is right by construction; anything else must be shown to be.
-        if engine == "stacked" and (not self._dense or callable(self._job.recipe.loss)):
+        if engine == "stacked" and (not self._dense or callable(self._job.config.loss)):
             check_stacking(self._job, self._members)
         choice = Choice(engine, {name: why for name, why in self._reasons.items() if name != engine})
         with self._job.attempt() as job:
-            journal = Journal(job, engine, choice.passed_over)
-            size = journal.block_size or self._block_size(engine)
-            return choice, blocks.in_blocks(job, self._members, _TRAIN[engine], size, journal)
+            checkpointer = Checkpointer(job, engine, choice.passed_over)
+            size = checkpointer.block_size or self._block_size(engine)
+            return choice, blocks.in_blocks(job, self._members, _TRAIN[engine], size, checkpointer)
 
     def _member(self) -> blocks.Footprint:
         self._footprint = self._footprint or blocks.footprint(self._job, self._spare)
@@ -109,7 +109,7 @@ class Chooser:
             return None
         if len(self._job.seeds) == 1 and not self._job.in_company:
             return "there is only one member"
-        if self._job.recipe.block_size is None and self._member().faster_alone:
+        if self._job.config.block_size is None and self._member().faster_alone:
             return "on a CPU, a member this large runs faster alone"
         return None
 
@@ -139,11 +139,11 @@ class Chooser:
 
         # Whole batches alone, so that the second half holds no warm-up of a short one.
         whole = self._job.size // self._job.batch_size * self._job.batch_size
-        recipe = replace(self._job.recipe, checkpoints=(), epochs=None, steps=self._job.steps)
+        config = replace(self._job.config, checkpoints=(), epochs=None, steps=self._job.steps)
         rows, labels = self._job.rows[:, :whole], self._job.labels[:, :whole]
-        job = replace(self._job, recipe=recipe, rows=rows, labels=labels, advance=stamp, saver=None)
+        job = replace(self._job, config=config, rows=rows, labels=labels, advance=stamp, saver=None)
         try:
-            _TRAIN[engine](job, self._members, range(size), Journal(job, engine, {}))
+            _TRAIN[engine](job, self._members, range(size), Checkpointer(job, engine, {}))
         except _Timed:
             return (stamps[-1] - stamps[TIMED_STEPS // 2 - 1]) / (size * TIMED_STEPS / 2)
         raise AssertionError("a job that is timed has more steps than the timing")
@@ -154,5 +154,5 @@ class _Timed(Exception):
 
 
 def _reason(error: Exception) -> str:
-    text = str(error) if isinstance(error, Unsuited) else f"{type(error).__name__}: {error}"
+    text = str(error) if isinstance(error, UnsupportedByEngine) else f"{type(error).__name__}: {error}"
     return text.strip().partition("\n")[0]

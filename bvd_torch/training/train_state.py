@@ -19,12 +19,12 @@ from .job import Job
 from .snapshots import Snapshot, can_pack
 
 
-class Stale(Exception):
+class NotResumable(Exception):
     """Training changes something that a snapshot cannot hold."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Moving:
+class TrainState:
     """``tensors`` are written in place. Of ``holders`` (modules, optimizers, schedulers and dicts), the plain
     attributes are saved. ``check`` raises if the steps so far must not be trusted.
     """
@@ -55,7 +55,7 @@ class Moving:
             # What has not changed is left alone, as it may be shared.
             held.update({k: v for k, v in found.items() if k not in held or Describer()(held[k]) != Describer()(v)})
         if len(dicts) != len(values) or self._describe(job) != saved["rest"]:
-            raise Stale
+            raise NotResumable
         for generator, state in zip(self._generators(job), torch_draws, strict=True):
             generator.set_state(state)
         np.random.set_state(numpy_draws)
@@ -85,7 +85,7 @@ class Moving:
         optimizers = [holder for holder in self._objects() if isinstance(holder, Optimizer)]
         known = {id(holder): "saved" for holder in self._objects() if not isinstance(holder, nn.Module)}
         known |= {id(part): "saved" for holder in optimizers for part in (holder.state, holder.param_groups)}
-        whole = [job.recipe.loss, job.recipe.augment, *(h for h in self.holders if isinstance(h, nn.Module))]
+        whole = [job.config.loss, job.config.augment, *(h for h in self.holders if isinstance(h, nn.Module))]
         rest = [held[k] for held in self._dicts(modules=False) for k in _keys(held) if not can_pack(held[k])]
         return digest([Describer(known, logs=False)(value) for value in whole + rest])
 

@@ -6,7 +6,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import bvd_torch as bvd
-from bvd_torch.training import Feed
+from bvd_torch.training import DeviceDataset
 
 X, Y = torch.arange(12.0).view(6, 2), [0, 1, 0, 1, 1, 0]
 
@@ -68,7 +68,7 @@ def test_images_stay_uint8_and_are_normalised_by_batch():
     def batch(normalize):
         data = bvd.Data(pixels, Y, pixels[:1] // 9, [0], normalize=normalize)
         assert data.x.dtype == torch.uint8
-        return Feed(data.x, data._normalization).sample(torch.arange(6), torch.device("cpu"), torch.float64)
+        return DeviceDataset(data.x, data._normalization).sample(torch.arange(6), torch.device("cpu"), torch.float64)
 
     wide = pixels.double()
     fitted = (wide - wide.mean((0, 2, 3), keepdim=True)) / wide.std((0, 2, 3), correction=0, keepdim=True)

@@ -59,7 +59,7 @@ def test_what_cannot_be_sent_or_is_no_executor_is_refused():
 
 def test_each_local_worker_gets_a_gpu_in_turn(monkeypatch):
     assert dask_cluster.visible_gpus(2, None) == [None, None]
-    monkeypatch.setattr(dask_cluster, "find_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(dask_cluster, "resolve_device", lambda _: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     assert dask_cluster.visible_gpus(3, None) == ["4", "6", "4"] and dask_cluster.visible_gpus(2, "cuda:1") == [
@@ -120,7 +120,7 @@ def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path, monkeyp
         if not mark.exists():
             mark.touch()
             os.kill(os.getpid(), 9)
-        return worker.carry_out(order)
+        return worker.run_task(order)
 
     def sending(self, function, argument):
         sent.append(function)

@@ -25,7 +25,7 @@ class Own(nn.Sequential):
 
 @pytest.fixture(autouse=True)
 def _without_vmap(monkeypatch):
-    monkeypatch.setattr(stacked, "MappedStack", None)
+    monkeypatch.setattr(stacked, "VmapEnsemble", None)
 
 
 def assert_matches(net, data=None):
@@ -79,10 +79,10 @@ def test_a_step_is_a_handful_of_products_and_one_update_whatever_the_members():
 
 
 def test_a_confident_nets_slope_is_autograds_without_subnormals():
-    job = SimpleNamespace(recipe=SimpleNamespace(loss="cross_entropy"), classifies=True)
+    job = SimpleNamespace(config=SimpleNamespace(loss="cross_entropy"), classifies=True)
     logits, labels = (40 * torch.randn(3, 200, 10)).requires_grad_(), torch.randint(10, (3, 200))
     (expected,) = torch.autograd.grad(sum(map(nn.functional.cross_entropy, logits, labels)), logits)
-    slope = Loss(job, torch.float32, torch.device("cpu")).slope(logits.detach(), labels)
-    subnormals = [((g != 0) & (g.abs() < torch.finfo().tiny)).sum() for g in (expected, slope)]
+    grad_output = Loss(job, torch.float32, torch.device("cpu")).grad_output(logits.detach(), labels)
+    subnormals = [((g != 0) & (g.abs() < torch.finfo().tiny)).sum() for g in (expected, grad_output)]
     assert subnormals[0] > 0 and subnormals[1] == 0
-    torch.testing.assert_close(slope, expected, rtol=1e-4, atol=1e-8)
+    torch.testing.assert_close(grad_output, expected, rtol=1e-4, atol=1e-8)

@@ -118,25 +118,25 @@ def test_a_checkpoint_is_the_run_that_stops_there(engine):
 
 def test_a_pool_too_large_for_the_device_is_fed_in_batches(monkeypatch):
     net = net64(flat, augment=bvd.CropFlip(1))
-    reference, staged = measure(net, IMAGES), []
+    reference, on_host = measure(net, IMAGES), []
     monkeypatch.setattr(blocks, "free_bytes", lambda device: 1000)
     monkeypatch.setitem(
         selection._TRAIN,
         "stacked",
-        lambda job, *rest: staged.append(job.pool.staged) or stacked.train_block(job, *rest),
+        lambda job, *rest: on_host.append(job.pool.on_host) or stacked.train_block(job, *rest),
     )
     assert_same(measure(net, IMAGES), reference)
-    assert staged == [True] * 4
+    assert on_host == [True] * 4
 
 
 def test_running_out_of_memory_shrinks_the_block_and_goes_on(monkeypatch):
     tried = []
 
-    def cramped(job, members, block, journal):
+    def cramped(job, members, block, checkpointer):
         tried.append(len(block))
         if len(block) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return stacked.train_block(job, members, block, journal)
+        return stacked.train_block(job, members, block, checkpointer)
 
     plan = bvd.Subsample(7, 27)
     reference = measure(net64(), plan=plan)
@@ -147,7 +147,7 @@ def test_running_out_of_memory_shrinks_the_block_and_goes_on(monkeypatch):
 
 
 def test_equal_frozen_weights_are_stored_once():
-    from bvd_torch.training.engines.stacked.tensors import Stack
+    from bvd_torch.training.engines.stacked.tensors import StackedTensors
 
     def model():
         module = modules.Two()
@@ -155,7 +155,7 @@ def test_equal_frozen_weights_are_stored_once():
         module.first.requires_grad_(False)
         return module
 
-    stack = Stack([model() for _ in range(5)], torch.device("cpu"))
+    stack = StackedTensors([model() for _ in range(5)], torch.device("cpu"))
     assert stack.common == {"first.weight"} and stack.tensors["first.weight"].untyped_storage().nbytes() == 36 * 4
     assert_same(measure(net64(model, optimizer=sgd), engine="stacked"), measure(net64(model), engine="loop"))
 

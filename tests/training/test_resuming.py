@@ -11,9 +11,9 @@ from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
 from bvd_torch import measuring
-from bvd_torch.learners import Request
+from bvd_torch.learners import FitContext
 from bvd_torch.results import storage
-from bvd_torch.sweeps.backends.local import Clock
+from bvd_torch.sweeps.backends.local import SaveTimer
 from bvd_torch.training import Snapshot
 from tests.support import assert_same, blobs, measure, net64
 from tests.training import modules
@@ -36,10 +36,12 @@ def stopping(monkeypatch, tmp_path):
 
     def request(**fields):
         tensors, metadata = storage.load(path) if path.exists() else (None, None)
-        return Request(**fields, saver=Clock(metadata and Snapshot(metadata["state"], tensors), 0, lambda: False, save))
+        return FitContext(
+            **fields, saver=SaveTimer(metadata and Snapshot(metadata["state"], tensors), 0, lambda: False, save)
+        )
 
     def run(measure, *arguments, **options):
-        monkeypatch.setattr(measuring, "Request", request)
+        monkeypatch.setattr(measuring, "FitContext", request)
         for run.count in range(100):
             try:
                 return measure(*arguments, **options)

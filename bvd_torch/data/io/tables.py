@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._utils.arguments import one_of, whole
+from ..._utils.arguments import check_choice, check_int
 from ..cells import MISSING, Reading, read_column
 from ..data import Data
 from ..labels import task_of_column
@@ -54,7 +54,7 @@ def table(
     """
     file, marks = Path(path).expanduser(), ("", *_listed(missing))
     if decimal is not None:
-        one_of(decimal, "decimal", (".", ","))
+        check_choice(decimal, "decimal", (".", ","))
     kind = Path(file.name.lower().removesuffix(".gz")).suffix
     if kind == ".arff":
         found, target = formats.read_arff(file, encoding), -1 if target is None else target
@@ -84,7 +84,7 @@ def openml(
     from sklearn.datasets import fetch_openml
 
     try:
-        found = fetch_openml(data_id=whole(id, "id"), data_home=root and os.fspath(root), as_frame=True)
+        found = fetch_openml(data_id=check_int(id, "id"), data_home=root and os.fspath(root), as_frame=True)
     except OSError as error:
         raise OSError(
             f"could not download OpenML's data set {id} ({error}). Get its ARFF file from "

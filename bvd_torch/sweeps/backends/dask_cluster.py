@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..._utils.arguments import find_device, whole
+from ..._utils.arguments import check_int, resolve_device
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # By default a worker that restarts slowly is dropped for good, and repeated crashes would leave none.
@@ -34,19 +34,19 @@ def executor(address: str | None, workers: int | None, device: str | None) -> It
         if address is None:
             stack.enter_context(dask.config.set(_SETTINGS))
             with _interrupts_held():
-                cluster = stack.enter_context(_local(whole(workers, "--workers"), device))
+                cluster = stack.enter_context(_local(check_int(workers, "--workers"), device))
         try:
             client = stack.enter_context(distributed.Client(cluster, set_as_default=False))
         except OSError as error:
             raise OSError(f"no Dask scheduler answers at {address}: {error}") from error
         if address is None:
-            client.register_plugin(_preparation(max(1, torch.get_num_threads() // whole(workers, "--workers"))))
+            client.register_plugin(_preparation(max(1, torch.get_num_threads() // check_int(workers, "--workers"))))
         yield client.get_executor()
 
 
 def visible_gpus(workers: int, device: str | None) -> list[str | None]:
     """Each worker's ``CUDA_VISIBLE_DEVICES``: a GPU each, in turn, unless ``device`` names one."""
-    if find_device(device).type != "cuda" or (device is not None and torch.device(device).index is not None):
+    if resolve_device(device).type != "cuda" or (device is not None and torch.device(device).index is not None):
         return [None] * workers
     count, allowed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     names = allowed.split(",") if allowed else list(map(str, range(count)))

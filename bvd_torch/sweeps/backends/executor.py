@@ -96,7 +96,7 @@ class OnExecutor:
     def _send(self, task: Task, order: Order, listener: Listener, *, with_data: bool = False) -> None:
         if not self._stopping:
             sent = replace(order, fetch=partial(bytes, self._data[order.digest] or b"")) if with_data else order
-            self._out[self._submit(worker.carry_out, sent)] = task, order, listener
+            self._out[self._submit(worker.run_task, sent)] = task, order, listener
 
     def wait(self, seconds: float) -> None:
         if not self._out:

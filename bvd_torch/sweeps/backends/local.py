@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from ...learners import Request
+from ...learners import FitContext
 from ...measuring import DivergenceError, measure_members
 from ...results.run import Run
 from ...training import Snapshot
@@ -27,7 +27,7 @@ class Listener(Protocol):
         """With a run, or with why its members diverged."""
 
 
-class Pool(Protocol):
+class Backend(Protocol):
     cuda: bool
 
     @property
@@ -45,7 +45,7 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-class Clock:
+class SaveTimer:
     """A ``Saver`` that is due every ``seconds`` of training, and when ``stopping`` says so."""
 
     def __init__(
@@ -74,9 +74,9 @@ class Clock:
         self._deadline = time.monotonic() + self._seconds
 
 
-def train(built: Built, members: range, request: Request) -> Run | str:
+def train(built: Built, members: range, context: FitContext) -> Run | str:
     try:
-        return measure_members(built.learner, built.data, built.plan, members, built.seed, request)
+        return measure_members(built.learner, built.data, built.plan, members, built.seed, context)
     except DivergenceError as error:
         return str(error)
 
@@ -107,11 +107,11 @@ class ThisProcess:
             stop.patient = True
 
         if self._save_every is not None:
-            saver = Clock(state, self._save_every, lambda: stop.number is not None, save, started)
-        request = Request(
+            saver = SaveTimer(state, self._save_every, lambda: stop.number is not None, save, started)
+        context = FitContext(
             device=self._device, advance=advance, earlier_engine=engine, saver=saver, in_company=task.planned > 1
         )
-        result = train(built, task.members, request)
+        result = train(built, task.members, context)
         stop.patient = True  # what is trained is stored first
         listener.ended(task, result)
         stop.patient = False

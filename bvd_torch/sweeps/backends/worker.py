@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..._utils.arguments import find_device
+from ..._utils.arguments import resolve_device
 from ...data import Data
-from ...learners import Request
+from ...learners import FitContext
 from ...results.run import Run
 from ...training import Snapshot
 from ..setups import Built
-from .local import Clock, train
+from .local import SaveTimer, train
 
 # In each worker process: the latest data sets by their digests, and the sweeps that were asked to stop.
 _DATA: dict[str, Data] = {}
@@ -89,7 +89,7 @@ def _find_data(order: Order) -> Data | None:
         return _DATA.get(order.digest)
 
 
-def carry_out(order: Order) -> bytes:
+def run_task(order: Order) -> bytes:
     """Train for up to ``order.seconds``. The answer is pickled here, as executors treat tensors in their own ways."""
     if (data := _find_data(order)) is None:
         return pickle.dumps(Answer(None))
@@ -101,21 +101,21 @@ def carry_out(order: Order) -> bytes:
     def pause(state: Snapshot) -> None:
         raise _Paused(state)
 
-    request = Request(
-        device=find_device(order.device),
+    context = FitContext(
+        device=resolve_device(order.device),
         advance=advance,
         earlier_engine=order.engine,
-        saver=Clock(pickle.loads(order.state), order.seconds, lambda: order.sweep in _STOPPING, pause),
+        saver=SaveTimer(pickle.loads(order.state), order.seconds, lambda: order.sweep in _STOPPING, pause),
         in_company=built.plan.members > 1,
     )
     try:
-        return pickle.dumps(Answer(train(built, order.members, request), 1.0))
+        return pickle.dumps(Answer(train(built, order.members, context), 1.0))
     except _Paused as paused:
         return pickle.dumps(Answer(paused.args[0], shares[0]))
 
 
 def has_cuda(device: str | None) -> bool:
-    return find_device(device).type == "cuda"
+    return resolve_device(device).type == "cuda"
 
 
 def ask_to_stop(sweep: str) -> None:

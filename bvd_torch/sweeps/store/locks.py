@@ -38,7 +38,7 @@ def _lock(file: IO[str]) -> bool:
     return True
 
 
-class Claims:
+class TaskLocks:
     def __init__(self, folder: Path) -> None:
         self._folder, self._own = folder.resolve() / "locks", set[Path]()
         self._silent: dict[Path, tuple[int, float]] = {}

@@ -23,7 +23,7 @@ from ..grid import Point
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     """A stored file, as its metadata describes it."""
 
     path: Path
@@ -37,12 +37,12 @@ class Piece:
     python: str
 
 
-class Stock:
+class ShardIndex:
     """The pieces in a folder by their point's key, and the files that are damaged. Each file is read once."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._seen = folder, set[Path]()
-        self.pieces: dict[str, list[Piece]] = {}
+        self.pieces: dict[str, list[Shard]] = {}
         self.damaged: dict[Path, str] = {}
 
     def refresh(self) -> None:
@@ -96,7 +96,7 @@ def _files(folder: Path, suffix: str) -> list[Path]:
     return sorted(path for path in folder.glob(f"*{suffix}") if not path.name.startswith("."))
 
 
-def _read_piece(path: Path) -> Piece:
+def _read_piece(path: Path) -> Shard:
     metadata = storage.read_metadata(path)
     if "sweep" not in metadata:
         raise ValueError(f"{path} is a single run and no part of a sweep; move it out of that folder")
@@ -104,7 +104,7 @@ def _read_piece(path: Path) -> Piece:
     point, members = grid.labels(place["point"]), range(*place["members"])
     planned = math.prod(run["levels"]) if run["levels"] else run["settings"]["plan"]["members"]
     made = place["fingerprint"], run["engine"], run["provenance"]["python"]
-    return Piece(path, point, place["grid"], members, planned, bool(run["levels"]), *made)
+    return Shard(path, point, place["grid"], members, planned, bool(run["levels"]), *made)
 
 
 def piece_name(point: Point, members: range) -> str:
@@ -154,7 +154,7 @@ def stem(point: Point) -> str:
     return f"{readable}.{hashlib.sha256(grid.key(point).encode()).hexdigest()[:12]}"
 
 
-def cover(pieces: Iterable[Piece], members: int) -> Iterator[tuple[range, Piece | None]]:
+def cover(pieces: Iterable[Shard], members: int) -> Iterator[tuple[range, Shard | None]]:
     """Members 0 to ``members`` in ranges, each with the piece that holds it, or None."""
     done = 0
     for piece in sorted(pieces, key=lambda piece: (piece.members.start, -piece.members.stop)):
@@ -168,7 +168,7 @@ def cover(pieces: Iterable[Piece], members: int) -> Iterator[tuple[range, Piece 
         yield range(done, members), None
 
 
-def load_run(pieces: Sequence[Piece], members: int) -> Run:
+def load_run(pieces: Sequence[Shard], members: int) -> Run:
     parts = []
     for held, piece in cover(pieces, members):
         if piece is None or piece.fingerprint != pieces[0].fingerprint:
@@ -178,10 +178,10 @@ def load_run(pieces: Sequence[Piece], members: int) -> Run:
     return join_members(parts)
 
 
-def read_entries(folder: Path, stock: Stock | None = None) -> list[Entry]:
+def read_entries(folder: Path, stock: ShardIndex | None = None) -> list[Entry]:
     """Everything in the folder, in the order of its grid."""
     if stock is None:
-        stock = Stock(folder)
+        stock = ShardIndex(folder)
         stock.refresh()
         for fault in stock.damaged.values():
             warnings.warn(fault, stacklevel=3)
@@ -197,7 +197,7 @@ def read_entries(folder: Path, stock: Stock | None = None) -> list[Entry]:
     return [_entry(point, pieces.get(grid.key(point), []), reasons.get(grid.key(point))) for point in points]
 
 
-def _entry(point: Point, pieces: list[Piece], failure: str | None) -> Entry:
+def _entry(point: Point, pieces: list[Shard], failure: str | None) -> Entry:
     """With the members up to the first that is missing."""
     if not pieces:
         return Entry(point, None, failure)

@@ -24,12 +24,12 @@ from ..identity import explain
 from ..planning import Task
 from ..setups import Setups, at
 from . import shards
-from .locks import Claims
+from .locks import TaskLocks
 
 Claim = Literal["ours", "theirs", "done"]
 
 
-class Ledger(Protocol):
+class ResultStore(Protocol):
     def missing(self, label: Point, members: int) -> list[range]: ...
 
     def check_room(self, size: float) -> None: ...
@@ -86,7 +86,7 @@ class InFolder:
     def __init__(self, path: Path, setups: Setups) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"out must be a folder, but {path} is a file")
-        self._path, self._setups, self._stock, self._claims = path, setups, shards.Stock(path), Claims(path)
+        self._path, self._setups, self._stock, self._claims = path, setups, shards.ShardIndex(path), TaskLocks(path)
         self._fingerprints: dict[str, Tree] = {}
         self._agreed = False  # with any results or claim of another run
         self._stock.refresh()
@@ -125,7 +125,7 @@ class InFolder:
                 raise self._refusal(f"at {grid.show(label)}, {change}")
             self._agreed = True
 
-    def _pieces(self, label: Point) -> list[shards.Piece]:
+    def _pieces(self, label: Point) -> list[shards.Shard]:
         return self._stock.pieces.get(grid.key(label), [])
 
     def missing(self, label: Point, members: int) -> list[range]:

@@ -13,7 +13,7 @@ from torch import nn
 from ..._utils import seeds
 from ...fingerprint import Describer, Tree, differences
 from ..factory import tensors_of
-from ..job import Job, Unsuited
+from ..job import Job, UnsupportedByEngine
 
 
 def holdings(module: nn.Module) -> Tree:
@@ -34,21 +34,21 @@ def check_alike(modules: Sequence[nn.Module]) -> None:
     for place, module in enumerate(modules):
         check_no_hooks(module)
         if place and (path := _first_difference(first, holdings(module))) is not None:
-            raise Unsuited(f"members differ in {path!r}, which is not the value of a parameter or buffer")
+            raise UnsupportedByEngine(f"members differ in {path!r}, which is not the value of a parameter or buffer")
 
 
 def check_no_hooks(module: nn.Module) -> None:
     for name, tensor in tensors_of(module).items():
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-            raise Unsuited(f"{name!r} has a gradient hook")
+            raise UnsupportedByEngine(f"{name!r} has a gradient hook")
         if tensor.is_complex() or tensor.layout != torch.strided or type(tensor) not in (nn.Parameter, torch.Tensor):
-            raise Unsuited(f"{name!r} is not a plain, dense, real tensor")
+            raise UnsupportedByEngine(f"{name!r} is not a plain, dense, real tensor")
     for name, layer in module.named_modules():
         if layer._backward_hooks or layer._backward_pre_hooks:
-            raise Unsuited(f"{name or 'the module'!r} has a backward hook")
+            raise UnsupportedByEngine(f"{name or 'the module'!r} has a backward hook")
 
 
-class Watch:
+class MutationGuard:
     """Notes the Python-side state of modules in training mode and of the loss, to see if steps change it.
 
     Dense layers and a built-in loss cannot draw from the host's generators, so a draw is then another thread's.
@@ -57,23 +57,23 @@ class Watch:
     def __init__(self, job: Job, modules: Sequence[nn.Module], *, dense: bool = False) -> None:
         self._job, self._modules = job, modules
         # The user's own augmentation reseeds these generators for each member, and may draw from them freely.
-        self._may_draw = not callable(job.recipe.augment) and (not dense or callable(job.recipe.loss))
+        self._may_draw = not callable(job.config.augment) and (not dense or callable(job.config.loss))
         self._tensors = [tensors_of(module) for module in modules]
         self._held, self._draws = self._describe(), seeds.host_generators_state()
 
     def _describe(self) -> list[Tree]:
-        return [{"the loss": Describer()(self._job.recipe.loss)}, *map(holdings, self._modules)]
+        return [{"the loss": Describer()(self._job.config.loss)}, *map(holdings, self._modules)]
 
     def check(self) -> None:
         if self._may_draw and seeds.host_generators_state() != self._draws:
-            raise Unsuited("a step draws from Python's or NumPy's generator")
+            raise UnsupportedByEngine("a step draws from Python's or NumPy's generator")
         for before, now in zip(self._held, self._describe(), strict=True):
             if (path := _first_difference(before, now)) is not None:
-                raise Unsuited(f"a step changes {path!r}, which is not a parameter or buffer")
+                raise UnsupportedByEngine(f"a step changes {path!r}, which is not a parameter or buffer")
         for module, tensors in zip(self._modules, self._tensors, strict=True):
             for name, tensor in tensors_of(module).items():
                 if tensor is not tensors.get(name):
-                    raise Unsuited(reassigned(name))
+                    raise UnsupportedByEngine(reassigned(name))
 
 
 def reassigned(name: str) -> str:

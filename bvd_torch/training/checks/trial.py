@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._utils import seeds
-from ...data.features import Inputs, each
+from ...data.features import Inputs, map_inputs
 from ..device_dataset import CPU
-from ..engines.stacked.tensors import Stack
-from ..engines.stacked.vmap import MappedStack
-from ..factory import Members, tensors_of
+from ..engines.stacked.tensors import StackedTensors
+from ..engines.stacked.vmap import VmapEnsemble
+from ..factory import ModelFactory, tensors_of
 from ..forward import predict
-from ..job import Job, Unsuited
+from ..job import Job, UnsupportedByEngine
 from ..losses import Loss
-from .python_state import Watch, check_alike
+from .python_state import MutationGuard, check_alike
 
 MEMBERS, ROWS, STEPS = 3, 8, 2
 
@@ -27,7 +27,7 @@ Batch = tuple[Inputs, Tensor]
 Observed = dict[str, Tensor | None]
 
 
-class _Differs(Unsuited):
+class _Differs(UnsupportedByEngine):
     """Values differ, which rounding may explain."""
 
 
@@ -43,13 +43,13 @@ class _DrawsInOrder(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def check_stacking(job: Job, members: Members) -> None:
-    """Raise ``Unsuited`` unless stacked members behave as they do alone.
+def check_stacking(job: Job, members: ModelFactory) -> None:
+    """Raise ``UnsupportedByEngine`` unless stacked members behave as they do alone.
 
     The trial runs on spare modules and on the CPU, where vmap can give every member the dropout masks
     that it draws alone from the same seed. It runs at full precision, as bfloat16 would hide a fault.
     """
-    job = replace(job, recipe=replace(job.recipe, precision="float32", augment=None))
+    job = replace(job, config=replace(job.config, precision="float32", augment=None))
     if job.pool.dtype.itemsize < 4:
         return _trial(job, members, torch.float64)
     try:
@@ -63,25 +63,25 @@ def check_stacking(job: Job, members: Members) -> None:
             raise difference from None
 
 
-def _trial(job: Job, members: Members, dtype: torch.dtype) -> None:
+def _trial(job: Job, members: ModelFactory, dtype: torch.dtype) -> None:
     modules = [members.build(seeds.derive(job.seeds[0], "trial", place)).cpu() for place in range(MEMBERS)]
     if dtype != job.pool.dtype:
         modules = [module.to(dtype) for module in modules]
     check_alike(modules)
     _jitter(modules)
-    batches, loss, stack = _batches(job, dtype), Loss(job, dtype, CPU), Stack(modules, CPU)
-    mapped, watch = MappedStack(job, stack), Watch(job, modules[:1])
+    batches, loss, stack = _batches(job, dtype), Loss(job, dtype, CPU), StackedTensors(modules, CPU)
+    mapped, guard = VmapEnsemble(job, stack), MutationGuard(job, modules[:1])
 
     def together(x: Inputs, labels: Tensor) -> tuple[Tensor, Tensor]:
         outputs = mapped.outputs(x, "same")
         return outputs, loss.of_block(outputs, labels, "same")
 
     found = _observe(stack.template, stack.tensors, together, batches)
-    watch.check()
+    guard.check()
     for place, module in enumerate(modules):
 
         def apart(x: Inputs, labels: Tensor, place: int = place, module: nn.Module = module) -> tuple[Tensor, Tensor]:
-            outputs = predict(job, module, each(lambda tensor: tensor[place], x))
+            outputs = predict(job, module, map_inputs(lambda tensor: tensor[place], x))
             return outputs, loss.of_member(outputs, labels[place])
 
         ours = {name: None if value is None else value[place] for name, value in found.items()}
@@ -119,7 +119,7 @@ def _observe(
         torch.default_generator.manual_seed(number)
         module.train(number <= STEPS)
         with torch.set_grad_enabled(number <= STEPS), _DrawsInOrder():
-            outputs, value = step(each(torch.clone, x), labels)
+            outputs, value = step(map_inputs(torch.clone, x), labels)
         when = f"at step {number}" if number <= STEPS else "in evaluation mode"
         seen[f"outputs {when}"] = outputs
         if number <= STEPS:

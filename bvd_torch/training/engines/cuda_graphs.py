@@ -62,7 +62,7 @@ def capture(work: Callable[[], Gradients]) -> tuple[Callable[[], None], Gradient
 class _Graph:
     replay: Callable[[], None]
     gradients: Gradients
-    ticket: Sequence[Tensor]
+    indices: Sequence[Tensor]
     holds_update: bool
 
 
@@ -78,19 +78,19 @@ class GraphedStep:
         self._eager_steps: Counter[tuple[torch.Size, ...]] = Counter()
         self._given_up = False
 
-    def __call__(self, *ticket: Tensor) -> None:
-        shapes = tuple(tensor.shape for tensor in ticket)
+    def __call__(self, *indices: Tensor) -> None:
+        shapes = tuple(tensor.shape for tensor in indices)
         graph = self._graphs.get(shapes)
         if graph is not None and graph.holds_update == self._update.capturable:
-            for fixed, tensor in zip(graph.ticket, ticket, strict=True):
+            for fixed, tensor in zip(graph.indices, indices, strict=True):
                 fixed.copy_(tensor)
             graph.replay()
             if not graph.holds_update:
                 self._update.apply(graph.gradients)
         elif self._given_up or self._eager_steps[shapes] < WARM_UP or (shapes not in self._graphs and self._full()):
             self._eager_steps[shapes] += 1
-            self._update.apply(self._gradients(*ticket))
-        elif checked := self._capture([tensor.clone(memory_format=torch.contiguous_format) for tensor in ticket]):
+            self._update.apply(self._gradients(*indices))
+        elif checked := self._capture([tensor.clone(memory_format=torch.contiguous_format) for tensor in indices]):
             self._graphs[shapes] = checked
         else:
             self._graphs, self._given_up = {}, True
@@ -99,12 +99,12 @@ class GraphedStep:
         """Augmentation may give batches of many shapes, and each graph keeps memory of its own."""
         return len(self._graphs) >= 2
 
-    def _capture(self, ticket: list[Tensor]) -> _Graph | None:
+    def _capture(self, indices: list[Tensor]) -> _Graph | None:
         """Take this step eagerly, then again by replay from the same state. The eager result is kept."""
-        holds_update, generator = self._update.capturable, _generator(ticket[0].device)
+        holds_update, generator = self._update.capturable, _generator(indices[0].device)
 
         def work() -> Gradients:
-            gradients = self._gradients(*ticket)
+            gradients = self._gradients(*indices)
             if holds_update:
                 self._update.apply(gradients)
             return gradients
@@ -118,7 +118,7 @@ class GraphedStep:
         try:
             if generator is not torch.default_generator and not torch.equal(host_draws, torch.get_rng_state()):
                 raise RuntimeError("a step draws random numbers on the CPU, which a graph would repeat")
-            graph = _Graph(*capture(work), ticket, holds_update)
+            graph = _Graph(*capture(work), indices, holds_update)
             _restore(state, before)
             generator.set_state(draws_before)
             graph.replay()

@@ -9,36 +9,36 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..._utils import seeds
-from ..batches import Batches, Ticket
-from ..checkpointer import Journal
+from ..batches import Batches, BatchIndices
+from ..checkpointer import Checkpointer
 from ..evaluation import Recorder, alone
-from ..factory import Members, Trainee, equip, place, tensors_of
+from ..factory import MemberState, ModelFactory, configure_optimizers, place, tensors_of
 from ..job import Finished, Job
 from ..losses import Loss
-from ..train_state import Moving
+from ..train_state import TrainState
 
 
-def train_block(job: Job, members: Members, block: range, journal: Journal) -> Finished:
+def train_block(job: Job, members: ModelFactory, block: range, checkpointer: Checkpointer) -> Finished:
     (seed,) = job.seeds[block.start : block.stop]
     module = place(job, members.build(seed))
-    trainee, batches = equip(job.recipe, module, seed, job.device), Batches(job, block)
+    trainee, batches = configure_optimizers(job.config, module, seed, job.device), Batches(job, block)
     loss, recorder = Loss(job, job.pool.dtype, job.device), Recorder(job, module, alone(job, module), batches)
     watched: dict[str, list[tuple[Tensor, int]]] = {"losses": []}
-    seeds.seed_globals(seeds.derive(job.private_seeds[block.start], "forward"), job.device)
+    seeds.seed_everything(seeds.derive(job.private_seeds[block.start], "forward"), job.device)
     holders = module, trainee.optimizer, trainee.scheduler, loss.custom if isinstance(loss.custom, nn.Module) else None
-    moving = Moving(tensors=partial(tensors_of, module), holders=(*holders, recorder.kept, watched))
-    done = journal.resume(job, block, moving)
+    train_state = TrainState(tensors=partial(tensors_of, module), holders=(*holders, recorder.kept, watched))
+    done = checkpointer.resume(job, block, train_state)
     recent = watched["losses"]
 
-    for step, ticket in enumerate(batches.tickets(done), done + 1):
-        backward = partial(_backward, job, trainee, loss, batches, ticket)
+    for step, indices in enumerate(batches.tickets(done), done + 1):
+        backward = partial(_backward, job, trainee, loss, batches, indices)
         if isinstance(trainee.optimizer, torch.optim.LBFGS):
             value = trainee.optimizer.step(backward)
         else:
             value = backward()
             trainee.optimizer.step()
         if isinstance(trainee.scheduler, ReduceLROnPlateau):  # it watches the mean training loss since its last step
-            recent.append((value * ticket[0].shape[1], ticket[0].shape[1]))
+            recent.append((value * indices[0].shape[1], indices[0].shape[1]))
             if job.schedules_after(step):
                 trainee.scheduler.step(float(sum(total for total, _ in recent)) / sum(rows for _, rows in recent))
                 recent.clear()
@@ -46,17 +46,17 @@ def train_block(job: Job, members: Members, block: range, journal: Journal) -> F
             trainee.scheduler.step()
         recorder.after(step)
         job.stepped(block)
-        journal.after(step, block, moving)
+        checkpointer.after(step, block, train_state)
 
     module.zero_grad()
     return recorder.finished([module.cpu().eval()] if job.keep_modules else [])
 
 
-def _backward(job: Job, trainee: Trainee, loss: Loss, batches: Batches, ticket: Ticket) -> Tensor:
+def _backward(job: Job, trainee: MemberState, loss: Loss, batches: Batches, indices: BatchIndices) -> Tensor:
     trainee.optimizer.zero_grad()
-    x, labels = batches.open(*ticket)
+    x, labels = batches.open(*indices)
     value = loss.of_member(alone(job, trainee.module)(x)[0], labels[0])
     value.backward()
-    if job.recipe.clip_norm is not None:
-        nn.utils.clip_grad_norm_(trainee.parameters(), job.recipe.clip_norm)
+    if job.config.clip_norm is not None:
+        nn.utils.clip_grad_norm_(trainee.parameters(), job.config.clip_norm)
     return value.detach()

@@ -11,8 +11,8 @@ from torch import Tensor, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ...fingerprint import Describer, Tree
-from ..factory import Trainee, tensors_of
-from ..job import Gradients, Job, Unsuited, Update
+from ..factory import MemberState, tensors_of
+from ..job import Gradients, Job, UnsupportedByEngine, Update
 from . import cuda_graphs
 
 _FUSED = {optim.SGD, optim.Adam, optim.AdamW}
@@ -23,13 +23,13 @@ ELEMENTWISE = _FUSED | {
 }
 
 
-def make_update(job: Job, tensors: dict[str, Tensor], trainees: Sequence[Trainee], *, stacked: bool) -> Update:
+def make_update(job: Job, tensors: dict[str, Tensor], trainees: Sequence[MemberState], *, stacked: bool) -> Update:
     """``tensors`` are the trainees' by name: stacked, or the one trainee's own."""
     first = trainees[0]
     if isinstance(first.optimizer, optim.LBFGS):
-        raise Unsuited("LBFGS evaluates the loss several times a step")
+        raise UnsupportedByEngine("LBFGS evaluates the loss several times a step")
     if isinstance(first.scheduler, ReduceLROnPlateau):
-        raise Unsuited("ReduceLROnPlateau follows each member's own loss")
+        raise UnsupportedByEngine("ReduceLROnPlateau follows each member's own loss")
     settings = _settings(first)
     if all(_is_elementwise(trainee.optimizer) and _settings(trainee) == settings for trainee in trainees):
         return JointUpdate(tensors, first, graphed=cuda_graphs.available(job.device))
@@ -45,12 +45,12 @@ def _is_elementwise(optimizer: optim.Optimizer) -> bool:
     return type(optimizer) in ELEMENTWISE and not (wrapped or hooked or started)
 
 
-def _settings(trainee: Trainee) -> Tree:
+def _settings(trainee: MemberState) -> Tree:
     known = {id(p): name for name, p in trainee.module.named_parameters()} | {id(trainee.optimizer): "optimizer"}
     return Describer(known)((type(trainee.optimizer), trainee.optimizer.param_groups, trainee.scheduler))
 
 
-def _trained_names(trainee: Trainee) -> list[list[str]]:
+def _trained_names(trainee: MemberState) -> list[list[str]]:
     """For each of the optimizer's groups, the names of its trainable parameters."""
     names = {id(p): name for name, p in trainee.module.named_parameters()}
     return [[names[id(p)] for p in group["params"] if p.requires_grad] for group in trainee.optimizer.param_groups]
@@ -63,7 +63,7 @@ class JointUpdate:
     a rate by fan-in) means what it does in the loop. That member's scheduler guides the joint optimizer.
     """
 
-    def __init__(self, tensors: dict[str, Tensor], guide: Trainee, *, graphed: bool) -> None:
+    def __init__(self, tensors: dict[str, Tensor], guide: MemberState, *, graphed: bool) -> None:
         self._guide, kind = guide, type(guide.optimizer)
         grouped = [[tensors[name] for name in names] for names in _trained_names(guide)]
         self.parameters = [p for group in grouped for p in group]
@@ -106,7 +106,7 @@ class JointUpdate:
         try:
             self._guide.scheduler.step()
         except (KeyError, TypeError, AttributeError) as error:
-            raise Unsuited(f"the scheduler needs more than the optimizer's settings ({error!r})") from error
+            raise UnsupportedByEngine(f"the scheduler needs more than the optimizer's settings ({error!r})") from error
         groups = zip(self._guide.optimizer.param_groups, self._optimizer.param_groups, self._current, strict=True)
         for own, joint, current in groups:
             for key, value in _hyperparameters(own).items():
@@ -145,11 +145,11 @@ class SeparateUpdate:
 
     capturable = False
 
-    def __init__(self, tensors: dict[str, Tensor], trainees: Sequence[Trainee], *, stacked: bool) -> None:
+    def __init__(self, tensors: dict[str, Tensor], trainees: Sequence[MemberState], *, stacked: bool) -> None:
         self._trainees, self._stacked = trainees, stacked
         groups = _trained_names(trainees[0])
         if any(_trained_names(trainee) != groups for trainee in trainees):
-            raise Unsuited("the members' optimizers hold different parameters")
+            raise UnsupportedByEngine("the members' optimizers hold different parameters")
         names = [name for group in groups for name in group]
         self.parameters = [tensors[name] for name in names]
         own = [tensors_of(trainee.module) for trainee in trainees]
@@ -167,7 +167,7 @@ class SeparateUpdate:
         for trainee in self._trainees:
             trainee.optimizer.step()
         if self._layout() != self._expected:
-            raise Unsuited("the optimizer or scheduler replaces, freezes or thaws a parameter")
+            raise UnsupportedByEngine("the optimizer or scheduler replaces, freezes or thaws a parameter")
 
     def schedule(self) -> None:
         for trainee in self._trainees:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ....data.features import Inputs, tensors_in
-from ...device_dataset import Feed
+from ...device_dataset import DeviceDataset
 from ...job import Gradients, Job
 from ...losses import Loss
-from .tensors import Stack
+from .tensors import StackedTensors
 from .vmap_overrides import quick_dropout
 
 # These act on each value alone, so the layout means nothing to them.
@@ -52,8 +52,8 @@ def _supported(layer: nn.Module) -> bool:
     return type(layer) in _ELEMENTWISE
 
 
-def is_dense(module: nn.Module, pool: Feed) -> bool:
-    """Whether ``DenseStack`` computes exactly what this module does on this pool."""
+def is_dense(module: nn.Module, pool: DeviceDataset) -> bool:
+    """Whether ``DenseEnsemble`` computes exactly what this module does on this pool."""
     layers = list(_layers(module))
     hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     flat = isinstance(pool.x, Tensor) and not pool.has_ids and (pool.x.ndim == 2 or type(layers[0]) is nn.Flatten)
@@ -62,16 +62,16 @@ def is_dense(module: nn.Module, pool: Feed) -> bool:
     return flat and untied and not hooked and all(_untouched(layer) and _supported(layer) for layer in layers)
 
 
-class DenseStack:
+class DenseEnsemble:
     """The backward pass is written out, into buffers that are kept between steps.
 
     That saves autograd's bookkeeping, which is a quarter of a narrow net's step, and the page faults of
     fresh memory. Activations other than ReLU still get their derivative from autograd.
     """
 
-    def __init__(self, job: Job, stack: Stack) -> None:
+    def __init__(self, job: Job, stack: StackedTensors) -> None:
         template, tensors = stack.template, stack.tensors
-        self._dtype = torch.bfloat16 if job.recipe.precision == "bfloat16" else job.pool.dtype
+        self._dtype = torch.bfloat16 if job.config.precision == "bfloat16" else job.pool.dtype
         self._model_dtype = job.pool.dtype
         names = {id(p): name for name, p in template.named_parameters()}
         self._layers = [
@@ -105,7 +105,7 @@ class DenseStack:
             tape.append((before, h))
 
         wanted, found = {id(p) for p in parameters}, {}
-        g = loss.slope(h.to(self._model_dtype).mT, labels).mT.to(self._dtype)
+        g = loss.grad_output(h.to(self._model_dtype).mT, labels).mT.to(self._dtype)
         for depth in reversed(range(len(tape))):
             (layer, own), (before, after) = self._layers[depth], tape[depth]
             if type(layer) is nn.Linear:

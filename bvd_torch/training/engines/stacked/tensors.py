@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...factory import tensors_of
 
 
-class Stack:
+class StackedTensors:
     """``tensors`` holds every parameter and buffer as ``(members, ...)``; ``template`` is the first module.
 
     ``common`` names the frozen parameters that are equal in all members, as a pretrained net's are. They are

@@ -11,23 +11,23 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ....data.features import Inputs, each
+from ....data.features import Inputs, map_inputs
 from ...checks.python_state import reassigned
 from ...factory import tensors_of
 from ...forward import predict
-from ...job import Gradients, Job, Unsuited
+from ...job import Gradients, Job, UnsupportedByEngine
 from ...losses import Loss, Randomness
-from .tensors import Stack
-from .vmap_overrides import Mended
+from .tensors import StackedTensors
+from .vmap_overrides import VmapOverrides
 
 
-class MappedStack:
+class VmapEnsemble:
     """Runs the stack's template with its tensors replaced.
 
     The template is a real member and not a copy, so a lambda that captured ``self`` sees the replacements.
     """
 
-    def __init__(self, job: Job, stack: Stack) -> None:
+    def __init__(self, job: Job, stack: StackedTensors) -> None:
         self._job, self._template, self._names = job, stack.template, list(stack.tensors)
         self._values = stack.changing()
         self._axes = (0, *(None if name in stack.common else 0 for name in stack.tensors))
@@ -45,7 +45,7 @@ class MappedStack:
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             mapped = torch.func.vmap(partial(self._one_member, randomness), self._axes, randomness=randomness)
-            outputs: Tensor = mapped(each(Tensor.contiguous, x), *self._values)
+            outputs: Tensor = mapped(map_inputs(Tensor.contiguous, x), *self._values)
         return outputs
 
     def gradients(self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]) -> Gradients:
@@ -56,11 +56,11 @@ class MappedStack:
         try:
             for holder, key, _, name in self._slots:
                 holder[key] = own.get(name)
-            with Mended(bfloat16=self._job.recipe.precision == "bfloat16", own_masks=randomness == "different"):
+            with VmapOverrides(bfloat16=self._job.config.precision == "bfloat16", own_masks=randomness == "different"):
                 outputs = predict(self._job, self._template, x)
             for holder, key, _, name in self._slots:
                 if holder.get(key) is not own.get(name):
-                    raise Unsuited(reassigned(name or key))
+                    raise UnsupportedByEngine(reassigned(name or key))
         finally:
             for holder, key, original, _ in self._slots:
                 holder[key] = original

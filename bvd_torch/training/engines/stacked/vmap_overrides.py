@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...job import Unsuited
+from ...job import UnsupportedByEngine
 
 _PRODUCTS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
 _NORMS = {F.batch_norm, F.instance_norm, F.group_norm, F.layer_norm}
 
 
-class Mended(TorchFunctionMode):
+class VmapOverrides(TorchFunctionMode):
     """With ``bfloat16`` it also casts as autocast would, which under vmap sees only the pieces of a layer.
 
     ``own_masks`` allows dropout masks that torch's own function would not draw from the same seed.
@@ -31,7 +31,7 @@ class Mended(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.embedding:
-            raise Unsuited("the module calls torch.embedding directly")
+            raise UnsupportedByEngine("the module calls torch.embedding directly")
         if func is F.embedding:
             return _embedding(*args, **kwargs)
         if func is F.dropout:
@@ -97,7 +97,7 @@ def _embedding(
 ) -> Tensor:
     """vmap joins the members' tables end to end, which breaks padding and the check of range."""
     if max_norm is not None or scale_grad_by_freq or sparse:
-        raise Unsuited("an embedding uses max_norm, scale_grad_by_freq or sparse gradients")
+        raise UnsupportedByEngine("an embedding uses max_norm, scale_grad_by_freq or sparse gradients")
     ids, size = input.long(), len(weight)
     # An id outside this member's table is sent outside all of them, so that it fails as in the loop.
     rows = F.embedding(ids.where((ids >= 0) & (ids < size), 2**62), weight)
