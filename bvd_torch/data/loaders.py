@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._utils import limits, seeds
+from .._utils import seeds
 from .._utils.arguments import check_int
 from .data import Data
 from .features import standardise
-from .io.arrays import unpacked_size
+from .io.arrays import read_arrays
 
 StrPath = str | os.PathLike[str]
 
 
 def digits(*, pool: int = 1000, seed: int = 0) -> Data:
-    """scikit-learn's 1,797 digits as 64 features, with one mean and deviation. Needs no download."""
+    """scikit-learn's 1,797 digits as 64 features, all standardised alike. Needs no download."""
     from sklearn.datasets import load_digits
 
     raw = Data.split(*load_digits(return_X_y=True), pool=pool, seed=seed)
@@ -33,10 +33,12 @@ def mnist1d(*, pool: int = 20_000, points: int = 12_000, seed: int = 42) -> Data
     """MNIST-1D (Greydanus and Kobak), 40 features, made by its authors' generator. Needs no download."""
     from mnist1d.data import get_dataset_args, make_dataset
 
-    pool, total = check_int(pool, "pool"), check_int(pool, "pool") + check_int(points, "points")
+    pool = check_int(pool, "pool")
+    total = pool + check_int(points, "points")
     settings = get_dataset_args()
     settings.num_samples = -(-total // 10) * 10  # the generator makes equally many of each class
-    settings.train_split, settings.seed = 1.0, check_int(seed, "seed", least=0)
+    settings.train_split = 1.0
+    settings.seed = check_int(seed, "seed", least=0)
     with seeds.fork_rng(torch.device("cpu")):
         made = make_dataset(settings)
     x, x_eval = standardise(made["x"][:pool], made["x"][pool:total])
@@ -66,7 +68,8 @@ def cifar100(root: StrPath, *, normalize: Any = "pool") -> Data:
 def _torchvision(name: str, root: StrPath, normalize: Any) -> Data:
     import torchvision
 
-    source, folder = getattr(torchvision.datasets, name), Path(root).expanduser().absolute()
+    source = getattr(torchvision.datasets, name)
+    folder = Path(root).expanduser().absolute()
     cifar = name.startswith("CIFAR")
     try:
         # download=True also unpacks archives that are already there, without a network.
@@ -91,7 +94,7 @@ def npz(
     Names may be in any letter case. ``normalize`` applies to uint8 images; other arrays are left
     as they are.
     """
-    arrays = _read_arrays(path)
+    arrays = _read_npz(Path(path).expanduser())
     if isinstance(normalize, str) and normalize == "pool":
         normalize = "pool" if arrays["x"].dtype == np.uint8 and arrays["x"].ndim > 2 else None
     if "x_eval" in arrays:
@@ -103,18 +106,12 @@ def npz(
     return Data.split(arrays["x"], arrays["y"], pool=pool, seed=seed, task=task, normalize=normalize)
 
 
-def _read_arrays(path: StrPath) -> dict[str, Any]:
+def _read_npz(path: Path) -> dict[str, Any]:
     wanted = ("x", "y", "x_eval", "y_eval")
-    limits.check_memory(2 * unpacked_size(Path(path).expanduser()), f"reading {path}", "use a part of it")
-    with Path(path).expanduser().open("rb") as file:
-        try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                names = archive.files
-                found = [(name.lower(), archive[name]) for name in names if name.lower() in wanted]
-        except Exception as error:
-            raise ValueError(
-                f"{path} must be a .npz file of numeric or text arrays, as numpy.savez writes: {error}"
-            ) from error
-    if sorted(name for name, _ in found) not in (["x", "y"], sorted(wanted)):
-        raise ValueError(f"{path} must hold x, y, x_eval and y_eval, or x and y alone, once each; it holds {names}")
-    return dict(found)
+    arrays = read_arrays(path, wanted, suffix=".npz")
+    names = [name for name in arrays if name.lower() in wanted]
+    if sorted(map(str.lower, names)) not in (["x", "y"], sorted(wanted)):
+        raise ValueError(
+            f"{path} must hold x, y, x_eval and y_eval, or x and y alone, once each; it holds {list(arrays)}"
+        )
+    return {name.lower(): arrays[name] for name in names}

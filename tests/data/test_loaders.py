@@ -112,8 +112,8 @@ def test_npz_of_images(shared_data):
         (lambda path: np.savez(path, images=[1], y=[0]), "it holds.*'images'"),
         (lambda path: np.savez(path, x=[1], X=[2], y=[0]), "once each"),
         (lambda path: np.savez(path, x=np.array([{}]), y=[0]), "numeric or text arrays"),
-        (lambda path: path.write_text("x,y\n1,2\n"), "must be a .npz file"),
-        (lambda path: path.touch(), "must be a .npz file"),
+        (lambda path: path.write_text("x,y\n1,2\n"), "as a .npz file"),
+        (lambda path: path.touch(), "as a .npz file"),
     ],
 )
 def test_a_bad_npz_is_named(write, message, tmp_path):

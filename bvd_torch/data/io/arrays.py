@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pickle
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,13 @@ import torch
 
 from ..._utils import limits
 
-KINDS = {".npy": "a NumPy array", ".npz": "NumPy arrays", ".safetensors": "safetensors"}
-KINDS |= dict.fromkeys((".pt", ".pth"), "tensors saved by torch.save, without other objects")
+KINDS = {
+    ".npy": "a NumPy array",
+    ".npz": "a .npz file of numeric or text arrays",
+    ".safetensors": "safetensors",
+    ".pt": "tensors saved by torch.save, without other objects",
+    ".pth": "tensors saved by torch.save, without other objects",
+}
 
 
 @contextmanager
@@ -35,25 +40,32 @@ def unpacked_size(path: Path) -> int:
         return sum(entry.file_size for entry in archive.infolist())
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """A file with one array gives it under the name ''."""
-    kind = path.suffix.lower()
+def read_arrays(path: Path, wanted: Collection[str] | None = None, *, suffix: str = "") -> dict[str, Any]:
+    """A file with one array gives it under the name ''.
+
+    Arrays whose names are not ``wanted``, in any letter case, are None; those of a ``.npz`` file are never read.
+    ``suffix`` gives the format of a file with another name.
+    """
+    suffix = suffix or path.suffix.lower()
     limits.check_memory(2 * unpacked_size(path), f"reading {path}", "use a part of it, or an accumulator")
-    found: Any
-    with reading_as(path, KINDS[kind]):
-        if kind == ".npy":
+    with reading_as(path, KINDS[suffix]), ExitStack() as opened:
+        found: Any
+        if suffix == ".npy":
             found = np.lib.format.open_memmap(path, "c")  # checks the header's shape against the file
-        elif kind == ".npz":
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                found = dict(archive)
-        elif kind == ".safetensors":
+        elif suffix == ".npz":
+            file = opened.enter_context(path.open("rb"))
+            found = opened.enter_context(np.lib.npyio.NpzFile(file, allow_pickle=False))
+        elif suffix == ".safetensors":
             from safetensors.torch import load_file
 
             found = load_file(path)
         else:
             found = _load_tensors(path)
-        named = found if isinstance(found, dict) else {"": found}
-        return {str(name): _as_array(value) for name, value in named.items()}
+        named = found if isinstance(found, Mapping) else {"": found}
+        return {
+            str(name): _as_array(named[name]) if wanted is None or str(name).lower() in wanted else None
+            for name in named
+        }
 
 
 def _load_tensors(path: Path) -> Any:
