@@ -11,6 +11,7 @@ import numpy as np
 
 from ..data.cells import spelt_twice
 from ..data.io.predictions import Options, read_predictions, read_target
+from ..data.labels import task_of_numbers
 from ..decompose import inputs
 from ..decompose.names import FUNCTIONS
 from ..decompose.stats.jackknife import NoErrorBar
@@ -72,18 +73,15 @@ def _match(predictions: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _usual_loss(predictions: np.ndarray, target: np.ndarray) -> str:
-    """Whole numbers may be classes or amounts, so they count as classes only where there are few."""
     if predictions.dtype.kind in "OU":
         return "zero_one"
     if predictions.ndim == 3 and predictions.shape[2] > 1:
         return "zero_one" if target.size == len(target) else "squared"
     if not all((values == values.round()).all() for values in (target, predictions) if values.dtype.kind == "f"):
         return "squared"
-    if len(np.unique(target)) > max(20, len(target) / 5):
-        raise ValueError(
-            f"the target has {len(np.unique(target)):,} different whole numbers, which could be classes or amounts; "
-            "say which with --loss zero-one or --loss squared"
-        )
+    # The predictions are whole numbers too, so gaps between the labels are no sign of a regression.
+    ranks = np.unique(target, return_inverse=True)[1]
+    task_of_numbers(ranks, "the target", "--loss zero-one or --loss squared")
     return "zero_one"
 
 

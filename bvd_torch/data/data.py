@@ -171,9 +171,7 @@ def _listing(what: str, names: list[str]) -> str:
 
 
 def _read_task(task: str | None, y: Any, beside_frame: bool) -> str:
-    if task is None and beside_frame:
-        labels.check_not_amounts(y)
-    task = labels.infer_task(y) if task is None else task
+    task = labels.infer_task(y, beside_frame=beside_frame) if task is None else task
     check_choice(task, "task", ("classification", "regression"))
     return task
 

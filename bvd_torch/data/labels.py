@@ -25,42 +25,37 @@ def label_array(values: Any) -> np.ndarray:
     return np.asarray(values, dtype=object) if array.dtype.kind == "U" else array
 
 
-def infer_task(y: Any) -> str:
+def infer_task(y: Any, *, beside_frame: bool = False) -> str:
+    """By the dtype. Beside a data frame, a column of integers is as likely a price as a class."""
     if str(getattr(y, "dtype", "")) == "category":
         return "classification"
     array = label_array(y)
+    if beside_frame and array.dtype.kind in "iu":
+        return task_of_numbers(array, "y", "task='classification' or 'regression'")
     floats = array.dtype == object and array.size > 0 and all(isinstance(v, float) for v in array.flat)
     return "regression" if array.dtype.kind == "f" or floats else "classification"
 
 
-def task_of_column(values: np.ndarray, name: str) -> str:
-    """For numbers in a table, where the type does not tell: few whole ones are classes, and many are amounts."""
+def task_of_numbers(values: np.ndarray, name: str, choice: str) -> str:
+    """Whether numbers are class labels or regression targets. Where they could be either, ``choice`` must say.
+
+    An integer dtype speaks for classes, so integers are never taken for regression targets.
+    """
     distinct = np.unique(values)
-    if (distinct != distinct.round()).any() or len(distinct) > max(3, len(values) / 2):
+    count = len(distinct)
+    few = count <= _FEW_CLASSES
+    numbered = count > 0 and distinct[0] in (0, 1) and int(distinct[-1]) - int(distinct[0]) == count - 1
+    if values.dtype.kind != "f":
+        if few or (numbered and 5 * count <= len(values)):
+            return "classification"
+    elif (distinct != distinct.round()).any() or count > max(3, len(values) / 2) or not (few or numbered):
         return "regression"
-    counted = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
-    if len(distinct) <= _FEW_CLASSES and (counted or len(distinct) == 2 or np.abs(distinct).max() < 100):
+    elif few and (numbered or count == 2 or np.abs(distinct).max() < 100):
         return "classification"
-    if not counted and len(distinct) > _FEW_CLASSES:
-        return "regression"
     raise ValueError(
-        f"{name} has {len(distinct):,} different whole numbers from {distinct[0]:g} to {distinct[-1]:g}, which could "
-        "be classes or amounts; say which with task='classification' or 'regression' (--task)"
+        f"{name} has {count:,} different whole numbers in {len(values):,} rows, which could be class labels or "
+        f"regression targets; say which with {choice}"
     )
-
-
-def check_not_amounts(y: Any) -> None:
-    """Beside a data frame, a column of integers is as likely a price as a class."""
-    values = label_array(y)
-    if values.dtype.kind not in "iu" or str(getattr(y, "dtype", "")) == "category":
-        return
-    distinct = np.unique(values)
-    gapless = len(distinct) > 0 and int(distinct[-1]) - int(distinct[0]) == len(distinct) - 1
-    if len(distinct) > _FEW_CLASSES and not (gapless and distinct[0] in (0, 1) and 5 * len(distinct) <= len(values)):
-        raise ValueError(
-            f"y has {len(distinct):,} different integers in {len(values):,} rows, which could be classes or amounts; "
-            "say which with task='classification' or 'regression'"
-        )
 
 
 def read_values(y: Any, name: str) -> Tensor:

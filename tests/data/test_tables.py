@@ -132,11 +132,11 @@ def many(cell, target=lambda n: "ab"[n % 2]):
     return "x,kind\n" + "".join(f"{cell(n)},{target(n)}\n" for n in range(100))
 
 
-def test_an_integer_price_is_an_amount(read):
+def test_an_integer_price_is_a_regression_target(read):
     data = read(many(str, lambda n: 1000 * (n % 40) + 500))
     assert data.task == "regression" and data.y.max() > 30_000
     frame = pd.DataFrame({"x": np.arange(100.0), "price": np.arange(100) * 1000})
-    with pytest.raises(ValueError, match="classes or amounts"):
+    with pytest.raises(ValueError, match="class labels or regression targets"):
         bvd.Data.split(frame[["x"]], frame.price, pool=50)
 
 
@@ -154,7 +154,7 @@ def test_an_integer_price_is_an_amount(read):
         (many(lambda n: ["red", "red."][n % 2]), "both 'red' and 'red.'", {"nominal": "x"}),
         (many(lambda n: ["r\xe9d", "re\u0301d"][n % 2]), r"both 're.u0301d' and 'r.xe9d'", {"nominal": "x"}),
         (many(lambda n: f'"1,{n + 100}"'), "decimals or thousands", {"decimal": "."}),
-        (many(str, lambda n: 500 * (n % 5)), "classes or amounts", {"task": "regression"}),
+        (many(str, lambda n: 500 * (n % 5)), "class labels or regression targets", {"task": "regression"}),
         (CLEAN.replace(",4,a", ",4,"), "'kind' is missing at line 6", {"drop_unlabelled": True}),
         (many(str).replace(",", " "), "has one column.*separator=", {"separator": " "}),
         (CLEAN.replace("red", "rød").encode("cp1252"), "not UTF-8.*encoding=", {"encoding": "cp1252"}),

@@ -13,7 +13,7 @@ import numpy as np
 from ..._utils.arguments import check_choice, check_int
 from ..cells import MISSING, Reading, read_column
 from ..data import Data
-from ..labels import task_of_column
+from ..labels import task_of_numbers
 from . import formats
 from .layout import Sheet, lay_out
 from .text import read_delimited
@@ -187,6 +187,7 @@ def _read_target(y: Any, task: str | None) -> tuple[Any, str]:
     if y.shape[1] > 1:
         return y.to_numpy(), task or "regression"
     values = y.iloc[:, 0].to_numpy(dtype=object if words else float)
-    task = task or ("classification" if words else task_of_column(values, f"the target {y.columns[0]!r}"))
+    choice = "task='classification' or 'regression' (--task)"
+    task = task or ("classification" if words else task_of_numbers(values, f"the target {y.columns[0]!r}", choice))
     integers = task == "classification" and not words and (values == values.round()).all()
     return values.astype(np.int64) if integers else values, task
