@@ -60,17 +60,49 @@ __all__ = [
     "zero_one",
 ]
 
-_HOMES = ("_version", "data", "decompose", "plans", "training", "learners", "results.run", "measuring", "sweeps")
+# The module that defines each name, so that using one loads only what it needs.
+_MODULES = {
+    "__version__": "_version",
+    "Data": "data",
+    "Decomposition": "decompose",
+    "MemberAccumulator": "decompose",
+    "PointAccumulator": "decompose",
+    "cross_entropy": "decompose",
+    "estimate_error": "decompose",
+    "squared": "decompose",
+    "variance": "decompose",
+    "zero_one": "decompose",
+    "Bootstrap": "plans",
+    "Crossed": "plans",
+    "Disjoint": "plans",
+    "Fixed": "plans",
+    "Subsample": "plans",
+    "Run": "results.run",
+    "CropFlip": "training",
+    "Aggregated": "learners",
+    "Estimator": "learners",
+    "ID3": "learners",
+    "KNN": "learners",
+    "LeastSquares": "learners",
+    "Net": "learners",
+    "Polynomial": "learners",
+    "RandomFourier": "learners",
+    "RandomReLU": "learners",
+    "DivergenceError": "measuring",
+    "measure": "measuring",
+    "Sweep": "sweeps",
+    "load_sweep": "sweeps",
+    "sweep": "sweeps",
+}
 
 
 def __getattr__(name: str) -> Any:
     """torch takes seconds to import, so it waits for a name's first use. The command line can then answer at once."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("datasets", "models"):
+    if name not in _MODULES:  # a public submodule
         return importlib.import_module(f".{name}", __name__)
-    homes = (vars(importlib.import_module(f".{home}", __name__)) for home in _HOMES)
-    globals()[name] = next(home[name] for home in homes if name in home)
+    globals()[name] = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
     return globals()[name]
 
 

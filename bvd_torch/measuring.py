@@ -79,10 +79,16 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
     with torch.inference_mode(False):  # labels made in that mode could not be trained on
         sets = plan._draw(data, seed, members)
         fitted = learner._fit(data, sets, context)
-    fields = vars(fitted).copy()
     run = Run(
-        _checkpoints=fields.pop("checkpoints"),
-        **fields,
+        outputs=fitted.outputs,
+        train_error=fitted.train_error,
+        _checkpoints=fitted.checkpoints,
+        logits=fitted.logits,
+        parameters=fitted.parameters,
+        engine=fitted.engine,
+        passed_over=fitted.passed_over,
+        identical_start=fitted.identical_start,
+        modules=fitted.modules,
         target=data.y_eval.clone(),
         rows=sets.rows,
         groups=sets.groups,

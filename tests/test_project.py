@@ -40,7 +40,7 @@ def test_the_docstring_examples():
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
 
 
-def test_the_wheel_works_outside_the_checkout_and_imports_lightly(tmp_path, python):
+def test_the_wheel_works_outside_the_checkout_and_its_help_is_quick(tmp_path, python):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "bvd_torch", source / "bvd_torch")
     for name in ("pyproject.toml", "README.md"):

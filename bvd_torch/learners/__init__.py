@@ -7,13 +7,12 @@ from .id3 import ID3
 from .knn import KNN
 from .least_squares import LeastSquares
 from .net import Net
-from .protocol import Checkpoints, FitContext, Fitted, Learner, Workload
+from .protocol import FitContext, Fitted, Learner, Workload
 
 __all__ = [
     "ID3",
     "KNN",
     "Aggregated",
-    "Checkpoints",
     "Estimator",
     "FitContext",
     "Fitted",

@@ -14,8 +14,9 @@ from .._utils.arguments import check_choice, check_int, check_positive
 from ..data import Data
 from ..data.features import Inputs
 from ..plans import TrainingSets
+from ..results.checkpoints import Checkpoints
 from . import common
-from .protocol import Checkpoints, FitContext, Fitted, Learner, Workload, scaled
+from .protocol import FitContext, Fitted, Learner, Workload, scaled
 
 # About how many copies are trained in one call of the learner.
 _COPIES_AT_ONCE = 64

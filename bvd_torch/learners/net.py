@@ -14,9 +14,10 @@ from .._utils import seeds
 from .._utils.arguments import check_choice, check_int, resolve_device
 from ..data import Data
 from ..plans import TrainingSets
+from ..results.checkpoints import Checkpoints
 from ..training import ENGINES, CropFlip, DeviceDataset, Job, ModelFactory, TrainConfig, estimate_workload, train
 from . import common
-from .protocol import Checkpoints, FitContext, Fitted, Workload
+from .protocol import FitContext, Fitted, Workload
 
 # Every engine does the same computation, so these do not change what a result means.
 _HOW_NOT_WHAT = ("engine", "block_size")

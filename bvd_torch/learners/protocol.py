@@ -11,18 +11,8 @@ from torch import Tensor, nn
 
 from ..data import Data
 from ..plans import TrainingSets
+from ..results.checkpoints import Checkpoints
 from ..training import Saver
-
-
-@dataclass(frozen=True, eq=False)
-class Checkpoints:
-    """For each of ``epochs`` but the last, which is the end of training: ``outputs``
-    ``(members, checkpoints, points, outputs)`` and ``train_error`` ``(members, checkpoints)``.
-    """
-
-    epochs: tuple[float, ...]
-    outputs: Tensor
-    train_error: Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -16,18 +16,11 @@ from .._utils.arguments import check_choice, check_int
 from ..decompose import Decomposition
 from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
-from ..learners import Checkpoints
-from . import analysis, storage
+from . import analysis, run_file
+from .checkpoints import Checkpoints
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-_PER_MEMBER = ("outputs", "rows", "train_error", "groups")
-_TENSORS = (*_PER_MEMBER, "target", "expected", "noise")
-_FACTS = (
-    *("task", "classes", "logits", "parameters", "engine", "passed_over", "identical_start"),
-    *("seed", "settings", "provenance"),
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -160,21 +153,12 @@ class Run:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, replacing any at ``path``."""
-        save_run(self, Path(path).expanduser())
+        run_file.save_run(self, Path(path).expanduser())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Run:
         """Read a file written by ``save`` or by a sweep."""
-        tensors, metadata = storage.load(Path(path).expanduser())
-        facts = {name: metadata["run"][name] for name in _FACTS}
-        facts["classes"] = facts["classes"] and tuple(facts["classes"])
-        facts["_levels"] = tuple(metadata["run"]["levels"])
-        if epochs := tuple(metadata["run"]["epochs"]):
-            facts["_checkpoints"] = Checkpoints(
-                epochs, tensors["checkpoint_outputs"], tensors["checkpoint_train_error"]
-            )
-        facts |= {name: tensors[name] for name in _TENSORS if name in tensors}
-        return cls(**facts)
+        return cls(**run_file.load_fields(Path(path).expanduser()))
 
     def __repr__(self) -> str:
         lines = [
@@ -187,17 +171,6 @@ class Run:
         return "\n".join(lines)
 
 
-def save_run(run: Run, path: Path, **more: Any) -> None:
-    """``more`` is further metadata, such as a run's place in a sweep."""
-    facts = {name: getattr(run, name) for name in _FACTS}
-    if run.classes is not None:
-        facts["classes"] = [label if isinstance(label, str | int | float) else str(label) for label in run.classes]
-    tensors = {name: tensor for name in _TENSORS if (tensor := getattr(run, name)) is not None}
-    if (stored := run._checkpoints) is not None:
-        tensors |= {"checkpoint_outputs": stored.outputs, "checkpoint_train_error": stored.train_error}
-    storage.save(path, tensors, {"run": facts | {"epochs": run.epochs, "levels": run._levels}, **more})
-
-
 def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:
     """One run from some members of each of several runs that have the same settings."""
     first = parts[0][0]
@@ -205,7 +178,7 @@ def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:
         return first
     joined: dict[str, Any] = {
         name: torch.cat([getattr(run, name)[members] for run, members in parts])
-        for name in _PER_MEMBER
+        for name in run_file.MEMBER_TENSORS
         if getattr(first, name) is not None
     }
     if first.epochs:

@@ -17,7 +17,8 @@ from ...fingerprint import Tree
 from ...report.rows import Entry
 from ...report.tables import csv_text
 from ...results import storage
-from ...results.run import Run, join_members, save_run
+from ...results.run import Run, join_members
+from ...results.run_file import save_run
 from .. import grid
 from ..grid import Point
 
