@@ -11,9 +11,9 @@ from common import Experiment, both_losses
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-data, (members, size, epochs) = experiment.mnist(), experiment.pick((3, 100, 2), (4, 1000, 3000), (10, 4000, 6000))
+data, (members, size, epochs) = experiment.mnist(), experiment.pick((3, 100, 150), (4, 1000, 3000), (10, 4000, 6000))
 widths = experiment.pick(
-    [2, 8], [3, 5, 7, 10, 13, 16, 20, 28, 40, 64, 100, 200], [4, 7, 10, 15, 20, 30, 40, 45, 50, 55, 65, 100, 300, 1000]
+    [2, 30], [3, 5, 7, 10, 13, 16, 20, 28, 40, 64, 100, 200], [4, 7, 10, 15, 20, 30, 40, 45, 50, 55, 65, 100, 300, 1000]
 )
 
 

@@ -11,8 +11,8 @@ from common import Experiment, panels
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-data, epochs = experiment.mnist(), experiment.pick(1, 30, 100)
-widths = experiment.pick([5, 10], [5, 10, 20, 40, 80, 160, 320, 640], [5, 10, 20, 40, 100, 200, 400, 1000, 10_000])
+data, epochs = experiment.mnist(), experiment.pick(30, 30, 100)
+widths = experiment.pick([5, 80], [5, 10, 20, 40, 80, 160, 320, 640], [5, 10, 20, 40, 100, 200, 400, 1000, 10_000])
 bootstrap = experiment.pick(bvd.Bootstrap(3, 100), bvd.Bootstrap(20, 4000), bvd.Bootstrap(50))
 size, levels = experiment.pick((100, 2), (4000, 5), (30_000, 10))
 crossed = bvd.Crossed(size, samples=levels, seeds=levels)

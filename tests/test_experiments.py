@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from torch.nn import functional as F
 
 import bvd_torch as bvd
 
@@ -26,31 +28,78 @@ PUBLIC = {
     "kw_figure2": lambda t: t.train_error[0] == 0 < t.train_error[2],
     "kw_figure3": lambda t: len(t) == 6 and (t.loss < 0.15).all(),
     "belkin_features": lambda t: t.loss[:3].idxmax() == 1,
-    "belkin_net": lambda t: t.parameters[1] == 785 * 8 + 90,
     "belkin_forest": lambda t: t.train_error[0] > t.train_error[1] == 0 and t.loss[2] < t.loss[1],
-    "yang": lambda t: t.parameters[1] == 794 * 8,
-    "neal": lambda t: {"sample", "seed", "sample × seed"} < set(t),
-    "nakkiran": lambda t: t[["width", "epoch"]].values.tolist() == [[1, 1], [1, 2], [2, 1], [2, 2]],
 }
 
 
 @pytest.fixture
 def run(monkeypatch):
+    """Runs a script, and gives its variables."""
     monkeypatch.syspath_prepend(FOLDER)
 
     def script(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+        return runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+
+    return script
+
+
+@pytest.fixture
+def tiny(run, tmp_path, request):
+    """Runs a script at its tiny size, and gives its table and its variables."""
+
+    def script(name):
+        data = [] if name in GENERATED else ["--data", request.getfixturevalue("shared_data")]
+        variables = run(name, "--tiny", "--out", tmp_path, *data)
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        return pd.read_csv(tmp_path / f"{name}.csv"), variables
 
     return script
 
 
 @pytest.mark.parametrize("name", GENERATED | PUBLIC)
-def test_a_script_writes_its_table_and_figure(name, run, tmp_path, request):
-    data = ["--data", request.getfixturevalue("shared_data")] if name in PUBLIC else []
-    run(name, "--tiny", "--out", tmp_path, *data)
-    assert (GENERATED | PUBLIC)[name](pd.read_csv(tmp_path / f"{name}.csv"))
-    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+def test_a_script_writes_its_table_and_figure(name, tiny):
+    assert (GENERATED | PUBLIC)[name](tiny(name)[0])
+
+
+def test_belkins_wide_net_fits_one_hot_labels(tiny):
+    table, variables = tiny("belkin_net")
+    narrow, wide = table.query("decomposition == 'squared'").itertuples()
+    assert wide.train_error < narrow.train_error / 2 and wide.bias < narrow.bias
+    run = variables["result"].run(width=wide.width)
+    assert wide.loss == pytest.approx(float((run.outputs - torch.eye(10)[run.target]).square().sum(-1).mean()))
+
+
+def test_yangs_bias_falls_and_the_variance_has_a_peak(tiny):
+    table, variables = tiny("yang")
+    narrow, middle, wide = table.query("decomposition == 'squared'").itertuples()
+    assert narrow.bias > middle.bias > wide.bias
+    assert narrow.variance < middle.variance > wide.variance
+    run = variables["result"].run(width=middle.width)
+    assert sorted(run.rows.flatten().tolist()) == list(range(1000))
+    assert middle.variance == pytest.approx(float(run.outputs.softmax(-1).var(0).sum(-1).mean()), rel=1e-5)
+    expected = F.mse_loss(run.outputs[0].softmax(-1), torch.eye(10)[run.target])
+    assert float(variables["loss"](run.outputs[0], run.target)) == pytest.approx(float(expected))
+
+
+def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny):
+    table, variables = tiny("neal")
+    from_seed = table["seed"] + table["sample × seed"]
+    assert table.bias[1] < table.bias[0] and from_seed[1] < from_seed[0] / 2
+    run = variables["sources"].run(width=table.width[1])
+    by_sample = torch.stack([run.outputs[(run.rows == rows).all(1)] for rows in run.rows.unique(dim=0)])
+    assert from_seed[1] == pytest.approx(float(by_sample.softmax(-1).var(1).sum(-1).mean()), rel=1e-4)
+
+
+def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny):
+    table, variables = tiny("nakkiran")
+    errors = table.groupby("epoch").train_error.mean()
+    assert errors.iloc[-1] < errors.iloc[0]
+    for row in table.itertuples():
+        run = variables["result"].run(width=row.width, epoch=row.epoch)
+        first, second = run.outputs.argmax(-1)
+        assert row.loss == pytest.approx(float((torch.stack([first, second]) != run.target).float().mean()))
+        assert row.variance == pytest.approx(float((first != second).float().mean()) / 2)
 
 
 def test_without_data_a_script_asks_the_public_homes(run, tmp_path, shared_data, monkeypatch):
