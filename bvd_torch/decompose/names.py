@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .losses.bregman import cross_entropy
-from .losses.bregman import pose as pose_cross_entropy
-from .losses.squared import pose as pose_squared
+from .losses.bregman import prepare as prepare_cross_entropy
+from .losses.squared import prepare as prepare_squared
 from .losses.squared import squared
-from .losses.zero_one.decomposition import pose as pose_zero_one
+from .losses.zero_one.decomposition import prepare as prepare_zero_one
 from .losses.zero_one.decomposition import zero_one
-from .problem import Problem
+from .prepared import Inputs
 from .terms import Decomposition
 
 FUNCTIONS: dict[str, Callable[..., Decomposition]] = {
@@ -19,10 +19,10 @@ FUNCTIONS: dict[str, Callable[..., Decomposition]] = {
     "squared": squared,
     "cross_entropy": cross_entropy,
 }
-POSE: dict[str, Callable[..., Problem]] = {
-    "zero_one": pose_zero_one,
-    "squared": pose_squared,
-    "cross_entropy": pose_cross_entropy,
+POSE: dict[str, Callable[..., Inputs]] = {
+    "zero_one": prepare_zero_one,
+    "squared": prepare_squared,
+    "cross_entropy": prepare_cross_entropy,
 }
 
 

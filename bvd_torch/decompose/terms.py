@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import inputs
-from .problem import Kind, Problem, Terms
+from .prepared import Inputs, Kind, Terms
 from .stats.intervals import ErrorBars, Uncertainty, intervals, uncertainty
 from .stats.jackknife import NAMES, MemberSums, NoErrorBar, as_matrix, member_sums
 
@@ -33,12 +33,12 @@ class PointTerms:
 class Jackknife:
     """The members' part of the error bars: computed on first use, known already, or refused with a reason."""
 
-    def __init__(self, source: Problem | MemberSums | str) -> None:
+    def __init__(self, source: Inputs | MemberSums | str) -> None:
         self.source = source
-        self._mark = _mark(source.predictions) if isinstance(source, Problem) else None
+        self._mark = _mark(source.predictions) if isinstance(source, Inputs) else None
 
     def sums(self, terms: Tensor, weights: Tensor) -> MemberSums:
-        if isinstance(self.source, Problem):
+        if isinstance(self.source, Inputs):
             # An array can be overwritten without torch knowing, so the values themselves are compared.
             with torch.no_grad():
                 now, mark = as_matrix(self.source.terms()).cpu().double(), _mark(self.source.predictions)
@@ -121,7 +121,7 @@ class Decomposition(PointTerms):
             return {name: value.detach().clone() for name, value in values.items() if isinstance(value, Tensor)}
 
         source = self._jackknife.source
-        if isinstance(source, Problem):
+        if isinstance(source, Inputs):
             source = "detach() let go of the predictions; ask for error bars first, or for over='points'"
         per_point = PointTerms(**copies(vars(self.per_point)))
         return replace(self, **copies(vars(self)), per_point=per_point, _jackknife=Jackknife(source))
@@ -132,7 +132,7 @@ class Decomposition(PointTerms):
         return f"{self._kind.title} loss {loss:.4g} = {' + '.join(f'{n} {v:.4g}' for n, v in parts)}{caveat}"
 
 
-def average(kind: Kind, terms: Terms, weights: Tensor | None, source: Problem | MemberSums | str) -> Decomposition:
+def average(kind: Kind, terms: Terms, weights: Tensor | None, source: Inputs | MemberSums | str) -> Decomposition:
     """Average the terms over points; ``weights`` is ``(points,)``, on any scale."""
     per_point = {"covariance": torch.zeros_like(terms["loss"]), **terms}
     shares = None if weights is None else (weights / weights.sum()).to(terms["loss"].dtype)
@@ -147,9 +147,9 @@ def average(kind: Kind, terms: Terms, weights: Tensor | None, source: Problem | 
     )
 
 
-def solve(problem: Problem, weights: Any, validate: bool) -> Decomposition:
-    values = inputs.shares_of(weights, problem.predictions, validate)
+def compute(prepared: Inputs, weights: Any, validate: bool) -> Decomposition:
+    values = inputs.shares_of(weights, prepared.predictions, validate)
     compiled = "a result of compiled code keeps no predictions; use over='points', or call it outside"
     return average(
-        problem.kind, problem.terms(validate), values, compiled if torch.compiler.is_compiling() else problem
+        prepared.kind, prepared.terms(validate), values, compiled if torch.compiler.is_compiling() else prepared
     )

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import bvd_torch as bvd
-from bvd_torch.decompose import problem
+from bvd_torch.decompose import prepared
 from tests.decompose.test_definitions import OTHERS
 from tests.support import TERMS, close, values
 
@@ -54,7 +54,7 @@ def mean_squares(call, groups):
 @pytest.mark.parametrize("name", CALLS)
 def test_standard_errors_are_the_jackknifes_two_way_mean_squares(name, groups, monkeypatch):
     members, points, interaction = mean_squares(CALLS[name], groups)
-    monkeypatch.setattr(problem, "_CPU_ELEMENTS", 2000)
+    monkeypatch.setattr(prepared, "_CPU_ELEMENTS", 2000)
     terms = CALLS[name](SCORES, groups=groups)
     assert values(terms.standard_errors(over="members")) == close(members**0.5, 1e-9)
     assert values(terms.standard_errors(over="points")) == close(points**0.5, 1e-9)

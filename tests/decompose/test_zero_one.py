@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import one_hot
 
 import bvd_torch as bvd
-from bvd_torch.decompose import problem
+from bvd_torch.decompose import prepared
 from tests.support import PEAK, close, needs_proc, values
 
 
@@ -69,7 +69,7 @@ def test_votes_scores_one_hot_and_half_the_squared_loss_agree(groups, unbiased, 
     scores, labels = torch.randn(6, 50, 4, dtype=torch.float64), torch.randint(4, (50,))
     votes, options = scores.argmax(-1), {"groups": groups, "unbiased": unbiased}
     expected = close([term / 2 for term in values(bvd.squared(one_hot(votes).double(), labels, **options))])
-    monkeypatch.setattr(problem, "_CPU_ELEMENTS", 70)
+    monkeypatch.setattr(prepared, "_CPU_ELEMENTS", 70)
     assert values(bvd.zero_one(scores, labels, **options)) == expected
     assert values(bvd.zero_one(votes, labels, **options)) == expected
     assert values(bvd.zero_one(votes, labels, validate=False, **options)) == expected

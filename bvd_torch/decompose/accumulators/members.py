@@ -17,10 +17,10 @@ from ..losses.zero_one.definitions import DEFAULT
 from ..losses.zero_one.hard import cast_votes
 from ..losses.zero_one.soft import soft_terms
 from ..names import POSE, name_of
-from ..problem import Problem, Terms, complete
+from ..prepared import Inputs, Terms, complete
 from ..stats.groups import group_members
 from ..stats.moments import Moments, squared_norm
-from ..terms import Decomposition, average, solve
+from ..terms import Decomposition, average, compute
 from .state import read_settings, state_of
 
 _OPTIONS = ("soft", "definition", "from_logits", "unbiased", "validate")
@@ -61,7 +61,7 @@ class MemberAccumulator:
         self._running: dict[Any, Running] = {}
         self._first: Tensor | None = None  # one value, expanded to the first member's shape
 
-    def _pose(self, predictions: Tensor, **options: Any) -> Problem:
+    def _prepare(self, predictions: Tensor, **options: Any) -> Inputs:
         truth = {key: value for key, value in self._truth.items() if key != "weights"}
         options = {"target": None} | truth | self._options | options
         return POSE[self._name](predictions, **options)
@@ -77,7 +77,7 @@ class MemberAccumulator:
                 self._hard or self._name == "cross_entropy" or self._settings.get("from_logits")
             )
             inputs.check_members_finite(member, logits=bool(logits), first=len(self._groups))
-        problem = self._pose(member, **({} if self._name == "cross_entropy" else {"unbiased": False}))
+        prepared = self._prepare(member, **({} if self._name == "cross_entropy" else {"unbiased": False}))
         group = group.item() if hasattr(group, "item") else group
         if self._hard:
             cast, sound = cast_votes(member)
@@ -86,7 +86,7 @@ class MemberAccumulator:
                 cast[0].clone() if self._settings["validate"] else cast[0].double().where(sound, torch.nan)
             )
         else:
-            mean = as_outputs(problem.predictions[0], torch.float64, bool(self._settings.get("from_logits"))).clone()
+            mean = as_outputs(prepared.predictions[0], torch.float64, bool(self._settings.get("from_logits"))).clone()
             mean = mean.log_softmax(-1) if self._name == "cross_entropy" else mean
             self._join(group, {"count": 1, "mean": mean, "scatter": torch.zeros_like(mean[:, 0])})
         self._groups.append(group)
@@ -108,28 +108,30 @@ class MemberAccumulator:
         weights, validate = self._truth.get("weights"), self._settings["validate"]
         if self._hard:
             cast = torch.stack([member.to(self._first.device) for member in self._votes])
-            return solve(self._pose(cast, groups=self._groups), weights, validate)
+            return compute(self._prepare(cast, groups=self._groups), weights, validate)
         # Stand-ins with the members' shape and type give the checked target and what the result says of itself.
-        problem = self._pose(self._first.expand(len(self._groups), *self._first.shape[1:]), validate=False)
-        terms = {name: values.to(problem.dtype) for name, values in complete(self._terms(problem)).items()}
+        prepared = self._prepare(self._first.expand(len(self._groups), *self._first.shape[1:]), validate=False)
+        terms = {name: values.to(prepared.dtype) for name, values in complete(self._terms(prepared)).items()}
         why = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
-        return average(problem.kind, terms, inputs.shares_of(weights, problem.predictions, validate), why)
+        return average(prepared.kind, terms, inputs.shares_of(weights, prepared.predictions, validate), why)
 
-    def _terms(self, problem: Problem) -> Terms:
-        total, device = reduce(_combine, self._running.values()), problem.predictions.device
+    def _terms(self, prepared: Inputs) -> Terms:
+        total, device = reduce(_combine, self._running.values()), prepared.predictions.device
         mean = total["mean"].to(device)
         if self._name == "cross_entropy":
-            return cross_entropy_terms(mean, *problem.truth)
-        unbiased = problem.groups.unbiased
+            return cross_entropy_terms(mean, *prepared.truth)
+        unbiased = prepared.groups.unbiased
         groups, plug_in = (
             group_members(self._groups, total["count"], unbiased),
             total["scatter"].to(device) / total["count"],
         )
-        spread = groups.spread(lambda: plug_in, lambda part: self._running[self._groups[part[0]]]["scatter"].to(device))
-        h = Moments(mean, torch.zeros_like(mean), plug_in, spread)
+        variance = groups.variance(
+            lambda: plug_in, lambda part: self._running[self._groups[part[0]]]["scatter"].to(device)
+        )
+        h = Moments(mean, torch.zeros_like(mean), plug_in, variance)
         if self._name == "squared":
-            return squared_terms(h, problem.truth[0], problem.truth[1], unbiased)
-        return soft_terms(self._settings.get("definition", DEFAULT), h, problem.truth[0], unbiased)
+            return squared_terms(h, prepared.truth[0], prepared.truth[1], unbiased)
+        return soft_terms(self._settings.get("definition", DEFAULT), h, prepared.truth[0], unbiased)
 
     def merge(self, other: MemberAccumulator | Mapping[str, Any]) -> MemberAccumulator:
         """Add the members of another accumulator over the same points, or of its ``state_dict``."""

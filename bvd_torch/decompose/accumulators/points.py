@@ -9,7 +9,7 @@ import torch
 
 from .. import inputs
 from ..names import POSE, name_of
-from ..problem import Kind
+from ..prepared import Kind
 from ..stats.jackknife import MemberSums, NoErrorBar, member_sums
 from ..terms import Decomposition, average
 from .state import read_settings, state_of
@@ -46,16 +46,16 @@ class PointAccumulator:
         """Add ``(members, batch, ...)``. ``truth`` is this batch's ``noise``, ``repeats`` or ``member_targets``."""
         if unknown := set(truth) - {"noise", "repeats", "member_targets"}:
             raise ValueError(f"update takes weights, noise, repeats and member_targets, not {sorted(unknown)}")
-        problem, validate = POSE[self._name](predictions, target, **self._options, **truth), self._settings["validate"]
-        terms, values = problem.terms(validate), inputs.point_weights(weights, problem.predictions, validate)
+        prepared, validate = POSE[self._name](predictions, target, **self._options, **truth), self._settings["validate"]
+        terms, values = prepared.terms(validate), inputs.point_weights(weights, prepared.predictions, validate)
         values = torch.ones_like(terms["loss"]) if values is None else values.clone()
         sums: MemberSums | str = "this accumulator has error_bars=False, so it has them only over='points'"
         try:
-            sums = member_sums(problem, values) if self._settings["error_bars"] else sums
+            sums = member_sums(prepared, values) if self._settings["error_bars"] else sums
         except NoErrorBar as refusal:
             sums = str(refusal)
-        shape = problem.predictions.shape
-        layout = {"members": shape[0], "outputs": list(shape[2:]), "terms": sorted(terms), "kind": vars(problem.kind)}
+        shape = prepared.predictions.shape
+        layout = {"members": shape[0], "outputs": list(shape[2:]), "terms": sorted(terms), "kind": vars(prepared.kind)}
         self._add(layout, [terms | {"weights": values}], sums)
 
     def _add(self, layout: dict[str, Any], batches: list[dict[str, torch.Tensor]], sums: MemberSums | str) -> None:

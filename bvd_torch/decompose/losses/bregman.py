@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import inputs, targets
-from ..problem import Kind, Problem, Terms
+from ..prepared import Inputs, Kind, Terms
 from ..stats.groups import Groups, group_members
-from ..terms import Decomposition, solve
+from ..terms import Decomposition, compute
 
 
 def cross_entropy(
@@ -32,16 +32,16 @@ def cross_entropy(
     >>> cross_entropy(torch.tensor([[[1e4, 0.0]], [[0.0, 1e4]]]), torch.tensor([0]))
     cross-entropy loss 5000 = bias 0.6931 + variance 4999 + noise 0 (the bias includes the noise)
     """
-    return solve(pose(logits, target, groups=groups, validate=validate), weights, validate)
+    return compute(prepare(logits, target, groups=groups, validate=validate), weights, validate)
 
 
-def pose(logits: Any, target: Any, *, groups: Any = None, validate: bool = True) -> Problem:
+def prepare(logits: Any, target: Any, *, groups: Any = None, validate: bool = True) -> Inputs:
     logits = inputs.as_tensor(logits, "logits")
     truth = targets.read("target", target, logits, False)
     dtype = inputs.working_dtype(logits, truth)
     truth = targets.read_classes("target", truth, targets.count_classes(logits), validate)
     kind, grouping = Kind("cross-entropy", truth.is_floating_point()), group_members(groups, len(logits), False)
-    return Problem(kind, _formula, logits, (truth,), grouping, dtype, len(logits) * logits.shape[2], logits=True)
+    return Inputs(kind, _formula, logits, (truth,), grouping, dtype, len(logits) * logits.shape[2], logits=True)
 
 
 def cross_entropy_terms(mean_log: Tensor, truth: Tensor) -> Terms:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import inputs, targets
-from ..problem import Kind, Problem, Terms
+from ..prepared import Inputs, Kind, Terms
 from ..stats.groups import Groups, group_members
 from ..stats.moments import Moments, moments, one_hot, squared_norm
-from ..terms import Decomposition, solve
+from ..terms import Decomposition, compute
 
 
 def squared(
@@ -45,14 +45,14 @@ def squared(
         repeats: in place of ``target``, k independent labels a point, ``(points, k[, outputs])``.
         member_targets: in place of ``target``, one for each member, ``(members, points[, outputs])``.
         weights: P(x), ``(points,)``, on any scale.
-        groups: each member's group, ``(members,)``; the spread is then estimated within groups.
+        groups: each member's group, ``(members,)``; the variance is then estimated within groups.
         unbiased: correct for the finite number of members and of repeats.
         validate: false skips the checks that read values, so that nothing waits for the device.
 
     >>> squared(torch.tensor([[3.0, 4.0], [3.0, 4.0]]), torch.tensor([1.0, 2.0]), noise=0.5)
     squared loss 4.5 = bias 4 + variance 0 + noise 0.5
     """
-    problem = pose(
+    prepared = prepare(
         predictions,
         target,
         from_logits=from_logits,
@@ -63,10 +63,10 @@ def squared(
         unbiased=unbiased,
         validate=validate,
     )
-    return solve(problem, weights, validate)
+    return compute(prepared, weights, validate)
 
 
-def pose(
+def prepare(
     predictions: Any,
     target: Any = None,
     *,
@@ -77,7 +77,7 @@ def pose(
     groups: Any = None,
     unbiased: bool = True,
     validate: bool = True,
-) -> Problem:
+) -> Inputs:
     name, given = targets.choose(target, repeats, member_targets)
     if noise is not None and name != "target":
         raise ValueError(f"noise goes with target; {name} gives its own estimate of it")
@@ -97,7 +97,7 @@ def pose(
     noises = noises if noise is None else inputs.noise_per_point(noise, noises, validate)
     formula = partial(_paired if name == "member_targets" else _fixed, bool(from_logits))
     kind, cost = Kind("squared", noise is not None or name != "target"), (members + truth.shape[1]) * outputs
-    return Problem(kind, formula, predictions, (truth, noises), grouping, dtype, cost, logits=bool(from_logits))
+    return Inputs(kind, formula, predictions, (truth, noises), grouping, dtype, cost, logits=bool(from_logits))
 
 
 def squared_terms(h: Moments, truth: Tensor, noise: Tensor, unbiased: bool) -> Terms:
@@ -105,18 +105,18 @@ def squared_terms(h: Moments, truth: Tensor, noise: Tensor, unbiased: bool) -> T
     draws = _rows(truth, h.origin.shape[-1], h.origin.dtype)
     if len(draws) == 1:
         loss = squared_norm(h.origin - draws[0] + h.offset) + h.plug_in + noise
-        return {"loss": loss, "variance": h.spread, "noise": noise}
+        return {"loss": loss, "variance": h.variance, "noise": noise}
     y = moments(draws, Groups(len(draws), unbiased))
     loss = squared_norm(h.origin - y.origin + (h.offset - y.offset)) + h.plug_in + y.plug_in
-    return {"loss": loss, "variance": h.spread, "noise": y.spread}
+    return {"loss": loss, "variance": h.variance, "noise": y.variance}
 
 
 def paired_terms(h: Tensor, truth: Tensor, groups: Groups) -> Terms:
     """For a target that varies with the member. The covariance term is −2 Cov(h, y)."""
     y = _rows(truth, h.shape[-1], h.dtype)
-    errors, variance, noise = moments(h - y, groups), moments(h, groups).spread, moments(y, groups).spread
+    errors, variance, noise = moments(h - y, groups), moments(h, groups).variance, moments(y, groups).variance
     loss = squared_norm(errors.mean) + errors.plug_in
-    return {"loss": loss, "variance": variance, "noise": noise, "covariance": errors.spread - variance - noise}
+    return {"loss": loss, "variance": variance, "noise": noise, "covariance": errors.variance - variance - noise}
 
 
 def as_outputs(part: Tensor, dtype: torch.dtype, from_logits: bool) -> Tensor:

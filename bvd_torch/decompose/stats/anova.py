@@ -1,4 +1,4 @@
-"""The unbiased variance of crossed members, and its sources, as sums of scatters.
+"""The unbiased variance of crossed members, and its sources, from sums of squares.
 
 Let D(T) be the mean of ½‖h − h'‖² over pairs of members that share exactly the factors T. Then D(∅) is the
 variance, and ``Var(E[h | T]) = D(∅) − D(T)``. These equal the estimates from the mean squares of a
@@ -34,7 +34,7 @@ class Crossing:
         return list(_subsets(self.factors))[1:]
 
     def weighted_cells(self) -> list[tuple[float, list[int]]]:
-        """Sets of members whose scatters, so weighted, sum to the estimate."""
+        """Sets of members whose sums of squares, so weighted, sum to the estimate."""
         members, weights = prod(self.levels), defaultdict[Factors, float](float)
         for shared in _subsets(self.source):
             sign = -((-1) ** (len(self.source) - len(shared))) if self.source else 1

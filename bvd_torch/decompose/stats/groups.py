@@ -1,4 +1,4 @@
-"""How members are averaged, and how their spread is estimated: overall, within groups, or across a crossing."""
+"""How members are averaged, and how their variance is estimated: overall, within groups, or across a crossing."""
 
 from __future__ import annotations
 
@@ -40,20 +40,22 @@ class Groups:
         sums = torch.stack([take(values, part).sum(0) for part in self.parts])
         return _sums_without_each(sums) / _column([self.members - len(part) for part in self.parts], sums)
 
-    def spread(self, plug_in: Callable[[], Tensor], scatter: Callable[[list[int]], Tensor]) -> Tensor:
+    def variance(self, plug_in: Callable[[], Tensor], sum_of_squares: Callable[[list[int]], Tensor]) -> Tensor:
         """The estimate of E‖h − h̄‖².
 
-        ``plug_in`` gives the mean of ‖h − h̄‖² over all members, and ``scatter`` its sum within some.
+        ``plug_in`` gives the mean of ‖h − h̄‖² over all members, and ``sum_of_squares`` its sum within some.
         """
         if self.crossing is not None and self.unbiased:
-            return torch.stack([weight * scatter(cell) for weight, cell in self.crossing.weighted_cells()]).sum(0)
+            return torch.stack([weight * sum_of_squares(cell) for weight, cell in self.crossing.weighted_cells()]).sum(
+                0
+            )
         if not self.parts:
             return plug_in() * (self.count / (self.count - self.unbiased))
-        scatters = torch.stack([scatter(part) for part in self.parts])
+        sums = torch.stack([sum_of_squares(part) for part in self.parts])
         degrees = [len(part) - self.unbiased for part in self.parts]
         if not self.left_out:
-            return scatters.sum(0) / sum(degrees)
-        return _sums_without_each(scatters) / _column([sum(degrees) - own for own in degrees], scatters)
+            return sums.sum(0) / sum(degrees)
+        return _sums_without_each(sums) / _column([sum(degrees) - own for own in degrees], sums)
 
 
 def take(values: Tensor, members: list[int]) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..problem import Problem, Terms, complete
+from ..prepared import Inputs, Terms, complete
 from .groups import Groups, take
 
 NAMES = ("loss", "bias", "variance", "noise", "covariance")
@@ -61,13 +61,13 @@ def count_units(groups: Groups) -> int:
 
 
 @torch.no_grad()
-def member_sums(problem: Problem, weights: Tensor) -> MemberSums:
+def member_sums(prepared: Inputs, weights: Tensor) -> MemberSums:
     """``weights`` is ``(points,)``, on any scale."""
-    degrees, sums = count_units(problem.groups) - 1, None
+    degrees, sums = count_units(prepared.groups) - 1, None
     # The differences between left-out values are small, so they need every digit.
-    dtype = torch.float32 if problem.predictions.device.type == "mps" else torch.float64
-    for at in problem.slices(more=8):
-        families = _left_out(problem, dtype, problem.predictions[:, at], [values[at] for values in problem.truth])
+    dtype = torch.float32 if prepared.predictions.device.type == "mps" else torch.float64
+    for at in prepared.slices(more=8):
+        families = _left_out(prepared, dtype, prepared.predictions[:, at], [values[at] for values in prepared.truth])
         d = torch.cat([(f - f.mean(1, keepdim=True)) * (1 - 1 / f.shape[1]) ** 0.5 for f in families], 1)
         w = weights[at].to(d)
         first, second, squares = (s.cpu().double() for s in (d @ w, d @ w.square(), d.square().sum(1) @ w.square()))
@@ -77,12 +77,12 @@ def member_sums(problem: Problem, weights: Tensor) -> MemberSums:
     return sums
 
 
-def _left_out(problem: Problem, dtype: torch.dtype, predictions: Tensor, truth: list[Tensor]) -> Iterator[Tensor]:
+def _left_out(prepared: Inputs, dtype: torch.dtype, predictions: Tensor, truth: list[Tensor]) -> Iterator[Tensor]:
     """``(terms, units, points)`` for each kind of unit: members, groups, or each factor's levels."""
-    groups = problem.groups
+    groups = prepared.groups
 
     def terms(among: Groups, values: Tensor) -> Tensor:
-        return as_matrix(complete(problem.formula(among, dtype, values, *truth)))
+        return as_matrix(complete(prepared.formula(among, dtype, values, *truth)))
 
     if groups.crossing is not None:
         for factor in groups.crossing.factors:
@@ -91,7 +91,7 @@ def _left_out(problem: Problem, dtype: torch.dtype, predictions: Tensor, truth: 
                 terms(Groups(len(kept), groups.unbiased, (), fewer), take(predictions, kept)) for kept, fewer in rests
             ]
             yield torch.stack(found, 1)
-    elif groups.parts and not problem.jackknifes_groups:
+    elif groups.parts and not prepared.jackknifes_groups:
         others = ([m for other in groups.parts if other is not part for m in other] for part in groups.parts)
         yield torch.stack([terms(Groups(len(kept), False), take(predictions, kept)) for kept in others], 1)
     else:

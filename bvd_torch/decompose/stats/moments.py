@@ -1,4 +1,4 @@
-"""The mean and the spread of members' outputs, from which the smooth decompositions follow."""
+"""The mean and the variance of members' outputs, from which the smooth decompositions follow."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .groups import Groups, take
 @dataclass(frozen=True)
 class Moments:
     """The mean is ``origin + offset``, each ``(points, outputs)``; ``plug_in`` is the mean of ‖h − h̄‖²
-    and ``spread`` its estimate for the population, each ``(points,)``.
+    and ``variance`` its estimate for the population, each ``(points,)``.
 
     ``origin`` is one member's outputs. Subtracting it first is exact for nearby values, so a large common
     offset costs no digits.
@@ -22,7 +22,7 @@ class Moments:
     origin: Tensor
     offset: Tensor
     plug_in: Tensor
-    spread: Tensor
+    variance: Tensor
 
     @property
     def mean(self) -> Tensor:
@@ -35,10 +35,10 @@ def moments(outputs: Tensor, groups: Groups) -> Moments:
     offset = groups.mean(shifted)
     plug_in = groups.mean(squared_norm(shifted)) - squared_norm(offset)
 
-    def scatter(members: list[int]) -> Tensor:
+    def sum_of_squares(members: list[int]) -> Tensor:
         return len(members) * moments(take(outputs, members), Groups(len(members), False)).plug_in
 
-    return Moments(outputs[0], offset, plug_in, groups.spread(lambda: plug_in, scatter))
+    return Moments(outputs[0], offset, plug_in, groups.variance(lambda: plug_in, sum_of_squares))
 
 
 def squared_norm(rows: Tensor) -> Tensor:

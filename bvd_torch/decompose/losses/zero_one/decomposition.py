@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ... import inputs, targets
-from ...problem import Problem, Terms
+from ...prepared import Inputs, Terms
 from ...stats.groups import group_members
-from ...terms import Decomposition, solve
+from ...terms import Decomposition, compute
 from . import hard, votes
 from . import soft as sampled
 from .definitions import DEFAULT, kind_of
@@ -47,14 +47,14 @@ def zero_one(
         repeats: in place of ``target``, k independent labels a point, ``(points, k)``.
         member_targets: in place of ``target``, a label for each member, ``(members, points)``.
         weights: P(x), ``(points,)``, on any scale.
-        groups: each member's group, ``(members,)``; the spread is then estimated within groups.
+        groups: each member's group, ``(members,)``; the variance is then estimated within groups.
         unbiased: correct for the finite number of members and of repeats.
         validate: false skips the checks that read values, so that nothing waits for the device.
 
     >>> zero_one(torch.tensor([[0], [0], [1]]), torch.tensor([1]))
     zero-one loss 0.6667 = bias 0.3333 + variance 0.3333 + noise 0 (the bias includes the noise)
     """
-    problem = pose(
+    prepared = prepare(
         predictions,
         target,
         soft=soft,
@@ -65,10 +65,10 @@ def zero_one(
         unbiased=unbiased,
         validate=validate,
     )
-    return solve(problem, weights, validate)
+    return compute(prepared, weights, validate)
 
 
-def pose(
+def prepare(
     predictions: Any,
     target: Any = None,
     *,
@@ -79,7 +79,7 @@ def pose(
     groups: Any = None,
     unbiased: bool = True,
     validate: bool = True,
-) -> Problem:
+) -> Inputs:
     name, given = targets.choose(target, repeats, member_targets)
     unbiased, paired = unbiased and definition == DEFAULT, name == "member_targets"
     predictions, given = votes.number_text(predictions, given)
@@ -107,7 +107,7 @@ def pose(
         formula = partial(hard.paired, classes) if paired else partial(hard.fixed, definition, classes)
         cost = (8 + labels) * members + hard.table_rows(classes, members) + predictions[0, 0].numel() + truth.shape[1]
     scores = predictions.ndim == 3
-    return Problem(kind, formula, predictions, (truth,), grouping, dtype, cost, scores, soft or definition == DEFAULT)
+    return Inputs(kind, formula, predictions, (truth,), grouping, dtype, cost, scores, soft or definition == DEFAULT)
 
 
 def _classes_of_votes(cast: Tensor, truth: Tensor, validate: bool) -> int | None:

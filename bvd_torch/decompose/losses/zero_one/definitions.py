@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...problem import Kind, Terms
+from ...prepared import Kind, Terms
 
 DEFAULT = "kohavi-wolpert"
 DEFINITIONS = (DEFAULT, "domingos", "james", "kong-dietterich", "breiman", "webb")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...problem import Terms
+from ...prepared import Terms
 from ...stats.groups import Groups, take
 from .definitions import DEFAULT, Modes, terms_of
 
@@ -64,12 +64,12 @@ def chance(votes: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
     return (votes[:, :, None] == truth).sum(2, dtype=dtype) / truth.shape[1]
 
 
-def _spread(
+def _variance(
     groups: Groups, dtype: torch.dtype, classes: int | None, votes: Tensor, less: Tensor | None = None
 ) -> Tensor:
-    """The spread of x, the one-hot votes, less the one-hot ``less`` if given."""
+    """The variance of x, the one-hot votes, less the one-hot ``less`` if given."""
 
-    def scatter(members: list[int] | None) -> Tensor:
+    def sum_of_squares(members: list[int] | None) -> Tensor:
         h = votes if members is None else take(votes, members)
         if less is None:
             dots, norms = agreement(h, classes), torch.ones_like(h[:, :1])
@@ -84,7 +84,7 @@ def _spread(
             count, total, length = count - 1, total - norms, length - 2 * dots + norms
         return (count * total - length).to(dtype) / count
 
-    return groups.spread(lambda: scatter(None) / groups.count, scatter)
+    return groups.variance(lambda: sum_of_squares(None) / groups.count, sum_of_squares)
 
 
 def _modes(groups: Groups, dtype: torch.dtype, classes: int | None, votes: Tensor, truth: Tensor) -> Modes:
@@ -124,7 +124,7 @@ def fixed(
     votes, sound = cast_votes(part)
     if definition != DEFAULT:
         return _where_sound(terms_of(definition, _modes(groups, dtype, classes, votes, truth)), sound)
-    loss, variance = groups.mean(1 - chance(votes, truth, dtype)), _spread(groups, dtype, classes, votes) / 2
+    loss, variance = groups.mean(1 - chance(votes, truth, dtype)), _variance(groups, dtype, classes, votes) / 2
     return _where_sound(
         {"loss": loss, "variance": variance, "noise": impurity(truth, dtype, groups.unbiased) / 2}, sound
     )
@@ -133,7 +133,7 @@ def fixed(
 def paired(classes: int | None, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
     """Kohavi and Wolpert's Equation 2, where each member has a target of its own."""
     (votes, sound), labels = cast_votes(part), truth.T
-    variance, noise, both = (_spread(groups, dtype, classes, *x) / 2 for x in ((votes,), (labels,), (votes, labels)))
+    variance, noise, both = (_variance(groups, dtype, classes, *x) / 2 for x in ((votes,), (labels,), (votes, labels)))
     loss = groups.mean((votes != labels).to(dtype))
     return _where_sound(
         {"loss": loss, "variance": variance, "noise": noise, "covariance": both - variance - noise}, sound

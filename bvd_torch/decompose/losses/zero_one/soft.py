@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...problem import Terms
+from ...prepared import Terms
 from ...stats.groups import Groups
 from ...stats.moments import Moments, moments, one_hot, squared_norm
 from ..squared import paired_terms
@@ -19,7 +19,7 @@ def soft_terms(definition: str, h: Moments, truth: Tensor, unbiased: bool) -> Te
     f = truth.to(p.dtype) if truth.is_floating_point() else one_hot(truth, p.shape[-1], p.dtype).mean(1)
     loss = 1 - (p * f).sum(-1)
     if definition == DEFAULT:
-        variance = (_own_draw(h) + h.spread) / 2
+        variance = (_own_draw(h) + h.variance) / 2
         return {"loss": loss, "variance": variance, "noise": impurity(truth, p.dtype, unbiased) / 2}
     # Means that are equal on paper can differ in their last digits.
     m, s = _shares(p >= p.amax(-1, keepdim=True) - 8 * torch.finfo(p.dtype).eps, p), _shares(f == f.amax(-1, True), p)

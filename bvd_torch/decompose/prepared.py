@@ -28,7 +28,7 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Inputs:
     """``formula(groups, dtype, predictions, *truth)`` gives the terms at some of the points.
 
     Each of ``truth`` has the points first. ``cost`` is the temporary elements that a point needs.
