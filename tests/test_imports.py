@@ -45,7 +45,7 @@ def test_imports_point_only_towards_lower_layers():
 @pytest.mark.parametrize(
     ("importers", "forbidden"),
     [
-        pytest.param("results/analysis.py", "results.run.", marks=pytest.mark.xfail(reason="it is typed with Run")),
+        ("results/analysis.py", "results.run."),
         pytest.param("sweeps/store/*.py", "report.", marks=pytest.mark.xfail(reason="the store writes results.csv")),
     ],
 )

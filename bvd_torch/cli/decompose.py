@@ -13,7 +13,7 @@ from ..data.cells import spelt_twice
 from ..data.io.predictions import Options, read_predictions, read_target
 from ..data.labels import task_of_numbers
 from ..decompose import inputs
-from ..decompose.names import FUNCTIONS
+from ..decompose.spec import get_loss
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS
 from .report import decomposition_of
@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> int:
     elif arguments.from_logits:
         raise ValueError(f"--from-logits needs scores (members, points, classes), not shape {predictions.shape}")
 
-    terms = FUNCTIONS[name](predictions, target, **options)
+    terms = get_loss(name).function(predictions, target, **options)
     members, points = predictions.shape[:2]
     outputs = f", {predictions.shape[2]:,} outputs" if predictions.ndim == 3 else ""
     print(f"{members:,} members, {points:,} points{outputs}; {name.replace('_', '-')} loss", file=sys.stderr)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .._utils.choices import DEFINITIONS, LOSSES
 from .._version import __version__
 
-_DEFINITIONS = ("kohavi-wolpert", "domingos", "james", "kong-dietterich", "breiman", "webb")
 # The numeric flags of a sweep, each with its type, least value, default and help.
 _NUMBERS: dict[str, tuple[type, float, Any, str]] = {
     "width": (int, 1, "2,4,8,16,32,64,128", "always an axis (default: %(default)s)"),
@@ -61,9 +61,9 @@ def _add_text_flags(group: Any) -> None:
 
 
 def _add_loss_flags(parser: argparse.ArgumentParser) -> None:
-    losses = ["zero-one", "squared", "cross-entropy"]
+    losses = [name.replace("_", "-") for name in LOSSES]
     parser.add_argument("--loss", choices=losses, help="(default: zero-one for classes, and otherwise squared)")
-    parser.add_argument("--definition", choices=_DEFINITIONS, help="of zero-one loss (default: kohavi-wolpert)")
+    parser.add_argument("--definition", choices=DEFINITIONS, help="of zero-one loss (default: kohavi-wolpert)")
     parser.add_argument("--soft", action="store_true", help="zero-one loss of members that sample their votes")
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..report import page, tables
 from ..results import storage
-from ..results.analysis import default_loss
 from ..sweeps import Sweep, load_sweep
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def write_report(
     facts = []
     for point in (point for point in result.points if point not in failed):
         run = result.run(**point)
-        decomposition = default_loss(run, decomposition)
+        decomposition = decomposition or run.losses[0]
         facts.append(page.facts_of(point, run))
     if decomposition is None or not facts:
         raise ValueError(f"no point of {folder} has results yet: {result.failed[0][1]}")

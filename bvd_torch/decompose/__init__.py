@@ -1,9 +1,9 @@
 """Bias-variance decompositions as pure tensor mathematics."""
 
 from .accumulators import MemberAccumulator, PointAccumulator
-from .losses.bregman import cross_entropy
+from .losses.cross_entropy import cross_entropy
 from .losses.squared import squared
-from .losses.zero_one.decomposition import zero_one
+from .losses.zero_one import zero_one
 from .terms import Decomposition
 from .unlabelled import estimate_error, variance
 

@@ -28,11 +28,26 @@ class Kind:
 
 
 @dataclass(frozen=True)
+class RunningMean:
+    """A formula that needs only the members' moments, so that they can arrive one at a time.
+
+    ``summarize(predictions, *truth)`` turns one member's float64 predictions into ``(points, values)``, and
+    ``terms(moments, *truth)`` gives the terms from the moments of those.
+    """
+
+    summarize: Callable[..., Tensor]
+    terms: Callable[..., Terms]
+
+
+@dataclass(frozen=True)
 class Inputs:
     """``formula(groups, dtype, predictions, *truth)`` gives the terms at some of the points.
 
     Each of ``truth`` has the points first. ``cost`` is the temporary elements that a point needs.
     ``jackknifes_groups`` is false if the formula cannot leave groups out by itself.
+
+    ``MemberAccumulator`` keeps a ``running_mean`` if there is one. Otherwise it keeps each member's predictions,
+    or what ``compress`` makes of them.
     """
 
     kind: Kind
@@ -44,6 +59,8 @@ class Inputs:
     cost: int
     logits: bool = False
     jackknifes_groups: bool = True
+    running_mean: RunningMean | None = None
+    compress: Callable[[Tensor], Tensor] = torch.clone
 
     def slices(self, more: int = 1) -> Iterator[slice]:
         """``more`` multiplies the cost."""

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .._utils.choices import LOSSES
 from . import inputs
 from .losses.zero_one import votes
-from .names import FUNCTIONS, name_of
+from .spec import LossSpec, get_loss
 
-_OF_MEMBERS = ("soft", "from_logits", "groups", "unbiased", "validate")
+_OF_MEMBERS = ("soft", "definition", "from_logits", "groups", "unbiased", "validate")
 
 
 def variance(predictions: Any, decomposition: Any = None, **options: Any) -> Tensor:
     """The variance term on unlabelled points, as a 0-dim tensor. It does not depend on the target.
 
-    ``decomposition`` is ``zero_one``, ``squared`` or ``cross_entropy``, or its name, and gets ``options``.
+    ``decomposition`` is a tensor function such as ``zero_one``, or its name, and gets ``options``.
     It may be left out for predictions ``(members, points)``: floats mean ``squared``, and others are votes.
 
     >>> variance(torch.tensor([[0], [0], [1]]))
@@ -26,12 +26,8 @@ def variance(predictions: Any, decomposition: Any = None, **options: Any) -> Ten
     if options.get("definition", "kohavi-wolpert") != "kohavi-wolpert":
         raise ValueError(f"the variance under {options['definition']!r} depends on the labels, so it needs them")
     values = _read(predictions)
-    name = _choose(values, decomposition)
-    if name == "squared":
-        target = torch.zeros_like(values[0])
-    else:
-        target = torch.zeros(values.shape[1], dtype=torch.int64, device=values.device)
-    return FUNCTIONS[name](values, target, **options).variance
+    spec = _choose(values, decomposition)
+    return spec.function(values, spec.placeholder_target(values), **options).variance
 
 
 def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition: Any = None, **options: Any) -> Tensor:
@@ -46,10 +42,11 @@ def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition
             "predictions and unlabelled must have the same members and outputs, but have shapes "
             f"{tuple(labelled.shape)} and {tuple(values.shape)}"
         )
-    name = _choose(labelled, decomposition)
-    spread = variance(values, name, **{key: options[key] for key in (*_OF_MEMBERS, "definition") if key in options})
-    terms = FUNCTIONS[name](predictions, target, **options)
-    return terms.loss - terms.variance + spread
+    spec = _choose(labelled, decomposition)
+    of_members = {key: options[key] for key in _OF_MEMBERS if key in options}
+    unlabelled_variance = variance(values, spec.name, **of_members)
+    terms = spec.function(predictions, target, **options)
+    return terms.loss - terms.variance + unlabelled_variance
 
 
 def _read(predictions: Any) -> Tensor:
@@ -60,11 +57,9 @@ def _read(predictions: Any) -> Tensor:
     return values
 
 
-def _choose(predictions: Tensor, decomposition: Any) -> str:
+def _choose(predictions: Tensor, decomposition: Any) -> LossSpec:
     if decomposition is not None:
-        return name_of(decomposition)
+        return get_loss(decomposition)
     if predictions.ndim == 3:
-        raise ValueError(
-            f"for predictions of shape {tuple(predictions.shape)}, name the decomposition: {list(FUNCTIONS)}"
-        )
-    return "squared" if predictions.is_floating_point() else "zero_one"
+        raise ValueError(f"for predictions of shape {tuple(predictions.shape)}, name the decomposition: {LOSSES}")
+    return get_loss("squared" if predictions.is_floating_point() else "zero_one")

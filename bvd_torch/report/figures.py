@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..decompose.names import name_of
+from ..decompose.spec import get_loss
 from ..results.run import Run
 from .axes import Curve, Layout, is_number, plain, style_axes
 from .rows import Entry, collect, results
@@ -26,7 +26,6 @@ STYLES: dict[str, dict[str, Any]] = {
     "noise": {"label": "noise", "color": "#009E73", "marker": "d", "linestyle": (0, (5, 1, 1, 1, 1, 1))},
     "train_error": {"label": "training error", "color": "#777777", "marker": ".", "linestyle": ":"},
 }
-LOSSES = {"zero_one": "zero-one loss", "squared": "squared loss", "cross_entropy": "cross-entropy (nats)"}
 _TOO_NARROW = "interval too narrow"
 _INTERPOLATION = 1e-3
 
@@ -86,7 +85,7 @@ def plot(
         _draw_family(panels, curves, terms, marks)
     for panel in panels:
         style_axes(panel, layout)
-    panels[0].set_ylabel(LOSSES[name_of(decomposition)])
+    panels[0].set_ylabel(get_loss(decomposition).label)
     figure: Figure = panels[0].figure.figure
     return figure
 

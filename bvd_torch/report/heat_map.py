@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..decompose.names import name_of
+from ..decompose.spec import get_loss
 from .axes import Layout, is_number, plain, show
-from .figures import LOSSES, STYLES, terms_shown
+from .figures import STYLES, terms_shown
 from .rows import Entry, collect, results
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def plot(entries: Sequence[Entry], decomposition: str, *, x: str | None, y: str 
         panel.set_xticks(*_ticks(columns, 7))
     panels[0].set_yticks(*_ticks([curve.key[0] for curve in curves], 12))
     panels[0].set_ylabel(plain(layout.others[0]))
-    figure.suptitle(LOSSES[name_of(decomposition)], fontsize="medium")
+    figure.suptitle(get_loss(decomposition).label, fontsize="medium")
     return figure
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..decompose.names import name_of
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS
@@ -64,7 +63,7 @@ def results(run: Run, decomposition: Any, *, level: float | None = None, **optio
 
     ``caveat`` says why there are no error bars, or that they are too narrow.
     """
-    terms = getattr(run, name_of(decomposition))(**options)
+    terms = run.decompose(decomposition, **options)
     row = {"parameters": run.parameters, "members": run.members, "train_error": run.train_error.mean().item()}
     row |= terms.as_dict()
     try:

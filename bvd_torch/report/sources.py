@@ -27,7 +27,7 @@ _COLORS |= {
 
 
 def _rows(entries: Sequence[Entry], decomposition: Any) -> tuple[list[Row], list[str]]:
-    rows = collect(entries, lambda run: [source_variances(run, decomposition)])
+    rows = collect(entries, lambda run: [source_variances(run._predictions, decomposition)])
     sources = [name for name in _COLORS if any(name in row.values for row in rows)]
     # A factor that one point does not vary adds nothing to its variance.
     filled = [

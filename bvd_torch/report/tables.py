@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..decompose.spec import get_loss
 from ..decompose.terms import TERMS
 from ..results.run import Run
 from .axes import show
@@ -64,9 +65,8 @@ def _with_error(value: float, error: float) -> str:
 
 
 def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:
-    names = ["zero_one"] * (run.task == "classification") + ["squared"] + ["cross_entropy"] * run.logits
-    for name in names:
-        options: dict[str, Any] = {"unbiased": False} if run.members == 1 and name != "cross_entropy" else {}
+    for name in run.losses:
+        options: dict[str, Any] = {"unbiased": False} if run.members == 1 and get_loss(name).quadratic else {}
         values = results(run, name, **options)
         if run.members == 1:  # one member has a loss, but no variance to tell from its bias
             del values["bias"], values["variance"]

@@ -11,15 +11,14 @@ import torch
 from .._utils.arguments import check_choice, check_int
 from ..decompose.losses.zero_one.ensembles import vote_losses
 from ..decompose.losses.zero_one.hard import cast_votes
-from ..decompose.names import name_of
+from ..decompose.predictions import Predictions
+from ..decompose.spec import LossSpec, all_losses, get_loss
 from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS, Decomposition
 from ..plans import FACTORS
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-    from .run import Run
 
 
 def _frame(columns: dict[str, Any]) -> DataFrame:
@@ -28,52 +27,59 @@ def _frame(columns: dict[str, Any]) -> DataFrame:
     return pd.DataFrame(columns)
 
 
-def default_loss(run: Run, decomposition: Any) -> str:
-    """The name of ``decomposition``, or of the task's usual one."""
-    if decomposition is not None:
-        return name_of(decomposition)
-    return "zero_one" if run.task == "classification" else "squared"
+def applicable_losses(run: Predictions) -> tuple[str, ...]:
+    """The names of the losses that apply to the run. The first is its default."""
+    return tuple(spec.name for spec in all_losses() if spec.why_not(run) is None)
 
 
-def _terms(run: Run, decomposition: Any, **options: Any) -> Decomposition:
-    terms: Decomposition = getattr(run, default_loss(run, decomposition))(**options)
-    return terms
+def loss_of(run: Predictions, decomposition: Any) -> LossSpec:
+    return get_loss(applicable_losses(run)[0] if decomposition is None else decomposition)
 
 
-def source_variances(run: Run, decomposition: Any) -> dict[str, float]:
-    if not run._levels:
-        raise ValueError(f"sources of variance need the plan Crossed, but this run's is {run.settings['plan']['type']}")
-    check_choice(default_loss(run, decomposition), "the decomposition for sources of variance", ("zero_one", "squared"))
-    crossing = Crossing(run._levels)
+def decompose(run: Predictions, decomposition: Any, **options: Any) -> Decomposition:
+    """The tensor function of the run's outputs. ``options`` replace what the run would pass."""
+    spec = loss_of(run, decomposition)
+    if reason := spec.why_not(run):
+        raise ValueError(reason)
+    predictions, known = spec.from_run(run, options)
+    return spec.function(predictions, **{"groups": run.groups} | known | options)
+
+
+def source_variances(run: Predictions, decomposition: Any) -> dict[str, float]:
+    crossing = run.groups
+    if not isinstance(crossing, Crossing):
+        raise ValueError(f"sources of variance need the plan Crossed, but this run's is {run.plan}")
+    quadratic = [spec.name for spec in all_losses() if spec.quadratic]
+    check_choice(loss_of(run, decomposition).name, "the decomposition for sources of variance", quadratic)
     return {
         " × ".join(FACTORS[factor] for factor in source): float(
-            _terms(run, decomposition, groups=replace(crossing, source=source)).variance
+            decompose(run, decomposition, groups=replace(crossing, source=source)).variance
         )
         for source in crossing.sources()
     }
 
 
-def variance_sources(run: Run, decomposition: Any) -> DataFrame:
+def variance_sources(run: Predictions, decomposition: Any) -> DataFrame:
     variances = source_variances(run, decomposition)
     frame = _frame({"source": list(variances), "variance": list(variances.values())})
     return frame.assign(share=frame["variance"] / frame["variance"].sum())
 
 
-def ensemble_curve(run: Run, decomposition: Any, sizes: Iterable[int] | None) -> DataFrame:
-    name = default_loss(run, decomposition)
+def ensemble_curve(run: Predictions, decomposition: Any, sizes: Iterable[int] | None) -> DataFrame:
+    name = loss_of(run, decomposition).name
     check_choice(name, "the decomposition for an ensemble curve", ("zero_one", "squared"))
-    ks = [check_int(k, "an ensemble's size") for k in (range(1, run.members + 1) if sizes is None else sizes)]
-    terms = _terms(run, name)
+    ks = [check_int(k, "an ensemble's size") for k in (range(1, len(run.outputs) + 1) if sizes is None else sizes)]
+    terms = decompose(run, name)
     if name == "squared":
         return _frame({"k": ks, "loss": [float(terms.bias + terms.variance / k + terms.noise) for k in ks]})
-    if max(ks, default=0) > run.members:
-        raise ValueError(f"a vote can have at most the run's {run.members} members, not {max(ks)}")
+    if max(ks, default=0) > len(run.outputs):
+        raise ValueError(f"a vote can have at most the run's {len(run.outputs)} members, not {max(ks)}")
     losses = vote_losses(cast_votes(run.outputs)[0], run.target[:, None] if run.expected is None else run.expected)
     return _frame({"k": ks, "loss": [float(losses[k - 1]) for k in ks]})
 
 
-def by_point(run: Run, decomposition: Any, **options: Any) -> DataFrame:
-    per_point = _terms(run, decomposition, **options).per_point
+def by_point(run: Predictions, decomposition: Any, **options: Any) -> DataFrame:
+    per_point = decompose(run, decomposition, **options).per_point
     if run.classes is None:
         labels, typical = run.target.tolist(), run.outputs.mean(0).view_as(run.target).tolist()
     else:
@@ -83,7 +89,7 @@ def by_point(run: Run, decomposition: Any, **options: Any) -> DataFrame:
     return _frame({"point": torch.arange(len(labels)).numpy(), "label": labels, "prediction": typical, **terms})
 
 
-def by_class(run: Run, decomposition: Any, **options: Any) -> DataFrame:
+def by_class(run: Predictions, decomposition: Any, **options: Any) -> DataFrame:
     if run.classes is None:
         raise ValueError("terms by class need classes, but this run's task is regression")
     if "weights" in options:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .. import decompose
 from .._utils.arguments import check_choice, check_int
 from ..decompose import Decomposition
+from ..decompose.predictions import Predictions
 from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
 from . import analysis, run_file
@@ -84,55 +84,51 @@ class Run:
         outputs, error = stored.outputs[:, place].contiguous(), stored.train_error[:, place].contiguous()
         return replace(self, outputs=outputs, train_error=error, modules=None, _checkpoints=None)
 
+    @property
+    def losses(self) -> tuple[str, ...]:
+        """The names of the decompositions that apply to these outputs. The first is the default."""
+        return analysis.applicable_losses(self._predictions)
+
+    def decompose(self, decomposition: str | None = None, **options: Any) -> Decomposition:
+        """The tensor function of that name, given the outputs, what the run knows, and ``options``."""
+        return analysis.decompose(self._predictions, decomposition, **options)
+
     def zero_one(self, *, soft: bool = False, **options: Any) -> Decomposition:
         """``bvd.zero_one`` of the outputs, with the plan's groups and the true distribution if it is known.
 
         With ``soft=True`` each member draws its vote from its softmax.
         """
-        if self.task != "classification":
-            raise ValueError("zero-one loss needs classes, but this run's task is regression; use squared")
-        scores = self.outputs.softmax(-1) if soft and self.logits else self.outputs
-        options.setdefault("groups", self._groups)
-        return decompose.zero_one(scores, self._target_for(options), soft=soft, **options)
+        return self.decompose("zero_one", soft=soft, **options)
 
     def squared(self, **options: Any) -> Decomposition:
         """``bvd.squared`` of the outputs, or of their softmax if they are logits, with what the run knows."""
-        noise = self.noise
-        if self.task == "classification" and self.expected is not None:
-            noise = (1 - self.expected.square().sum(1)).clamp(min=0)  # the variance of a one-hot label
-        target = self._target_for(options)
-        known = {"groups": self._groups, "from_logits": self.logits, "noise": None if target is None else noise}
-        options = known | options
-        return decompose.squared(self.outputs, target, **options)
+        return self.decompose("squared", **options)
 
     def cross_entropy(self, **options: Any) -> Decomposition:
         """``bvd.cross_entropy`` of the outputs, which must be logits."""
-        if not self.logits:
-            raise ValueError("cross-entropy needs logits, but this run's outputs are not; use squared")
-        options.setdefault("groups", self._groups)
-        return decompose.cross_entropy(self.outputs, self._target_for(options), **options)
+        return self.decompose("cross_entropy", **options)
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
         """For a ``Crossed`` plan, each source's unbiased ``variance`` and ``share``. They sum to the variance.
 
         Here and below, the default decomposition is ``"zero_one"`` for classes and else ``"squared"``.
         """
-        return analysis.variance_sources(self, decomposition)
+        return analysis.variance_sources(self._predictions, decomposition)
 
     def ensemble_curve(self, decomposition: str | None = None, *, sizes: Iterable[int] | None = None) -> DataFrame:
         """The expected ``loss`` of ``k`` members' average (``"squared"``) or vote (``"zero_one"``).
 
         ``sizes`` are the values of k: by default 1 to the run's members. An average may have more.
         """
-        return analysis.ensemble_curve(self, decomposition, sizes)
+        return analysis.ensemble_curve(self._predictions, decomposition, sizes)
 
     def by_point(self, decomposition: str | None = None, **options: Any) -> DataFrame:
         """Each point's label, the members' most frequent vote or mean prediction, and its terms."""
-        return analysis.by_point(self, decomposition, **options)
+        return analysis.by_point(self._predictions, decomposition, **options)
 
     def by_class(self, decomposition: str | None = None, **options: Any) -> DataFrame:
         """The mean terms of each class's points."""
-        return analysis.by_class(self, decomposition, **options)
+        return analysis.by_class(self._predictions, decomposition, **options)
 
     def worst_points(
         self, decomposition: str | None = None, *, by: str = "bias", count: int = 20, **options: Any
@@ -142,14 +138,18 @@ class Run:
         return self.by_point(decomposition, **options).nlargest(check_int(count, "count"), by).reset_index(drop=True)
 
     @property
-    def _groups(self) -> Tensor | Crossing | None:
-        return Crossing(self._levels) if self._levels else self.groups
-
-    def _target_for(self, options: Mapping[str, Any]) -> Tensor | None:
-        """What the run knows, unless the caller brings another kind of target."""
-        if options.get("repeats") is not None or options.get("member_targets") is not None:
-            return None
-        return self.target if self.expected is None else self.expected
+    def _predictions(self) -> Predictions:
+        return Predictions(
+            outputs=self.outputs,
+            target=self.target,
+            task=self.task,
+            classes=self.classes,
+            logits=self.logits,
+            expected=self.expected,
+            noise=self.noise,
+            groups=Crossing(self._levels) if self._levels else self.groups,
+            plan=self.settings["plan"]["type"],
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, replacing any at ``path``."""

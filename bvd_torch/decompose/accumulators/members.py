@@ -10,14 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import inputs
-from ..losses.bregman import cross_entropy_terms
-from ..losses.squared import as_outputs, squared_terms
 from ..losses.zero_one import votes
-from ..losses.zero_one.definitions import DEFAULT
-from ..losses.zero_one.hard import cast_votes
-from ..losses.zero_one.soft import soft_terms
-from ..names import POSE, name_of
-from ..prepared import Inputs, Terms, complete
+from ..prepared import Inputs, RunningMean, Terms, complete
+from ..spec import get_loss
 from ..stats.groups import group_members
 from ..stats.moments import Moments, squared_norm
 from ..terms import Decomposition, average, compute
@@ -43,10 +38,10 @@ class MemberAccumulator:
     """
 
     def __init__(self, decomposition: Any, target: Any = None, *, weights: Any = None, **options: Any) -> None:
-        self._name = name_of(decomposition)
+        self._spec = get_loss(decomposition)
         truth = {"target": target, "weights": weights} | {key: options.pop(key, None) for key in ("noise", "repeats")}
-        self._settings = read_settings("MemberAccumulator", self._name, options, _OPTIONS)
-        self._options, self._hard = options, self._name == "zero_one" and not self._settings["soft"]
+        self._settings = read_settings("MemberAccumulator", self._spec, options, _OPTIONS)
+        self._options = options
         self._text = votes.is_text(target) or votes.is_text(truth["repeats"])
         self._truth = {
             key: inputs.as_tensor(votes.number_each(value) if votes.is_text(value) else value, key).detach().clone()
@@ -64,7 +59,7 @@ class MemberAccumulator:
     def _prepare(self, predictions: Tensor, **options: Any) -> Inputs:
         truth = {key: value for key, value in self._truth.items() if key != "weights"}
         options = {"target": None} | truth | self._options | options
-        return POSE[self._name](predictions, **options)
+        return self._spec.prepare(predictions, **options)
 
     @torch.no_grad()
     def update(self, predictions: Any, *, group: Any = None) -> None:
@@ -72,22 +67,17 @@ class MemberAccumulator:
         predictions = votes.number_each(predictions) if self._text else predictions
         member = inputs.as_tensor(predictions, "predictions").detach()[None]
         self._check_shape(member)
+        # One member has no unbiased estimate, and NaN is refused below, under the member's own number.
+        alone = {"unbiased": False} if "unbiased" in self._settings else {}
+        prepared = self._prepare(member, validate=False, **alone)
         if self._settings["validate"]:
-            logits = member.ndim == 3 and (
-                self._hard or self._name == "cross_entropy" or self._settings.get("from_logits")
-            )
-            inputs.check_members_finite(member, logits=bool(logits), first=len(self._groups))
-        prepared = self._prepare(member, **({} if self._name == "cross_entropy" else {"unbiased": False}))
+            inputs.check_members_finite(member, logits=prepared.logits, first=len(self._groups))
+            prepared = self._prepare(member, **alone)
         group = group.item() if hasattr(group, "item") else group
-        if self._hard:
-            cast, sound = cast_votes(member)
-            # Unchecked input: a NaN must show in the result, and never pass as a vote.
-            self._votes.append(
-                cast[0].clone() if self._settings["validate"] else cast[0].double().where(sound, torch.nan)
-            )
+        if prepared.running_mean is None:
+            self._votes.append(prepared.compress(member)[0])
         else:
-            mean = as_outputs(prepared.predictions[0], torch.float64, bool(self._settings.get("from_logits"))).clone()
-            mean = mean.log_softmax(-1) if self._name == "cross_entropy" else mean
+            mean = prepared.running_mean.summarize(prepared.predictions[0].double(), *prepared.truth).clone()
             self._join(group, {"count": 1, "mean": mean, "scatter": torch.zeros_like(mean[:, 0])})
         self._groups.append(group)
         self._first = member.new_zeros(()).expand_as(member) if self._first is None else self._first
@@ -99,27 +89,26 @@ class MemberAccumulator:
             )
 
     def _join(self, group: Any, more: Running) -> None:
-        group = None if self._name == "cross_entropy" else group
         self._running[group] = _combine(self._running[group], more) if group in self._running else more
 
     def compute(self) -> Decomposition:
         if self._first is None:
             raise ValueError("there are no members yet; call update first")
         weights, validate = self._truth.get("weights"), self._settings["validate"]
-        if self._hard:
+        if self._votes:
             cast = torch.stack([member.to(self._first.device) for member in self._votes])
             return compute(self._prepare(cast, groups=self._groups), weights, validate)
         # Stand-ins with the members' shape and type give the checked target and what the result says of itself.
         prepared = self._prepare(self._first.expand(len(self._groups), *self._first.shape[1:]), validate=False)
-        terms = {name: values.to(prepared.dtype) for name, values in complete(self._terms(prepared)).items()}
+        assert prepared.running_mean is not None
+        found = complete(self._terms(prepared, prepared.running_mean))
+        terms = {name: values.to(prepared.dtype) for name, values in found.items()}
         why = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
         return average(prepared.kind, terms, inputs.shares_of(weights, prepared.predictions, validate), why)
 
-    def _terms(self, prepared: Inputs) -> Terms:
+    def _terms(self, prepared: Inputs, running_mean: RunningMean) -> Terms:
         total, device = reduce(_combine, self._running.values()), prepared.predictions.device
         mean = total["mean"].to(device)
-        if self._name == "cross_entropy":
-            return cross_entropy_terms(mean, *prepared.truth)
         unbiased = prepared.groups.unbiased
         groups, plug_in = (
             group_members(self._groups, total["count"], unbiased),
@@ -129,9 +118,7 @@ class MemberAccumulator:
             lambda: plug_in, lambda part: self._running[self._groups[part[0]]]["scatter"].to(device)
         )
         h = Moments(mean, torch.zeros_like(mean), plug_in, variance)
-        if self._name == "squared":
-            return squared_terms(h, prepared.truth[0], prepared.truth[1], unbiased)
-        return soft_terms(self._settings.get("definition", DEFAULT), h, prepared.truth[0], unbiased)
+        return running_mean.terms(h, *prepared.truth)
 
     def merge(self, other: MemberAccumulator | Mapping[str, Any]) -> MemberAccumulator:
         """Add the members of another accumulator over the same points, or of its ``state_dict``."""

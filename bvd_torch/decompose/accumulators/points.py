@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .. import inputs
-from ..names import POSE, name_of
 from ..prepared import Kind
+from ..spec import get_loss
 from ..stats.jackknife import MemberSums, NoErrorBar, member_sums
 from ..terms import Decomposition, average
 from .state import read_settings, state_of
@@ -32,8 +32,9 @@ class PointAccumulator:
     """
 
     def __init__(self, decomposition: Any, *, error_bars: bool = True, **options: Any) -> None:
-        self._name, self._options = name_of(decomposition), options
-        self._settings = read_settings("PointAccumulator", self._name, options, _OPTIONS) | {"error_bars": error_bars}
+        self._spec = get_loss(decomposition)
+        self._options = options
+        self._settings = read_settings("PointAccumulator", self._spec, options, _OPTIONS) | {"error_bars": error_bars}
         self.reset()
 
     def reset(self) -> None:
@@ -46,7 +47,10 @@ class PointAccumulator:
         """Add ``(members, batch, ...)``. ``truth`` is this batch's ``noise``, ``repeats`` or ``member_targets``."""
         if unknown := set(truth) - {"noise", "repeats", "member_targets"}:
             raise ValueError(f"update takes weights, noise, repeats and member_targets, not {sorted(unknown)}")
-        prepared, validate = POSE[self._name](predictions, target, **self._options, **truth), self._settings["validate"]
+        prepared, validate = (
+            self._spec.prepare(predictions, target, **self._options, **truth),
+            self._settings["validate"],
+        )
         terms, values = prepared.terms(validate), inputs.point_weights(weights, prepared.predictions, validate)
         values = torch.ones_like(terms["loss"]) if values is None else values.clone()
         sums: MemberSums | str = "this accumulator has error_bars=False, so it has them only over='points'"

@@ -6,17 +6,17 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from ..names import FUNCTIONS
+from ..spec import LossSpec
 
 
-def read_settings(kind: str, name: str, options: Mapping[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
+def read_settings(kind: str, spec: LossSpec, options: Mapping[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
     """The function's defaults with ``options`` over them, as plain values that two accumulators can compare."""
-    parameters = inspect.signature(FUNCTIONS[name]).parameters
+    parameters = inspect.signature(spec.prepare).parameters
     defaults = {key: parameters[key].default for key in allowed if key in parameters}
     if unknown := [key for key in options if key not in defaults]:
-        raise ValueError(f"a {kind} of {name} takes the options {list(defaults)}, not {unknown[0]!r}")
+        raise ValueError(f"a {kind} of {spec.name} takes the options {list(defaults)}, not {unknown[0]!r}")
     plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in options.items()}
-    return {"accumulator": kind, "decomposition": name, **defaults, **plain}
+    return {"accumulator": kind, "decomposition": spec.name, **defaults, **plain}
 
 
 def state_of(other: Any, settings: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import inputs, targets
-from ..prepared import Inputs, Kind, Terms
+from ..predictions import Predictions
+from ..prepared import Inputs, Kind, RunningMean, Terms
+from ..spec import Arguments, LossSpec
 from ..stats.groups import Groups, group_members
 from ..stats.moments import Moments, moments, one_hot, squared_norm
 from ..terms import Decomposition, compute
@@ -96,8 +99,21 @@ def prepare(
     noises = torch.zeros(points, dtype=dtype, device=predictions.device)
     noises = noises if noise is None else inputs.noise_per_point(noise, noises, validate)
     formula = partial(_paired if name == "member_targets" else _fixed, bool(from_logits))
-    kind, cost = Kind("squared", noise is not None or name != "target"), (members + truth.shape[1]) * outputs
-    return Inputs(kind, formula, predictions, (truth, noises), grouping, dtype, cost, logits=bool(from_logits))
+    running_mean = RunningMean(
+        summarize=lambda member, *_: as_outputs(member, member.dtype, bool(from_logits)),
+        terms=partial(squared_terms, unbiased=unbiased),
+    )
+    return Inputs(
+        kind=Kind("squared", noise is not None or name != "target"),
+        formula=formula,
+        predictions=predictions,
+        truth=(truth, noises),
+        groups=grouping,
+        dtype=dtype,
+        cost=(members + truth.shape[1]) * outputs,
+        logits=bool(from_logits),
+        running_mean=running_mean,
+    )
 
 
 def squared_terms(h: Moments, truth: Tensor, noise: Tensor, unbiased: bool) -> Terms:
@@ -162,3 +178,22 @@ def _check_values(name: str, predictions: Tensor, truth: Tensor, from_logits: bo
             "from_logits=True to take their softmax, or from_logits=False to use them as they are",
             stacklevel=4,
         )
+
+
+def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
+    target = run.best_target(options)
+    noise = run.noise
+    if run.task == "classification" and run.expected is not None:
+        noise = (1 - run.expected.square().sum(1)).clamp(min=0)  # the variance of a one-hot label
+    return run.outputs, {"target": target, "from_logits": run.logits, "noise": None if target is None else noise}
+
+
+SPEC = LossSpec(
+    name="squared",
+    label="squared loss",
+    function=squared,
+    prepare=prepare,
+    from_run=_from_run,
+    placeholder_target=lambda predictions: torch.zeros_like(predictions[0]),
+    quadratic=True,
+)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ... import inputs, targets
-from ...prepared import Inputs, Terms
+from ...predictions import Predictions
+from ...prepared import Inputs, RunningMean, Terms
+from ...spec import Arguments, LossSpec
 from ...stats.groups import group_members
 from ...terms import Decomposition, compute
 from . import hard, votes
@@ -106,8 +108,20 @@ def prepare(
     else:
         formula = partial(hard.paired, classes) if paired else partial(hard.fixed, definition, classes)
         cost = (8 + labels) * members + hard.table_rows(classes, members) + predictions[0, 0].numel() + truth.shape[1]
-    scores = predictions.ndim == 3
-    return Inputs(kind, formula, predictions, (truth,), grouping, dtype, cost, scores, soft or definition == DEFAULT)
+    running_mean = RunningMean(lambda member, _: member, partial(sampled.soft_terms, definition, unbiased=unbiased))
+    return Inputs(
+        kind=kind,
+        formula=formula,
+        predictions=predictions,
+        truth=(truth,),
+        groups=grouping,
+        dtype=dtype,
+        cost=cost,
+        logits=predictions.ndim == 3 and not soft,
+        jackknifes_groups=soft or definition == DEFAULT,
+        running_mean=running_mean if soft else None,
+        compress=partial(hard.votes_of, validate=validate),
+    )
 
 
 def _classes_of_votes(cast: Tensor, truth: Tensor, validate: bool) -> int | None:
@@ -124,3 +138,25 @@ def _classes_of_votes(cast: Tensor, truth: Tensor, validate: bool) -> int | None
         return classes
     votes.check_against_labels(low, high, truth)
     return max(high, int(truth.max())) + 1 if low >= 0 and truth.min() >= 0 else None
+
+
+def _why_not(run: Predictions) -> str | None:
+    if run.task != "classification":
+        return "zero-one loss needs classes, but this run's task is regression; use squared"
+    return None
+
+
+def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
+    scores = run.outputs.softmax(-1) if options.get("soft") and run.logits else run.outputs
+    return scores, {"target": run.best_target(options)}
+
+
+SPEC = LossSpec(
+    name="zero_one",
+    label="zero-one loss",
+    function=zero_one,
+    prepare=prepare,
+    why_not=_why_not,
+    from_run=_from_run,
+    quadratic=True,
+)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ...._utils.choices import DEFINITIONS
 from ...prepared import Kind, Terms
 
 DEFAULT = "kohavi-wolpert"
-DEFINITIONS = (DEFAULT, "domingos", "james", "kong-dietterich", "breiman", "webb")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,12 @@ def cast_votes(part: Tensor) -> tuple[Tensor, Tensor]:
     return votes, part.gather(2, votes[:, :, None]).isfinite().all(0)[:, 0]
 
 
+def votes_of(scores: Tensor, validate: bool) -> Tensor:
+    """The votes alone. If the scores were not checked, a NaN among them stays one and never passes as a vote."""
+    votes, sound = cast_votes(scores)
+    return votes.clone() if validate else votes.double().where(sound, torch.nan)
+
+
 def table_rows(classes: int | None, members: int) -> int:
     """The rows of the table in which votes are counted: one a class, unless that would dwarf the votes."""
     return classes if classes is not None and classes <= 32 * members else members

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import inputs, targets
-from ..prepared import Inputs, Kind, Terms
+from ..predictions import Predictions
+from ..prepared import Inputs, Kind, RunningMean, Terms
+from ..spec import LossSpec
 from ..stats.groups import Groups, group_members
 from ..terms import Decomposition, compute
 
@@ -40,8 +42,20 @@ def prepare(logits: Any, target: Any, *, groups: Any = None, validate: bool = Tr
     truth = targets.read("target", target, logits, False)
     dtype = inputs.working_dtype(logits, truth)
     truth = targets.read_classes("target", truth, targets.count_classes(logits), validate)
-    kind, grouping = Kind("cross-entropy", truth.is_floating_point()), group_members(groups, len(logits), False)
-    return Inputs(kind, _formula, logits, (truth,), grouping, dtype, len(logits) * logits.shape[2], logits=True)
+    return Inputs(
+        kind=Kind("cross-entropy", truth.is_floating_point()),
+        formula=_formula,
+        predictions=logits,
+        truth=(truth,),
+        groups=group_members(groups, len(logits), False),
+        dtype=dtype,
+        cost=len(logits) * logits.shape[2],
+        logits=True,
+        running_mean=RunningMean(
+            summarize=lambda member, _: member.log_softmax(-1),
+            terms=lambda log_q, truth: cross_entropy_terms(log_q.mean, truth),
+        ),
+    )
 
 
 def cross_entropy_terms(mean_log: Tensor, truth: Tensor) -> Terms:
@@ -61,3 +75,12 @@ def cross_entropy_terms(mean_log: Tensor, truth: Tensor) -> Terms:
 
 def _formula(groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
     return cross_entropy_terms(groups.mean(part.to(dtype).log_softmax(-1)), truth)
+
+
+def _why_not(run: Predictions) -> str | None:
+    return None if run.logits else "cross-entropy needs logits, but this run's outputs are not; use squared"
+
+
+SPEC = LossSpec(
+    name="cross_entropy", label="cross-entropy (nats)", function=cross_entropy, prepare=prepare, why_not=_why_not
+)

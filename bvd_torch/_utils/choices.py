@@ -1,0 +1,6 @@
+"""Names that the command line offers. Nothing here imports torch, so that ``--help`` is quick."""
+
+# Each is a module of ``decompose.losses`` that defines ``SPEC``, a ``LossSpec``.
+LOSSES = ["zero_one", "squared", "cross_entropy"]
+
+DEFINITIONS = ("kohavi-wolpert", "domingos", "james", "kong-dietterich", "breiman", "webb")

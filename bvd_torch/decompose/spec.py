@@ -1,0 +1,63 @@
+"""What the library needs to know of a loss, and the list of losses."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._utils.choices import LOSSES
+from .predictions import Predictions
+from .prepared import Inputs
+from .terms import Decomposition
+
+Arguments = dict[str, Any]
+
+
+def _as_they_are(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
+    return run.outputs, {"target": run.best_target(options)}
+
+
+def _class_zero(predictions: Tensor) -> Tensor:
+    return torch.zeros(predictions.shape[1], dtype=torch.int64, device=predictions.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSpec:
+    """One loss. Runs, sweeps, accumulators, ``variance``, figures and the command line follow from it.
+
+    Attributes:
+        name: that of its module in ``losses``, and of its public function.
+        label: for the axis of a figure.
+        function: the public tensor function.
+        prepare: checks the predictions, the target and the loss's own options, and picks the formula.
+        why_not: the reason that it does not apply to a run, or None.
+        from_run: given a run and the caller's options, the predictions and further arguments for ``function``.
+        placeholder_target: a valid target for some predictions. The variance does not depend on it.
+        quadratic: whether the variance is a sum of squares, so that it splits by source.
+    """
+
+    name: str
+    label: str
+    function: Callable[..., Decomposition]
+    prepare: Callable[..., Inputs]
+    why_not: Callable[[Predictions], str | None] = lambda run: None
+    from_run: Callable[[Predictions, Mapping[str, Any]], tuple[Tensor, Arguments]] = _as_they_are
+    placeholder_target: Callable[[Tensor], Tensor] = _class_zero
+    quadratic: bool = False
+
+
+def all_losses() -> list[LossSpec]:
+    return [importlib.import_module(f".losses.{name}", __package__).SPEC for name in LOSSES]
+
+
+def get_loss(decomposition: Any) -> LossSpec:
+    """``decomposition`` is one of the tensor functions, or its name."""
+    for spec in all_losses():
+        if decomposition is spec.function or (isinstance(decomposition, str) and decomposition == spec.name):
+            return spec
+    raise ValueError(f"decomposition must be one of {', '.join(map(repr, LOSSES))}, not {decomposition!r}")
