@@ -1,0 +1,194 @@
+"""Numbers, vectors and pointers of the generated code. An operation on one emits an LLVM instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from .target import Target
+
+BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
+TARGET: ContextVar[Target] = ContextVar("target")
+INT32, INT64, FLOAT64 = ir.IntType(32), ir.IntType(64), ir.DoubleType()
+
+
+def lanes() -> int:
+    return TARGET.get().lanes
+
+
+def real() -> ir.Type:
+    """The type of the weights."""
+    return ir.FloatType() if TARGET.get().itemsize == 4 else FLOAT64
+
+
+def vector_of(element: ir.Type) -> ir.VectorType:
+    return ir.VectorType(element, lanes())
+
+
+def _element(kind: ir.Type) -> ir.Type:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def _is_integer(kind: ir.Type) -> bool:
+    return isinstance(_element(kind), ir.IntType)
+
+
+def _operator(on_integers: str, on_floats: str = "", *, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    def apply(self: Value, other: Any) -> Value:
+        left, right = alike(other, self) if reflected else alike(self, other)
+        if _is_integer(left.type):
+            return Value(getattr(BUILDER.get(), on_integers)(left, right))
+        # A product and a sum may become one instruction. Nothing is reordered, and NaN is kept.
+        return Value(getattr(BUILDER.get(), on_floats)(left, right, flags=["contract"]))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
+    def apply(self: Value, other: Any) -> Value:
+        compare = BUILDER.get().icmp_signed if _is_integer(self.type) else BUILDER.get().fcmp_ordered
+        return Value(compare(symbol, *alike(self, other)))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector. Beside a vector, a scalar or a Python number stands for each lane. ``>>`` is unsigned."""
+
+    def __init__(self, llvm: ir.Value) -> None:
+        self.llvm = llvm
+        self.type = llvm.type
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__ = _operator("sub", "fsub")
+    __rsub__ = _operator("sub", "fsub", reflected=True)
+    __truediv__ = _operator("", "fdiv")
+    __rtruediv__ = _operator("", "fdiv", reflected=True)
+    __floordiv__ = _operator("sdiv")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
+
+    def __neg__(self) -> Value:
+        return 0 - self if _is_integer(self.type) else Value(BUILDER.get().fneg(self.llvm))
+
+    def __invert__(self) -> Value:
+        return Value(BUILDER.get().not_(self.llvm))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is not known until the code runs; use when() or where()")
+
+    def _shaped(self, element: ir.Type) -> ir.Type:
+        return vector_of(element) if isinstance(self.type, ir.VectorType) else element
+
+    def to(self, element: ir.Type) -> Value:
+        """A scalar as another type, or integers as floats. Integers are widened with zeros."""
+        builder, source = BUILDER.get(), _element(self.type)
+        if not _is_integer(source):
+            convert = builder.fpext if element == FLOAT64 else builder.fptrunc
+        elif not _is_integer(element):
+            convert = builder.sitofp
+        else:
+            convert = builder.zext if element.width > source.width else builder.trunc
+        return Value(convert(self.llvm, self._shaped(element)))
+
+    def view(self, element: ir.Type) -> Value:
+        """The same bits as another type."""
+        return Value(BUILDER.get().bitcast(self.llvm, self._shaped(element)))
+
+
+def constant(number: float | Sequence[float], kind: ir.Type) -> Value:
+    if isinstance(kind, ir.VectorType) and not isinstance(number, Sequence):
+        number = [number] * kind.count
+    return Value(ir.Constant(kind, number))
+
+
+def splat(scalar: Value | float) -> Value:
+    if not isinstance(scalar, Value):
+        return constant(scalar, vector_of(real()))
+    first = Value(BUILDER.get().insert_element(ir.Constant(vector_of(scalar.type), None), scalar.llvm, INT32(0)))
+    return shuffle(first, first, [0] * lanes())
+
+
+def shuffle(first: Value, second: Value, picks: Sequence[int]) -> Value:
+    """Lanes of the two vectors, numbered end to end."""
+    return Value(BUILDER.get().shuffle_vector(first.llvm, second.llvm, constant(list(picks), vector_of(INT32)).llvm))
+
+
+def alike(*operands: Any) -> list[ir.Value]:
+    """The operands in one type. Python numbers alone are 64-bit integers."""
+    kinds = [operand.type for operand in operands if isinstance(operand, Value)] or [INT64]
+    kind = next((kind for kind in kinds if isinstance(kind, ir.VectorType)), kinds[0])
+    values = [operand if isinstance(operand, Value) else constant(operand, kind) for operand in operands]
+    return [value.llvm if value.type == kind else splat(value).llvm for value in values]
+
+
+def where(condition: Value, chosen: Any, otherwise: Any) -> Value:
+    return Value(BUILDER.get().select(condition.llvm, *alike(chosen, otherwise)))
+
+
+def at_least(value: Value, floor: Any) -> Value:
+    """NaN stays NaN."""
+    return where(value < floor, floor, value)
+
+
+def at_most(value: Value, ceiling: Any) -> Value:
+    return where(value > ceiling, ceiling, value)
+
+
+def intrinsic(name: str, *operands: Value) -> Value:
+    """One of LLVM's functions of floats, such as "sqrt"."""
+    kind = operands[0].type
+    suffix = (f"v{kind.count}" if isinstance(kind, ir.VectorType) else "") + _element(kind).intrinsic_name
+    signature = ir.FunctionType(kind, [kind] * len(operands))
+    function = cgutils.get_or_insert_function(BUILDER.get().module, signature, f"llvm.{name}.{suffix}")
+    return Value(BUILDER.get().call(function, [operand.llvm for operand in operands]))
+
+
+def sum_of_lanes(vector: Value) -> Value:
+    distance = lanes()
+    while distance := distance // 2:
+        vector = vector + shuffle(vector, vector, [lane ^ distance for lane in range(lanes())])
+    return Value(BUILDER.get().extract_element(vector.llvm, INT32(0)))
+
+
+class Pointer:
+    """``pointer[i]`` is one element, and ``load`` and ``store`` move the vector that begins at one."""
+
+    def __init__(self, llvm: ir.Value, element: ir.Type) -> None:
+        self.llvm = llvm
+        self.element = element
+
+    @classmethod
+    def at(cls, address: Value, element: ir.Type) -> Pointer:
+        return cls(BUILDER.get().inttoptr(address.llvm, element.as_pointer()), element)
+
+    def __add__(self, offset: Value | int) -> Pointer:
+        return Pointer(BUILDER.get().gep(self.llvm, alike(offset), inbounds=True), self.element)
+
+    def __getitem__(self, offset: Value | int) -> Value:
+        return Value(BUILDER.get().load((self + offset).llvm))
+
+    def __setitem__(self, offset: Value | int, value: Value) -> None:
+        BUILDER.get().store(value.llvm, (self + offset).llvm)
+
+    def _vector(self, offset: Value | int) -> ir.Value:
+        return BUILDER.get().bitcast((self + offset).llvm, vector_of(self.element).as_pointer())
+
+    def load(self, offset: Value | int = 0) -> Value:
+        return Value(BUILDER.get().load(self._vector(offset), align=TARGET.get().itemsize))
+
+    def store(self, offset: Value | int, vector: Value) -> None:
+        BUILDER.get().store(vector.llvm, self._vector(offset), align=TARGET.get().itemsize)
