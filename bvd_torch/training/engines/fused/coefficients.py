@@ -1,0 +1,75 @@
+"""torch's SGD, Adam and AdamW as the ``Coefficients`` of each step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import optim
+
+from ...job import UnsupportedByEngine
+from .spec import Coefficients
+
+# Below this, squared gradients that the kernels round to zero would show beside it.
+_LEAST_EPS = 1e-17
+
+
+def kind_of(optimizer: optim.Optimizer) -> str:
+    """The optimizer's name in a ``Spec``."""
+    if type(optimizer) not in (optim.SGD, optim.Adam, optim.AdamW):
+        raise UnsupportedByEngine(f"the optimizer is {type(optimizer).__name__}, not SGD, Adam or AdamW")
+    for group in optimizer.param_groups:
+        for option in ("amsgrad", "maximize", "differentiable"):
+            if group.get(option):
+                raise UnsupportedByEngine(f"the optimizer has {option}=True")
+        if group.get("eps", 1) < _LEAST_EPS:
+            raise UnsupportedByEngine(f"the optimizer's eps is below {_LEAST_EPS}")
+    return "sgd" if type(optimizer) is optim.SGD else "adam"
+
+
+class OptimizerSteps:
+    """Follows an optimizer's settings, which a scheduler may change between steps. It is never stepped itself."""
+
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._of_group = _sgd if kind_of(optimizer) == "sgd" else _adam
+        self._updates = [0] * len(optimizer.param_groups)  # of each group's moments
+
+    def next(self) -> list[Coefficients]:
+        """For each group."""
+        groups = self._optimizer.param_groups
+        found = [self._of_group(group, updates) for group, updates in zip(groups, self._updates, strict=True)]
+        self._updates = [
+            updates + (group.get("momentum") != 0) for group, updates in zip(groups, self._updates, strict=True)
+        ]
+        return found
+
+
+def _sgd(group: dict[str, Any], updates: int) -> Coefficients:
+    rate = float(group["lr"])
+    decay = float(group["weight_decay"])
+    momentum = float(group["momentum"])
+    if momentum == 0:  # torch leaves the buffer alone
+        return Coefficients(decay, beta1=1.0, gain1=0.0, moment_rate=0.0, grad_rate=rate)
+    gain = 1 - float(group["dampening"]) if updates else 1.0
+    if group["nesterov"]:
+        return Coefficients(decay, momentum, gain, moment_rate=rate * momentum, grad_rate=rate)
+    return Coefficients(decay, momentum, gain, moment_rate=rate)
+
+
+def _adam(group: dict[str, Any], updates: int) -> Coefficients:
+    rate = float(group["lr"])
+    decay = float(group["weight_decay"])
+    beta1, beta2 = map(float, group["betas"])
+    decoupled = group["decoupled_weight_decay"]
+    return Coefficients(
+        decay=0.0 if decoupled else decay,
+        shrink=1 - rate * decay if decoupled else 1.0,
+        beta1=beta1,
+        gain1=1 - beta1,
+        beta2=beta2,
+        gain2=1 - beta2,
+        moment_rate=rate / (1 - beta1 ** (updates + 1)),
+        correction=1 / math.sqrt(1 - beta2 ** (updates + 1)),
+        eps=float(group["eps"]),
+    )
