@@ -1,0 +1,69 @@
+"""The batch order of ``batches.py``, for many steps at once and on any thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...._utils import seeds
+
+# (count, size) -> the generator's next permutations of range(size)
+Permute = Callable[[int, int], np.ndarray]
+
+
+def batch_bounds(size: int, batch_size: int, first: int, steps: int) -> Tensor:
+    """Where each of these steps begins among all epochs' positions, and where the last ends."""
+    epochs, batches = np.divmod(np.arange(first, first + steps + 1), -(-size // batch_size))
+    return torch.from_numpy(epochs * size + batches * batch_size)
+
+
+class BatchOrder:
+    """One member's epochs end to end, as positions in its training set."""
+
+    def __init__(self, seed: int, size: int, *, shuffled: bool) -> None:
+        self._seed = seed
+        self._size = size
+        self._shuffled = shuffled
+        self._permute: Permute | None = None
+        self._epochs = 0  # drawn so far
+        self._latest = np.empty(0, np.int32)  # the last of them
+
+    def between(self, start: int, stop: int) -> Tensor:
+        """``start`` never lies before the last ``stop``. After a resume it may lie far beyond it."""
+        while self._epochs < start // self._size:
+            self._draw(min(start // self._size - self._epochs, max(1, (stop - start) // self._size)))
+        offset = self._epochs * self._size - len(self._latest)
+        positions = np.concatenate([self._latest, self._draw(-(-stop // self._size) - self._epochs)])
+        return torch.from_numpy(positions[start - offset : stop - offset])
+
+    def _draw(self, epochs: int) -> np.ndarray:
+        if self._shuffled:
+            self._permute = self._permute or _quickest_permutations()(seeds.stream(self._seed, "order"))
+            drawn = self._permute(epochs, self._size)
+        else:
+            drawn = np.tile(np.arange(self._size, dtype=np.int32), (epochs, 1))
+        if epochs:
+            self._epochs += epochs
+            self._latest = drawn[-1].copy()
+        return drawn.ravel()
+
+
+def _by_numpy(generator: np.random.Generator, count: int, size: int) -> np.ndarray:
+    return generator.permuted(np.broadcast_to(np.arange(size, dtype=np.int32), (count, size)), axis=1)
+
+
+@cache
+def _quickest_permutations() -> Callable[[np.random.Generator], Permute]:
+    """NumPy does not promise to keep its algorithm, so the compiled copy of it is used only while the two agree."""
+    from .cpu import why_not
+
+    if why_not() is None:
+        from .cpu.shuffle import Permutations
+
+        if np.array_equal(Permutations(seeds.stream(0))(3, 300), _by_numpy(seeds.stream(0), 3, 300)):
+            return Permutations
+    return lambda generator: partial(_by_numpy, generator)
