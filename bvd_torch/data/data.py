@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,11 @@ from torch import Tensor
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int
 from ..decompose.inputs import as_tensor
-from . import columns, features, labels
+from . import columns, description, features, labels
+from .clusters import read_clusters, split_by_cluster, warn_of_shared_clusters
 from .columns import Columns
+from .eval_sets import EvalSet, join, read_eval_set
+from .origin import Origin, origin_of
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -33,6 +36,9 @@ class Data:
             estimated from how far ``y_eval`` lies from ``expected``.
         normalize: how uint8 images are scaled when a batch is drawn: ``"pool"`` for the pool's mean
             and deviation by channel, or ``(mean, std)`` for pixels from 0 to 1. None only casts them.
+        eval_sets: further sets of points by name, each ``(x, y)`` or ``(x, y, clusters)``; see ``Run.on``.
+        clusters: the cluster, such as a patient, of each row of the pool. Members then draw whole clusters.
+        eval_clusters: the cluster of each point. Error bars then take clusters, not points, as independent.
 
     >>> Data(torch.zeros(3, 2), ["cat", "dog", "cat"], torch.zeros(1, 2), ["emu"]).classes
     ('cat', 'dog', 'emu')
@@ -46,9 +52,15 @@ class Data:
     classes: tuple[Any, ...] | None
     expected: Tensor | None
     noise: Tensor | None
+    eval_sets: Mapping[str, EvalSet]
+    clusters: Tensor | None  # numbered from 0, as are eval_clusters
+    eval_clusters: Tensor | None
     _normalization: features.Normalization | None
     _columns: Columns | None  # of a table, before their encoding
-    _notes: tuple[str, ...]  # on how a file was read
+    _origin: Origin  # of the points
+    _notes: tuple[str, ...] = ()  # on how a file was read
+    _out_of_bag: bool = False
+    _sections: tuple[int, ...] = ()  # the sizes of joined sets of points, which no batch may straddle
 
     def __init__(
         self,
@@ -61,11 +73,22 @@ class Data:
         expected: Any = None,
         noise: Any = None,
         normalize: Any = None,
+        eval_sets: Mapping[str, Any] | None = None,
+        clusters: Any = None,
+        eval_clusters: Any = None,
     ) -> None:
-        table = columns.read_frames(x, x_eval) if columns.is_frame(x) or columns.is_frame(x_eval) else None
-        x, x_eval = features.read_inputs(*((x, x_eval) if table is None else columns.encode(table)))
-        pool, points, task = features.count_rows(x), features.count_rows(x_eval), _read_task(task, y, table is not None)
-        y, y_eval = _read_y(y, "y", task, pool), _read_y(y_eval, "y_eval", task, points)
+        table = None
+        origin = Origin()
+        if columns.is_frame(x) or columns.is_frame(x_eval):
+            table = columns.read_frames(x, x_eval)
+            origin = origin_of(x_eval)
+            x, x_eval = columns.encode(table)
+        x, x_eval = features.read_inputs(x, x_eval)
+        pool = features.count_rows(x)
+        points = features.count_rows(x_eval)
+        task = _read_task(task, y, table is not None)
+        y = _read_y(y, "y", task, pool)
+        y_eval = _read_y(y_eval, "y_eval", task, points)
         classes = None
         if task == "regression":
             if y.shape[1:] != y_eval.shape[1:]:
@@ -76,28 +99,93 @@ class Data:
                 raise ValueError("noise is for regression; in classification it follows from expected")
             expected = None if expected is None else labels.read_distribution(expected, points)
             classes, y, y_eval = labels.number_classes(y, y_eval, None if expected is None else expected.shape[1])
-        vars(self).update(x=x, y=y, x_eval=x_eval, y_eval=y_eval, task=task, classes=classes)
-        vars(self).update(expected=expected, noise=noise, _normalization=features.read_normalization(normalize, x))
-        vars(self).update(_columns=table, _notes=())
+        vars(self).update(
+            x=x,
+            y=y,
+            x_eval=x_eval,
+            y_eval=y_eval,
+            task=task,
+            classes=classes,
+            expected=expected,
+            noise=noise,
+            eval_sets={},
+            clusters=read_clusters(clusters, "clusters", pool),
+            eval_clusters=read_clusters(eval_clusters, "eval_clusters", points),
+            _normalization=features.read_normalization(normalize, x),
+            _columns=table,
+            _origin=origin,
+        )
+        if clusters is not None and eval_clusters is not None:
+            warn_of_shared_clusters(clusters, eval_clusters)
+        if eval_sets is not None:
+            self._add_eval_sets(eval_sets)
 
     @classmethod
-    def split(cls, x: Any, y: Any, *, pool: int, seed: int = 0, task: str | None = None, normalize: Any = None) -> Data:
-        """Take ``pool`` rows at random for training; the rest are the points."""
+    def split(
+        cls,
+        x: Any,
+        y: Any,
+        *,
+        pool: int,
+        seed: int = 0,
+        task: str | None = None,
+        normalize: Any = None,
+        clusters: Any = None,
+        eval_sets: Mapping[str, Any] | None = None,
+    ) -> Data:
+        """Take ``pool`` rows at random for training; the rest are the points.
+
+        With ``clusters``, one for each row, no cluster is divided, and the pool has about ``pool`` rows.
+        """
         # Reading the whole first lets an error name the row as the caller numbers it.
-        frame = columns.is_frame(x)
-        x = columns.typed(x) if frame else features.read_columns(x, "x")
-        rows, task = len(x) if frame else features.count_rows(x), _read_task(task, y, frame)
+        frame = x if columns.is_frame(x) else None
+        x = features.read_columns(x, "x") if frame is None else columns.typed(x)
+        rows = features.count_rows(x) if frame is None else len(x)
+        task = _read_task(task, y, frame is not None)
         y = _read_y(y, "y", task, rows)
+        y = y if isinstance(y, Tensor) else np.array(y, dtype=object)
         if check_int(pool, "pool") >= rows:
             raise ValueError(f"pool must be below the {rows} rows so that points are left, but is {pool}")
 
         def take(part: np.ndarray) -> Any:
-            return x.iloc[part] if frame else features.map_inputs(lambda tensor: tensor[part], x)
+            return features.map_inputs(lambda tensor: tensor[part], x) if frame is None else x.iloc[part]
 
-        order = seeds.stream(check_int(seed, "seed", least=0), "split").permutation(rows)
-        first, rest = np.split(order, [int(pool)])
-        y = y if isinstance(y, Tensor) else np.array(y, dtype=object)
-        return cls(take(first), y[first], take(rest), y[rest], task=task, normalize=normalize)
+        stream = seeds.stream(check_int(seed, "seed", least=0), "split")
+        if (numbers := read_clusters(clusters, "clusters", rows)) is None:
+            first, rest = np.split(stream.permutation(rows), [int(pool)])
+        else:
+            first, rest = split_by_cluster(numbers.numpy(), int(pool), stream)
+        data = cls(
+            take(first),
+            y[first],
+            take(rest),
+            y[rest],
+            task=task,
+            normalize=normalize,
+            clusters=None if numbers is None else numbers[first],
+            eval_clusters=None if numbers is None else numbers[rest],
+        )
+        origin = Origin(torch.from_numpy(rest)) if frame is None else origin_of(frame, rest)
+        return data._with(_origin=origin).with_eval_sets(eval_sets or {})
+
+    @classmethod
+    def out_of_bag(
+        cls,
+        x: Any,
+        y: Any,
+        *,
+        task: str | None = None,
+        normalize: Any = None,
+        clusters: Any = None,
+        eval_sets: Mapping[str, Any] | None = None,
+    ) -> Data:
+        """Every row is in the pool, and is evaluated by the members that did not train on it: see ``Run.mask``.
+
+        With ``clusters``, a member is not evaluated on any cluster that it has a row of.
+        """
+        data = cls(x, y, x, y, task=task, normalize=normalize, clusters=clusters, eval_sets=eval_sets)
+        origin = replace(data._origin, row_numbers=torch.arange(len(data.y)))
+        return data._with(x_eval=data.x, eval_clusters=data.clusters, _origin=origin, _out_of_bag=True)
 
     @classmethod
     def from_torch(
@@ -113,6 +201,21 @@ class Data:
             seeds.seed_everything(0, cpu)
             pool, points = _collect(train_dataset, "train_dataset"), _collect(eval_dataset, "eval_dataset")
         return cls(*pool, *points, task=task, normalize=normalize)
+
+    def with_eval_sets(self, eval_sets: Mapping[str, Any]) -> Data:
+        """A copy with these evaluation sets too, for data from ``bvd.datasets``."""
+        data = self._with()
+        data._add_eval_sets(eval_sets)
+        return data
+
+    def _add_eval_sets(self, eval_sets: Mapping[str, Any]) -> None:
+        if not isinstance(eval_sets, Mapping):
+            raise ValueError(f"eval_sets must map names to (x, y), but is a {type(eval_sets).__name__}")
+        for name, given in eval_sets.items():
+            own, table = read_eval_set(name, given, self.x, self._columns, self._points, self.classes)
+            vars(self).update(eval_sets={**self.eval_sets, name: own})
+            if self._columns is not None and table is not None:
+                vars(self).update(_columns=replace(self._columns, levels=table.levels))
 
     @property
     def outputs(self) -> int:
@@ -135,20 +238,44 @@ class Data:
 
     def describe(self) -> str:
         """What was understood, so that a misreading shows: the rows, the columns, the task and the classes."""
-        lines = [f"{len(self.y) + len(self.y_eval):,} rows: a pool of {len(self.y):,} and {len(self.y_eval):,} points"]
-        if (table := self._columns) is None:
-            lines.append(f"x: {features.layout(self.x)}")
-        else:
-            pairs = list(zip(table.names, table.levels, strict=True))
-            lines.append(_listing("numeric column(s)", [repr(name) for name, levels in pairs if levels is None]))
-            lines.append(_listing("nominal column(s)", [f"{n!r} ({len(v)})" for n, v in pairs if v is not None]))
-            missing = int(np.isnan(table.pool).sum() + np.isnan(table.points).sum())
-            lines.append(f"{missing:,} missing value(s); {self.inputs:,} inputs after encoding")
-        if self.classes:
-            lines.append(f"classification, {_listing('classes', list(map(repr, self.classes)))}")
-        else:
-            lines.append(f"regression, {self.outputs} output(s) from {self.y.min():g} to {self.y.max():g} in the pool")
-        return "\n".join([*lines, *self._notes])
+        return description.describe(self)
+
+    @property
+    def _points(self) -> EvalSet:
+        table_values = None if self._columns is None else self._columns.points
+        return EvalSet(self.x_eval, self.y_eval, self.eval_clusters, table_values, self._origin)
+
+    def _also_at(self, sets: Sequence[EvalSet]) -> Data:
+        """For a learner: a copy whose points are followed by those of ``sets``."""
+        if not sets:
+            return self
+        joined = join([self._points, *sets])
+        return self._with(
+            x_eval=joined.x,
+            y_eval=joined.y,
+            _columns=self._columns and replace(self._columns, points=joined.table_values),
+            _sections=(*(self._sections or [len(self.y_eval)]), *(len(own.y) for own in sets)),
+        )
+
+    def _from_source(self, frame: Any) -> Data:
+        """For a loader: ``frame`` has the raw columns of the rows that it passed in, and their numbers as its index."""
+        assert self._origin.row_numbers is not None
+        points = frame.iloc[self._origin.row_numbers.numpy()]
+        return self._with(_origin=Origin(torch.tensor(points.index.to_numpy()), points.reset_index(drop=True)))
+
+    def _identity(self) -> dict[str, Any]:
+        """By name, what results depend on. What is None is left out of a sweep's fingerprint."""
+        identity = {name: getattr(self, name) for name in ("x", "y", "x_eval", "y_eval", "task", "expected", "noise")}
+        identity["normalize"] = self._normalization and (self._normalization.mean, self._normalization.std)
+        if (table := self._columns) is not None:  # some learners read these, and not their encoding
+            identity["columns"] = {"nominal": table.nominal, "pool": table.pool, "points": table.points}
+        identity["classes"] = self.classes
+        identity["clusters"] = self.clusters
+        identity["eval_clusters"] = self.eval_clusters
+        identity["out_of_bag"] = self._out_of_bag or None
+        for name, own in self.eval_sets.items():
+            identity[f"eval_sets[{name!r}]"] = (own.x, own.y, own.clusters, own.table_values)
+        return identity
 
     def _with(self, **changes: Any) -> Data:
         """A copy that is not checked again."""
@@ -163,11 +290,6 @@ class Data:
         return (
             f"Data({self.task}, {what}, pool of {len(self.y)}, {len(self.y_eval)} points, x {features.layout(self.x)})"
         )
-
-
-def _listing(what: str, names: list[str]) -> str:
-    more = f" and {len(names) - 40:,} more" * (len(names) > 40)
-    return f"{len(names):,} {what}{': ' * bool(names)}{', '.join(names[:40])}{more}"
 
 
 def _read_task(task: str | None, y: Any, beside_frame: bool) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._utils import limits
 from ..decompose.inputs import as_tensor, check_finite
 
 Inputs = Tensor | dict[str, Tensor]
@@ -34,27 +36,42 @@ def layout(x: Inputs) -> str:
     return f"{x.dtype} of shape {tuple(x.shape)}"
 
 
+def concatenate(parts: Sequence[Any]) -> Inputs:
+    """The rows of all parts, on the first's device."""
+    if isinstance(parts[0], dict):
+        return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
+    return _concatenate(parts)
+
+
+def _concatenate(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.to(parts[0].device) for part in parts])
+
+
 def read_inputs(x: Any, x_eval: Any) -> tuple[Inputs, Inputs]:
     """The pool's and the points' inputs as tensors, left as they are."""
-    pool, points = read_columns(x, "x"), read_columns(x_eval, "x_eval")
+    pool = read_columns(x, "x")
+    return pool, match_inputs(pool, read_columns(x_eval, "x_eval"), "x_eval")
+
+
+def match_inputs(pool: Inputs, points: Inputs, name: str) -> Inputs:
+    """``points``, once they are seen to be like the pool, with any keys in its order."""
     if isinstance(pool, Tensor) and isinstance(points, Tensor):
-        _check_alike(pool, points, "x")
-    elif isinstance(pool, dict) and isinstance(points, dict) and pool.keys() == points.keys():
-        points = {key: points[key] for key in pool}
-        for key in pool:
-            _check_alike(pool[key], points[key], f"x[{key!r}]")
-    else:
-        raise ValueError(f"x and x_eval must hold the same inputs, but are {layout(pool)} and {layout(points)}")
-    return pool, points
+        _check_alike(pool, points, "x", name)
+        return points
+    if not (isinstance(pool, dict) and isinstance(points, dict) and pool.keys() == points.keys()):
+        raise ValueError(f"x and {name} must hold the same inputs, but are {layout(pool)} and {layout(points)}")
+    for key in pool:
+        _check_alike(pool[key], points[key], f"x[{key!r}]", name)
+    return {key: points[key] for key in pool}
 
 
-def _check_alike(pool: Tensor, points: Tensor, name: str) -> None:
+def _check_alike(pool: Tensor, points: Tensor, pool_name: str, name: str) -> None:
     if pool.shape[1:] != points.shape[1:]:
         raise ValueError(
-            f"a row of {name} has shape {tuple(pool.shape[1:])} but one of x_eval {tuple(points.shape[1:])}"
+            f"a row of {pool_name} has shape {tuple(pool.shape[1:])} but one of {name} {tuple(points.shape[1:])}"
         )
     if _kind(pool) != _kind(points):
-        raise ValueError(f"{name} and x_eval must be of one kind, but are {pool.dtype} and {points.dtype}")
+        raise ValueError(f"{pool_name} and {name} must be of one kind, but are {pool.dtype} and {points.dtype}")
 
 
 def read_columns(values: Any, name: str) -> Inputs:
@@ -68,14 +85,37 @@ def read_columns(values: Any, name: str) -> Inputs:
 
 
 def read_rows(values: Any, name: str) -> Tensor:
+    _check_dense_numbers(values, name)
     rows = as_tensor(values, name).detach()
     if rows.ndim == 0 or len(rows) == 0:
-        role = "points" if name.startswith("x_eval") else "pool"
+        role = "pool" if name == "x" or name.startswith("x[") else "points"
         raise ValueError(f"{name} has no rows (shape {tuple(rows.shape)}), so there is no {role} to use")
     if rows.numel() == 0:
         raise ValueError(f"{name} has no columns (shape {tuple(rows.shape)})")
     check_finite(rows, name, "row")
     return rows[:, None] if rows.ndim == 1 and rows.is_floating_point() else rows
+
+
+def _check_dense_numbers(values: Any, name: str) -> None:
+    sparse_tensor = isinstance(values, Tensor) and values.layout != torch.strided
+    if sparse_tensor or hasattr(values, "toarray"):
+        size = limits.size(4 * math.prod(values.shape))
+        raise ValueError(
+            f"{name} is a sparse matrix, but inputs must be dense. Convert it with "
+            f"{'.to_dense()' if sparse_tensor else '.toarray()'} ({size} as float32), reduce it with scikit-learn's "
+            "TruncatedSVD, or make each row dense in a Dataset for Data.from_torch(..., lazy=True)"
+        )
+    first = values
+    while isinstance(first, list | tuple | np.ndarray) and np.iterable(first) and len(first):
+        first = first[0]
+    if hasattr(first, "iloc") and first.ndim == 1 and len(first):
+        first = first.iloc[0]
+    if isinstance(first, str | bytes):
+        raise ValueError(
+            f"{name} must hold numbers, but holds text such as {str(first)[:40]!r}. Tokenise raw text and pass the "
+            "ids, or a dict with input_ids and attention_mask, or vectorise it; pass a table with nominal columns "
+            "as a data frame"
+        )
 
 
 def _kind(rows: Tensor) -> str:

@@ -104,6 +104,34 @@ def number_classes(pool: list[Any], points: list[Any], count: int | None) -> tup
     return tuple(classes), y, y_eval
 
 
+def read_like(y: Any, name: str, like: Tensor, classes: tuple[Any, ...] | None) -> Tensor:
+    """Further labels, in the form that ``like`` has: values, or positions in ``classes``."""
+    if classes is None:
+        values = read_values(y, name)
+        if values.shape[1:] != like.shape[1:]:
+            raise ValueError(f"{name} has shape {tuple(values.shape)} but y_eval {tuple(like.shape)}: outputs differ")
+        return values.to(like.dtype)
+    numbers = {label: number for number, label in enumerate(classes)}
+    labels = read_labels(y, name)
+    for row, label in enumerate(labels):
+        if label not in numbers:
+            raise ValueError(f"{name} has the unknown class {label!r} at row {row}; the classes are {classes!r:.200}")
+    return torch.tensor([numbers[label] for label in labels])
+
+
+def absent_classes(labels: Tensor, others: Tensor, classes: tuple[Any, ...] | None) -> str | None:
+    """Says how many members' ``labels`` ``(members, size)`` lack a class that is among ``others``, if any do."""
+    if classes is None or labels.ndim != 2 or labels.is_floating_point():
+        return None
+    seen = torch.zeros(len(labels), len(classes), dtype=torch.bool).scatter_(1, labels, True)
+    lacking = ~seen & (others.bincount(minlength=len(classes)) > 0)
+    if not lacking.any():
+        return None
+    names = [repr(classes[number]) for number in lacking.any(0).nonzero()[:, 0].tolist()]
+    which = f"the class {names[0]}" if len(names) == 1 else f"one of {len(names)} classes, such as {names[0]}"
+    return f"{int(lacking.any(1).sum())} of {len(labels)} members have no training row of {which}"
+
+
 def read_distribution(expected: Any, points: int) -> Tensor:
     rows = inputs.as_tensor(expected, "expected").detach().cpu()
     if rows.ndim != 2 or len(rows) != points:

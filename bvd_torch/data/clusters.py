@@ -1,0 +1,69 @@
+"""Clusters: rows that depend on each other, such as one patient's visits."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .labels import label_array
+
+
+def read_ids(values: Any, name: str, rows: int) -> np.ndarray:
+    """Each row's cluster, as the caller names it."""
+    import pandas as pd
+
+    ids = label_array(values)
+    if ids.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"{name} must give the cluster of each of the {rows} rows, but has shape {ids.shape}")
+    ids = ids.ravel()
+    if (missing := pd.isna(ids)).any():
+        raise ValueError(f"every row needs a cluster, but {name} has none at row {missing.argmax()}")
+    if len(pd.unique(ids)) < 2:
+        raise ValueError(f"{name} must hold at least 2 clusters, but every row is in {ids[:1].tolist()[0]!r}")
+    return ids
+
+
+def read_clusters(values: Any, name: str, rows: int) -> Tensor | None:
+    """Each row's cluster as a number from 0, in order of first appearance."""
+    if values is None:
+        return None
+    import pandas as pd
+
+    return torch.from_numpy(pd.factorize(read_ids(values, name, rows))[0].astype(np.int64))
+
+
+def warn_of_shared_clusters(pool: Any, points: Any) -> None:
+    sides = [label_array(ids).ravel() for ids in (pool, points)]
+    shared = set(sides[0].tolist()) & set(sides[1].tolist())
+    if shared and not all(map(_counts_from_zero, sides)):
+        warnings.warn(
+            f"{len(shared):,} cluster(s), such as {min(shared, key=str)!r}, have rows both in the pool and among the "
+            "points, so the loss is too low for new clusters; Data.split(..., clusters=) keeps each on one side",
+            stacklevel=3,
+        )
+
+
+def _counts_from_zero(ids: np.ndarray) -> bool:
+    """Two sides that are each numbered 0, 0, 1, 2, 2, ... share their numbers, not their clusters."""
+    return ids.dtype.kind in "iu" and ids[0] == 0 and bool(np.isin(np.diff(ids), (0, 1)).all())
+
+
+def split_by_cluster(clusters: np.ndarray, pool: int, stream: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of random whole clusters, as near to ``pool`` in number as they come; and the other rows."""
+    sizes = np.bincount(clusters)
+    if len(sizes) < 4:
+        raise ValueError(f"clusters must hold at least 4 clusters, 2 for each side of the split, but has {len(sizes)}")
+    order = stream.permutation(len(sizes))
+    taken = 1 + np.abs(sizes[order].cumsum() - pool).argmin()
+    if not 2 <= taken <= len(sizes) - 2:
+        side = "pool" if taken < 2 else "points"
+        raise ValueError(
+            f"pool={pool} leaves the {side} fewer than 2 of the {len(sizes)} clusters, which have up to "
+            f"{sizes.max()} rows each; use a {'larger' if taken < 2 else 'smaller'} pool"
+        )
+    in_pool = np.isin(clusters, order[:taken])
+    return np.flatnonzero(in_pool), np.flatnonzero(~in_pool)

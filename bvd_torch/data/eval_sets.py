@@ -1,0 +1,62 @@
+"""Further sets of points. A learner is handed all the points joined, and its outputs are cut apart again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import columns, features, labels
+from .clusters import read_clusters
+from .columns import Columns
+from .features import Inputs
+from .new_rows import read_new_rows
+from .origin import Origin, origin_of
+
+MAIN = "main"  # the name of x_eval and y_eval among the sets
+
+
+@dataclass(frozen=True, eq=False)
+class EvalSet:
+    """Points with their labels, as on ``Data``. ``table_values`` are a table's before their encoding."""
+
+    x: Any
+    y: Tensor
+    clusters: Tensor | None = None
+    table_values: np.ndarray | None = None
+    origin: Origin = field(default_factory=Origin)
+
+
+def read_eval_set(
+    name: Any, given: Any, pool: Inputs, table: Columns | None, main: EvalSet, classes: tuple[Any, ...] | None
+) -> tuple[EvalSet, Columns | None]:
+    """The set, and the table with any nominal levels that only this set has."""
+    if not isinstance(name, str) or name in ("", MAIN):
+        raise ValueError(f"an evaluation set's name must be text other than {MAIN!r}, which is x_eval's, not {name!r}")
+    what = f"eval_sets[{name!r}]"
+    if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+        raise ValueError(f"{what} must be (x, y) or (x, y, clusters), not a {type(given).__name__}")
+    if table is not None and not columns.is_frame(given[0]):
+        raise ValueError(f"x of {what} must be a data frame, as the pool is a table, not a {type(given[0]).__name__}")
+    x, table = read_new_rows(given[0], f"x of {what}", pool, table, main.origin.frame)
+    rows = features.count_rows(x)
+    y = labels.read_like(given[1], f"y of {what}", main.y, classes)
+    if len(y) != rows:
+        raise ValueError(f"{what} has {rows} rows of x but {len(y)} of y")
+    clusters = read_clusters(given[2], f"the clusters of {what}", rows) if len(given) == 3 else None
+    if table is None:
+        return EvalSet(x, y, clusters), None
+    return EvalSet(x, y, clusters, table.points, origin_of(given[0])), table
+
+
+def join(sets: Sequence[EvalSet]) -> EvalSet:
+    tables = [own.table_values for own in sets if own.table_values is not None]
+    return EvalSet(
+        x=features.concatenate([own.x for own in sets]),
+        y=torch.cat([own.y for own in sets]),
+        table_values=np.concatenate(tables) if tables else None,
+    )

@@ -1,0 +1,79 @@
+"""Further inputs, checked against the pool's and prepared in the same way."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from . import columns, features
+from .cells import Reading, read_column
+from .columns import Columns
+from .features import Inputs
+
+
+def read_new_rows(
+    x: Any, name: str, pool: Inputs, table: Columns | None, raw_points: Any
+) -> tuple[Inputs, Columns | None]:
+    """The inputs, and for a data frame ``table`` with its rows as the points. ``raw_points`` are the table's own."""
+    if not columns.is_frame(x):
+        return features.match_inputs(pool, features.read_columns(x, name), name), None
+    if table is None:
+        raise ValueError(f"{name} is a data frame, but the pool is {features.layout(pool)}; pass an array like it")
+    if not len(x):
+        raise ValueError(f"{name} has no rows (shape {x.shape})")
+    reading = Reading(
+        lambda row: f"row {row} of {name}",
+        declare="make it so in the pool too",
+        drop="drop it from the pool too",
+        mark_missing="replace it by NaN",
+    )
+    values = np.empty((len(x), len(table.names)), order="F")
+    levels = list(table.levels)
+    for place, column in enumerate(_matching_columns(x, name, table.names)):
+        if (known := levels[place]) is not None:
+            values[:, place], levels[place] = _nominal(column, known, reading)
+        elif column.dtype.kind in "mM":
+            values[:, place] = _seconds(column, raw_points[column.name], table.points[:, place])
+        else:
+            values[:, place] = _numeric(column, name, reading)
+    table = replace(table, levels=tuple(levels), points=values)
+    return columns.encode(table)[1], table
+
+
+def _matching_columns(frame: Any, name: str, names: tuple[Any, ...]) -> list[Any]:
+    """In the pool's order. Other columns, such as the target, are ignored."""
+    if tuple(frame.columns) == names:
+        return [column for _, column in frame.items()]
+    for wanted in names:
+        if (count := list(frame.columns).count(wanted)) != 1 or names.count(wanted) != 1:
+            raise ValueError(f"{name} must have each column of the pool once, but has {count} named {wanted!r}")
+    return [frame[wanted] for wanted in names]
+
+
+def _nominal(column: Any, known: tuple[str, ...], reading: Reading) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Positions in the known levels, after which any new ones are put."""
+    # What the pool has as a level, such as "NA", is no mark of a missing value.
+    taken = {level.casefold() for level in known}
+    reading = replace(reading, missing=[mark for mark in reading.missing if mark.casefold() not in taken])
+    read = read_column(column, column.name, reading, nominal=True)
+    levels = tuple(dict.fromkeys([*known, *read.categories]))
+    codes = read.set_categories(levels).codes
+    return np.where(codes < 0, np.nan, codes), levels
+
+
+def _numeric(column: Any, name: str, reading: Reading) -> np.ndarray:
+    read = read_column(column.astype(object) if column.dtype == "category" else column, column.name, reading)
+    if not isinstance(read, np.ndarray):
+        raise ValueError(f"column {column.name!r} is numeric in the pool, but in {name} holds {read.categories[0]!r}")
+    return read
+
+
+def _seconds(times: Any, raw: Any, seconds: np.ndarray) -> np.ndarray:
+    """Times count from the table's earliest, which any point gives back: its ``raw`` time less its ``seconds``."""
+    known = int(np.isnan(seconds).argmin())
+    if raw.dtype.kind != times.dtype.kind or np.isnan(seconds[known]):
+        raise ValueError(f"column {times.name!r} holds times ({times.dtype}), but among the points it does not")
+    elapsed: np.ndarray = (times - raw.iloc[known]).dt.total_seconds().to_numpy(float, na_value=np.nan)
+    return elapsed + seconds[known]
