@@ -5,18 +5,19 @@ Everything about member i follows from ``(seed, i)``, so more members extend a r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ._utils import seeds
-from ._utils.arguments import check_choice, check_int
+from ._utils.arguments import check_choice, check_int, check_positive
 from .data import Data
+from .data.label_noise import noisy_labels
+from .data.sampling import Sampler, read_indices
 
 FACTORS = ("sample", "seed", "label noise")
 
@@ -50,8 +51,13 @@ class Plan(Protocol):
 class Subsample:
     """Each member gets ``size`` rows drawn without replacement: Kohavi and Wolpert's protocol.
 
-    ``label_noise`` is the chance that a training label becomes one of the other classes. It is drawn
-    for each member, or with ``noise_per="pool"`` once for all. The other plans take both too.
+    Where the data has clusters, members draw whole clusters; the last is cut short if it overshoots ``size``.
+
+    Args:
+        label_noise: the probability that a training label becomes one of the other classes or, in regression,
+            the standard deviation of Gaussian noise that is added to it.
+        noise_per: ``"member"`` draws that noise for each member, and ``"pool"`` once for all.
+        stratify: give each member the pool's class proportions, before any label noise.
     """
 
     members: int
@@ -59,6 +65,7 @@ class Subsample:
     _: KW_ONLY
     label_noise: float = 0.0
     noise_per: str = "member"
+    stratify: bool = False
 
     def __post_init__(self) -> None:
         _check(self, "members", "size")
@@ -67,6 +74,8 @@ class Subsample:
         pool = len(data.y)
         if self.size > pool:
             raise ValueError(f"size must not exceed the pool of {pool} rows, but is {self.size}")
+        if self.stratify or data.clusters is not None:
+            return _gather(self, data, seed, members, _sampled(data, self.size, self.stratify, seed, replace=False))
 
         # A prefix of a permutation, so that a member's sets are nested across a sweep over size.
         def rows(member: int) -> np.ndarray:
@@ -88,6 +97,7 @@ class Disjoint:
     _: KW_ONLY
     label_noise: float = 0.0
     noise_per: str = "member"
+    stratify: bool = False
 
     def __post_init__(self) -> None:
         _check(self, "members", "size")
@@ -100,11 +110,18 @@ class Disjoint:
                 f"Disjoint needs at least 2 parts, so size must not exceed half the pool of {pool} rows, "
                 f"but is {self.size}"
             )
+        sampler = None
+        if self.stratify or data.clusters is not None:
+            sampler = Sampler(data, self.size, self.stratify)
+            counts = sampler.disjoint_counts()
+            parts = len(counts)
 
         def rows(member: int) -> np.ndarray:
             group, part = divmod(member, parts)
-            cut = seeds.stream(seed, "cut", group).permutation(pool)
-            return cut[part * self.size : (part + 1) * self.size].copy()
+            stream = seeds.stream(seed, "cut", group)
+            if sampler is not None:
+                return sampler.draw(counts[: part + 1], stream)
+            return stream.permutation(pool)[part * self.size : (part + 1) * self.size].copy()
 
         return _gather(self, data, seed, members, rows, groups=torch.tensor(members) // parts)
 
@@ -118,15 +135,19 @@ class Bootstrap:
     _: KW_ONLY
     label_noise: float = 0.0
     noise_per: str = "member"
+    stratify: bool = False
 
     def __post_init__(self) -> None:
         _check(self, "members", *(() if self.size is None else ("size",)))
 
     def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
         pool = len(data.y)
+        size = self.size or pool
+        if self.stratify or data.clusters is not None:
+            return _gather(self, data, seed, members, _sampled(data, size, self.stratify, seed, replace=True))
 
         def rows(member: int) -> np.ndarray:
-            return seeds.stream(seed, "rows", member).integers(pool, size=self.size or pool)
+            return seeds.stream(seed, "rows", member).integers(pool, size=size)
 
         return _gather(self, data, seed, members, rows)
 
@@ -147,6 +168,42 @@ class Fixed:
         return _gather(self, data, seed, members, lambda _: np.arange(len(data.y)))
 
 
+@dataclass(frozen=True, eq=False)
+class Indices:
+    """Member i gets the pool's rows ``rows[i]``, from an array of row numbers ``(members, size)``.
+
+    Error bars take the members for independent draws, as under ``Subsample``.
+    """
+
+    rows: Any
+    _: KW_ONLY
+    label_noise: float = 0.0
+    noise_per: str = "member"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", read_indices(self.rows))
+        _check(self)
+
+    @property
+    def members(self) -> int:
+        return len(self.rows)
+
+    @property
+    def size(self) -> int:
+        return int(self.rows.shape[1])
+
+    def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
+        pool = len(data.y)
+        outside = (self.rows < 0) | (self.rows >= pool)
+        if outside.any():
+            member, place = outside.nonzero()[0].tolist()
+            raise ValueError(
+                f"rows must lie in the pool, from 0 to {pool - 1}, but member {member} has the row "
+                f"{int(self.rows[member, place])}"
+            )
+        return _gather(self, data, seed, members, lambda member: self.rows[member].numpy())
+
+
 @dataclass(frozen=True)
 class Crossed:
     """A member for every combination of a sample of ``size`` rows, a seed and a draw of label noise.
@@ -161,6 +218,7 @@ class Crossed:
     seeds: int
     noise_draws: int = 1
     label_noise: float = 0.0
+    stratify: bool = False
 
     def __post_init__(self) -> None:
         _check(self, "size", "samples", "seeds", "noise_draws")
@@ -176,8 +234,9 @@ class Crossed:
     def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
         levels = self.samples, self.seeds, self.noise_draws
         sample, start, draw = (index.tolist() for index in np.unravel_index(members, levels))
-        rows = Subsample(self.samples, self.size)._draw(data, seed, range(self.samples)).rows[sample]
-        labels = _labels(data, rows, self.label_noise, seed, draw)
+        samples = Subsample(self.samples, self.size, stratify=self.stratify)
+        rows = samples._draw(data, seed, range(self.samples)).rows[sample]
+        labels = noisy_labels(data, rows, self.label_noise, seed, draw)
         return TrainingSets(rows, labels, _seeds(seed, start), _seeds(seed, members), levels=levels)
 
 
@@ -186,17 +245,41 @@ def rows_each(plan: Plan, data: Data) -> int:
     return getattr(plan, "size", None) or len(data.y)
 
 
-_AnyPlan = Subsample | Disjoint | Bootstrap | Fixed
+def plan_identity(plan: Plan) -> dict[str, Any]:
+    """What each member's draw depends on. ``stratify`` counts only where it is set, as stored sweeps predate it."""
+    unset = () if getattr(plan, "stratify", False) else ("stratify",)
+    return {name: value for name, value in vars(plan).items() if name not in ("members", *unset)}
+
+
+def plan_settings(plan: Plan) -> dict[str, Any]:
+    """For people to read, as JSON values."""
+    settings = {"type": type(plan).__name__, **vars(plan)}
+    if isinstance(plan, Indices):
+        del settings["rows"]
+        settings |= {"members": plan.members, "size": plan.size}
+    if not settings.get("stratify"):
+        settings.pop("stratify", None)
+    return settings
+
+
+_AnyPlan = Subsample | Disjoint | Bootstrap | Fixed | Indices
 
 
 def _check(plan: _AnyPlan | Crossed, *counts: str) -> None:
     for name in counts:
         object.__setattr__(plan, name, check_int(getattr(plan, name), name))
-    if not isinstance(plan.label_noise, Real) or not 0 <= float(plan.label_noise) <= 1:
-        raise ValueError(f"label_noise must be a chance from 0 to 1, not {plan.label_noise!r}")
-    object.__setattr__(plan, "label_noise", float(plan.label_noise))
+    object.__setattr__(plan, "label_noise", check_positive(plan.label_noise, "label_noise", or_zero=True))
+    if not isinstance(stratify := getattr(plan, "stratify", False), bool):
+        raise ValueError(f"stratify must be True or False, as the strata are the classes, not {stratify!r:.60}")
     if not isinstance(plan, Crossed):
         check_choice(plan.noise_per, "noise_per", ("member", "pool"))
+
+
+def _sampled(data: Data, size: int, stratify: bool, seed: int, *, replace: bool) -> Callable[[int], np.ndarray]:
+    """Maps a member to its rows, drawn by class or by cluster."""
+    sampler = Sampler(data, size, stratify)
+    counts = sampler.counts()
+    return lambda member: sampler.draw(counts, seeds.stream(seed, "rows", member), replace=replace)
 
 
 def _gather(
@@ -210,28 +293,8 @@ def _gather(
     rows = torch.from_numpy(np.stack([rows_of(member) for member in members]))
     draws = members if plan.noise_per == "member" else ["pool"] * len(members)
     own = _seeds(seed, members)
-    return TrainingSets(rows, _labels(data, rows, plan.label_noise, seed, draws), own, own, groups)
+    return TrainingSets(rows, noisy_labels(data, rows, plan.label_noise, seed, draws), own, own, groups)
 
 
 def _seeds(seed: int, numbers: Iterable[int]) -> tuple[int, ...]:
     return tuple(seeds.derive(seed, "member", number) for number in numbers)
-
-
-def _labels(data: Data, rows: Tensor, noise: float, seed: int, draws: Sequence[int | str]) -> Tensor:
-    """The labels of ``rows``; ``draws`` names each member's draw of the noise."""
-    labels = data.y[rows]
-    if not noise:
-        return labels
-    if data.task != "classification":
-        raise ValueError(f"label_noise={noise} changes classes, but the task is regression")
-    # A class that only the points have must not reach a member through its noise.
-    present, positions = np.unique(data.y.numpy(), return_inverse=True)
-    if len(present) < 2:
-        raise ValueError(f"label_noise={noise} needs at least 2 classes in the pool, which has 1")
-    for place, draw in enumerate(draws):
-        stream = seeds.stream(seed, "noise", draw)
-        # Drawn by pool row, so that a bootstrap's copies of a row agree.
-        wrong = stream.random(len(positions)) < noise
-        shifted = positions + wrong * stream.integers(1, len(present), len(positions))
-        labels[place] = torch.from_numpy(present[shifted[rows[place].numpy()] % len(present)])
-    return labels

@@ -56,6 +56,16 @@ def test_noise_moves_labels_evenly_to_the_other_classes():
     assert (once == once[0]).all() and not torch.equal(once[0], DATA.y)
 
 
+def test_noise_in_regression_is_gaussian_in_the_labels_units():
+    data = curves(2)
+    sets = draw(bvd.Bootstrap(200, label_noise=3.0), data=data)
+    noise = sets.labels - data.y[sets.rows]
+    assert [noise.mean(), noise.std(), (noise.abs() < 3).double().mean()] == pytest.approx([0, 3, 0.683], abs=0.06)
+    assert len(sets.labels[0].unique(dim=0)) == len(sets.rows[0].unique())
+    once = draw(bvd.Fixed(2, label_noise=3.0, noise_per="pool"), data=data).labels
+    assert torch.equal(once[0], once[1]) and not torch.equal(once[0], data.y)
+
+
 def test_noise_never_gives_a_class_that_only_the_points_have():
     data = bvd.Data(torch.zeros(4), [0, 2, 0, 2], torch.zeros(1), [1])
     assert draw(bvd.Fixed(1, label_noise=1.0), data=data).labels.tolist() == [[2, 0, 2, 0]]
@@ -66,10 +76,10 @@ def test_noise_never_gives_a_class_that_only_the_points_have():
     [
         (lambda: draw(bvd.Subsample(2, 201)), "pool of 200 rows, but is 201"),
         (lambda: draw(bvd.Disjoint(2, 101)), "half the pool of 200 rows, but is 101"),
-        (lambda: draw(bvd.Fixed(2, label_noise=0.1), data=curves()), "regression"),
         (lambda: bvd.Subsample(0, 5), "members.*not 0"),
         (lambda: bvd.Subsample(2, 0.5), "size.*not 0.5"),
-        (lambda: bvd.Fixed(2, label_noise=20), "from 0 to 1, not 20"),
+        (lambda: draw(bvd.Fixed(2, label_noise=20)), "from 0 to 1, not 20"),
+        (lambda: bvd.Fixed(2, label_noise=-1), "at least 0, not -1"),
         (lambda: bvd.Fixed(2, noise_per="row"), "'row'"),
     ],
 )

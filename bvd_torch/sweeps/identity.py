@@ -9,7 +9,7 @@ from typing import Any
 from ..data import Data
 from ..fingerprint import Describer, Tree, differences, shorten
 from ..learners import Learner
-from ..plans import Plan
+from ..plans import Plan, plan_identity
 
 
 def fingerprint(learner: Learner, data: Data, plan: Plan, seed: int, version: Any) -> Tree:
@@ -18,16 +18,11 @@ def fingerprint(learner: Learner, data: Data, plan: Plan, seed: int, version: An
     def describe(values: dict[str, Any]) -> dict[str, Tree]:
         return {name: Describer(logs=False)(value) for name, value in values.items() if value is not None}
 
-    rows = {name: getattr(data, name) for name in ("x", "y", "x_eval", "y_eval", "task", "expected", "noise")}
-    rows["normalize"] = data._normalization and (data._normalization.mean, data._normalization.std)
-    if (table := data._columns) is not None:  # some learners read these, and not their encoding
-        rows["columns"] = {"nominal": table.nominal, "pool": table.pool, "points": table.points}
-    drawing = {name: value for name, value in vars(plan).items() if name != "members"}
     return shorten(
         describe({"seed": seed, "version": version})
         | {
-            "data": describe(rows | {"classes": data.classes}),
-            "plan": describe({"type": type(plan).__name__, **drawing}),
+            "data": describe(data._identity()),
+            "plan": describe({"type": type(plan).__name__, **plan_identity(plan)}),
             "learner": describe({"type": type(learner).__name__, **learner._identity(data)}),
         }
     )
