@@ -18,8 +18,8 @@ if TYPE_CHECKING:
         zero_one,
     )
     from .learners import ID3, KNN, Aggregated, Estimator, LeastSquares, Net, Polynomial, RandomFourier, RandomReLU
-    from .measuring import DivergenceError, measure
-    from .plans import Bootstrap, Crossed, Disjoint, Fixed, Subsample
+    from .measuring import DivergenceError, MissingClassWarning, measure
+    from .plans import Bootstrap, Crossed, Disjoint, Fixed, Indices, Subsample
     from .results.run import Run
     from .sweeps import Sweep, load_sweep, sweep
     from .training import CropFlip
@@ -37,8 +37,10 @@ __all__ = [
     "DivergenceError",
     "Estimator",
     "Fixed",
+    "Indices",
     "LeastSquares",
     "MemberAccumulator",
+    "MissingClassWarning",
     "Net",
     "PointAccumulator",
     "Polynomial",
@@ -76,6 +78,7 @@ _MODULES = {
     "Crossed": "plans",
     "Disjoint": "plans",
     "Fixed": "plans",
+    "Indices": "plans",
     "Subsample": "plans",
     "Run": "results.run",
     "CropFlip": "training",
@@ -89,6 +92,7 @@ _MODULES = {
     "RandomFourier": "learners",
     "RandomReLU": "learners",
     "DivergenceError": "measuring",
+    "MissingClassWarning": "measuring",
     "measure": "measuring",
     "Sweep": "sweeps",
     "load_sweep": "sweeps",

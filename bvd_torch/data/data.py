@@ -250,10 +250,13 @@ class Data:
         if not sets:
             return self
         joined = join([self._points, *sets])
+        table = self._columns
+        if table is not None and joined.table_values is not None:
+            table = replace(table, points=joined.table_values)
         return self._with(
             x_eval=joined.x,
             y_eval=joined.y,
-            _columns=self._columns and replace(self._columns, points=joined.table_values),
+            _columns=table,
             _sections=(*(self._sections or [len(self.y_eval)]), *(len(own.y) for own in sets)),
         )
 

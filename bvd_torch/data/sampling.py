@@ -14,7 +14,8 @@ from .data import Data
 
 def read_indices(rows: Any) -> Tensor:
     """The caller's own training sets, as int64 ``(members, size)`` on the host."""
-    if isinstance(rows, list | tuple) and len(sizes := {len(own) for own in rows if np.iterable(own)}) > 1:
+    sizes = {len(own) for own in rows if np.ndim(own)} if isinstance(rows, list | tuple) else set()
+    if len(sizes) > 1:
         raise ValueError(
             f"every member needs equally many rows, but they have {min(sizes)} to {max(sizes)}; "
             f"cut each to {min(sizes)}"

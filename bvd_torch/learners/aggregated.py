@@ -12,7 +12,8 @@ from torch import Tensor
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int, check_positive
 from ..data import Data
-from ..data.features import Inputs
+from ..data.eval_sets import EvalSet
+from ..data.features import map_inputs
 from ..plans import TrainingSets
 from ..results.checkpoints import Checkpoints
 from . import common
@@ -24,8 +25,9 @@ _COPIES_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Aggregated:
-    """Each member trains ``copies`` of ``learner``, each on a ``fraction`` of its rows drawn without replacement.
+    """Each member trains ``copies`` of ``learner``, each on a ``fraction`` of its rows.
 
+    Those are drawn without replacement, as by Kohavi and Wolpert, or with ``replacement=True`` as in Breiman's bagging.
     Values are averaged. For classes, ``combine="vote"`` gives each class's share of the copies' votes, with a tie
     broken at random, and ``"average"`` the mean of their outputs, or of their softmax if those are logits.
     """
@@ -34,6 +36,7 @@ class Aggregated:
     copies: int
     fraction: float
     combine: str = field(default="vote", kw_only=True)
+    replacement: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.learner, type) or not isinstance(self.learner, Learner):
@@ -66,7 +69,8 @@ class Aggregated:
     def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> tuple[Tensor, Tensor, Fitted]:
         """Outputs ``(members, stops, points, outputs)``, training errors, and what the learner says of itself."""
         used, places = sets.rows.unique(return_inverse=True)
-        inner, points = self.learner._fit(_also_at(data, used), self._copy_sets(sets), context), len(data.y_eval)
+        inner = self.learner._fit(data._also_at([_pool_rows(data, used)]), self._copy_sets(sets), context)
+        points = len(data.y_eval)
         stops = [*(inner.checkpoints.outputs.unbind(1) if inner.checkpoints else ()), inner.outputs]
         outputs, errors = [], []
         for stop in stops:
@@ -88,7 +92,11 @@ class Aggregated:
             tuple(seeds.derive(seed, "copy", copy) for seed in given for copy in numbers)
             for given in (sets.seeds, sets.private_seeds)
         )
-        chosen = np.stack([seeds.stream(seed, "part").permutation(size)[: self._part(size)] for seed in own])
+        streams = [seeds.stream(seed, "part") for seed in own]
+        if self.replacement:
+            chosen = np.stack([stream.integers(size, size=self._part(size)) for stream in streams])
+        else:
+            chosen = np.stack([stream.permutation(size)[: self._part(size)] for stream in streams])
         at = torch.arange(len(own))[:, None] // self.copies, torch.from_numpy(chosen)
         return TrainingSets(sets.rows[at], sets.labels[at], own, private)
 
@@ -113,15 +121,7 @@ class Aggregated:
         return common.readable_fields(self) | {"learner": inner}
 
 
-def _also_at(data: Data, rows: Tensor) -> Data:
-    """With these rows of the pool after the points, so that the copies predict at rows that they lack."""
-
-    def extend(points: Inputs, pool: Any) -> Inputs:
-        if isinstance(points, Tensor):
-            return torch.cat([points, pool[rows].to(points.device)])
-        return {name: extend(tensor, pool[name]) for name, tensor in points.items()}  # type: ignore[misc]
-
-    table = data._columns and replace(
-        data._columns, points=np.concatenate([data._columns.points, data._columns.pool[rows.numpy()]])
-    )
-    return data._with(x_eval=extend(data.x_eval, data.x), y_eval=extend(data.y_eval, data.y), _columns=table)
+def _pool_rows(data: Data, rows: Tensor) -> EvalSet:
+    """Some rows of the pool as points, so that the copies predict at rows that they lack."""
+    table_values = None if data._columns is None else data._columns.pool[rows.numpy()]
+    return EvalSet(map_inputs(lambda tensor: tensor[rows], data.x), data.y[rows], table_values=table_values)

@@ -12,12 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.arguments import check_choice, check_int
+from ..data.eval_sets import MAIN
+from ..data.labels import absent_classes
+from ..data.origin import unpack_columns
 from ..decompose import Decomposition
 from ..decompose.predictions import Predictions
 from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
 from . import analysis, run_file
 from .checkpoints import Checkpoints
+from .evaluation import Evaluation, join_evaluations
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -31,9 +35,13 @@ class Run:
         outputs: ``(members, points, outputs)``.
         target: the points' class numbers ``(points,)``, or values ``(points,)`` or ``(points, outputs)``.
         rows: each member's rows of the pool, ``(members, size)``.
+        labels: the labels that it trained on, with any noise, in the form of ``target``. None in older files.
         train_error: ``(members,)``, the share of its own, possibly noisy, labels that a member gets
             wrong, or its mean squared error on them.
         groups: each member's group, where the plan has groups.
+        clusters: each point's cluster, where the data has ``eval_clusters``.
+        mask: for ``Data.out_of_bag``, ``(members, points)``: true where the member did not train on the point.
+        row_numbers: each point's row in the table, or in the array that was split, from 0.
         task, classes, expected, noise: as on ``Data``.
         logits: whether ``outputs`` are logits.
         parameters: the trainable parameters of one member.
@@ -48,7 +56,11 @@ class Run:
     target: Tensor
     rows: Tensor
     train_error: Tensor
+    labels: Tensor | None = None
     groups: Tensor | None = None
+    clusters: Tensor | None = None
+    mask: Tensor | None = None
+    row_numbers: Tensor | None = None
     expected: Tensor | None = None
     noise: Tensor | None = None
     task: str
@@ -64,6 +76,8 @@ class Run:
     modules: tuple[nn.Module, ...] | None = None
     _checkpoints: Checkpoints | None = None
     _levels: tuple[int, ...] = ()  # of a crossed plan
+    _columns: Tensor | None = None  # packed
+    _evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
 
     @property
     def members(self) -> int:
@@ -78,11 +92,50 @@ class Run:
         """The run as it stood after ``epoch`` epochs."""
         if self._checkpoints is None or epoch not in self.epochs:
             raise ValueError(f"epoch must be one of the run's checkpoints {list(self.epochs)}, not {epoch!r}")
+        place = self.epochs.index(epoch)
+        evaluations = {name: own.at(place) for name, own in self._evaluations.items()}
+        run = replace(self, _checkpoints=None, _evaluations=evaluations)
         if epoch == self.epochs[-1]:
-            return replace(self, _checkpoints=None)
-        place, stored = self.epochs.index(epoch), self._checkpoints
-        outputs, error = stored.outputs[:, place].contiguous(), stored.train_error[:, place].contiguous()
-        return replace(self, outputs=outputs, train_error=error, modules=None, _checkpoints=None)
+            return run
+        return replace(
+            run,
+            outputs=self._checkpoints.outputs[:, place].contiguous(),
+            train_error=self._checkpoints.train_error[:, place].contiguous(),
+            modules=None,
+        )
+
+    @property
+    def eval_sets(self) -> tuple[str, ...]:
+        """What ``on`` takes: ``"main"``, for ``x_eval``, and the data's ``eval_sets``. Empty without those."""
+        return (MAIN, *self._evaluations) if self._evaluations else ()
+
+    def on(self, name: str) -> Run:
+        """The same members at the points of one evaluation set."""
+        check_choice(name, "the evaluation set", self.eval_sets or (MAIN,))
+        if name == MAIN:
+            return replace(self, _evaluations={})
+        own = self._evaluations[name]
+        checkpoints = None
+        if self._checkpoints is not None and own.checkpoint_outputs is not None:
+            checkpoints = replace(self._checkpoints, outputs=own.checkpoint_outputs)
+        return replace(
+            self,
+            outputs=own.outputs,
+            target=own.target,
+            expected=None,
+            noise=None,
+            clusters=own.clusters,
+            mask=None,
+            row_numbers=own.row_numbers,
+            _columns=own.columns,
+            _checkpoints=checkpoints,
+            _evaluations={},
+        )
+
+    @property
+    def columns(self) -> DataFrame | None:
+        """For a table, the points' columns as they were read, before any encoding."""
+        return None if self._columns is None else unpack_columns(self._columns)
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -166,6 +219,12 @@ class Run:
             f"train_error {self.train_error.mean():.4g})"
         ]
         lines += [f"  not {engine!r}: {reason}" for engine, reason in self.passed_over.items()]
+        if self.eval_sets:
+            lines.append(f"  evaluation sets: {', '.join(map(repr, self.eval_sets))}")
+        if self.mask is not None:
+            lines.append("  out of bag: each point counts only the members that did not train on it")
+        if self.labels is not None and (absent := absent_classes(self.labels, self.target, self.classes)):
+            lines.append(f"  {absent}")
         if self.identical_start:
             lines.append("  all members start from the same weights")
         return "\n".join(lines)
@@ -176,10 +235,15 @@ def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:
     first = parts[0][0]
     if len(parts) == 1 and len(first.outputs[parts[0][1]]) == first.members:
         return first
-    joined: dict[str, Any] = {
-        name: torch.cat([getattr(run, name)[members] for run, members in parts])
-        for name in run_file.MEMBER_TENSORS
-        if getattr(first, name) is not None
+    joined: dict[str, Any] = {}
+    for name in run_file.MEMBER_TENSORS:
+        tensors = [tensor[members] for run, members in parts if (tensor := getattr(run, name)) is not None]
+        joined[name] = torch.cat(tensors) if len(tensors) == len(parts) else None  # older files have no labels
+    for name in ("row_numbers", "_columns"):  # nor these, which any part can give
+        joined[name] = next((tensor for run, _ in parts if (tensor := getattr(run, name)) is not None), None)
+    joined["_evaluations"] = {
+        name: join_evaluations([(run._evaluations[name], members) for run, members in parts])
+        for name in first._evaluations
     }
     if first.epochs:
         stored = [(run._checkpoints, members) for run, members in parts if run._checkpoints]

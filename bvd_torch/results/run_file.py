@@ -5,12 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from . import storage
 from .checkpoints import Checkpoints
+from .evaluation import Evaluation
 
 # A field that is None is left out of the tensors, and one that a file lacks keeps its default.
-MEMBER_TENSORS = ("outputs", "rows", "train_error", "groups")
-_TENSORS = (*MEMBER_TENSORS, "target", "expected", "noise")
+MEMBER_TENSORS = ("outputs", "rows", "labels", "train_error", "groups", "mask")
+_TENSORS = (*MEMBER_TENSORS, "target", "expected", "noise", "clusters", "row_numbers")
 _METADATA = (
     "task",
     "classes",
@@ -36,6 +39,11 @@ def save_run(run: Any, path: Path, **more: Any) -> None:
     if run._checkpoints is not None:
         tensors["checkpoint_outputs"] = run._checkpoints.outputs
         tensors["checkpoint_train_error"] = run._checkpoints.train_error
+    if run._columns is not None:
+        tensors["columns"] = run._columns
+    metadata["eval_sets"] = list(run._evaluations)
+    for place, own in enumerate(run._evaluations.values()):
+        tensors |= {f"eval_sets.{place}.{name}": tensor for name, tensor in vars(own).items() if tensor is not None}
     storage.save(path, tensors, {"run": metadata, **more})
 
 
@@ -53,4 +61,13 @@ def load_fields(path: Path) -> dict[str, Any]:
             outputs=tensors["checkpoint_outputs"],
             train_error=tensors["checkpoint_train_error"],
         )
+    fields["_columns"] = tensors.get("columns")
+    fields["_evaluations"] = {
+        name: Evaluation(**_named_after(f"eval_sets.{place}.", tensors))
+        for place, name in enumerate(metadata.get("eval_sets", ()))
+    }
     return fields
+
+
+def _named_after(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
