@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..._utils import atomic
 from ...fingerprint import Tree
 from ...report.rows import Entry
 from ...report.tables import csv_text
@@ -130,7 +131,7 @@ def clear_failure(folder: Path, point: Point) -> None:
 
 def write_failure(folder: Path, point: Point, axes: dict[str, Any], reason: str) -> None:
     note = {"format": storage.FORMAT, "point": point, "grid": axes, "failure": reason}
-    storage.write_atomically(_failure_path(folder, point), json.dumps(note).encode())
+    atomic.write_atomically(_failure_path(folder, point), json.dumps(note).encode())
 
 
 def _failure_path(folder: Path, point: Point) -> Path:
@@ -218,4 +219,4 @@ def write_table(folder: Path) -> None:
     while seen != (seen := piece_files(folder)):
         content = csv_text(read_entries(folder)).encode()
         if not path.exists() or path.read_bytes() != content:
-            storage.write_atomically(path, content)
+            atomic.write_atomically(path, content)

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Literal, Protocol
 
-from ..._utils import limits
+from ..._utils import atomic, limits
 from ...fingerprint import Tree
 from ...fingerprint.trees import digest
 from ...report.rows import Entry
@@ -165,8 +165,8 @@ class InFolder:
         self._compare([])
         path, pieces, state = self._state_path(task), self._pieces(task.label), None
         if self._claims.holds(shards.piece_name(task.label, task.members)):
-            storage.remove_leftovers(path)
-            storage.remove_leftovers(shards.piece_path(self._path, task.label, task.members))
+            atomic.remove_leftovers(path)
+            atomic.remove_leftovers(shards.piece_path(self._path, task.label, task.members))
         try:
             tensors, metadata = storage.load(path)
             state = Snapshot(metadata["state"], tensors)
