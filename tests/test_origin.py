@@ -1,0 +1,45 @@
+"""Whose code it is, in each way of installing a package."""
+
+import argparse
+import importlib
+import operator
+import sys
+import types
+
+import pytest
+import torch
+
+import bvd_torch as bvd
+from bvd_torch._utils.origin import is_library_file, is_user_code
+
+
+def test_libraries_are_told_from_scripts():
+    class Mine(torch.nn.Linear):
+        pass
+
+    libraries = [dict, operator.itemgetter, argparse.Namespace, sys, torch.nn.functional.relu, torch.Generator, bvd.Net]
+    assert not any(map(is_user_code, [*libraries, torch.nn, torch.ops, torch.backends.cudnn]))
+    assert all(map(is_user_code, [Mine, lambda: 0, eval("lambda: 0"), types.ModuleType("config")]))
+
+
+@pytest.mark.parametrize(("package", "recorded", "mine"), [("targeted", True, False), ("my_project", False, True)])
+def test_a_package_outside_site_packages_is_a_library_if_an_installer_put_it_there(
+    package, recorded, mine, tmp_path, monkeypatch
+):
+    (tmp_path / package).mkdir()  # a namespace package
+    (tmp_path / package / "layers.py").write_text("class Layer:\n    def forward(self): ...")
+    (tmp_path / "other-1.0.dist-info").mkdir()
+    (tmp_path / "other-1.0.dist-info/RECORD").write_text(f"other.py,,\n{f'{package}/layers.py,,' * recorded}")
+    monkeypatch.syspath_prepend(tmp_path)
+    layers = importlib.import_module(f"{package}.layers")
+    found = [is_user_code(code) for code in (sys.modules[package], layers, layers.Layer, layers.Layer.forward)]
+    assert found == [mine] * 4
+
+
+def test_a_checkout_of_a_framework_is_a_library_but_a_folder_of_its_name_is_not(tmp_path):
+    for package in ("src/sklearn", "project", "project/lightning"):
+        (tmp_path / package).mkdir(parents=True)
+        (tmp_path / package / "__init__.py").touch()
+    assert is_library_file(str(tmp_path / "src/sklearn/base.py"))
+    assert not is_library_file(str(tmp_path / "project/lightning/module.py"))
+    assert not is_library_file(str(tmp_path / "torch/train.py"))
