@@ -42,9 +42,18 @@ def test_any_flipped_bit_or_lost_end_is_named(path):
 
 
 def test_a_newer_format_is_refused(path):
-    storage.save(path, {}, {"format": 2})
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+    storage.save(path, {"a": torch.ones(1)}, {}, version=3)
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         bvd.Run.load(path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_is_read_and_a_flipped_bit_in_it_is_damage(version, path):
+    storage.save(path, {"a": torch.ones(1)}, {}, version=version)
+    assert storage.load(path)[1]["format"] == version
+    path.write_bytes(path.read_bytes().replace(b'format\\": %d' % version, b'format\\": %d' % (version ^ 4)))
+    with pytest.raises(storage.Damaged):
+        storage.load(path)
 
 
 def test_a_full_disk_keeps_the_old_file(path, monkeypatch):

@@ -7,8 +7,9 @@ import json
 from collections.abc import Iterator
 from typing import TypeAlias
 
-import torch
 from torch import Tensor
+
+from .._utils.hashing import tensor_sha256, type_and_shape
 
 Tree: TypeAlias = "str | dict[str, Tree]"
 
@@ -20,11 +21,7 @@ def digest(value: object) -> str:
 
 def tensor_digest(tensor: Tensor) -> str:
     """Type, shape and a hash of the values in row-major order."""
-    values = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous().flatten()
-    # A view as bytes needs a stride of 1, which one element may lack and still count as contiguous.
-    content = hashlib.sha256(values.as_strided(values.shape, (1,)).view(torch.uint8).numpy().data)
-    kind = str(tensor.dtype).removeprefix("torch.")
-    return f"{kind}{list(tensor.shape)} #{content.hexdigest()[:16]}"
+    return f"{type_and_shape(tensor)} #{tensor_sha256(tensor)[:16]}"
 
 
 def shorten(tree: Tree, depth: int = 8) -> Tree:

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from .._utils.atomic import write_atomically
+from .._utils.hashing import tensor_sha256, type_and_shape
 
-FORMAT = 1
+# The newest format version. A file gets the oldest version whose readers understand it rightly.
+FORMAT = 2
 _KEY = "bvd_torch"
 
 
@@ -22,12 +24,12 @@ class Damaged(ValueError):
     """A file is cut short, or does not match its checksums."""
 
 
-def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], *, version: int = 1) -> None:
     from safetensors.torch import save as serialise
 
     # safetensors takes only contiguous tensors that share no memory.
     own = {name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
-    record = {"format": FORMAT, **metadata, "tensors": {name: _sha256(tensor) for name, tensor in own.items()}}
+    record = {"format": version, **metadata, "tensors": {name: _sha256(tensor) for name, tensor in own.items()}}
     record["checksum"] = _checksum(record)
     write_atomically(path, serialise(own, {_KEY: json.dumps(record)}))
 
@@ -63,8 +65,9 @@ def _parse(path: Path, text: str | None) -> dict[str, Any]:
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise Damaged(f"{path} is not a bvd_torch result: it lacks the metadata of one")
     checksum = record.pop("checksum", None)
-    # A flipped bit in the version leaves the checksum of this version.
-    if record["format"] > FORMAT and checksum != _checksum(record | {"format": FORMAT}):
+    # A flipped bit in the version leaves the checksum of a known version.
+    known_checksums = (_checksum(record | {"format": version}) for version in range(1, FORMAT + 1))
+    if record["format"] > FORMAT and checksum not in known_checksums:
         raise ValueError(
             f"{path} has format version {record['format']}, but this release reads up to {FORMAT}; upgrade bvd_torch"
         )
@@ -82,6 +85,4 @@ def _checksum(record: Mapping[str, Any]) -> str:
 
 
 def _sha256(tensor: Tensor) -> str:
-    content = hashlib.sha256(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}".encode())
-    content.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return content.hexdigest()
+    return tensor_sha256(tensor, prefix=type_and_shape(tensor))

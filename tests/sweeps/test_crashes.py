@@ -136,11 +136,13 @@ def test_a_full_disk_is_named_and_what_was_stored_is_kept(tmp_path, monkeypatch)
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):
+    save = storage.save
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 2)
+        patch.setattr(storage, "FORMAT", 3)
+        patch.setattr(storage, "save", lambda *given, **_: save(*given, version=3))
         job.sweep(tmp_path)
     for call in (job.sweep, bvd.load_sweep):
-        with pytest.raises(ValueError, match="format version 2, but this release reads up to 1; upgrade"):
+        with pytest.raises(ValueError, match="format version 3, but this release reads up to 2; upgrade"):
             call(tmp_path)
     assert len(list(tmp_path.glob("runs/*.safetensors"))) == 4
 

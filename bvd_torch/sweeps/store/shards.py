@@ -130,7 +130,7 @@ def clear_failure(folder: Path, point: Point) -> None:
 
 
 def write_failure(folder: Path, point: Point, axes: dict[str, Any], reason: str) -> None:
-    note = {"format": storage.FORMAT, "point": point, "grid": axes, "failure": reason}
+    note = {"format": 1, "point": point, "grid": axes, "failure": reason}
     atomic.write_atomically(_failure_path(folder, point), json.dumps(note).encode())
 
 
