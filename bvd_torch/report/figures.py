@@ -7,147 +7,187 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from ..decompose.spec import get_loss
-from ..results.run import Run
-from .axes import Curve, Layout, is_number, plain, style_axes
-from .rows import Entry, collect, results
+from . import marks
+from .finishing import figure_of, finish
+from .layout import MOST_CURVES, Curve, Layout
+from .rows import Row
+from .scales import style_axes
+from .styles import TERM_STYLES, THRESHOLD_COLOR, Style, colors_for, curve_styles
+from .terms import choose_terms, train_error_label
+from .text import is_number, plain, show_point
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# Okabe and Ito's colours, with a marker and a line each, so that print and colour blindness lose nothing.
-STYLES: dict[str, dict[str, Any]] = {
-    "loss": {"label": "loss", "color": "#000000", "marker": "o", "linestyle": "-"},
-    "bias": {"label": "bias", "color": "#0072B2", "marker": "s", "linestyle": "--"},
-    "variance": {"label": "variance", "color": "#D55E00", "marker": "^", "linestyle": "-."},
-    "noise": {"label": "noise", "color": "#009E73", "marker": "d", "linestyle": (0, (5, 1, 1, 1, 1, 1))},
-    "train_error": {"label": "training error", "color": "#777777", "marker": ".", "linestyle": ":"},
-}
-_TOO_NARROW = "interval too narrow"
-_INTERPOLATION = 1e-3
+_THRESHOLD = "interpolation threshold"
+_TWIN_INCHES = 0.6  # of the ticks and label of a second y axis
+
+
+def plot(
+    rows: Sequence[Row],
+    loss: str,
+    *,
+    x: str | None = None,
+    hue: str | None = None,
+    ax: Axes | None = None,
+    threshold: float | str | None = "auto",
+    terms: Sequence[str] | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    xscale: str | None = None,
+    lines: bool | None = None,
+    legend: bool = True,
+) -> Figure:
+    """``rows`` are those of ``figure_rows``, and ``loss`` is the label of their loss. See ``Sweep.plot``."""
+    if not (threshold is None or threshold == "auto" or is_number(threshold)):
+        raise ValueError(f"threshold must be 'auto', None or a place along x, not {threshold!r}")
+    layout = Layout(rows, x, hue)
+    _check_scale(xscale, layout)
+    curves = layout.curves
+    panel_each = ax is None and len(curves) > 1
+    error_label = train_error_label(rows)
+    shown = choose_terms(rows, terms, train_error=panel_each or error_label is None)
+
+    panels = [ax] if ax is not None else _new_panels(len(shown) if panel_each else 1, panel_each)
+    panel_of = {term: panels[index if panel_each else 0] for index, term in enumerate(shown)}
+    twin = None
+    if error_label is not None and "train_error" in shown and len(shown) > 1 and not panel_each:
+        twin = panel_of["train_error"] = panels[0].twinx()
+
+    joined = layout.numeric if lines is None else lines
+    keys = list(zip(*panels[0].get_legend_handles_labels(), strict=True))  # what the caller drew before
+    if len(curves) == 1:
+        keys += _draw_one(panel_of, layout, joined)
+    else:
+        keys += _draw_family(panel_of, layout, joined, panel_each)
+    keys += _draw_thresholds(panels, layout, threshold, panel_each)
+    if "variance" in shown and any(map(marks.too_narrow, curves)):
+        keys.append(_key(marks.TOO_NARROW, color="grey", **marks.TOO_NARROW_STYLE))
+
+    for panel in panels:
+        style_axes(panel, layout, xscale)
+        if xlabel is not None:
+            panel.set_xlabel(xlabel)
+    panels[0].set_ylabel(loss)
+    if error_label is not None and "train_error" in shown:
+        panel_of["train_error"].set_ylabel(error_label)
+    if ylabel is not None:
+        panels[0].set_ylabel(ylabel)
+    if twin is not None:
+        twin.spines["top"].set_visible(False)
+        twin.update_datalim([(curves[0].places[0], 0)])
+        twin.autoscale_view()
+    finish(panels, keys if legend else [], own_figure=ax is None, gap=0 if twin is None else _TWIN_INCHES)
+    return figure_of(panels[0])
+
+
+def _check_scale(xscale: str | None, layout: Layout) -> None:
+    if xscale not in (None, "linear", "log"):
+        raise ValueError(f"xscale must be 'linear', 'log' or None, not {xscale!r}")
+    if xscale == "log" and not (layout.numeric and min(layout.places) >= 0):
+        raise ValueError(f"xscale='log' needs numbers of at least 0, but {layout.x} has {list(layout.places)}")
+
+
+def _new_panels(count: int, small: bool) -> list[Axes]:
+    import matplotlib.pyplot as plt
+
+    size = (3.2 * count, 3.6) if small else (5.4, 4)
+    return list(plt.figure(figsize=size, layout="constrained").subplots(1, count, squeeze=False)[0])
+
+
+def _key(label: str, **style: Any) -> tuple[Artist, str]:
+    from matplotlib.lines import Line2D
+
+    return Line2D([], [], **{"markersize": 4, **style}), label
+
+
+def _join(style: Style, joined: bool) -> Style:
+    return style if joined else {**style, "linestyle": ""}
+
+
+def _spread(panel: Axes, layout: Layout, count: int, joined: bool) -> float:
+    """The width, in points, over which ``count`` series stand side by side at one place."""
+    if joined:
+        return min(2.0 * count, 10)
+    slot = 72 * panel.bbox.width / panel.figure.dpi / len(layout.places)
+    return min(9.0 * count, 0.7 * slot)
+
+
+def _draw_one(panel_of: dict[str, Axes], layout: Layout, joined: bool) -> list[tuple[Artist, str]]:
+    """A colour for each term. It returns the legend's keys."""
+    (curve,) = layout.curves
+    count = len(panel_of)
+    keys = []
+    for index, (term, panel) in enumerate(panel_of.items()):
+        style = _join(TERM_STYLES[term], joined)
+        if joined and len(curve.places) > 1:
+            marks.draw_with_band(panel, curve, term, style)
+        else:
+            marks.draw_with_bars(panel, curve, term, style, index, count, _spread(panel, layout, count, False))
+        keys.append(_key(**style))
+    return keys
+
+
+def _family_styles(curves: Sequence[Curve], panel_each: bool) -> list[Style]:
+    """In a shared panel the lines and markers belong to the terms, so each curve needs a colour of its own."""
+    if panel_each:
+        return curve_styles(curves)
+    keys = [tuple(curve.point.values()) for curve in curves]
+    return [{"color": color} for color in colors_for([key[0] if len(key) == 1 else key for key in keys])]
+
+
+def _draw_family(panel_of: dict[str, Axes], layout: Layout, joined: bool, panel_each: bool) -> list[tuple[Artist, str]]:
+    """A colour for each curve, and a panel or a line style for each term. It returns the legend's keys."""
+    curves = layout.curves
+    styles = _family_styles(curves, panel_each)
+    count = len(curves) * (1 if panel_each else len(panel_of))
+    for place, (term, panel) in enumerate(panel_of.items()):
+        spread = _spread(panel, layout, count, joined)
+        for index, (curve, own) in enumerate(zip(curves, styles, strict=True)):
+            style = _join({**TERM_STYLES[term], **own, "label": plain(f"{term}, {show_point(curve.point)}")}, joined)
+            series = index if panel_each else place * len(curves) + index
+            marks.draw_with_bars(panel, curve, term, style, series, count, spread)
+        if panel_each:
+            panel.set_title(TERM_STYLES[term]["label"])
+
+    keys = [
+        _key(plain(show_point(curve.point)), **_join(style, joined or not panel_each))
+        for curve, style in zip(curves, styles, strict=True)
+    ]
+    if len(layout.others) == 1 and all(is_number(curve.point[layout.others[0]]) for curve in curves):
+        # The colours are in order, so some of them explain the rest.
+        keys = [*keys[: -1 : math.ceil(len(keys) / MOST_CURVES)], keys[-1]]
+    if not panel_each:
+        keys += [_key(**_join({**TERM_STYLES[term], "color": "black"}, joined)) for term in panel_of]
+    return keys
+
+
+def _draw_thresholds(
+    panels: Sequence[Axes], layout: Layout, threshold: Any, panel_each: bool
+) -> list[tuple[Artist, str]]:
+    """A vertical line for each curve, or one for all where they agree. It returns the legend's key."""
+    if threshold != "auto":
+        places = [threshold]
+    else:
+        places = [_threshold(curve) if layout.numeric else None for curve in layout.curves]
+    if all(place is None for place in places):
+        return []
+    if len(set(places)) == 1:
+        for panel in panels:
+            panel.axvline(places[0], color=THRESHOLD_COLOR, linewidth=1.2, zorder=0, label=_THRESHOLD)
+        return [_key(_THRESHOLD, color=THRESHOLD_COLOR, linewidth=1.2)]
+    for place, style in zip(places, _family_styles(layout.curves, panel_each), strict=True):
+        for panel in panels if place is not None else ():
+            panel.axvline(place, color=style["color"], linewidth=1, alpha=0.5, zorder=0)
+    return [_key(_THRESHOLD, color="grey", marker="|", markersize=12, linestyle="")]
 
 
 def _threshold(curve: Curve) -> float | None:
     """The first place, coming from the side that does not interpolate, where the members do."""
-    known = [(place, v["interpolates"]) for place, v in zip(curve.places, curve.values, strict=True) if v]
+    known = [(place, row["interpolates"]) for place, row in zip(curve.places, curve.values, strict=True) if row]
     for (before, fitted_before), (after, fitted_after) in pairwise(known):
         if fitted_before != fitted_after:
             return after if fitted_after else before
     return None
-
-
-def interpolates(run: Run) -> bool:
-    """Whether the median member gets at most 0.1% of its labels wrong, or leaves 0.1% of their variance."""
-    scale = 1.0 if run.task == "classification" else float(run.target.var(0, correction=0).sum())
-    return float(run.train_error.median()) <= _INTERPOLATION * scale
-
-
-def terms_shown(curves: Sequence[Curve]) -> list[str]:
-    return [term for term in STYLES if term != "noise" or any(abs(v) > 1e-6 for c in curves for v in c.of("noise"))]
-
-
-def plot(
-    entries: Sequence[Entry],
-    decomposition: str,
-    *,
-    x: str | None,
-    hue: str | None,
-    ax: Axes | None,
-    threshold: float | str | None,
-    level: float | None,
-    **options: Any,
-) -> Figure:
-    import matplotlib.pyplot as plt
-
-    if not (threshold is None or threshold == "auto" or is_number(threshold)):
-        raise ValueError(f"threshold must be 'auto', None or a place along x, not {threshold!r}")
-
-    def values(run: Run) -> list[dict[str, Any]]:
-        return [results(run, decomposition, level=level, **options) | {"interpolates": interpolates(run)}]
-
-    layout = Layout(collect(entries, values), x, hue)
-    curves = layout.curves
-    terms = terms_shown(curves)
-    marks = [(_threshold(curve) if layout.numeric else None) if threshold == "auto" else threshold for curve in curves]
-
-    if ax is not None:
-        panels = [ax]
-    elif len(curves) == 1:
-        panels = [plt.figure(figsize=(6, 4.2), layout="constrained").subplots()]
-    else:
-        panels = list(plt.figure(figsize=(3.3 * len(terms), 3.6), layout="constrained").subplots(1, len(terms)))
-    if len(curves) == 1:
-        _draw_one(panels[0], curves[0], terms, marks[0])
-    else:
-        _draw_family(panels, curves, terms, marks)
-    for panel in panels:
-        style_axes(panel, layout)
-    panels[0].set_ylabel(get_loss(decomposition).label)
-    figure: Figure = panels[0].figure.figure
-    return figure
-
-
-def _draw_term(ax: Axes, curve: Curve, term: str, style: dict[str, Any]) -> None:
-    """A line with its interval as a band. A hollow marker says that the band is too narrow there."""
-    values, low, high = (curve.of(f"{term}{suffix}") for suffix in ("", "_low", "_high"))
-    ax.plot(curve.places, values, markersize=4, **style)
-    if not all(map(math.isnan, low)):
-        _draw_band(ax, curve.places, values, (low, high), style["color"])
-    doubted = [at for at, found in enumerate(curve.values) if found.get("too_narrow") and term == "variance"]
-    if doubted:
-        places, heights = [curve.places[at] for at in doubted], [values[at] for at in doubted]
-        ax.plot(places, heights, "o", color=style["color"], fillstyle="none", markersize=10, label=_TOO_NARROW)
-
-
-def _draw_band(ax: Axes, places: list[float], values: list[float], edges: Sequence[list[float]], color: Any) -> None:
-    """A band gets room for half its line's height; a wider one runs off the panel, lest it flatten the lines."""
-    before, line = ax.dataLim.frozen(), np.array(values)
-    ax.fill_between(places, edges[0], edges[1], color=color, alpha=0.15, linewidth=0)
-    ax.dataLim.set(before)
-    room = np.nanmax(np.abs(line)) / 2
-    for edge in edges:
-        ax.update_datalim(np.column_stack([places, np.clip(edge, line - room, line + room)]))
-
-
-def _draw_one(ax: Axes, curve: Curve, terms: list[str], mark: Any) -> None:
-    for term in terms:
-        _draw_term(ax, curve, term, STYLES[term])
-    if mark is not None:
-        ax.axvline(mark, color="#CC79A7", linewidth=1.2, zorder=0, label="interpolation threshold")
-    ax.legend(frameon=False, fontsize="small")
-
-
-def _draw_family(panels: list[Axes], curves: list[Curve], terms: list[str], marks: list[Any]) -> None:
-    """A colour for each curve; and a panel for each term or, in the caller's one panel, a line style."""
-    from matplotlib import colormaps
-    from matplotlib.lines import Line2D
-
-    colors = [colormaps["viridis"](0.85 * place / (len(curves) - 1)) for place in range(len(curves))]
-    for place, term in enumerate(terms):
-        panel = panels[place % len(panels)]
-        for curve, color in zip(curves, colors, strict=True):
-            style: dict[str, Any] = dict(STYLES[term], color=color, label=plain(f"{term}, {curve.label}"))
-            _draw_term(panel, curve, term, style)
-        if len(panels) > 1:
-            panel.set_title(STYLES[term]["label"])
-    for panel in panels:
-        for mark, color in zip(marks, colors, strict=True):
-            if mark is not None:
-                panel.axvline(mark, color=color, linewidth=1, alpha=0.5, zorder=0)
-    keys = [Line2D([], [], color=color) for color in colors]
-    labels = [plain(curve.label) for curve in curves]
-    if len(panels) == 1:
-        black: list[dict[str, Any]] = [dict(STYLES[term], color="black") for term in terms]
-        keys += [Line2D([], [], markersize=4, **style) for style in black]
-        labels += [STYLES[term]["label"] for term in terms]
-    if any(mark is not None for mark in marks):
-        keys.append(Line2D([], [], color="grey", marker="|", markersize=12, linestyle=""))
-        labels.append("interpolation threshold")
-    if any(found.get("too_narrow") for curve in curves for found in curve.values):
-        keys.append(Line2D([], [], color="grey", marker="o", fillstyle="none", markersize=10, linestyle=""))
-        labels.append(_TOO_NARROW)
-    beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(panels) > 1 else {}
-    panels[-1].legend(keys, labels, frameon=False, fontsize="small", **beside)

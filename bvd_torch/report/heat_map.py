@@ -2,44 +2,65 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..decompose.spec import get_loss
-from .axes import Layout, is_number, plain, show
-from .figures import STYLES, terms_shown
-from .rows import Entry, collect, results
+from .finishing import finish
+from .layout import Layout
+from .rows import Row
+from .scales import slant_crowded_labels
+from .styles import TERM_STYLES
+from .terms import choose_terms, train_error_label
+from .text import is_number, plain, show
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def plot(entries: Sequence[Entry], decomposition: str, *, x: str | None, y: str | None, **options: Any) -> Figure:
+def plot(
+    rows: Sequence[Row],
+    loss: str,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    terms: Sequence[str] | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+) -> Figure:
+    """``rows`` are those of ``figure_rows``, and ``loss`` is the label of their loss. See ``Sweep.plot_heat_map``."""
     import matplotlib.pyplot as plt
 
-    layout = Layout(collect(entries, lambda run: [results(run, decomposition, **options)]), x, y)
+    layout = Layout(rows, x, y)
     if len(layout.others) != 1:
-        raise ValueError(f"a heat map needs exactly two axes that vary, but they are {[layout.x, *layout.others]}")
-    curves, columns = layout.curves, sorted(layout.places, key=layout.places.__getitem__)
-    if all(is_number(curve.key[0]) for curve in curves):
-        curves = sorted(curves, key=lambda curve: curve.key)
-    terms = terms_shown(curves)
-    figure = plt.figure(figsize=(3.6 * len(terms), 3.4), layout="constrained")
-    panels = figure.subplots(1, len(terms), sharey=True)
-    for panel, term in zip(panels, terms, strict=True):
-        found = [dict(zip(curve.places, curve.of(term), strict=True)) for curve in curves]
-        cells = np.array([[row.get(layout.places[column], np.nan) for column in columns] for row in found])
-        figure.colorbar(panel.imshow(cells, origin="lower", aspect="auto", cmap="viridis"), ax=panel)
-        panel.set(title=STYLES[term]["label"], xlabel=plain(layout.x))
+        raise ValueError(
+            f"a heat map needs exactly two axes that vary, but they are {[layout.x, *layout.others]}"
+            + ("; fix the others with where=" if layout.others else "")
+        )
+    (y,) = layout.others
+    columns = sorted(layout.places, key=layout.places.__getitem__)
+    shown = choose_terms(rows, terms, train_error=True)
+    figure = plt.figure(figsize=(3.8 * len(shown), 3.4), layout="constrained")
+    panels = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+    for panel, term in zip(panels, shown, strict=True):
+        by_place = [dict(zip(curve.places, curve.of(term), strict=True)) for curve in layout.curves]
+        cells = np.array([[row.get(layout.places[column], np.nan) for column in columns] for row in by_place])
+        image = panel.imshow(cells, origin="lower", aspect="auto", cmap="viridis", interpolation="nearest")
+        figure.colorbar(image, ax=panel, label=(term == "train_error" and train_error_label(rows)) or loss)
+        panel.set_title(TERM_STYLES[term]["label"])
+        panel.set_xlabel(plain(layout.x) if xlabel is None else xlabel)
         panel.set_xticks(*_ticks(columns, 7))
-    panels[0].set_yticks(*_ticks([curve.key[0] for curve in curves], 12))
-    panels[0].set_ylabel(plain(layout.others[0]))
-    figure.suptitle(get_loss(decomposition).label, fontsize="medium")
+        slant_crowded_labels(panel)
+    panels[0].set_yticks(*_ticks([curve.point[y] for curve in layout.curves], 12))
+    panels[0].set_ylabel(plain(y) if ylabel is None else ylabel)
+    finish(list(panels), [], own_figure=True)
     return figure
 
 
 def _ticks(values: list[Any], most: int) -> tuple[list[int], list[str]]:
-    places = list(range(0, len(values), -(-len(values) // most) if all(map(is_number, values)) else 1))
+    """Every name, or at most ``most`` numbers."""
+    step = math.ceil(len(values) / most) if all(map(is_number, values)) else 1
+    places = list(range(0, len(values), step))
     return places, [plain(show(values[place])) for place in places]

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._utils.arguments import check_choice
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS
 from ..results.run import Run
+
+RUN_AXES = ("epoch", "eval_set")  # axes that lie within one run
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,24 @@ def collect(entries: Sequence[Entry], compute: Callable[[Run], Iterable[Mapping[
         Row({names[name]: value for name, value in entry.point.items()} | {"epoch": epoch}, values, entry.failure)
         for entry, epoch, values in found
     ]
+
+
+def axes_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
+    return {name: list(dict.fromkeys(row.point[name] for row in rows)) for name in rows[0].point}
+
+
+def select(rows: Sequence[Row], where: Mapping[str, Any] | None) -> list[Row]:
+    """The rows at which each axis in ``where`` has the given value, or one in the given list."""
+    axes = axes_of(rows)
+    for name, given in (where or {}).items():
+        check_choice(name, "an axis in where", list(axes))
+        wanted = given if isinstance(given, list) else [given]
+        if not wanted or any(value not in axes[name] for value in wanted):
+            raise ValueError(f"where asks for {name}={given!r}, but its values are {axes[name]}")
+        rows = [row for row in rows if row.point[name] in wanted]
+    if not rows:
+        raise ValueError(f"no grid point has {where}")
+    return list(rows)
 
 
 def set_apart(names: Iterable[str], taken: Sequence[str]) -> dict[str, str]:

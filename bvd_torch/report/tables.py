@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from ..decompose.spec import get_loss
 from ..decompose.terms import TERMS
 from ..results.run import Run
-from .axes import show
 from .rows import Entry, Row, collect, results, set_apart
+from .text import show
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..decompose.spec import get_loss
 from ..report import figures, heat_map, sources, tables
-from ..report.rows import Entry
+from ..report.rows import Entry, Row, select
+from ..report.terms import figure_rows
 from ..results.run import Run
 from . import grid
 from .store import shards
@@ -68,31 +70,93 @@ class Sweep:
         ax: Axes | None = None,
         threshold: float | str | None = "auto",
         level: float | None = 0.95,
+        terms: Sequence[str] | None = None,
+        where: Mapping[str, Any] | None = None,
+        xlabel: str | None = None,
+        ylabel: str | None = None,
+        xscale: str | None = None,
+        lines: bool | None = None,
+        legend: bool = True,
         **options: Any,
     ) -> Figure:
-        """Draw the terms and the training error along the axis ``x``, a curve for each value of the others.
+        """Draw the terms with their intervals along the axis ``x``, a curve for each value of the other axes.
 
-        ``threshold`` is where to mark interpolation: ``"auto"`` finds it from the training error, and
-        None leaves it out. Bands are intervals at ``level``, or None for no bands.
+        Args:
+            x, hue: the axis along the figure, and the one that sets the colours.
+            ax: draw everything into this panel. Without it, several curves get a panel for each term.
+            threshold: where to mark interpolation. ``"auto"`` finds it from the training error; None omits it.
+            level: of the intervals, or None for none.
+            terms: among ``"loss"``, ``"bias"``, ``"variance"``, ``"noise"`` and ``"train_error"``. By default the
+                noise is drawn unless it is 0, and the training error unless it would share a panel with a loss
+                in other units. Asked for there, it gets a second y axis.
+            where: keep only these values of some axes, such as ``{"epoch": 100, "width": [4, 64]}``.
+            xlabel, ylabel: in place of the axis's name and the loss's. Matplotlib's formulas work in them.
+            xscale: ``"linear"`` or ``"log"``, where 0 stands before a break. By default it follows the grid.
+            lines: whether to join the values. By default numbers are joined, and names are not.
+            legend: whether to put a legend beside the last panel.
+            options: for the decomposition, as in ``table``.
         """
-        entries = list(self._entries.values())
-        return figures.plot(entries, decomposition, x=x, hue=hue, ax=ax, threshold=threshold, level=level, **options)
+        return figures.plot(
+            select(self._figure_rows(decomposition, level, **options), self._labels(where)),
+            get_loss(decomposition).label,
+            x=x,
+            hue=hue,
+            ax=ax,
+            threshold=threshold,
+            terms=terms,
+            xlabel=xlabel,
+            ylabel=ylabel,
+            xscale=xscale,
+            lines=lines,
+            legend=legend,
+        )
 
     def plot_heat_map(
-        self, decomposition: str, *, x: str | None = None, y: str | None = None, **options: Any
+        self,
+        decomposition: str,
+        *,
+        x: str | None = None,
+        y: str | None = None,
+        terms: Sequence[str] | None = None,
+        where: Mapping[str, Any] | None = None,
+        xlabel: str | None = None,
+        ylabel: str | None = None,
+        **options: Any,
     ) -> Figure:
-        """For a grid with two axes that vary, a panel for each term and for the training error."""
-        return heat_map.plot(list(self._entries.values()), decomposition, x=x, y=y, **options)
+        """For two axes that vary, a panel for each term and for the training error. Arguments are as in ``plot``."""
+        rows = select(self._figure_rows(decomposition, options.pop("level", None), **options), self._labels(where))
+        return heat_map.plot(rows, get_loss(decomposition).label, x=x, y=y, terms=terms, xlabel=xlabel, ylabel=ylabel)
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
         """For a sweep over ``Crossed`` plans, a row for each point with a column for each source."""
         return sources.table(list(self._entries.values()), decomposition)
 
     def plot_variance_sources(
-        self, decomposition: str | None = None, *, x: str | None = None, ax: Axes | None = None
+        self,
+        decomposition: str | None = None,
+        *,
+        x: str | None = None,
+        ax: Axes | None = None,
+        where: Mapping[str, Any] | None = None,
+        xlabel: str | None = None,
+        ylabel: str | None = None,
     ) -> Figure:
         """The sources stacked along the axis ``x``, with a panel for each value of the others."""
-        return sources.plot(list(self._entries.values()), decomposition, x=x, ax=ax)
+        entries = list(self._entries.values())
+        return sources.plot(entries, decomposition, x=x, ax=ax, where=self._labels(where), xlabel=xlabel, ylabel=ylabel)
+
+    def _figure_rows(self, decomposition: str, level: float | None, **options: Any) -> list[Row]:
+        return figure_rows(list(self._entries.values()), decomposition, level, **options)
+
+    @staticmethod
+    def _labels(where: Mapping[str, Any] | None) -> dict[str, Any]:
+        """``where`` in the labels that tables use. A list stays a list of values."""
+        if not isinstance(where, Mapping | None):
+            raise ValueError(f"where must map axes to values, as {{'epoch': 100}} does, not {where!r}")
+        return {
+            name: [grid.label(value) for value in given] if isinstance(given, list) else grid.label(given)
+            for name, given in (where or {}).items()
+        }
 
     def _axes(self) -> dict[str, list[Any]]:
         points = self.points

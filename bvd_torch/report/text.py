@@ -1,0 +1,24 @@
+"""Values as text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def show(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def show_point(point: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} = {show(value)}" for name, value in point.items())
+
+
+def plain(text: str) -> str:
+    """Matplotlib would read what lies between dollar signs as a formula."""
+    return text.replace("$", r"\$")
