@@ -14,6 +14,7 @@ def setup(features: int) -> tuple[bvd.LeastSquares, bvd.Data, bvd.Subsample]:
 
 
 result = experiment.sweep(setup, {"features": [round(ratio * size) for ratio in ratios]})
-table, figure = both_losses(result, f"Random Fourier features on {size:,} rows of MNIST, {members} members", size)
+title = f"Random Fourier features on {size:,} rows of MNIST, {members} members"
+table, figure = both_losses(result, title, threshold=size)
 figure.axes[0].set(yscale="log", ylim=(0.03, 10_000))
 experiment.save(table, figure)

@@ -17,8 +17,5 @@ def setup(forest: str) -> tuple[bvd.Estimator, bvd.Data, bvd.Subsample]:
 
 
 result = experiment.sweep(setup, {"forest": list(shapes)})
-table, figure = both_losses(result, f"Forests without the bootstrap on {size:,} rows of MNIST, {members} members")
-for ax in figure.axes:
-    ax.set_xlabel("most leaves / trees")
-    ax.tick_params("x", rotation=45)
-experiment.save(table, figure)
+title = f"Forests without the bootstrap on {size:,} rows of MNIST, {members} members"
+experiment.save(*both_losses(result, title, lines=True, xlabel="most leaves / trees"))

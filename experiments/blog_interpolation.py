@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from common import Experiment, panels, stack
+from common import Experiment, legend_below, panels, stack
 from sklearn.ensemble import RandomForestClassifier
 
 import bvd_torch as bvd
@@ -30,6 +30,7 @@ results = {
 }
 figure, axes = panels(2)
 for ax, (title, result) in zip(axes, results.items(), strict=True):
-    result.plot("zero_one", ax=ax)
+    result.plot("zero_one", ax=ax, legend=False)
     ax.set_title(title)
+legend_below(figure)
 experiment.save(stack("model", {title: result.table("zero_one") for title, result in results.items()}), figure)

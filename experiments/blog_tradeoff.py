@@ -1,7 +1,7 @@
 """The classical trade-off: polynomials of growing degree and trees of growing depth, on 100 noisy values of a sine."""
 
 import numpy as np
-from common import Experiment, panels, stack
+from common import Experiment, legend_below, panels, stack
 from sklearn.tree import DecisionTreeRegressor
 
 import bvd_torch as bvd
@@ -26,6 +26,7 @@ trees = experiment.sweep(
 
 figure, axes = panels(2)
 for ax, result, title in zip(axes, (polynomials, trees), ("Polynomials", "Regression trees"), strict=True):
-    result.plot("squared", ax=ax)
+    result.plot("squared", ax=ax, legend=False)
     ax.set(title=title, ylim=(0, 1))
+legend_below(figure)
 experiment.save(stack("model", {"polynomial": polynomials.table("squared"), "tree": trees.table("squared")}), figure)

@@ -36,10 +36,11 @@ HYPOTHYROID = "https://archive.ics.uci.edu/ml/machine-learning-databases/thyroid
 
 
 class Experiment:
-    """A script's command line. Its sweeps are stored under ``--out``, so a run that is stopped goes on."""
+    """A script's command line. Its sweeps are stored under ``--out``, so an interrupted run resumes."""
 
     def __init__(self, description: str | None, *, takes_widths: bool = False) -> None:
-        self.name, self._start = Path(sys.argv[0]).stem, time.perf_counter()
+        self.name = Path(sys.argv[0]).stem
+        self._start = time.perf_counter()
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--data", metavar="DIR", type=Path, help="see docs/gallery.md (default: download)")
         parser.add_argument("--out", metavar="DIR", type=Path, default="runs", help="(default: runs)")
@@ -53,7 +54,10 @@ class Experiment:
         self.widths: list[int] | None = getattr(flags, "widths", None)
         if flags.data is not None and not flags.data.is_dir():
             parser.error(f"--data must be a folder, but there is no folder {flags.data}")
-        self._data, self._out, self.device, self._size = flags.data, flags.out, flags.device, flags.size or "default"
+        self._data = flags.data
+        self._out = flags.out
+        self.device = flags.device
+        self._size = flags.size or "default"
 
     def pick(self, tiny: T, default: T, full: T) -> T:
         return {"tiny": tiny, "default": default, "full": full}[self._size]
@@ -118,11 +122,18 @@ def panels(columns: int, rows: int = 1, *, width: float = 5.0, height: float = 3
     return figure, axes
 
 
-def both_losses(result: bvd.Sweep, title: str, threshold: float | str = "auto") -> tuple[pd.DataFrame, Figure]:
+def legend_below(figure: Figure) -> None:
+    """One legend for all panels."""
+    keys = {label: handle for ax in figure.axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
+    figure.legend(keys.values(), keys, loc="outside lower center", ncols=len(keys), frameon=False)
+
+
+def both_losses(result: bvd.Sweep, title: str, **options: Any) -> tuple[pd.DataFrame, Figure]:
     """The table and the figure of a sweep over one axis, under squared and zero-one loss."""
-    figure, axes = panels(2)
+    figure, axes = panels(2, height=4.1)
     for ax, name in zip(axes, ("squared", "zero_one"), strict=True):
-        result.plot(name, ax=ax, threshold=threshold)
+        result.plot(name, ax=ax, legend=False, **options)
+    legend_below(figure)
     figure.suptitle(title)
     return stack("decomposition", {name: result.table(name) for name in ("squared", "zero_one")}), figure
 
@@ -142,6 +153,6 @@ def bars(table: pd.DataFrame, x: str, title: str) -> Figure:
         top: dict[str, Any] = {"color": VARIANCE, "hatch": "//", "edgecolor": "white", "linewidth": 0}
         ax.bar(places, rows.variance, bottom=rows.bias, yerr=rows.loss_stderr, label="variance", **top)
         ax.set(title=name, xlabel=x, ylabel="zero-one loss")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    legend_below(figure)
     figure.suptitle(title)
     return figure

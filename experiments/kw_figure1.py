@@ -6,7 +6,7 @@ estimate's squared error tests the paper's footnote, that the corrected one errs
 
 import pandas as pd
 import torch
-from common import BIAS, UCI, VARIANCE, Experiment, panels
+from common import BIAS, UCI, VARIANCE, Experiment, legend_below, panels
 
 import bvd_torch as bvd
 
@@ -33,5 +33,5 @@ for ax, (title, part) in zip(axes, table.groupby("data", sort=False), strict=Fal
     ax.set(title=title, xscale="log", xlabel="members", ylabel="estimated bias")
     ax.set_xticks(counts, map(str, counts))
     ax.minorticks_off()
-figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+legend_below(figure)
 experiment.save(table, figure)

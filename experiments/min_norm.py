@@ -6,7 +6,7 @@ Features are standard normal, the true weights have length 1, and the labels hav
 from functools import cache
 
 import numpy as np
-from common import BIAS, VARIANCE, Experiment, panels, stack
+from common import BIAS, VARIANCE, Experiment, legend_below, panels, stack
 
 import bvd_torch as bvd
 
@@ -44,7 +44,7 @@ figure, axes = panels(3, width=4.4)
 tables = {}
 for ax, axis, other in zip(axes, ("features", "rows"), ("rows", "features"), strict=False):
     result = experiment.sweep(setup, {axis: counts}, axis)
-    result.plot("squared", ax=ax, threshold=fixed)
+    result.plot("squared", ax=ax, threshold=fixed, legend=False)
     places = range(counts[0], counts[-1] + 1)
     curves = np.array([theory(**{axis: place}) for place in places]).T
     for curve, color in zip(curves, (BIAS, VARIANCE), strict=True):
@@ -53,8 +53,9 @@ for ax, axis, other in zip(axes, ("features", "rows"), ("rows", "features"), str
     tables[axis] = result.table("squared")
     tables[axis][["theory_bias", "theory_variance"]] = [theory(**{axis: count}) for count in counts]
 result = experiment.sweep(with_ridge, {"features": counts}, "ridge")
-result.plot("squared", ax=axes[2], threshold=None)
+result.plot("squared", ax=axes[2], threshold=None, legend=False)
 axes[2].set_title(f"{fixed} rows, with the best ridge")
 for ax in axes:
     ax.set_ylim(-0.05, 3)
+legend_below(figure)
 experiment.save(stack("sweep", tables | {"ridge": result.table("squared")}), figure)

@@ -21,8 +21,4 @@ def setup(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Subsample]:
 
 
 result = experiment.sweep(setup, {"width": experiment.pick([2, 16], WIDTHS, WIDTHS)})
-table, figure = both_losses(result, f"MNIST-1D, two hidden layers, {members} members")
-for ax in figure.axes:  # the curves leave no corner free
-    ax.legend().remove()
-figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
-experiment.save(table, figure)
+experiment.save(*both_losses(result, f"MNIST-1D, two hidden layers, {members} members"))

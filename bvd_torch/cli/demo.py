@@ -21,13 +21,15 @@ _TITLES = {"squared": "Squared loss of the softmax", "zero_one": "Zero-one loss 
 
 
 def run(arguments: Namespace) -> int:
-    data, out, device = datasets.digits(), arguments.out.expanduser(), arguments.device
+    data = datasets.digits()
+    out = arguments.out.expanduser()
 
     def setup(width: int) -> tuple[Net, Data, Subsample]:
-        model, adam = partial(models.mlp, 64, [width], 10), partial(torch.optim.Adam, lr=0.03)
+        model = partial(models.mlp, 64, [width], 10)
+        adam = partial(torch.optim.Adam, lr=0.03)
         return Net(model, steps=1000, batch_size=PLAN.size, optimizer=adam, engine="stacked"), data, PLAN
 
-    result = sweep(setup, {"width": WIDTHS}, out=out, device=device)
+    result = sweep(setup, {"width": WIDTHS}, out=out, device=arguments.device)
     _draw(result, out / "double_descent.png")
     for decomposition, title in _TITLES.items():
         print(f"{title}\n{as_text(result.table(decomposition))}\n")
@@ -38,10 +40,11 @@ def run(arguments: Namespace) -> int:
 def _draw(result: Sweep, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
     for ax, (decomposition, title) in zip(figure.subplots(1, 2), _TITLES.items(), strict=True):
-        result.plot(decomposition, ax=ax)
+        result.plot(decomposition, ax=ax, legend=False)
         ax.set_title(title)
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(
         f"Digits, one hidden layer: {PLAN.members} members a width, each trained on {PLAN.size} rows with "
         f"{PLAN.label_noise:.0%} wrong labels. Bands are 95% intervals.",
