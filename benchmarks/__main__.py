@@ -11,7 +11,7 @@ import torch
 
 from bvd_torch._utils.arguments import resolve_device
 
-from . import functions, hardware, training, workers
+from . import functions, hardware, startup, training, workers
 from .cases import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -25,12 +25,12 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    names = [*CASES, "functions", "workers"]
+    names = [*CASES, "startup", "functions", "workers"]
     parser.add_argument("--cases", nargs="*", choices=names, default=names)
-    parser.add_argument("--baselines", nargs="*", choices=list(training.BASELINES), default=list(training.BASELINES))
+    parser.add_argument("--baselines", nargs="*", choices=training.BASELINES, default=training.USUAL_BASELINES)
     parser.add_argument("--device", help="default: cuda where there is one")
     parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
-    parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=3)
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=5, help="at most")
     parser.add_argument("--json", type=Path, metavar="FILE", default="benchmark.json", help="every timing")
     parser.add_argument("--docs", action="store_true", help="put the table into docs/benchmarks.md")
     arguments = parser.parse_args()
@@ -48,8 +48,10 @@ def main() -> None:
     for name in arguments.cases:
         if name == "functions":
             results[name] = [functions.time_functions(classes, device) for classes in (1000, 10)]
+        elif name == "startup":
+            results[name] = startup.time_startup(device)
         elif name == "workers":
-            results[name] = workers.time_workers(arguments.repeats)
+            results[name] = workers.time_workers(min(arguments.repeats, 3))
         else:
             results[name] = training.time_case(
                 name, device, arguments.precision, arguments.baselines, arguments.repeats
@@ -57,6 +59,7 @@ def main() -> None:
         arguments.json.write_text(json.dumps(stored, indent=1))
     trained = [results[name] for name in CASES if name in results]
     tables = {"training": training.table(trained)} if trained else {}
+    tables |= {"startup": startup.table(results["startup"], trained)} if "startup" in results else {}
     tables |= {"functions": functions.table(results["functions"])} if "functions" in results else {}
     tables |= {"workers": workers.table(results["workers"])} if "workers" in results else {}
     print(machine, *tables.values(), sep="\n\n")

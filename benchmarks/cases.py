@@ -24,6 +24,8 @@ class Case:
     batch_size: int = 100
     bootstrap: bool = False
     precision: str = "float32"
+    adam: bool = False  # or SGD with momentum
+    widths: tuple[int, ...] = ()  # if the model is an MLP with ReLU
 
     @property
     def steps(self) -> int:
@@ -48,12 +50,28 @@ def _sequential(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+class Perceptron(nn.Module):
+    """An MLP as most people write one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = nn.Linear(40, 16)
+        self.second = nn.Linear(16, 16)
+        self.head = nn.Linear(16, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = nn.functional.relu(self.first(x))
+        x = nn.functional.relu(self.second(x))
+        return self.head(x)
+
+
 class Normalised(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.ModuleList([nn.Linear(40, 32), nn.Linear(32, 32)])
         self.norms = nn.ModuleList([nn.BatchNorm1d(32), nn.BatchNorm1d(32)])
-        self.dropout, self.head = nn.Dropout(0.1), nn.Linear(32, 10)
+        self.dropout = nn.Dropout(0.1)
+        self.head = nn.Linear(32, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         for layer, norm in zip(self.layers, self.norms, strict=True):
@@ -64,7 +82,8 @@ class Normalised(nn.Module):
 class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(64, 32), nn.Parameter(torch.zeros(16, 32))
+        self.tokens = nn.Embedding(64, 32)
+        self.positions = nn.Parameter(torch.zeros(16, 32))
         self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True) for _ in range(2)))
         self.head = nn.Linear(32, 10)
 
@@ -73,13 +92,18 @@ class Transformer(nn.Module):
 
 
 def _dense(widths: tuple[int, ...], epochs: int, gpu: bool) -> Case:
-    return Case("-".join(map(str, widths)), partial(_sequential, *widths), _vectors(widths[0]), 50 if gpu else epochs)
+    title = "-".join(map(str, widths))
+    return Case(title, partial(_sequential, *widths), _vectors(widths[0]), 50 if gpu else epochs, widths=widths)
+
+
+def _as_class(gpu: bool) -> Case:
+    return Case("40-16-16-10 as a class, Adam", Perceptron, _vectors(40), 50, adam=True, widths=(40, 16, 16, 10))
 
 
 def _digits(gpu: bool) -> Case:
-    return Case(
-        "64-32-10 on digits", partial(_sequential, 64, 32, 10), bvd.datasets.digits(), 100, size=1000, bootstrap=True
-    )
+    widths = 64, 32, 10
+    model = partial(_sequential, *widths)
+    return Case("64-32-10 on digits", model, bvd.datasets.digits(), 100, size=1000, bootstrap=True, widths=widths)
 
 
 def _normalised(gpu: bool) -> Case:
@@ -101,9 +125,11 @@ def _resnet(width: int, members: int, size: int, gpu: bool) -> Case:
 
 CASES: dict[str, Callable[[bool], Case]] = {
     "small": partial(_dense, (40, 16, 16, 10), 50),
+    "class": _as_class,
+    "digits": _digits,
+    "width64": partial(_dense, (40, 64, 64, 10), 25),
     "medium": partial(_dense, (40, 300, 300, 10), 10),
     "wide": partial(_dense, (784, 1024, 10), 3),
-    "digits": _digits,
     "batchnorm": _normalised,
     "transformer": _transformer,
     "resnet4": partial(_resnet, 4, 20, 512),

@@ -10,7 +10,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,19 +23,32 @@ import bvd_torch as bvd
 
 from .cases import Case
 
-RATE, MOMENTUM = 0.01, 0.9
+RATE = 0.01
+MOMENTUM = 0.9
+ADAM_RATE = 0.001
 
 
-def _optimizer(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-    return torch.optim.SGD(parameters, lr=RATE, momentum=MOMENTUM, fused=True)
+def _optimizer(case: Case) -> Callable[[Iterable[Tensor]], torch.optim.Optimizer]:
+    if case.adam:
+        return partial(torch.optim.Adam, lr=ADAM_RATE, fused=True)
+    return partial(torch.optim.SGD, lr=RATE, momentum=MOMENTUM, fused=True)
 
 
-def run_measure(case: Case, device: torch.device) -> bvd.Run:
+def run_measure(case: Case, device: torch.device, engine: str = "auto") -> bvd.Run:
     net = bvd.Net(
-        case.model, epochs=case.epochs, batch_size=case.batch_size, optimizer=_optimizer, precision=case.precision
+        case.model,
+        epochs=case.epochs,
+        batch_size=case.batch_size,
+        optimizer=_optimizer(case),
+        precision=case.precision,
+        engine=engine,
     )
     plan = (bvd.Bootstrap if case.bootstrap else bvd.Subsample)(case.members, case.size)
     return bvd.measure(net, case.data, plan, device=device, progress=False)
+
+
+def with_engine(engine: str, case: Case, device: torch.device) -> float:
+    return float(run_measure(case, device, engine).zero_one().loss)
 
 
 def _rows(case: Case, device: torch.device) -> Tensor:
@@ -57,7 +70,7 @@ def loop(case: Case, device: torch.device) -> float:
     outputs, errors = [], []
     for _ in range(case.members):
         rows, model = _rows(case, device), case.model().to(device)
-        optimizer = _optimizer(model.parameters())
+        optimizer = _optimizer(case)(model.parameters())
         for _ in range(case.epochs):
             for batch in rows[torch.randperm(case.size, device=device)].split(case.batch_size):
                 optimizer.zero_grad()
@@ -100,7 +113,8 @@ def vmap_recipe(case: Case, device: torch.device, *, compiled: bool = False) -> 
     x, y, points = (t.to(device) for t in (case.data.x, case.data.y, case.data.x_eval))
     rows = torch.stack([_rows(case, device) for _ in range(case.members)])
     parameters, buffers = stack_module_state([case.model().to(device) for _ in range(case.members)])
-    optimizer, (template, forward, fast) = _optimizer(parameters.values()), _mapped(case.model)
+    optimizer = _optimizer(case)(parameters.values())
+    template, forward, fast = _mapped(case.model)
 
     def take(batch: Tensor) -> Tensor:
         return x.index_select(0, batch.flatten()).unflatten(0, batch.shape)
@@ -133,9 +147,8 @@ def mlxtend(case: Case, device: torch.device) -> float:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.neural_network import MLPClassifier
 
-    hidden = [layer.out_features for layer in case.model().modules() if isinstance(layer, nn.Linear)][:-1]
     classifier = MLPClassifier(
-        hidden,
+        case.widths[1:-1],
         solver="sgd",
         learning_rate_init=RATE,
         momentum=MOMENTUM,

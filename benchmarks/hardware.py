@@ -5,9 +5,12 @@ from __future__ import annotations
 import platform
 import time
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -34,14 +37,22 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return now() - start
 
 
+@cache
 def ceilings(device: torch.device, precision: str) -> dict[str, float]:
-    """Operations a second in a large product, and bytes a second (read and written) in a large copy."""
+    """Operations a second in the best large product, and bytes a second (read and written) in a large copy."""
     side = 8192 if device.type == "cuda" else 2048
     a = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    products: list[Callable[[], object]] = [partial(torch.mm, a, a)]
+    if device.type == "cpu" and a.dtype == torch.float32:  # torch's own BLAS may be far from the best on this processor
+        products.append(partial(np.matmul, a.numpy(), a.numpy()))
+        if torch.backends.mkldnn.is_available():
+            products.append(partial(torch.nn.functional.linear, a.to_mkldnn(), a.to_mkldnn()))
     source = torch.randn(2**26, device=device)
     copy = torch.empty_like(source)
+    with threadpool_limits(torch.get_num_threads()):
+        fastest = min(seconds(product, device) for product in products for _ in range(8))
     return {
-        "arithmetic": 2 * side**3 / min(seconds(lambda: a @ a, device) for _ in range(8)),
+        "arithmetic": 2 * side**3 / fastest,
         "bandwidth": 2 * source.nbytes / min(seconds(lambda: copy.copy_(source), device) for _ in range(8)),
     }
 
