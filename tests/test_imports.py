@@ -46,7 +46,7 @@ def test_imports_point_only_towards_lower_layers():
     ("importers", "forbidden"),
     [
         ("results/analysis.py", "results.run."),
-        pytest.param("sweeps/store/*.py", "report.", marks=pytest.mark.xfail(reason="the store writes results.csv")),
+        ("sweeps/store/*.py", "report."),
     ],
 )
 def test_neighbours_stay_apart(importers, forbidden):

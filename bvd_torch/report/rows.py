@@ -10,18 +10,10 @@ from .._utils.arguments import check_choice
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS
+from ..results.entry import Entry
 from ..results.run import Run
 
 RUN_AXES = ("epoch", "eval_set")  # axes that lie within one run
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A grid point with a way to get its run, or with the reason that it has none."""
-
-    point: Mapping[str, Any]
-    load: Callable[[], Run] | None
-    failure: str | None = None
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,10 @@ def read_grid(grid: Any) -> dict[str, list[Any]]:
         axes[name] = list(values)
         if not axes[name]:
             raise ValueError(f"the axis {name!r} has no values")
-        keys = [key({name: label(value)}) for value in axes[name]]
+        keys = [key({name: stored_value(value)}) for value in axes[name]]
         for place, value in enumerate(axes[name]):
             if keys[place] in keys[:place]:
-                raise ValueError(f"the values of {name!r} must differ, but {label(value)!r} comes twice")
+                raise ValueError(f"the values of {name!r} must differ, but {stored_value(value)!r} comes twice")
     return axes
 
 
@@ -34,7 +34,7 @@ def points(axes: Mapping[str, list[Any]]) -> list[Point]:
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
-def label(value: Any) -> Any:
+def stored_value(value: Any) -> Any:
     """What stands for a value in files and tables: itself if JSON can hold it, or else its name."""
     value = value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
     if isinstance(value, float) and value != value:
@@ -42,7 +42,7 @@ def label(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, list | tuple):
-        return tuple(label(item) for item in value)
+        return tuple(stored_value(item) for item in value)
     name = getattr(value, "__name__", None) or str(value)
     if " at 0x" in name or name == "<lambda>":
         raise ValueError(
@@ -52,8 +52,8 @@ def label(value: Any) -> Any:
     return name
 
 
-def labels(point: Mapping[str, Any]) -> Point:
-    return {name: label(value) for name, value in point.items()}
+def stored_point(point: Mapping[str, Any]) -> Point:
+    return {name: stored_value(value) for name, value in point.items()}
 
 
 def key(point: Mapping[str, Any]) -> str:
@@ -76,7 +76,7 @@ def in_order(found: Iterable[Point], grids: Iterable[Mapping[str, list[Any]]]) -
     found, grids = list(found), list(grids)
     ranks: dict[str, dict[str, int]] = {}
     for name in grids[0]:
-        given = sorted(([label(value) for value in grid[name]] for grid in grids), key=len, reverse=True)
+        given = sorted(([stored_value(value) for value in grid[name]] for grid in grids), key=len, reverse=True)
         values = list({key({name: value}): value for axis in given for value in axis}.values())
         if len(values) > len(given[0]) and all(isinstance(value, int | float) for value in values):
             values.sort()

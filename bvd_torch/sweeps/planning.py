@@ -40,7 +40,7 @@ def survey(setups: Setups, missing: Callable[[Point, int], list[range]], cuda: b
     """With ``cuda`` None, a point's members are not cut up. Raises if a point's run cannot fit in memory."""
     found = Survey()
     for key, point in setups.points.items():
-        label = grid.labels(point)
+        label = grid.stored_point(point)
         try:
             with at(label):
                 built = setups.build(label)

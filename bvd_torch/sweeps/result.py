@@ -13,7 +13,7 @@ from ..report.rows import Entry, Row, select
 from ..report.terms import figure_rows
 from ..results.run import Run
 from . import grid
-from .store import shards
+from .store.folder import read_entries
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +45,7 @@ class Sweep:
         if "epoch" in point and "epoch" not in self._axes():
             epoch = point.pop("epoch")
             return self.run(**point).at(epoch)
-        entry = self._entries.get(grid.key(grid.labels(point)))
+        entry = self._entries.get(grid.key(grid.stored_point(point)))
         if entry is None:
             raise ValueError(f"the sweep has no point {grid.show(point) or '()'}; its axes are {self._axes()}")
         if entry.load is None:
@@ -154,7 +154,7 @@ class Sweep:
         if not isinstance(where, Mapping | None):
             raise ValueError(f"where must map axes to values, as {{'epoch': 100}} does, not {where!r}")
         return {
-            name: [grid.label(value) for value in given] if isinstance(given, list) else grid.label(given)
+            name: [grid.stored_value(value) for value in given] if isinstance(given, list) else grid.stored_value(given)
             for name, given in (where or {}).items()
         }
 
@@ -172,7 +172,7 @@ def load_sweep(path: str | os.PathLike[str]) -> Sweep:
     place = Path(path).expanduser().absolute()
     if not place.exists():
         raise FileNotFoundError(f"there is no folder {place}")
-    entries = shards.read_entries(place)
+    entries = read_entries(place)
     if not entries:
         raise ValueError(f"{place} is not the folder of a sweep: it has no runs/*.safetensors")
     return Sweep(entries)

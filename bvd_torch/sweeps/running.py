@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from .._utils.arguments import check_positive, resolve_device
+from .._utils.atomic import write_atomically
 from .._utils.progress import Progress, progress_bar
-from ..report.rows import Entry
+from ..report.tables import csv_text
+from ..results.entry import Entry
 from ..results.run import Run
 from ..training import Snapshot
 from . import grid as grids
@@ -25,6 +27,8 @@ from .planning import Task, survey
 from .result import Sweep
 from .setups import Setup, Setups, at
 from .stopping import Stop
+from .store.folder import read_entries
+from .store.shards import shard_files
 from .store.stores import InFolder, InMemory, ResultStore
 
 
@@ -58,7 +62,7 @@ def sweep(
     found_device = resolve_device(device) if executor is None else torch.device("cpu")
     ledger: ResultStore = InMemory() if out is None else InFolder(Path(out).expanduser().absolute(), setups)
     with ExitStack() as stack:
-        stack.callback(ledger.close, False)
+        stack.callback(ledger.close)
         pool: Backend = ThisProcess(found_device, None if out is None else save_every, stop)
         if executor is not None:
             pool = OnExecutor(executor, device, save_every)
@@ -81,13 +85,24 @@ def sweep(
         stop.obey()
         if work.error is not None:
             raise work.error
-        labels = {key: grids.labels(point) for key, point in setups.points.items()}
+        labels = {key: grids.stored_point(point) for key, point in setups.points.items()}
         entries = [driver.failures.get(key) or ledger.entry(label, work.members[key]) for key, label in labels.items()]
-        ledger.close(True)
+        if out is not None:
+            _write_table(Path(out).expanduser().absolute())
     result = Sweep(entries)
     for point, reason in result.failed:
         warnings.warn(f"{grids.show(point)} failed: {reason}", stacklevel=2)
     return result
+
+
+def _write_table(folder: Path) -> None:
+    """Derive ``results.csv`` from the whole folder, and again if another process added to it meanwhile."""
+    path = folder / "results.csv"
+    listed = None
+    while listed != (listed := shard_files(folder)):
+        content = csv_text(read_entries(folder)).encode()
+        if not path.exists() or path.read_bytes() != content:
+            write_atomically(path, content)
 
 
 class _Driver:

@@ -49,8 +49,8 @@ class Setups:
         for value in axes[seed] if isinstance(seed, str) and seed in axes else [seed]:
             check_int(value, "seed", least=0)
         self._setup, self._seed, self._version, self._last = setup, seed, version, dict[str, Built]()
-        self.points = {grid.key(grid.labels(point)): point for point in grid.points(axes)}
-        self.axes = {name: [grid.label(value) for value in values] for name, values in axes.items()}
+        self.points = {grid.key(grid.stored_point(point)): point for point in grid.points(axes)}
+        self.axes = {name: [grid.stored_value(value) for value in values] for name, values in axes.items()}
 
     def build(self, label: Point) -> Built:
         """A stored point may lie outside the grid; it then gets the grid's values where their labels are its own."""
@@ -67,7 +67,9 @@ class Setups:
         return self._last[key]
 
     def _outside(self, label: Point) -> Point:
-        same = {(name, grid.label(value)): value for point in self.points.values() for name, value in point.items()}
+        same = {
+            (name, grid.stored_value(value)): value for point in self.points.values() for name, value in point.items()
+        }
         return {name: same.get((name, value), value) for name, value in label.items()}
 
 

@@ -9,14 +9,11 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..._utils import atomic
 from ...fingerprint import Tree
-from ...report.rows import Entry
-from ...report.tables import csv_text
 from ...results import storage
 from ...results.run import Run, join_members
 from ...results.run_file import save_run
@@ -48,7 +45,7 @@ class ShardIndex:
         self.damaged: dict[Path, str] = {}
 
     def refresh(self) -> None:
-        for path in piece_files(self._folder):
+        for path in shard_files(self._folder):
             if path in self._seen:
                 continue
             try:
@@ -89,7 +86,7 @@ class ShardIndex:
             warnings.warn(f"{path} is damaged; it is set aside, and its members are trained again", stacklevel=2)
 
 
-def piece_files(folder: Path) -> list[Path]:
+def shard_files(folder: Path) -> list[Path]:
     return _files(folder / "runs", ".safetensors")
 
 
@@ -103,7 +100,7 @@ def _read_piece(path: Path) -> Shard:
     if "sweep" not in metadata:
         raise ValueError(f"{path} is a single run and no part of a sweep; move it out of that folder")
     place, run = metadata["sweep"], metadata["run"]
-    point, members = grid.labels(place["point"]), range(*place["members"])
+    point, members = grid.stored_point(place["point"]), range(*place["members"])
     planned = math.prod(run["levels"]) if run["levels"] else run["settings"]["plan"]["members"]
     made = place["fingerprint"], run["engine"], run["provenance"]["python"]
     return Shard(path, point, place["grid"], members, planned, bool(run["levels"]), *made)
@@ -142,7 +139,7 @@ def _read_failures(folder: Path) -> Iterator[tuple[Point, dict[str, list[Any]], 
     for path in _files(folder / "failed", ".json"):
         try:
             note = json.loads(path.read_bytes())
-            yield grid.labels(note["point"]), dict(note["grid"]), note["failure"]
+            yield grid.stored_point(note["point"]), dict(note["grid"]), note["failure"]
         except FileNotFoundError:
             continue
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -178,45 +175,3 @@ def load_run(pieces: Sequence[Shard], members: int) -> Run:
             raise ValueError(f"members {held.start} to {held.stop - 1} of {grid.show(pieces[0].point)} {fault}")
         parts.append((Run.load(piece.path), slice(held.start - piece.members.start, held.stop - piece.members.start)))
     return join_members(parts)
-
-
-def read_entries(folder: Path, stock: ShardIndex | None = None) -> list[Entry]:
-    """Everything in the folder, in the order of its grid."""
-    if stock is None:
-        stock = ShardIndex(folder)
-        stock.refresh()
-        for fault in stock.damaged.values():
-            warnings.warn(fault, stacklevel=3)
-    pieces, notes = {key: held for key, held in stock.pieces.items() if held}, list(_read_failures(folder))
-    found = {grid.key(point): (point, axes) for point, axes, _ in notes}
-    found |= {key: (held[0].point, held[0].axes) for key, held in pieces.items()}
-    if not found:
-        return []
-    if len(names := {tuple(sorted(point)) for point, _ in found.values()}) > 1:
-        raise ValueError(f"{folder} mixes sweeps over different axes: {sorted(names)}")
-    reasons = {grid.key(point): reason for point, _, reason in notes}
-    points = grid.in_order((point for point, _ in found.values()), (axes for _, axes in found.values()))
-    return [_entry(point, pieces.get(grid.key(point), []), reasons.get(grid.key(point))) for point in points]
-
-
-def _entry(point: Point, pieces: list[Shard], failure: str | None) -> Entry:
-    """With the members up to the first that is missing."""
-    if not pieces:
-        return Entry(point, None, failure)
-    planned = min(piece.planned for piece in pieces)
-    end = max(planned, *(piece.members.stop for piece in pieces))
-    gap = next((members for members, piece in cover(pieces, end) if piece is None), range(end, end))
-    # The members before one that diverged are no fair sample, nor is a part of a crossed plan.
-    if gap.start < planned and (failure or gap.start < 2 or pieces[0].crossed):
-        unfinished = f"members {gap.start} to {gap.stop - 1} of {grid.show(point)} are missing; the sweep is unfinished"
-        return Entry(point, None, failure or unfinished)
-    return Entry(point, partial(load_run, pieces, gap.start))
-
-
-def write_table(folder: Path) -> None:
-    """Derive ``results.csv`` from the whole folder, and again if another process added to it meanwhile."""
-    path, seen = folder / "results.csv", None
-    while seen != (seen := piece_files(folder)):
-        content = csv_text(read_entries(folder)).encode()
-        if not path.exists() or path.read_bytes() != content:
-            atomic.write_atomically(path, content)

@@ -14,8 +14,8 @@ from typing import Any, Literal, Protocol
 from ..._utils import atomic, limits
 from ...fingerprint import Tree
 from ...fingerprint.trees import digest
-from ...report.rows import Entry
 from ...results import storage
+from ...results.entry import Entry
 from ...results.run import Run, join_members
 from ...training import Snapshot
 from .. import grid
@@ -24,6 +24,7 @@ from ..identity import explain
 from ..planning import Task
 from ..setups import Setups, at
 from . import shards
+from .folder import read_entries
 from .locks import TaskLocks
 
 Claim = Literal["ours", "theirs", "done"]
@@ -46,7 +47,7 @@ class ResultStore(Protocol):
 
     def entry(self, label: Point, members: int) -> Entry: ...
 
-    def close(self, finished: bool) -> None: ...
+    def close(self) -> None: ...
 
 
 class InMemory:
@@ -76,7 +77,7 @@ class InMemory:
         run = join_members([(run, slice(None)) for _, run in sorted(self._runs.pop(grid.key(label)).items())])
         return Entry(label, lambda: run)
 
-    def close(self, finished: bool) -> None:
+    def close(self) -> None:
         self._runs.clear()
 
 
@@ -91,7 +92,7 @@ class InFolder:
         self._agreed = False  # with any results or claim of another run
         self._stock.refresh()
         self._stock.verify()
-        entries = shards.read_entries(path, self._stock)
+        entries = read_entries(path, self._stock)
         if entries:
             self._check_axes(dict(entries[0].point))
         elif (path / "results.csv").exists() and not ((path / "runs").exists() or (path / "failed").exists()):
@@ -117,7 +118,7 @@ class InFolder:
         made = [
             (piece.point, piece.fingerprint, piece.python) for held in self._stock.pieces.values() for piece in held
         ]
-        made += [(grid.labels(note["point"]), note["fingerprint"], note["python"]) for note in notes if note]
+        made += [(grid.stored_point(note["point"]), note["fingerprint"], note["python"]) for note in notes if note]
         inside = [record for record in made if grid.key(record[0]) in self._setups.points]
         for label, theirs, python in inside or ([] if self._agreed else made[:1]):
             self._check_axes(label)
@@ -200,7 +201,5 @@ class InFolder:
                 path.unlink(missing_ok=True)
         return Entry(label, partial(shards.load_run, self._pieces(label), members))
 
-    def close(self, finished: bool) -> None:
+    def close(self) -> None:
         self._claims.close()
-        if finished:
-            shards.write_table(self._path)
