@@ -14,8 +14,7 @@ from .._utils import seeds
 from .._utils.arguments import check_choice, check_int, resolve_device
 from ..data import Data
 from ..plans import TrainingSets
-from ..results.checkpoints import Checkpoints
-from ..training import ENGINES, CropFlip, DeviceDataset, Job, ModelFactory, TrainConfig, estimate_workload, train
+from ..training import ENGINE_NAMES, CropFlip, DeviceDataset, ModelFactory, TrainConfig, estimate_workload, train
 from . import common
 from .protocol import FitContext, Fitted, Workload
 
@@ -80,46 +79,24 @@ class Net(TrainConfig):
         object.__setattr__(self, "checkpoints", tuple(sorted({check_int(e, "a checkpoint") for e in self.checkpoints})))
         check_choice(self.precision, "precision", ("float32", "tf32", "bfloat16"))
         check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
-        check_choice(self.engine, "engine", ENGINES)
+        check_choice(self.engine, "engine", ENGINE_NAMES)
 
-    def _job(self, data: Data, sets: TrainingSets, context: FitContext) -> Job:
-        classifies = data.task == "classification"
-        if not classifies and (self.loss == "cross_entropy" or self.logits):
+    def _check_task(self, data: Data) -> None:
+        if data.task != "classification" and (self.loss == "cross_entropy" or self.logits):
             raise ValueError(
                 f"{'logits=True' if self.logits else 'cross_entropy'} needs classes, but the task is "
                 "regression; for float labels that are classes, give Data task='classification'"
             )
-        labels = sets.labels if classifies else sets.labels.reshape(*sets.rows.shape, data.outputs)
-        pool, points = DeviceDataset(data.x, data._normalization), DeviceDataset(data.x_eval, data._normalization)
-        return Job(self, pool, points, sets.rows, labels, sets.seeds, sets.private_seeds, data.outputs, **vars(context))
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        job = self._job(data, sets, context)
-        done = train(job)
-        outputs, errors, checkpoints = done.finished.outputs, done.finished.train_error, None
-        if self.checkpoints:
-            epochs = (step / job.steps_per_epoch for step in job.eval_steps)
-            whole_epochs = tuple(int(epoch) if epoch.is_integer() else epoch for epoch in epochs)
-            checkpoints = Checkpoints(whole_epochs, outputs[:, :-1], errors[:, :-1])
-        return Fitted(
-            outputs=outputs[:, -1].contiguous(),
-            train_error=errors[:, -1].contiguous(),
-            checkpoints=checkpoints,
-            logits=job.classifies and self.loss != "squared" if self.logits is None else bool(self.logits),
-            parameters=done.parameters,
-            identical_start=done.identical_start,
-            modules=tuple(done.finished.modules) if context.keep_modules else None,
-            **vars(done.choice),
-        )
+        self._check_task(data)
+        logits = data.task == "classification" and self.loss != "squared" if self.logits is None else bool(self.logits)
+        return train(self, data, sets, context, logits=logits)
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
-        rows = torch.zeros(1, size, dtype=torch.int64)
+        self._check_task(data)
         # The process that hands out a sweep's work may lack the GPU that does it.
-        context = FitContext(device=resolve_device(None if cuda else "cpu"), advance=lambda _: None)
-        with torch.inference_mode(False):
-            return Workload(
-                *estimate_workload(self._job(data, TrainingSets(rows, data.y[rows], (0,), (0,)), context), cuda)
-            )
+        return estimate_workload(self, data, size, resolve_device(None if cuda else "cpu"), cuda)
 
     def _identity(self, data: Data) -> dict[str, Any]:
         cpu = torch.device("cpu")

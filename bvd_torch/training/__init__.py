@@ -1,22 +1,25 @@
 """Trains many modules at once: the engines, the choice among them, and CUDA graphs."""
 
 from .augment import CropFlip
+from .config import TrainConfig
 from .device_dataset import DeviceDataset
 from .entry import estimate_workload, train
 from .factory import ModelFactory
-from .job import Job, Saver, TrainConfig
-from .selection import ENGINES
+from .fit import FitContext, Fitted, Saver, Workload
+from .selection import ENGINE_NAMES
 from .snapshots import Snapshot
 
 __all__ = [
-    "ENGINES",
+    "ENGINE_NAMES",
     "CropFlip",
     "DeviceDataset",
-    "Job",
+    "FitContext",
+    "Fitted",
     "ModelFactory",
     "Saver",
     "Snapshot",
     "TrainConfig",
+    "Workload",
     "estimate_workload",
     "train",
 ]

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .checkpointer import Checkpointer
-from .factory import ModelFactory, tensors_of
-from .forward import predict
-from .job import Finished, Job
-from .train_state import NotResumable
+from .device_dataset import DeviceDataset
+from .factory import tensors_of
+from .job import Job
 
 # On a CPU a block runs fastest when it about fits the last-level cache. The figure is fixed, never read
 # from the machine, so that a run repeats bit for bit.
 CPU_BYTES = 48 * 2**20
-
-TrainBlock = Callable[[Job, ModelFactory, range, Checkpointer], Finished]
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -29,13 +24,10 @@ def free_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def load_data(job: Job, dtype: torch.dtype) -> Job:
-    """Put the pool, then the points, on the device, each unless it would take over half of what is free."""
-    datasets = []
-    for dataset in (job.pool, job.points):
-        free = free_bytes(job.device)
-        datasets.append(dataset.on(job.device, dtype, on_host=free is not None and dataset.size_as(dtype) > free / 2))
-    return replace(job, pool=datasets[0], points=datasets[1])
+def load_dataset(dataset: DeviceDataset, device: torch.device, dtype: torch.dtype) -> DeviceDataset:
+    """Put the rows on the device, unless they would take over half of what is free."""
+    free = free_bytes(device)
+    return dataset.on(device, dtype, on_host=free is not None and dataset.size_as(dtype) > free / 2)
 
 
 @dataclass(frozen=True)
@@ -65,8 +57,9 @@ class Footprint:
         return max(1, int(0.8 * free) // (16 * self.weights + 8 * self.activations))
 
 
-def footprint(job: Job, module: nn.Module) -> Footprint:
-    """Measured on a few rows. ``module`` is a spare member on the device."""
+def footprint(job: Job) -> Footprint:
+    """Measured on the probe model and a few rows."""
+    module = job.probe_model
     tensors = [tensor for tensor in tensors_of(module).values() if tensor.layout == torch.strided]
     own = {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
@@ -79,37 +72,21 @@ def footprint(job: Job, module: nn.Module) -> Footprint:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            predict(job, module, job.pool.take(torch.arange(rows, device=job.pool.storage_device) % len(job.pool)))
+            job.forward(module, job.pool.take(torch.arange(rows, device=job.pool.storage_device) % len(job.pool)))
         return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
 
     module.eval()
     per_row = max(0, saved(4) - saved(2)) // 2  # copies of weights cancel
-    return Footprint(sum(tensor.nbytes for tensor in tensors), per_row * job.batch_size)
+    return Footprint(sum(tensor.nbytes for tensor in tensors), per_row * job.timeline.batch_size)
 
 
-def block_size(job: Job, member: Footprint, most: int | None = None) -> int:
-    free, members = free_bytes(job.device), len(job.seeds)
+def block_size(job: Job, most: int | None = None) -> int:
+    free, members = free_bytes(job.device), job.members
     most = min(most or members, members)
     if job.config.block_size is not None:
         return min(job.config.block_size, most)
+    member = footprint(job)
     if free is None:
         return min(member.cpu_block, most)
     fitting = min(member.gpu_block(free), most)
     return -(-members // -(-members // fitting))  # the same number of blocks, of even sizes
-
-
-def in_blocks(job: Job, members: ModelFactory, train: TrainBlock, size: int, checkpointer: Checkpointer) -> Finished:
-    """Train every member that is left. A block that runs out of device memory is halved and begun again."""
-    everyone, gathered = range(len(job.seeds)), checkpointer.gathered
-    while gathered.done < len(everyone):
-        block = everyone[gathered.done : gathered.done + size]
-        try:
-            with job.attempt() as attempt:
-                gathered.add(train(attempt, members, block, checkpointer))
-        except NotResumable:
-            continue
-        except torch.OutOfMemoryError:
-            if len(block) == 1:
-                raise
-            size = (len(block) + 1) // 2
-    return gathered.finished()

@@ -4,90 +4,130 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._utils import seeds
+from ..data import Data
 from ..data.features import layout, map_inputs
+from ..plans import TrainingSets
+from ..results.checkpoints import Checkpoints
 from .augment import CropFlip
-from .blocks import footprint, load_data
+from .blocks import footprint, load_dataset
+from .config import TrainConfig
+from .device_dataset import DeviceDataset
+from .engines.protocol import UnsupportedByEngine
 from .engines.stacked.dense import is_dense
 from .factory import ModelFactory, floating_type, try_rows
-from .forward import float32_arithmetic, read_output
-from .job import Finished, Job
+from .fit import FitContext, Fitted, Workload
+from .forward import Forward, float32_arithmetic
+from .job import Job
 from .memory_format import prefers_channels_last
-from .selection import Choice, Chooser
+from .selection import ENGINES, explain, select_engine
+from .trainer import Results, Trainer
 
-# The memory of a large GPU, and about the operations that repay starting a job of their own.
-_GPU_BYTES, _WORTH_A_JOB = 80 * 2**30, 1e11
-
-
-@dataclass(frozen=True, eq=False)
-class Trained:
-    finished: Finished
-    choice: Choice
-    parameters: int
-    identical_start: bool
+# The memory of a large GPU, and about the operations that repay starting a task of their own.
+_GPU_BYTES = 80 * 2**30
+_WORTH_A_TASK = 1e11
 
 
-def train(job: Job) -> Trained:
-    with _isolated(job):
-        members = ModelFactory(job.config, job.pool, job.device)
-        probe_model = members.build(job.seeds[0])
-        identical = members.starts_equal(probe_model)
-        _check(job, probe_model.to(job.device))
-        job = load_data(job, floating_type(probe_model))
-        job = replace(job, channels_last=prefers_channels_last(job, members, probe_model))
-        choice, finished = Chooser(job, members, probe_model).train()
-    return Trained(finished, choice, sum(p.numel() for p in probe_model.parameters() if p.requires_grad), identical)
+def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitContext, *, logits: bool) -> Fitted:
+    with isolated(context.device, config.precision):
+        pool = DeviceDataset(data.x, data._normalization)
+        job = make_job(config, data, pool, sets, context.device)
+        points = load_dataset(DeviceDataset(data.x_eval, data._normalization), job.device, job.pool.dtype)
+        identical_start = job.factory.starts_equal(job.probe_model)
+        job = replace(job, channels_last=prefers_channels_last(job))
+        engine, passed_over, results = _train_with_fallback(job, points, context)
+    outputs, errors = results.tensors["outputs"], results.tensors["train_error"]
+    epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
+    return Fitted(
+        outputs=outputs[:, -1].contiguous(),
+        train_error=errors[:, -1].contiguous(),
+        checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1]) if config.checkpoints else None,
+        logits=logits,
+        parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
+        engine=engine,
+        passed_over=passed_over,
+        identical_start=identical_start,
+        modules=tuple(results.modules) if context.keep_modules else None,
+    )
 
 
-def estimate_workload(job: Job, cuda: bool) -> tuple[int, float]:
-    """How many members to give one job, in whole blocks, and about the operations that each takes."""
-    with _isolated(job):
-        probe_model = ModelFactory(job.config, job.pool, job.device).build(job.seeds[0]).to(job.device)
-        _check(job, probe_model)
-        few = replace(job.pool, x=map_inputs(lambda rows: rows[:4], job.pool.x)).on(
-            job.device, floating_type(probe_model)
-        )
-        member = footprint(replace(job, pool=few), probe_model)
-    cost = job.steps * (1.5 * member.weights * job.batch_size + 100 * member.activations)
-    if job.config.block_size is not None:
-        return job.config.block_size, cost
+def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -> tuple[str, dict[str, str], Results]:
+    """The engine that ran, why the faster ones did not, and the results."""
+    selection = select_engine(job, context)
+    reasons = selection.passed_over
+    for name in selection.engines:
+        reasons.pop(name, None)
+        try:
+            if reason := ENGINES[name].supports(job):
+                raise UnsupportedByEngine(reason)
+            return name, reasons, Trainer(ENGINES[name], job, points, context, reasons).fit()
+        # Whatever goes wrong in a fast engine, the loop either does it right or raises the user's own error.
+        except Exception as error:
+            if name == "loop":
+                raise
+            if job.config.engine != "auto":
+                raise ValueError(f"engine {name!r} cannot train this net: {explain(error)}; use 'auto'") from error
+            reasons[name] = explain(error)
+    raise AssertionError("the loop is always tried last")
+
+
+def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.device, cuda: bool) -> Workload:
+    """For members of ``size`` rows that train on CUDA or not. The probe model runs on ``device``."""
+    rows = torch.zeros(1, size, dtype=torch.int64)
+    sets = TrainingSets(rows, data.y[rows], seeds=(0,), private_seeds=(0,))
+    few_rows = DeviceDataset(map_inputs(lambda x: x[:4], data.x), data._normalization)
+    with isolated(device, config.precision):
+        job = make_job(config, data, few_rows, sets, device)
+        member = footprint(job)
+    cost = job.timeline.steps * (1.5 * member.weights * job.timeline.batch_size + 100 * member.activations)
+    if config.block_size is not None:
+        return Workload(config.block_size, cost)
     if cuda:
-        return member.gpu_block(_GPU_BYTES), cost
-    alone = member.faster_alone and job.config.engine != "stacked" and not is_dense(probe_model, few)
+        return Workload(member.gpu_block(_GPU_BYTES), cost)
+    alone = member.faster_alone and config.engine != "stacked" and not is_dense(job.probe_model, job.pool)
     block = 1 if alone else member.cpu_block
-    return block * max(1, int(_WORTH_A_JOB / (block * cost))), cost
+    return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
 
 
-def _check(job: Job, module: nn.Module) -> None:
-    """Refuse what does not fit together, before anything is trained."""
-    config, x = job.config, job.pool.x
+def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: TrainingSets, device: torch.device) -> Job:
+    """Call it within ``isolated``. It refuses what does not fit together, before anything is trained."""
+    factory = ModelFactory(config, pool, device)
+    probe_model = factory.build(sets.seeds[0]).to(device)
+    forward = Forward(data.outputs, data.task == "classification", config.precision)
+    job = Job(config=config, pool=pool, sets=sets, forward=forward, factory=factory, probe_model=probe_model)
+    _check(job)
+    return replace(job, pool=load_dataset(pool, device, floating_type(probe_model)))
+
+
+def _check(job: Job) -> None:
+    config, timeline, x = job.config, job.timeline, job.pool.x
     if isinstance(config.augment, CropFlip) and (not isinstance(x, Tensor) or x.ndim not in (3, 4) or job.pool.has_ids):
         raise ValueError(f"CropFlip needs images (rows, channels, height, width), but x is {layout(x)}")
-    if config.precision != "float32" and floating_type(module) != torch.float32:
+    dtype = floating_type(job.probe_model)
+    if config.precision != "float32" and dtype != torch.float32:
+        raise ValueError(f"precision={config.precision!r} needs a float32 model, but this one is {dtype}")
+    if timeline.eval_steps[-1] > timeline.steps:
         raise ValueError(
-            f"precision={config.precision!r} needs a float32 model, but this one is {floating_type(module)}"
-        )
-    if config.checkpoints and max(config.checkpoints) * job.steps_per_epoch > job.steps:
-        raise ValueError(
-            f"checkpoints must lie within the {job.steps / job.steps_per_epoch:g} epochs of training, but "
+            f"checkpoints must lie within the {timeline.epoch(timeline.steps):g} epochs of training, but "
             f"one is {max(config.checkpoints)}"
         )
-    read_output(job, *try_rows(module, job.pool))
+    job.forward.read(*try_rows(job.probe_model, job.pool))
 
 
 @contextmanager
-def _isolated(job: Job) -> Iterator[None]:
+def isolated(device: torch.device, precision: str) -> Iterator[None]:
     """Train the same whatever mode the caller is in, and leave its generators and settings as they were."""
     with ExitStack() as stack:
-        if job.device.type == "cuda":
-            stack.enter_context(torch.cuda.device(job.device))
-        stack.enter_context(seeds.fork_rng(job.device))
-        stack.enter_context(float32_arithmetic(job))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(seeds.fork_rng(device))
+        stack.enter_context(float32_arithmetic(device, precision))
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(job.device.type, enabled=False))
+        stack.enter_context(torch.autocast(device.type, enabled=False))
         yield

@@ -15,9 +15,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._utils import seeds
 from ..data.features import layout
+from .config import TrainConfig
 from .device_dataset import DeviceDataset
 from .forward import invoke
-from .job import Job, TrainConfig
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -67,7 +67,7 @@ class ModelFactory:
         """Whether a module just built has the weights of one built under another seed."""
         ours, theirs = list(module.parameters()), list(self._witness.parameters())
         return len(ours) == len(theirs) and all(
-            not nn.parameter.is_lazy(b) and torch.equal(a, b) for a, b in zip(ours, theirs, strict=True)
+            not nn.parameter.is_lazy(b) and torch.equal(a.to(b.device), b) for a, b in zip(ours, theirs, strict=True)
         )
 
     def _call(self, seed: int) -> nn.Module:
@@ -132,12 +132,6 @@ def has_convolutions(module: nn.Module) -> bool:
     return any(isinstance(layer, nn.modules.conv._ConvNd) for layer in module.modules())
 
 
-def place(job: Job, module: nn.Module) -> nn.Module:
-    """Move a member that is trained by its own kernels to the job's device and layout."""
-    module.to(job.device)
-    return module.to(memory_format=torch.channels_last) if job.channels_last else module  # type: ignore[call-overload]
-
-
 @dataclass(frozen=True)
 class MemberState:
     """A module with its own optimizer and scheduler."""
@@ -149,6 +143,10 @@ class MemberState:
     def parameters(self) -> Iterator[Tensor]:
         """Those that the optimizer updates."""
         return (p for group in self.optimizer.param_groups for p in group["params"])
+
+    def clip_gradients(self, max_norm: float | None) -> None:
+        if max_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters(), max_norm)
 
 
 def configure_optimizers(config: TrainConfig, module: nn.Module, seed: int, device: torch.device) -> MemberState:

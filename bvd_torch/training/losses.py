@@ -10,21 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .job import Job
-
+LossFunction = Callable[[Tensor, Tensor], Tensor]
 Randomness = Literal["different", "same"]
 _NEGLIGIBLE = 1e-20
 
 
 class Loss:
-    """The recipe's loss, ready for ``device`` and ``dtype``."""
+    """A config's loss, ready for ``device`` and ``dtype``."""
 
-    def __init__(self, job: Job, dtype: torch.dtype, device: torch.device) -> None:
-        loss = job.config.loss
+    def __init__(
+        self, loss: str | LossFunction | None, classifies: bool, dtype: torch.dtype, device: torch.device
+    ) -> None:
         if isinstance(loss, nn.Module):  # it may hold class weights, and is the caller's object
             loss = copy.deepcopy(loss).to(device, dtype)
-        self.custom: Callable[[Tensor, Tensor], Tensor] | None = loss if callable(loss) else None
-        self._squared = loss == "squared" or not job.classifies
+        self.custom: LossFunction | None = loss if callable(loss) else None
+        self.module = loss if isinstance(loss, nn.Module) else None
+        self._squared = loss == "squared" or not classifies
 
     def of_member(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The mean over a batch, for outputs ``(batch, outputs)``."""
@@ -39,34 +40,42 @@ class Loss:
         return F.cross_entropy(outputs, labels)
 
     def of_block(self, outputs: Tensor, labels: Tensor, randomness: Randomness = "different") -> Tensor:
-        """The sum of the members' losses, so that each gets its own gradient, undivided."""
+        """Each member's loss ``(members,)``. The gradient of their sum is each one's own, undivided."""
         if self.custom is not None:
-            return torch.func.vmap(self.of_member, randomness=randomness)(outputs, labels).sum()
+            return torch.func.vmap(self.of_member, randomness=randomness)(outputs, labels)
         if self._squared:
-            return squared_errors(outputs, labels).sum() / outputs.shape[1]
+            return squared_errors(outputs, labels).sum(1) / outputs.shape[1]
         # With the batch last, the softmax over a few classes runs along whole vectors.
-        return F.log_softmax(outputs.mT, 1).gather(1, labels[:, None]).sum() / -outputs.shape[1]
+        return F.log_softmax(outputs.mT, 1).gather(1, labels[:, None]).sum((1, 2)) / -outputs.shape[1]
 
-    def grad_output(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The gradient of ``of_block`` by the outputs, in memory of its own."""
+    def with_grad_output(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """``of_block``, and the gradient of its sum by the outputs in memory of its own."""
         if self.custom is not None:
             with torch.enable_grad():
                 outputs = outputs.detach().requires_grad_()
-                return torch.autograd.grad(self.of_block(outputs, labels), outputs)[0].clone()
-        if not labels.is_floating_point():
-            grad_output = outputs.mT.clone() if self._squared else _probabilities(outputs.mT)
-            grad_output = grad_output.scatter_(1, labels[:, None], -1.0, reduce="add").mT
+                losses = self.of_block(outputs, labels)
+                return losses.detach(), torch.autograd.grad(losses.sum(), outputs)[0].clone()
+        batch = outputs.shape[1]
+        if not self._squared:
+            losses, grad_output = _cross_entropy(outputs.mT, labels[:, None])
+            return losses, grad_output.mT.mul_(1 / batch)
+        if labels.is_floating_point():
+            errors = outputs - labels
         else:
-            grad_output = outputs - labels
-        return grad_output.mul_((2 if self._squared else 1) / outputs.shape[1])
+            errors = outputs.mT.clone().scatter_(1, labels[:, None], -1.0, reduce="add").mT
+        return errors.square().sum((1, 2)) / batch, errors.mul_(2 / batch)
 
 
-def _probabilities(logits: Tensor) -> Tensor:
-    """A confident net's least probabilities are subnormal, which slows every later product on Intel CPUs."""
+def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean losses and the softmax less the one-hot labels, for logits ``(members, classes, batch)``."""
     probabilities = logits.softmax(1)
+    # The log of the softmax's denominator, from the one class whose probability cannot underflow.
+    log_partition = logits.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log_()
+    losses = log_partition.sub_(logits.gather(1, labels)).mean((1, 2))
     if logits.is_cpu and logits.dtype == torch.float32:
+        # A confident net's least probabilities are subnormal, which slows every later product on Intel CPUs.
         F.threshold(probabilities, _NEGLIGIBLE, 0.0, inplace=True)
-    return probabilities
+    return losses, probabilities.scatter_(1, labels, -1.0, reduce="add")
 
 
 def squared_errors(outputs: Tensor, labels: Tensor) -> Tensor:

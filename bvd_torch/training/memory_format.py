@@ -10,24 +10,27 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .engines.optimizers import ELEMENTWISE
-from .factory import ModelFactory, configure_optimizers
-from .forward import predict
 from .job import Job
 
 
-def prefers_channels_last(job: Job, members: ModelFactory, probe_model: nn.Module) -> bool:
+def prefers_channels_last(job: Job) -> bool:
     """It is faster on a CPU and on a GPU's tensor cores, but ``view`` fails on it, so a few rows are tried."""
     suits = job.device.type == "cpu" or job.config.precision != "float32"
-    if not suits or job.pool.dtype == torch.float64 or not any(isinstance(m, nn.Conv2d) for m in probe_model.modules()):
+    if (
+        not suits
+        or job.pool.dtype == torch.float64
+        or not any(isinstance(m, nn.Conv2d) for m in job.probe_model.modules())
+    ):
         return False
-    module = members.build(job.seeds[0]).to(job.device)
-    if type(configure_optimizers(job.config, module, job.seeds[0], job.device).optimizer) not in ELEMENTWISE:
+    member = job.make_member(0)
+    module = member.module
+    if type(member.optimizer) not in ELEMENTWISE:
         return False
     try:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with _RefuseUnsafeConvolutions():
-            outputs = predict(
-                job, module, job.pool.take(torch.arange(3, device=job.pool.storage_device) % len(job.pool))
+            outputs = job.forward(
+                module, job.pool.take(torch.arange(3, device=job.pool.storage_device) % len(job.pool))
             )
         outputs.sum().backward()
     except RuntimeError:

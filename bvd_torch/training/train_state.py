@@ -16,7 +16,7 @@ from ..fingerprint import Describer
 from ..fingerprint.trees import digest
 from .engines import cuda_graphs
 from .job import Job
-from .snapshots import Snapshot, can_pack
+from .snapshots import can_pack
 
 
 class NotResumable(Exception):
@@ -26,25 +26,27 @@ class NotResumable(Exception):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TrainState:
     """``tensors`` are written in place. Of ``holders`` (modules, optimizers, schedulers and dicts), the plain
-    attributes are saved. ``check`` raises if the steps so far must not be trusted.
+    attributes are saved.
     """
 
+    job: Job
     tensors: Callable[[], dict[str, Tensor]]
     holders: Sequence[Any]
     generators: Sequence[torch.Generator] = ()
-    check: Callable[[], None] = lambda: None
 
-    def save(self, job: Job, snapshot: Snapshot) -> dict[str, Any]:
-        self.check()
-        cuda_graphs.wait(job.device)
-        tensors = {name: (t.data, t.requires_grad) for name, t in self.tensors().items() if can_pack(t.data)}
-        values = [{key: held[key] for key in _keys(held) if can_pack(held[key])} for held in self._dicts()]
-        draws = [g.get_state() for g in self._generators(job)], np.random.get_state(), random.getstate()
-        return {"parts": snapshot.pack((tensors, values, draws)), "rest": self._describe(job)}
+    def state_dict(self) -> dict[str, Any]:
+        cuda_graphs.wait(self.job.device)
+        return {
+            "tensors": {name: (t.data, t.requires_grad) for name, t in self.tensors().items() if can_pack(t.data)},
+            "values": [{key: held[key] for key in _keys(held) if can_pack(held[key])} for held in self._dicts()],
+            "draws": ([g.get_state() for g in self._generators()], np.random.get_state(), random.getstate()),
+            "rest": self._describe(),
+        }
 
     @torch.no_grad()
-    def restore(self, job: Job, snapshot: Snapshot, saved: dict[str, Any]) -> None:
-        tensors, values, (torch_draws, numpy_draws, python_draws) = snapshot.unpack(saved["parts"], job.device)
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        tensors, values = saved["tensors"], saved["values"]
+        torch_draws, numpy_draws, python_draws = saved["draws"]
         for name, tensor in self.tensors().items():
             if name in tensors and tensors[name][0].shape == tensor.shape:
                 tensor.copy_(tensors[name][0])
@@ -54,16 +56,16 @@ class TrainState:
         for held, found in zip(dicts, values, strict=False):
             # What has not changed is left alone, as it may be shared.
             held.update({k: v for k, v in found.items() if k not in held or Describer()(held[k]) != Describer()(v)})
-        if len(dicts) != len(values) or self._describe(job) != saved["rest"]:
+        if len(dicts) != len(values) or self._describe() != saved["rest"]:
             raise NotResumable
-        for generator, state in zip(self._generators(job), torch_draws, strict=True):
+        for generator, state in zip(self._generators(), torch_draws, strict=True):
             generator.set_state(state)
         np.random.set_state(numpy_draws)
         random.setstate(python_draws)
-        cuda_graphs.wait(job.device)
+        cuda_graphs.wait(self.job.device)
 
-    def _generators(self, job: Job) -> list[torch.Generator]:
-        own = [torch.cuda.default_generators[job.device.index]] if job.device.type == "cuda" else []
+    def _generators(self) -> list[torch.Generator]:
+        own = [torch.cuda.default_generators[self.job.device.index]] if self.job.device.type == "cuda" else []
         return [torch.default_generator, *own, *self.generators]
 
     def _objects(self) -> Iterator[Any]:
@@ -80,12 +82,12 @@ class TrainState:
                 yield group
                 yield from (holder.state[parameter] for parameter in group.get("params", ()))
 
-    def _describe(self, job: Job) -> str:
+    def _describe(self) -> str:
         """A digest of the modules, the user's functions and what cannot be packed, to see that nothing is lost."""
         optimizers = [holder for holder in self._objects() if isinstance(holder, Optimizer)]
         known = {id(holder): "saved" for holder in self._objects() if not isinstance(holder, nn.Module)}
         known |= {id(part): "saved" for holder in optimizers for part in (holder.state, holder.param_groups)}
-        whole = [job.config.loss, job.config.augment, *(h for h in self.holders if isinstance(h, nn.Module))]
+        whole = [self.job.config.loss, self.job.config.augment, *(h for h in self.holders if isinstance(h, nn.Module))]
         rest = [held[k] for held in self._dicts(modules=False) for k in _keys(held) if not can_pack(held[k])]
         return digest([Describer(known, logs=False)(value) for value in whole + rest])
 

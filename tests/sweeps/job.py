@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import bvd_torch as bvd
-from bvd_torch.training.job import Job
+from bvd_torch.training.trainer import BlockTraining
 from tests.support import blobs
 
 # Two widths, two blocks of members, three epochs of three batches.
@@ -26,22 +26,22 @@ def setup(width):
 
 def sweep(out=None, *, log=None, at_step=(0, 0), **options):
     """Each step adds a mark to the file ``log``; ``at_step`` is a step and the signal to take after it."""
-    stepped, threads = Job.stepped, torch.get_num_threads()
+    stepped, threads = BlockTraining.advance, torch.get_num_threads()
 
-    def noting(job, block, *resumed):
-        stepped(job, block, *resumed)
-        if log and not resumed:
+    def noting(training):
+        stepped(training)
+        if log:
             with open(log, "a") as file:
                 file.write(".")
             if os.path.getsize(log) == at_step[0]:
                 os.kill(os.getpid(), at_step[1])
 
-    Job.stepped = noting
+    BlockTraining.advance = noting
     torch.set_num_threads(1)
     try:
         return bvd.sweep(setup, {"width": [2, 3]}, out=out, device="cpu", progress=False, **options)
     finally:
-        Job.stepped = stepped
+        BlockTraining.advance = stepped
         torch.set_num_threads(threads)
 
 

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch import nn
@@ -79,10 +77,12 @@ def test_a_step_is_a_handful_of_products_and_one_update_whatever_the_members():
 
 
 def test_a_confident_nets_slope_is_autograds_without_subnormals():
-    job = SimpleNamespace(config=SimpleNamespace(loss="cross_entropy"), classifies=True)
     logits, labels = (40 * torch.randn(3, 200, 10)).requires_grad_(), torch.randint(10, (3, 200))
     (expected,) = torch.autograd.grad(sum(map(nn.functional.cross_entropy, logits, labels)), logits)
-    grad_output = Loss(job, torch.float32, torch.device("cpu")).grad_output(logits.detach(), labels)
+    losses, grad_output = Loss("cross_entropy", True, torch.float32, torch.device("cpu")).with_grad_output(
+        logits.detach(), labels
+    )
+    torch.testing.assert_close(losses, torch.stack(list(map(nn.functional.cross_entropy, logits, labels))))
     subnormals = [((g != 0) & (g.abs() < torch.finfo().tiny)).sum() for g in (expected, grad_output)]
     assert subnormals[0] > 0 and subnormals[1] == 0
     torch.testing.assert_close(grad_output, expected, rtol=1e-4, atol=1e-8)

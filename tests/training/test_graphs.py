@@ -115,14 +115,14 @@ def test_a_step_that_reads_a_value_trains_without_a_graph(graphed):
 
 @pytest.mark.parametrize("winner", ["stacked", "streams", "loop"])
 def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monkeypatch):
-    real = selection.Chooser._time
+    real = selection.time_step
 
-    def rigged(self, engine):
-        assert real(self, engine) > 0
-        return 1.0 if engine == winner else 2.0
+    def rigged(engine, job):
+        assert real(engine, job) > 0
+        return 1.0 if engine.name == winner else 2.0
 
     monkeypatch.setattr(selection, "WORTH_TIMING", 1)
-    monkeypatch.setattr(selection.Chooser, "_time", rigged)
+    monkeypatch.setattr(selection, "time_step", rigged)
     net = net64(BATCH_NORM, epochs=4)
     run = graphed(net)
     assert run.engine == winner

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.training import augment, blocks, selection
+from bvd_torch.training import augment, blocks
 from bvd_torch.training.engines.stacked import engine as stacked
 from tests.support import PEAK, assert_same, blobs, measure, needs_proc, net64, sgd, small_mlp, tokens
 from tests.training import modules
@@ -120,27 +120,29 @@ def test_a_pool_too_large_for_the_device_is_fed_in_batches(monkeypatch):
     net = net64(flat, augment=bvd.CropFlip(1))
     reference, on_host = measure(net, IMAGES), []
     monkeypatch.setattr(blocks, "free_bytes", lambda device: 1000)
-    monkeypatch.setitem(
-        selection._TRAIN,
-        "stacked",
-        lambda job, *rest: on_host.append(job.pool.on_host) or stacked.train_block(job, *rest),
-    )
+    start = stacked.StackedEngine.start
+
+    def noting(engine, block):
+        on_host.append(block.job.pool.on_host)
+        return start(engine, block)
+
+    monkeypatch.setattr(stacked.StackedEngine, "start", noting)
     assert_same(measure(net, IMAGES), reference)
     assert on_host == [True] * 4
 
 
 def test_running_out_of_memory_shrinks_the_block_and_goes_on(monkeypatch):
-    tried = []
+    tried, start = [], stacked.StackedEngine.start
 
-    def cramped(job, members, block, checkpointer):
+    def cramped(engine, block):
         tried.append(len(block))
         if len(block) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return stacked.train_block(job, members, block, checkpointer)
+        return start(engine, block)
 
     plan = bvd.Subsample(7, 27)
     reference = measure(net64(), plan=plan)
-    monkeypatch.setitem(selection._TRAIN, "stacked", cramped)
+    monkeypatch.setattr(stacked.StackedEngine, "start", cramped)
     run = measure(net64(), plan=plan)
     assert run.engine == "stacked" and tried == [7, 4, 2, 2, 2, 1]
     assert_same(run, reference)

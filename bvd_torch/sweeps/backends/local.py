@@ -109,7 +109,7 @@ class ThisProcess:
         if self._save_every is not None:
             saver = SaveTimer(state, self._save_every, lambda: stop.number is not None, save, started)
         context = FitContext(
-            device=self._device, advance=advance, earlier_engine=engine, saver=saver, in_company=task.planned > 1
+            device=self._device, advance=advance, earlier_engine=engine, saver=saver, total_members=task.planned
         )
         result = train(built, task.members, context)
         stop.patient = True  # what is trained is stored first

@@ -106,7 +106,7 @@ def run_task(order: Order) -> bytes:
         advance=advance,
         earlier_engine=order.engine,
         saver=SaveTimer(pickle.loads(order.state), order.seconds, lambda: order.sweep in _STOPPING, pause),
-        in_company=built.plan.members > 1,
+        total_members=built.plan.members,
     )
     try:
         return pickle.dumps(Answer(train(built, order.members, context), 1.0))

@@ -12,8 +12,9 @@ from torch import nn
 
 from ..._utils import seeds
 from ...fingerprint import Describer, Tree, differences
+from ..engines.protocol import UnsupportedByEngine
 from ..factory import tensors_of
-from ..job import Job, UnsupportedByEngine
+from ..job import Job
 
 
 def holdings(module: nn.Module) -> Tree:

@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 from ..._utils import seeds
 from ...data.features import Inputs, map_inputs
 from ..device_dataset import CPU
+from ..engines.protocol import UnsupportedByEngine
 from ..engines.stacked.tensors import StackedTensors
 from ..engines.stacked.vmap import VmapEnsemble
-from ..factory import ModelFactory, tensors_of
-from ..forward import predict
-from ..job import Job, UnsupportedByEngine
+from ..factory import tensors_of
+from ..job import Block, Job
 from ..losses import Loss
 from .python_state import MutationGuard, check_alike
 
@@ -43,45 +43,53 @@ class _DrawsInOrder(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def check_stacking(job: Job, members: ModelFactory) -> None:
+def check_stacking(job: Job) -> None:
     """Raise ``UnsupportedByEngine`` unless stacked members behave as they do alone.
 
     The trial runs on spare modules and on the CPU, where vmap can give every member the dropout masks
     that it draws alone from the same seed. It runs at full precision, as bfloat16 would hide a fault.
     """
-    job = replace(job, config=replace(job.config, precision="float32", augment=None))
+    job = replace(
+        job,
+        config=replace(job.config, precision="float32", augment=None),
+        forward=replace(job.forward, precision="float32"),
+    )
     if job.pool.dtype.itemsize < 4:
-        return _trial(job, members, torch.float64)
+        return _trial(job, torch.float64)
     try:
-        _trial(job, members, job.pool.dtype)
+        _trial(job, job.pool.dtype)
     except _Differs as difference:
         if job.pool.dtype == torch.float64:
             raise
         try:  # in a deep net, rounding can flip a ReLU; float64 tells that from a fault
-            _trial(job, members, torch.float64)
+            _trial(job, torch.float64)
         except RuntimeError:
             raise difference from None
 
 
-def _trial(job: Job, members: ModelFactory, dtype: torch.dtype) -> None:
-    modules = [members.build(seeds.derive(job.seeds[0], "trial", place)).cpu() for place in range(MEMBERS)]
+def _trial(job: Job, dtype: torch.dtype) -> None:
+    modules = [job.factory.build(seeds.derive(job.sets.seeds[0], "trial", place)).cpu() for place in range(MEMBERS)]
     if dtype != job.pool.dtype:
         modules = [module.to(dtype) for module in modules]
     check_alike(modules)
     _jitter(modules)
-    batches, loss, stack = _batches(job, dtype), Loss(job, dtype, CPU), StackedTensors(modules, CPU)
+    batches, loss, stack = (
+        _batches(job, dtype),
+        Loss(job.config.loss, job.forward.classifies, dtype, CPU),
+        StackedTensors(modules, CPU),
+    )
     mapped, guard = VmapEnsemble(job, stack), MutationGuard(job, modules[:1])
 
     def together(x: Inputs, labels: Tensor) -> tuple[Tensor, Tensor]:
         outputs = mapped.outputs(x, "same")
-        return outputs, loss.of_block(outputs, labels, "same")
+        return outputs, loss.of_block(outputs, labels, "same").sum()
 
     found = _observe(stack.template, stack.tensors, together, batches)
     guard.check()
     for place, module in enumerate(modules):
 
         def apart(x: Inputs, labels: Tensor, place: int = place, module: nn.Module = module) -> tuple[Tensor, Tensor]:
-            outputs = predict(job, module, map_inputs(lambda tensor: tensor[place], x))
+            outputs = job.forward(module, map_inputs(lambda tensor: tensor[place], x))
             return outputs, loss.of_member(outputs, labels[place])
 
         ours = {name: None if value is None else value[place] for name, value in found.items()}
@@ -101,9 +109,10 @@ def _jitter(modules: Sequence[nn.Module]) -> None:
 
 def _batches(job: Job, dtype: torch.dtype) -> list[Batch]:
     """Real rows ``(MEMBERS, batch, ...)`` for each step and for the evaluation after them."""
-    shape = STEPS + 1, MEMBERS, min(ROWS, job.batch_size)
-    positions = torch.from_numpy(seeds.stream(job.seeds[0], "trial").integers(job.size, size=shape))
-    rows, labels = job.sets(range(1), dtype, CPU)
+    shape = STEPS + 1, MEMBERS, min(ROWS, job.timeline.batch_size)
+    positions = torch.from_numpy(seeds.stream(job.sets.seeds[0], "trial").integers(job.timeline.size, size=shape))
+    block = Block(job, range(1))
+    rows, labels = block.rows.cpu(), block.labels.to(CPU, None if job.forward.classifies else dtype)
     return [(job.pool.sample(rows[0, at], CPU, dtype), labels[0, at]) for at in positions]
 
 

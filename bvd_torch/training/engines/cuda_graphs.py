@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..job import Gradients, Update
+from .protocol import Gradients, Update
 
 # Steps of each batch shape that run eagerly first. They are real steps, so nothing needs undoing; they
 # create the optimizer's state and the libraries' workspaces, which a capture must find in place.
@@ -32,8 +32,28 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._device = device
+        self.follow()
+
+    def follow(self) -> None:
+        """Make this stream wait for what the current one has queued."""
         if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(device))
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    def lead(self) -> None:
+        """Make the current stream wait for what this one has queued."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    @contextmanager
+    def between(self) -> Iterator[None]:
+        """Run the body on this stream, after the current stream's earlier work and before its later work."""
+        self.follow()
+        try:
+            with self.use():
+                yield
+        finally:
+            self.lead()
 
     def use(self) -> AbstractContextManager[None]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)

@@ -3,60 +3,109 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..._utils import seeds
+from ...data.features import map_inputs
 from ..batches import Batches, BatchIndices
-from ..checkpointer import Checkpointer
-from ..evaluation import Recorder, alone
-from ..factory import MemberState, ModelFactory, configure_optimizers, place, tensors_of
-from ..job import Finished, Job
-from ..losses import Loss
+from ..device_dataset import DeviceDataset
+from ..evaluation import evaluation_mode
+from ..factory import tensors_of
+from ..job import Block, Job
 from ..train_state import TrainState
 
 
-def train_block(job: Job, members: ModelFactory, block: range, checkpointer: Checkpointer) -> Finished:
-    (seed,) = job.seeds[block.start : block.stop]
-    module = place(job, members.build(seed))
-    trainee, batches = configure_optimizers(job.config, module, seed, job.device), Batches(job, block)
-    loss, recorder = Loss(job, job.pool.dtype, job.device), Recorder(job, module, alone(job, module), batches)
-    watched: dict[str, list[tuple[Tensor, int]]] = {"losses": []}
-    seeds.seed_everything(seeds.derive(job.private_seeds[block.start], "forward"), job.device)
-    holders = module, trainee.optimizer, trainee.scheduler, loss.custom if isinstance(loss.custom, nn.Module) else None
-    train_state = TrainState(tensors=partial(tensors_of, module), holders=(*holders, recorder.kept, watched))
-    done = checkpointer.resume(job, block, train_state)
-    recent = watched["losses"]
+class LoopEngine:
+    name = "loop"
 
-    for step, indices in enumerate(batches.tickets(done), done + 1):
-        backward = partial(_backward, job, trainee, loss, batches, indices)
-        if isinstance(trainee.optimizer, torch.optim.LBFGS):
-            value = trainee.optimizer.step(backward)
+    def supports(self, job: Job) -> str | None:
+        return None
+
+    def block_size(self, job: Job) -> int:
+        return 1
+
+    def start(self, block: Block) -> LoopRunner:
+        return LoopRunner(block)
+
+
+class LoopRunner:
+    steps_per_call = 1
+
+    def __init__(self, block: Block) -> None:
+        (number,) = block.members
+        self._job = job = block.job
+        self._member = member = job.make_member(number)
+        self._batches = Batches(block)
+        self._loss = job.make_loss()
+        # Each batch's summed loss and its rows since the scheduler's last step, for ReduceLROnPlateau.
+        self._recent: dict[str, list[tuple[Tensor, int]]] = {"losses": []}
+        self._state = TrainState(
+            job=job,
+            tensors=partial(tensors_of, member.module),
+            holders=(member.module, member.optimizer, member.scheduler, self._loss.module, self._recent),
+        )
+        self.eval_batch_size = job.config.eval_batch_size
+        seeds.seed_everything(job.forward_seed(number), job.device)
+
+    def run(self, n_steps: int) -> Tensor:
+        return torch.stack([self._step() for _ in range(n_steps)])[None]
+
+    def _step(self) -> Tensor:
+        indices = self._batches.next_indices()
+        optimizer = self._member.optimizer
+        if isinstance(optimizer, torch.optim.LBFGS):
+            loss: Tensor = optimizer.step(partial(self._backward, indices))
         else:
-            value = backward()
-            trainee.optimizer.step()
-        if isinstance(trainee.scheduler, ReduceLROnPlateau):  # it watches the mean training loss since its last step
-            recent.append((value * indices[0].shape[1], indices[0].shape[1]))
-            if job.schedules_after(step):
-                trainee.scheduler.step(float(sum(total for total, _ in recent)) / sum(rows for _, rows in recent))
+            loss = self._backward(indices)
+            optimizer.step()
+        self._schedule(loss, rows=indices[0].shape[1])
+        return loss
+
+    def _backward(self, indices: BatchIndices) -> Tensor:
+        self._member.optimizer.zero_grad()
+        x, labels = self._batches.load(*indices)
+        outputs = self._job.forward(self._member.module, map_inputs(lambda tensor: tensor[0], x))
+        loss = self._loss.of_member(outputs, labels[0])
+        loss.backward()
+        self._member.clip_gradients(self._job.config.clip_norm)
+        return loss.detach()
+
+    def _schedule(self, loss: Tensor, rows: int) -> None:
+        scheduler = self._member.scheduler
+        due = self._job.timeline.schedules_after(self._batches.step)
+        if isinstance(scheduler, ReduceLROnPlateau):  # it watches the mean training loss since its last step
+            recent = self._recent["losses"]
+            recent.append((loss * rows, rows))
+            if due:
+                scheduler.step(float(sum(total for total, _ in recent)) / sum(count for _, count in recent))
                 recent.clear()
-        elif trainee.scheduler is not None and job.schedules_after(step):
-            trainee.scheduler.step()
-        recorder.after(step)
-        job.stepped(block)
-        checkpointer.after(step, block, train_state)
+        elif scheduler is not None and due:
+            scheduler.step()
 
-    module.zero_grad()
-    return recorder.finished([module.cpu().eval()] if job.keep_modules else [])
+    def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
+        with evaluation_mode(self._member.module):
+            return self._job.forward(self._member.module, dataset.take(rows.flatten()))[None]
 
+    def weights(self) -> list[dict[str, Tensor]]:
+        return [tensors_of(self._member.module)]
 
-def _backward(job: Job, trainee: MemberState, loss: Loss, batches: Batches, indices: BatchIndices) -> Tensor:
-    trainee.optimizer.zero_grad()
-    x, labels = batches.open(*indices)
-    value = loss.of_member(alone(job, trainee.module)(x)[0], labels[0])
-    value.backward()
-    if job.config.clip_norm is not None:
-        nn.utils.clip_grad_norm_(trainee.parameters(), job.config.clip_norm)
-    return value.detach()
+    def stop(self, member: int) -> None:
+        """The block ends with its one member."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self._batches.step, "train_state": self._state.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state.load_state_dict(state["train_state"])
+        self._batches.seek(state["step"])
+
+    def modules(self) -> list[nn.Module]:
+        self._member.module.zero_grad()
+        return [self._member.module.cpu().eval()]
+
+    def close(self) -> None:
+        """It holds nothing but its member."""

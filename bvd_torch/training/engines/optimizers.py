@@ -12,8 +12,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ...fingerprint import Describer, Tree
 from ..factory import MemberState, tensors_of
-from ..job import Gradients, Job, UnsupportedByEngine, Update
+from ..job import Job
 from . import cuda_graphs
+from .protocol import Gradients, UnsupportedByEngine, Update
 
 _FUSED = {optim.SGD, optim.Adam, optim.AdamW}
 # These treat each value alone, so they cannot tell a stacked tensor from a member's.
@@ -23,17 +24,17 @@ ELEMENTWISE = _FUSED | {
 }
 
 
-def make_update(job: Job, tensors: dict[str, Tensor], trainees: Sequence[MemberState], *, stacked: bool) -> Update:
-    """``tensors`` are the trainees' by name: stacked, or the one trainee's own."""
-    first = trainees[0]
+def make_update(job: Job, tensors: dict[str, Tensor], members: Sequence[MemberState], *, stacked: bool) -> Update:
+    """``tensors`` are the members' by name: stacked, or the one member's own."""
+    first = members[0]
     if isinstance(first.optimizer, optim.LBFGS):
         raise UnsupportedByEngine("LBFGS evaluates the loss several times a step")
     if isinstance(first.scheduler, ReduceLROnPlateau):
         raise UnsupportedByEngine("ReduceLROnPlateau follows each member's own loss")
     settings = _settings(first)
-    if all(_is_elementwise(trainee.optimizer) and _settings(trainee) == settings for trainee in trainees):
+    if all(_is_elementwise(member.optimizer) and _settings(member) == settings for member in members):
         return JointUpdate(tensors, first, graphed=cuda_graphs.available(job.device))
-    return SeparateUpdate(tensors, trainees, stacked=stacked)
+    return SeparateUpdate(tensors, members, stacked=stacked)
 
 
 def _is_elementwise(optimizer: optim.Optimizer) -> bool:
@@ -45,15 +46,15 @@ def _is_elementwise(optimizer: optim.Optimizer) -> bool:
     return type(optimizer) in ELEMENTWISE and not (wrapped or hooked or started)
 
 
-def _settings(trainee: MemberState) -> Tree:
-    known = {id(p): name for name, p in trainee.module.named_parameters()} | {id(trainee.optimizer): "optimizer"}
-    return Describer(known)((type(trainee.optimizer), trainee.optimizer.param_groups, trainee.scheduler))
+def _settings(member: MemberState) -> Tree:
+    known = {id(p): name for name, p in member.module.named_parameters()} | {id(member.optimizer): "optimizer"}
+    return Describer(known)((type(member.optimizer), member.optimizer.param_groups, member.scheduler))
 
 
-def _trained_names(trainee: MemberState) -> list[list[str]]:
+def _trained_names(member: MemberState) -> list[list[str]]:
     """For each of the optimizer's groups, the names of its trainable parameters."""
-    names = {id(p): name for name, p in trainee.module.named_parameters()}
-    return [[names[id(p)] for p in group["params"] if p.requires_grad] for group in trainee.optimizer.param_groups]
+    names = {id(p): name for name, p in member.module.named_parameters()}
+    return [[names[id(p)] for p in group["params"] if p.requires_grad] for group in member.optimizer.param_groups]
 
 
 class JointUpdate:
@@ -145,16 +146,16 @@ class SeparateUpdate:
 
     capturable = False
 
-    def __init__(self, tensors: dict[str, Tensor], trainees: Sequence[MemberState], *, stacked: bool) -> None:
-        self._trainees, self._stacked = trainees, stacked
-        groups = _trained_names(trainees[0])
-        if any(_trained_names(trainee) != groups for trainee in trainees):
+    def __init__(self, tensors: dict[str, Tensor], members: Sequence[MemberState], *, stacked: bool) -> None:
+        self._members, self._stacked = members, stacked
+        groups = _trained_names(members[0])
+        if any(_trained_names(member) != groups for member in members):
             raise UnsupportedByEngine("the members' optimizers hold different parameters")
         names = [name for group in groups for name in group]
         self.parameters = [tensors[name] for name in names]
-        own = [tensors_of(trainee.module) for trainee in trainees]
+        own = [tensors_of(member.module) for member in members]
         self._views = [[views[name] for views in own] for name in names]
-        self._watched = list(trainees[-1].module.parameters())
+        self._watched = list(members[-1].module.parameters())
         self._expected = self._layout()
 
     def _layout(self) -> list[tuple[int, bool]]:
@@ -162,27 +163,31 @@ class SeparateUpdate:
 
     def apply(self, gradients: Gradients) -> None:
         for views, gradient in zip(self._views, gradients, strict=True):
-            for member, view in enumerate(views):
-                view.grad = _laid_out(gradient[member] if self._stacked and gradient is not None else gradient, view)
-        for trainee in self._trainees:
-            trainee.optimizer.step()
+            for position, view in enumerate(views):
+                view.grad = _laid_out(gradient[position] if self._stacked and gradient is not None else gradient, view)
+        for member in self._members:
+            member.optimizer.step()
         if self._layout() != self._expected:
             raise UnsupportedByEngine("the optimizer or scheduler replaces, freezes or thaws a parameter")
 
     def schedule(self) -> None:
-        for trainee in self._trainees:
-            assert trainee.scheduler is not None
-            trainee.scheduler.step()
+        for member in self._members:
+            assert member.scheduler is not None
+            member.scheduler.step()
 
     def state(self) -> list[Tensor]:
         return []
 
     def holders(self) -> list[Any]:
-        return [holder for trainee in self._trainees for holder in (trainee.optimizer, trainee.scheduler)]
+        return [holder for member in self._members for holder in (member.optimizer, member.scheduler)]
 
 
-def clip(gradients: Gradients, max_norm: float) -> Gradients:
-    """``clip_grad_norm_`` for each member alone."""
-    norms = [torch.linalg.vector_norm(g.reshape(len(g), -1), dim=1) for g in gradients if g is not None]
-    scale = (max_norm / (torch.linalg.vector_norm(torch.stack(norms), dim=0) + 1e-6)).clamp(max=1.0)
-    return [None if g is None else g * scale.view(-1, *[1] * (g.ndim - 1)) for g in gradients]
+def clip_gradients(gradients: Gradients, max_norm: float | None, *, stacked: bool) -> Gradients:
+    """What ``clip_grad_norm_`` gives each member, without writing to the gradients."""
+    if max_norm is None:
+        return gradients
+    present = [gradient for gradient in gradients if gradient is not None]
+    members = len(present[0]) if stacked else 1
+    norms = torch.stack([torch.linalg.vector_norm(gradient.reshape(members, -1), dim=1) for gradient in present])
+    scale = (max_norm / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp(max=1.0)
+    return [None if g is None else g * scale.view(*g.shape[:stacked], *[1] * (g.ndim - stacked)) for g in gradients]

@@ -11,96 +11,142 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..._utils import seeds
-from ..batches import Batches, BatchIndices
-from ..checkpointer import Checkpointer
+from ...data.features import map_inputs
+from .. import blocks
+from ..batches import Batches
 from ..checks.python_state import MutationGuard, check_no_hooks
-from ..evaluation import Recorder, alone
-from ..factory import ModelFactory, configure_optimizers, place, tensors_of
-from ..job import Finished, Gathered, Gradients, Job
-from ..losses import Loss
+from ..device_dataset import DeviceDataset
+from ..evaluation import evaluation_mode
+from ..factory import tensors_of
+from ..job import Block, Job
 from ..train_state import TrainState
 from . import cuda_graphs
-from .optimizers import make_update
+from .optimizers import clip_gradients, make_update
+from .protocol import Gradients
 
 # torch hands out streams from a pool of 32, and two members on one stream would take turns.
 MOST_MEMBERS = 24
 
 
-def train_block(job: Job, members: ModelFactory, block: range, checkpointer: Checkpointer) -> Finished:
-    lanes = [_Lane(job, members, member) for member in block]
-    train_state = TrainState(
-        tensors=lambda: {f"{at}.{n}": t for at, lane in enumerate(lanes) for n, t in tensors_of(lane.module).items()},
-        holders=[holder for lane in lanes for holder in lane.holders()],
-        generators=[lane.generator for lane in lanes],
-        check=lambda: guard.check(),
-    )
-    cuda_graphs.wait(job.device)  # the lanes' own streams may still be moving their weights
-    done = checkpointer.resume(job, block, train_state)
-    guard, tickets = MutationGuard(job, [lane.module for lane in lanes]), [lane.batches.tickets(done) for lane in lanes]
-    try:
-        for step in range(done + 1, job.steps + 1):
-            for lane, own in zip(lanes, tickets, strict=True):
-                lane.take(step, own)
-            if step in (done + 1, job.steps):  # before a capture would freeze it, and for what came later
-                guard.check()
-            job.stepped(block)
-            checkpointer.after(step, block, train_state)
-    finally:
-        for lane in lanes:
+class StreamsEngine:
+    name = "streams"
+
+    def supports(self, job: Job) -> str | None:
+        return None if cuda_graphs.available(job.device) else f"it needs CUDA, but the device is {job.device}"
+
+    def block_size(self, job: Job) -> int:
+        return blocks.block_size(job, MOST_MEMBERS)
+
+    def start(self, block: Block) -> StreamsRunner:
+        return StreamsRunner(block)
+
+
+class StreamsRunner:
+    steps_per_call = 1
+
+    def __init__(self, block: Block) -> None:
+        self._job = job = block.job
+        self._lanes = lanes = [_Lane(job, number) for number in block.members]
+        self._state = TrainState(
+            job=job,
+            tensors=lambda: {
+                f"{position}.{name}": tensor
+                for position, lane in enumerate(lanes)
+                for name, tensor in tensors_of(lane.module).items()
+            },
+            holders=[holder for lane in lanes for holder in lane.update.holders()],
+            generators=[lane.generator for lane in lanes],
+        )
+        self.eval_batch_size = job.config.eval_batch_size
+        cuda_graphs.wait(job.device)  # the lanes' own streams may still be moving their weights
+        self._watch()
+
+    def _watch(self) -> None:
+        self._guard = MutationGuard(self._job, [lane.module for lane in self._lanes])
+        self._first_step = self._lanes[0].batches.step + 1
+
+    def run(self, n_steps: int) -> Tensor:
+        losses = torch.empty(len(self._lanes), n_steps, dtype=self._job.pool.dtype, device=self._job.device)
+        for lane in self._lanes:
+            lane.stream.follow()
+        for step in range(n_steps):
+            for position, lane in enumerate(self._lanes):
+                lane.step(out=losses[position, step])
+            # Before a capture would freeze a change, and for what came later.
+            if self._lanes[0].batches.step in (self._first_step, self._job.timeline.steps):
+                self._guard.check()
+        for lane in self._lanes:
+            lane.stream.lead()
+        return losses
+
+    def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
+        rows = rows.expand(len(self._lanes), -1)
+        return torch.stack([lane.predict(dataset, own) for lane, own in zip(self._lanes, rows, strict=True)])
+
+    def weights(self) -> list[dict[str, Tensor]]:
+        return [tensors_of(lane.module) for lane in self._lanes]
+
+    def stop(self, member: int) -> None:
+        """Its lane goes on."""
+
+    def state_dict(self) -> dict[str, Any]:
+        self._guard.check()
+        return {"step": self._lanes[0].batches.step, "train_state": self._state.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state.load_state_dict(state["train_state"])
+        for lane in self._lanes:
+            lane.batches.seek(state["step"])
+        self._watch()
+
+    def modules(self) -> list[nn.Module]:
+        return [lane.module.cpu().eval() for lane in self._lanes]
+
+    def close(self) -> None:
+        for lane in self._lanes:
             lane.stream.finish()
-    gathered = Gathered(len(block))
-    for lane in lanes:
-        gathered.add(lane.finished())
-    return gathered.finished()
 
 
 class _Lane:
     """One member, with a stream and a generator of its own."""
 
-    def __init__(self, job: Job, members: ModelFactory, member: int) -> None:
-        self._job, seed = job, job.seeds[member]
+    def __init__(self, job: Job, number: int) -> None:
+        self._job = job
         self.stream = cuda_graphs.SideStream(job.device)
-        self.generator = torch.Generator(job.device).manual_seed(seeds.derive(job.private_seeds[member], "forward"))
+        self.generator = torch.Generator(job.device).manual_seed(job.forward_seed(number))
         with self.stream.use():
-            self.module = place(job, members.build(seed))
+            member = job.make_member(number)
+            self.module = member.module
             check_no_hooks(self.module)
             tensors = tensors_of(self.module)
-            self._update = make_update(
-                job, tensors, [configure_optimizers(job.config, self.module, seed, job.device)], stacked=False
-            )
-            self.batches = Batches(job, range(member, member + 1))
-            self._loss = Loss(job, job.pool.dtype, job.device)
-        self._forward = alone(job, self.module)
-        self._recorder = Recorder(job, self.module, self._forward, self.batches)
-        self._step = cuda_graphs.GraphedStep(self._gradients, self._update, list(tensors.values()))
+            self.update = make_update(job, tensors, [member], stacked=False)
+            self.batches = Batches(Block(job, range(number, number + 1)))
+            self._loss = job.make_loss()
+            self._last_loss = torch.zeros((), dtype=job.pool.dtype, device=job.device)
+        self._graphed = cuda_graphs.GraphedStep(self._gradients, self.update, list(tensors.values()))
 
     def _gradients(self, *indices: Tensor) -> Gradients:
-        x, labels = self.batches.open(*indices)
-        value = self._loss.of_member(self._forward(x)[0], labels[0])
-        gradients = torch.autograd.grad(value, self._update.parameters, allow_unused=True)
-        if (limit := self._job.config.clip_norm) is None:
-            return gradients
-        norm = torch.nn.utils.get_total_norm([g for g in gradients if g is not None])
-        scale = (limit / (norm + 1e-6)).clamp(max=1.0)
-        return [None if g is None else g * scale for g in gradients]
+        x, labels = self.batches.load(*indices)
+        outputs = self._job.forward(self.module, map_inputs(lambda tensor: tensor[0], x))
+        loss = self._loss.of_member(outputs, labels[0])
+        self._last_loss.copy_(loss.detach())
+        gradients = torch.autograd.grad(loss, self.update.parameters, allow_unused=True)
+        return clip_gradients(gradients, self._job.config.clip_norm, stacked=False)
 
-    def holders(self) -> list[Any]:
-        return [*self._update.holders(), self._recorder.kept]
-
-    def take(self, step: int, tickets: Iterator[BatchIndices]) -> None:
+    def step(self, out: Tensor) -> None:
         with self.stream.use():
-            indices = next(tickets)
+            indices = self.batches.next_indices()
             with _drawing_from(self.generator):
-                self._step(*indices)
-                if self._job.schedules_after(step):
-                    self._update.schedule()
-                self._recorder.after(step)
+                self._graphed(*indices)
+                if self._job.timeline.schedules_after(self.batches.step):
+                    self.update.schedule()
+            out.copy_(self._last_loss)
 
-    def finished(self) -> Finished:
-        return self._recorder.finished([self.module.cpu().eval()] if self._job.keep_modules else [])
+    def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
+        with evaluation_mode(self.module):
+            return self._job.forward(self.module, dataset.take(rows))
 
 
 @contextmanager

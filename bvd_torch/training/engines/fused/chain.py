@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...job import UnsupportedByEngine
+from ..protocol import UnsupportedByEngine
 from .spec import Layer
 
 _ACTIVATIONS: dict[Callable[..., Any], str] = {

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import optim
 
-from ...job import UnsupportedByEngine
+from ..protocol import UnsupportedByEngine
 from .spec import Coefficients
 
 # Below this, squared gradients that the kernels round to zero would show beside it.

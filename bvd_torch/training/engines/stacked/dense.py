@@ -14,8 +14,9 @@ from torch.nn import functional as F
 
 from ....data.features import Inputs, tensors_in
 from ...device_dataset import DeviceDataset
-from ...job import Gradients, Job
+from ...job import Job
 from ...losses import Loss
+from ..protocol import Gradients
 from .tensors import StackedTensors
 from .vmap_overrides import quick_dropout
 
@@ -89,8 +90,10 @@ class DenseEnsemble:
         return h.mT.to(self._model_dtype)
 
     @torch.no_grad()
-    def gradients(self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]) -> Gradients:
-        """They are overwritten by the next call."""
+    def losses_and_gradients(
+        self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Gradients]:
+        """The gradients are overwritten by the next call."""
         h, tape = self._columns(x), []
         for depth, (layer, own) in enumerate(self._layers):
             before = h
@@ -105,7 +108,8 @@ class DenseEnsemble:
             tape.append((before, h))
 
         wanted, found = {id(p) for p in parameters}, {}
-        g = loss.grad_output(h.to(self._model_dtype).mT, labels).mT.to(self._dtype)
+        losses, grad_output = loss.with_grad_output(h.to(self._model_dtype).mT, labels)
+        g = grad_output.mT.to(self._dtype)
         for depth in reversed(range(len(tape))):
             (layer, own), (before, after) = self._layers[depth], tape[depth]
             if type(layer) is nn.Linear:
@@ -124,7 +128,7 @@ class DenseEnsemble:
                 found |= dict(zip(map(id, trained), more, strict=True))
             if len(found) == len(wanted):
                 break
-        return [found[id(p)].to(p.dtype) for p in parameters]
+        return losses, [found[id(p)].to(p.dtype) for p in parameters]
 
     def _columns(self, x: Inputs) -> Tensor:
         return tensors_in(x)[0].flatten(2).to(self._dtype).mT

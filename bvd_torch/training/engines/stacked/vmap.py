@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ....data.features import Inputs, map_inputs
 from ...checks.python_state import reassigned
 from ...factory import tensors_of
-from ...forward import predict
-from ...job import Gradients, Job, UnsupportedByEngine
+from ...job import Job
 from ...losses import Loss, Randomness
+from ..protocol import Gradients, UnsupportedByEngine
 from .tensors import StackedTensors
 from .vmap_overrides import VmapOverrides
 
@@ -48,8 +48,11 @@ class VmapEnsemble:
             outputs: Tensor = mapped(map_inputs(Tensor.contiguous, x), *self._values)
         return outputs
 
-    def gradients(self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]) -> Gradients:
-        return torch.autograd.grad(loss.of_block(self.outputs(x), labels), parameters, allow_unused=True)
+    def losses_and_gradients(
+        self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Gradients]:
+        losses = loss.of_block(self.outputs(x), labels)
+        return losses.detach(), torch.autograd.grad(losses.sum(), parameters, allow_unused=True)
 
     def _one_member(self, randomness: Randomness, x: Inputs, *values: Tensor) -> Tensor:
         own: dict[str | None, Tensor] = dict(zip(self._names, values, strict=True))
@@ -57,7 +60,7 @@ class VmapEnsemble:
             for holder, key, _, name in self._slots:
                 holder[key] = own.get(name)
             with VmapOverrides(bfloat16=self._job.config.precision == "bfloat16", own_masks=randomness == "different"):
-                outputs = predict(self._job, self._template, x)
+                outputs = self._job.forward(self._template, x)
             for holder, key, _, name in self._slots:
                 if holder.get(key) is not own.get(name):
                     raise UnsupportedByEngine(reassigned(name or key))

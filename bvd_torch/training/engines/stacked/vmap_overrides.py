@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...job import UnsupportedByEngine
+from ..protocol import UnsupportedByEngine
 
 _PRODUCTS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
 _NORMS = {F.batch_norm, F.instance_norm, F.group_norm, F.layer_norm}

@@ -1,0 +1,80 @@
+"""How each member is made and trained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .augment import CropFlip
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """``Net`` documents and checks the fields."""
+
+    model: Callable[[], nn.Module]
+    _: KW_ONLY
+    epochs: int | None = None
+    steps: int | None = None
+    batch_size: int = 128
+    optimizer: Callable[[Iterable[Any]], Optimizer] | None = None
+    param_groups: Callable[[nn.Module], Iterable[Any]] | None = None
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    scheduler_step: str = "epoch"
+    loss: str | Callable[[Tensor, Tensor], Tensor] | None = None
+    clip_norm: float | None = None
+    augment: CropFlip | Callable[[Any], Any] | None = None
+    checkpoints: Sequence[int] = ()
+    precision: str = "float32"
+    engine: str = "auto"
+    block_size: int | None = None
+
+    @property
+    def eval_batch_size(self) -> int:
+        """The same under every engine that calls the module, which may use its batch's statistics in any mode."""
+        return 4 * self.batch_size
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """What happens at which step, for training sets of ``size`` rows. Steps count from 1."""
+
+    size: int
+    batch_size: int
+    steps_per_epoch: int
+    steps: int
+    eval_steps: tuple[int, ...]  # after these, members predict: each checkpoint's, and the last
+    scheduler_period: int | None  # in steps
+
+    @classmethod
+    def of(cls, config: TrainConfig, size: int) -> Timeline:
+        batch_size = min(config.batch_size, size)
+        steps_per_epoch = -(-size // batch_size)
+        steps = config.steps or (config.epochs or 0) * steps_per_epoch
+        period = steps_per_epoch if config.scheduler_step == "epoch" else 1
+        return cls(
+            size=size,
+            batch_size=batch_size,
+            steps_per_epoch=steps_per_epoch,
+            steps=steps,
+            eval_steps=tuple(sorted({steps, *(epoch * steps_per_epoch for epoch in config.checkpoints)})),
+            scheduler_period=None if config.scheduler is None else period,
+        )
+
+    def schedules_after(self, step: int) -> bool:
+        """Whether the scheduler is stepped once ``step`` steps are done."""
+        return self.scheduler_period is not None and step % self.scheduler_period == 0 and step < self.steps
+
+    def scheduler_steps(self, step: int) -> int:
+        """How often the scheduler has been stepped before step number ``step``."""
+        return 0 if self.scheduler_period is None else (step - 1) // self.scheduler_period
+
+    def epoch(self, step: int) -> float:
+        """The epochs that are done after ``step`` steps; an int where that is a whole number."""
+        epochs, rest = divmod(step, self.steps_per_epoch)
+        return step / self.steps_per_epoch if rest else epochs

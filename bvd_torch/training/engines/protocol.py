@@ -1,0 +1,86 @@
+"""What the trainer needs of an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from ..device_dataset import DeviceDataset
+from ..job import Block, Job
+
+# For each trained tensor; None where the loss does not depend on it.
+Gradients = Sequence[Tensor | None]
+
+
+class UnsupportedByEngine(Exception):
+    """An engine cannot be shown to give the loop's result. The message says why."""
+
+
+class Update(Protocol):
+    """The optimizers' step for a block. ``parameters`` are the tensors to train."""
+
+    parameters: list[Tensor]
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph may hold ``apply``."""
+
+    def apply(self, gradients: Gradients) -> None: ...
+
+    def schedule(self) -> None: ...
+
+    def state(self) -> list[Tensor]:
+        """What ``apply`` changes besides the parameters, if it is capturable."""
+
+    def holders(self) -> list[Any]:
+        """The optimizers, schedulers and dicts whose contents a resumed training needs."""
+
+
+class Runner(Protocol):
+    """A block of members in training. Any method may raise ``UnsupportedByEngine``."""
+
+    # The most steps that ``run`` is asked for. Progress, Ctrl-C and saving wait for a call to end.
+    steps_per_call: int
+    # The most rows that ``predict`` is asked for.
+    eval_batch_size: int
+
+    def run(self, n_steps: int) -> Tensor:
+        """Take the next steps, the scheduler's too. Returns each batch's loss, ``(members, n_steps)``."""
+
+    def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
+        """Outputs ``(members, batch, outputs)`` in evaluation mode.
+
+        ``rows`` is ``(batch,)``, the same for all members, or ``(members, batch)``.
+        """
+
+    def weights(self) -> list[dict[str, Tensor]]:
+        """Each member's parameters and buffers by name. Writing to them changes the member."""
+
+    def stop(self, member: int) -> None:
+        """The member at this position in the block needs no more steps. It may still be given some."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the steps so far have changed, as values that a ``Snapshot`` can pack."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume a runner that was just started. Raises ``NotResumable`` if ``state`` lacks something."""
+
+    def modules(self) -> list[nn.Module]:
+        """The trained modules, on the host and in evaluation mode. It is the last call before ``close``."""
+
+    def close(self) -> None:
+        """Wait for the device, and free what the block holds."""
+
+
+class Engine(Protocol):
+    name: str
+
+    def supports(self, job: Job) -> str | None:
+        """Why this engine cannot take the job, or None if it can."""
+
+    def block_size(self, job: Job) -> int:
+        """How many members to train together."""
+
+    def start(self, block: Block) -> Runner: ...
