@@ -26,6 +26,8 @@ _METADATA = (
     "settings",
     "provenance",
 )
+# A reader of version 1 would ignore these tensors, and report wrong terms or error bars.
+_SINCE_VERSION_2 = ("mask", "clusters")
 
 
 def save_run(run: Any, path: Path, **more: Any) -> None:
@@ -44,7 +46,8 @@ def save_run(run: Any, path: Path, **more: Any) -> None:
     metadata["eval_sets"] = list(run._evaluations)
     for place, own in enumerate(run._evaluations.values()):
         tensors |= {f"eval_sets.{place}.{name}": tensor for name, tensor in vars(own).items() if tensor is not None}
-    storage.save(path, tensors, {"run": metadata, **more})
+    version = 2 if any(name.rpartition(".")[2] in _SINCE_VERSION_2 for name in tensors) else 1
+    storage.save(path, tensors, {"run": metadata, **more}, version=version)
 
 
 def load_fields(path: Path) -> dict[str, Any]:

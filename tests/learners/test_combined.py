@@ -47,6 +47,13 @@ def test_copies_draw_without_replacement_from_their_members_rows():
         assert (own.sort().values - expected).abs().max() < (1e-7 if copies == 1 else 0.03)
 
 
+def test_bagged_copies_draw_with_replacement():
+    data = bvd.Data(torch.zeros(50, 1), torch.eye(50).double(), torch.zeros(1, 1), torch.zeros(1, 50))
+    run = measure(bvd.Aggregated(bvd.LeastSquares(intercept=True), 1, 1.0, replacement=True), data, bvd.Fixed(60))
+    counts = (50 * run.outputs[:, 0]).round()
+    assert (counts.sum(1) == 50).all() and (counts > 0).double().mean() == pytest.approx(1 - 0.98**50, abs=0.02)
+
+
 def test_copies_on_all_rows_vote_as_one():
     alone, voted = measure(bvd.KNN(1)), measure(bvd.Aggregated(bvd.KNN(1), 3, 1.0))
     assert_same(voted, alone)

@@ -1,0 +1,51 @@
+"""Evaluating each row by the members that did not train on it."""
+
+import numpy as np
+import pytest
+import torch
+
+import bvd_torch as bvd
+from bvd_torch.results import storage
+from tests.support import curves, measure
+
+X, Y = curves().x, curves().y
+DATA = bvd.Data.out_of_bag(X, Y)
+
+
+@pytest.mark.parametrize("plan", [bvd.Bootstrap(6), bvd.Subsample(6, 40), bvd.Disjoint(6, 20)])
+@pytest.mark.parametrize("cluster", [1, 4])
+def test_the_mask_hides_a_members_own_rows_and_their_clusters(plan, cluster):
+    ids = np.arange(60) // cluster
+    run = measure(bvd.KNN(1), bvd.Data.out_of_bag(X, Y, clusters=ids if cluster > 1 else None), plan)
+    assert run.mask.tolist() == [[own not in ids[rows] for own in ids] for rows in run.rows]
+    assert torch.equal(run.target, Y) and torch.equal((run.outputs[..., 0] - Y).abs() > 1e-12, run.mask)
+
+
+def test_a_stored_sweep_keeps_the_mask_in_a_format_that_older_readers_refuse(tmp_path):
+    def sweep(members, data=DATA):
+        return bvd.sweep(lambda k: (bvd.KNN(k), data, bvd.Bootstrap(members)), {"k": [1]}, out=tmp_path, progress=False)
+
+    sweep(9)
+    assert torch.equal(sweep(12).run(k=1).mask, measure(bvd.KNN(1), DATA, bvd.Bootstrap(12)).mask)
+    assert [storage.read_metadata(path)["format"] for path in tmp_path.glob("runs/*")] == [2, 2]
+    with pytest.raises(ValueError, match="other settings"), pytest.warns(UserWarning, match="repeat the pool"):
+        sweep(12, bvd.Data(X, Y, X, Y))
+
+
+def test_further_sets_are_not_masked():
+    run = measure(bvd.KNN(1), DATA.with_eval_sets({"new": (X + 1, Y)}))
+    assert run.on("new").mask is None and torch.equal(run.on("main").mask, run.mask)
+
+
+@pytest.mark.parametrize("plan", [bvd.Fixed(3), bvd.Subsample(3, 60)])
+def test_a_plan_that_leaves_no_row_out_is_refused(plan):
+    with pytest.raises(ValueError, match="leaves no row out"):
+        measure(bvd.KNN(1), DATA, plan)
+
+
+def test_points_that_repeat_the_pool_get_a_warning():
+    with pytest.warns(UserWarning, match=r"repeat the pool.*out_of_bag"):
+        measure(bvd.KNN(1), bvd.Data(X, Y, X.flip(0), Y.flip(0)))
+    # Other inputs with the same labels, and a fixed design with its truth, are sound.
+    measure(bvd.KNN(1), bvd.Data(X, Y, X + 1, Y))
+    measure(bvd.KNN(1), bvd.Data(X, Y, X, Y, expected=Y, noise=0.0))
