@@ -13,12 +13,14 @@ from torch import Tensor
 
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int
-from ..decompose.inputs import as_tensor
 from . import columns, description, features, labels
 from .clusters import read_clusters, split_by_cluster, warn_of_shared_clusters
 from .columns import Columns
 from .eval_sets import EvalSet, join, read_eval_set
+from .lazy import LazyRows, count_rows, example_of, layout, open_lazily
+from .new_rows import match_rows
 from .origin import Origin, origin_of
+from .torch_datasets import collect
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -44,7 +46,7 @@ class Data:
     ('cat', 'dog', 'emu')
     """
 
-    x: Any  # a tensor, or a dict of them
+    x: Any  # a tensor, a dict of them, or LazyRows
     y: Tensor
     x_eval: Any
     y_eval: Tensor
@@ -83,9 +85,11 @@ class Data:
             table = columns.read_frames(x, x_eval)
             origin = origin_of(x_eval)
             x, x_eval = columns.encode(table)
-        x, x_eval = features.read_inputs(x, x_eval)
-        pool = features.count_rows(x)
-        points = features.count_rows(x_eval)
+        if not isinstance(x, LazyRows):
+            x = features.read_columns(x, "x")
+        x_eval = match_rows(x, x_eval, "x_eval")
+        pool = count_rows(x)
+        points = count_rows(x_eval)
         task = _read_task(task, y, table is not None)
         y = _read_y(y, "y", task, pool)
         y_eval = _read_y(y_eval, "y_eval", task, points)
@@ -111,7 +115,7 @@ class Data:
             eval_sets={},
             clusters=read_clusters(clusters, "clusters", pool),
             eval_clusters=read_clusters(eval_clusters, "eval_clusters", points),
-            _normalization=features.read_normalization(normalize, x),
+            _normalization=features.read_normalization(normalize, example_of(x)),
             _columns=table,
             _origin=origin,
         )
@@ -189,18 +193,50 @@ class Data:
 
     @classmethod
     def from_torch(
-        cls, train_dataset: Any, eval_dataset: Any, *, task: str | None = None, normalize: Any = None
+        cls,
+        train_dataset: Any,
+        eval_dataset: Any,
+        *,
+        task: str | None = None,
+        normalize: Any = None,
+        eval_sets: Mapping[str, Any] | None = None,
+        clusters: Any = None,
+        eval_clusters: Any = None,
+        lazy: bool = False,
+        num_workers: int | None = None,
+        y: Any = None,
+        y_eval: Any = None,
     ) -> Data:
-        """Read two datasets of ``(input, label)`` pairs into memory, once.
+        """From datasets of ``(input, label)`` pairs. PIL images become uint8 ``(channels, height, width)``.
 
-        A random transform is therefore drawn once, from a fixed seed. PIL images become uint8
-        ``(channels, height, width)``.
+        Args:
+            eval_sets: further datasets by name, each alone or as ``(dataset, clusters)``.
+            lazy: read rows on demand, so that random transforms stay random. Otherwise they are read into memory
+                once, and a random transform is drawn once, from a fixed seed.
+            num_workers: the ``DataLoader`` processes that read lazy rows. Default: one less than torch has
+                threads, and at most 8. Results do not depend on it.
+            y, y_eval: the labels of lazy rows, such as ``train_dataset.targets``, which saves a pass over them.
         """
-        cpu = torch.device("cpu")
-        with seeds.fork_rng(cpu):
-            seeds.seed_everything(0, cpu)
-            pool, points = _collect(train_dataset, "train_dataset"), _collect(eval_dataset, "eval_dataset")
-        return cls(*pool, *points, task=task, normalize=normalize)
+        datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
+        others = {name: _with_clusters(given) for name, given in _check_mapping(eval_sets or {}).items()}
+        datasets |= {f"eval_sets[{name!r}]": dataset for name, (dataset, _) in others.items()}
+        if lazy:
+            if isinstance(normalize, str):
+                raise ValueError(f"with lazy=True, normalize must be (mean, std), not {normalize!r}")
+            read = open_lazily(datasets, num_workers, {"train_dataset": y, "eval_dataset": y_eval})
+        elif num_workers is not None or y is not None or y_eval is not None:
+            raise ValueError("num_workers, y and y_eval apply only with lazy=True")
+        else:
+            read = collect(datasets)
+        return cls(
+            *read[0],
+            *read[1],
+            task=task,
+            normalize=normalize,
+            eval_sets={name: (*pair, others[name][1]) for name, pair in zip(others, read[2:], strict=True)},
+            clusters=clusters,
+            eval_clusters=eval_clusters,
+        )
 
     def with_eval_sets(self, eval_sets: Mapping[str, Any]) -> Data:
         """A copy with these evaluation sets too, for data from ``bvd.datasets``."""
@@ -209,9 +245,7 @@ class Data:
         return data
 
     def _add_eval_sets(self, eval_sets: Mapping[str, Any]) -> None:
-        if not isinstance(eval_sets, Mapping):
-            raise ValueError(f"eval_sets must map names to (x, y), but is a {type(eval_sets).__name__}")
-        for name, given in eval_sets.items():
+        for name, given in _check_mapping(eval_sets).items():
             own, table = read_eval_set(name, given, self.x, self._columns, self._points, self.classes)
             vars(self).update(eval_sets={**self.eval_sets, name: own})
             if self._columns is not None and table is not None:
@@ -225,7 +259,7 @@ class Data:
     @property
     def inputs(self) -> int:
         """How many values a row of ``x`` has, after any encoding."""
-        return sum(tensor[0].numel() for tensor in features.tensors_in(self.x))
+        return sum(tensor[0].numel() for tensor in features.tensors_in(example_of(self.x)))
 
     @property
     def columns(self) -> dict[Any, str] | None:
@@ -269,6 +303,7 @@ class Data:
     def _identity(self) -> dict[str, Any]:
         """By name, what results depend on. What is None is left out of a sweep's fingerprint."""
         identity = {name: getattr(self, name) for name in ("x", "y", "x_eval", "y_eval", "task", "expected", "noise")}
+        identity |= {name: rows.digest for name, rows in identity.items() if isinstance(rows, LazyRows)}
         identity["normalize"] = self._normalization and (self._normalization.mean, self._normalization.std)
         if (table := self._columns) is not None:  # some learners read these, and not their encoding
             identity["columns"] = {"nominal": table.nominal, "pool": table.pool, "points": table.points}
@@ -277,7 +312,7 @@ class Data:
         identity["eval_clusters"] = self.eval_clusters
         identity["out_of_bag"] = self._out_of_bag or None
         for name, own in self.eval_sets.items():
-            identity[f"eval_sets[{name!r}]"] = (own.x, own.y, own.clusters, own.table_values)
+            identity[f"eval_sets[{name!r}]"] = (getattr(own.x, "digest", own.x), own.y, own.clusters, own.table_values)
         return identity
 
     def _with(self, **changes: Any) -> Data:
@@ -290,9 +325,7 @@ class Data:
         if self._columns is not None:
             return "Data({})".format(self.describe().replace("\n", "\n     "))
         what = f"{self.outputs} classes" if self.classes else f"{self.outputs} output(s)"
-        return (
-            f"Data({self.task}, {what}, pool of {len(self.y)}, {len(self.y_eval)} points, x {features.layout(self.x)})"
-        )
+        return f"Data({self.task}, {what}, pool of {len(self.y)}, {len(self.y_eval)} points, x {layout(self.x)})"
 
 
 def _read_task(task: str | None, y: Any, beside_frame: bool) -> str:
@@ -308,21 +341,11 @@ def _read_y(y: Any, name: str, task: str, rows: int) -> Any:
     return read
 
 
-def _collect(dataset: Any, name: str) -> tuple[Any, list[Any]]:
-    indexed = hasattr(dataset, "__len__") and not isinstance(dataset, torch.utils.data.IterableDataset)
-    if isinstance(dataset, torch.utils.data.DataLoader):
-        raise ValueError(f"{name} must be a Dataset of rows, not a DataLoader of batches; pass its .dataset")
-    x, y = [], []
-    for row, item in enumerate((dataset[i] for i in range(len(dataset))) if indexed else dataset):
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise ValueError(f"{name} must give (input, label) pairs, but row {row} is {item!r:.80}")
-        x.append(item[0])
-        y.append(item[1])
-    if x and isinstance(x[0], Mapping):
-        return {key: [_read_item(item[key], name) for item in x] for key in x[0]}, y
-    return [_read_item(item, name) for item in x], y
+def _check_mapping(eval_sets: Any) -> Mapping[str, Any]:
+    if not isinstance(eval_sets, Mapping):
+        raise ValueError(f"eval_sets must map names to sets of points, but is a {type(eval_sets).__name__}")
+    return eval_sets
 
 
-def _read_item(item: Any, name: str) -> Tensor:
-    value = as_tensor(item, name)
-    return torch.atleast_3d(value).permute(2, 0, 1) if hasattr(item, "getbands") else value
+def _with_clusters(given: Any) -> tuple[Any, Any]:
+    return given if isinstance(given, tuple) and len(given) == 2 else (given, None)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from . import features
+from .lazy import layout
 
 if TYPE_CHECKING:
     from .data import Data
@@ -21,7 +21,7 @@ def describe(data: Data) -> str:
     if data._out_of_bag:
         lines = [f"{pool:,} rows, each evaluated by the members that do not train on it"]
     if (table := data._columns) is None:
-        lines.append(f"x: {features.layout(data.x)}")
+        lines.append(f"x: {layout(data.x)}")
     else:
         pairs = list(zip(table.names, table.levels, strict=True))
         lines.append(_listing("numeric column(s)", [repr(name) for name, levels in pairs if levels is None]))

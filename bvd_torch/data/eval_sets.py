@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import columns, features, labels
+from . import columns, labels, lazy
 from .clusters import read_clusters
 from .columns import Columns
-from .features import Inputs
 from .new_rows import read_new_rows
 from .origin import Origin, origin_of
 
@@ -32,7 +31,7 @@ class EvalSet:
 
 
 def read_eval_set(
-    name: Any, given: Any, pool: Inputs, table: Columns | None, main: EvalSet, classes: tuple[Any, ...] | None
+    name: Any, given: Any, pool: Any, table: Columns | None, main: EvalSet, classes: tuple[Any, ...] | None
 ) -> tuple[EvalSet, Columns | None]:
     """The set, and the table with any nominal levels that only this set has."""
     if not isinstance(name, str) or name in ("", MAIN):
@@ -43,7 +42,7 @@ def read_eval_set(
     if table is not None and not columns.is_frame(given[0]):
         raise ValueError(f"x of {what} must be a data frame, as the pool is a table, not a {type(given[0]).__name__}")
     x, table = read_new_rows(given[0], f"x of {what}", pool, table, main.origin.frame)
-    rows = features.count_rows(x)
+    rows = lazy.count_rows(x)
     y = labels.read_like(given[1], f"y of {what}", main.y, classes)
     if len(y) != rows:
         raise ValueError(f"{what} has {rows} rows of x but {len(y)} of y")
@@ -56,7 +55,7 @@ def read_eval_set(
 def join(sets: Sequence[EvalSet]) -> EvalSet:
     tables = [own.table_values for own in sets if own.table_values is not None]
     return EvalSet(
-        x=features.concatenate([own.x for own in sets]),
+        x=lazy.concatenate([own.x for own in sets]),
         y=torch.cat([own.y for own in sets]),
         table_values=np.concatenate(tables) if tables else None,
     )

@@ -47,12 +47,6 @@ def _concatenate(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([part.to(parts[0].device) for part in parts])
 
 
-def read_inputs(x: Any, x_eval: Any) -> tuple[Inputs, Inputs]:
-    """The pool's and the points' inputs as tensors, left as they are."""
-    pool = read_columns(x, "x")
-    return pool, match_inputs(pool, read_columns(x_eval, "x_eval"), "x_eval")
-
-
 def match_inputs(pool: Inputs, points: Inputs, name: str) -> Inputs:
     """``points``, once they are seen to be like the pool, with any keys in its order."""
     if isinstance(pool, Tensor) and isinstance(points, Tensor):
@@ -85,7 +79,7 @@ def read_columns(values: Any, name: str) -> Inputs:
 
 
 def read_rows(values: Any, name: str) -> Tensor:
-    _check_dense_numbers(values, name)
+    check_dense_numbers(values, name)
     rows = as_tensor(values, name).detach()
     if rows.ndim == 0 or len(rows) == 0:
         role = "pool" if name == "x" or name.startswith("x[") else "points"
@@ -96,7 +90,7 @@ def read_rows(values: Any, name: str) -> Tensor:
     return rows[:, None] if rows.ndim == 1 and rows.is_floating_point() else rows
 
 
-def _check_dense_numbers(values: Any, name: str) -> None:
+def check_dense_numbers(values: Any, name: str) -> None:
     sparse_tensor = isinstance(values, Tensor) and values.layout != torch.strided
     if sparse_tensor or hasattr(values, "toarray"):
         size = limits.size(4 * math.prod(values.shape))

@@ -10,17 +10,22 @@ import numpy as np
 from . import columns, features
 from .cells import Reading, read_column
 from .columns import Columns
-from .features import Inputs
+from .lazy import LazyRows, example_of, layout
 
 
-def read_new_rows(
-    x: Any, name: str, pool: Inputs, table: Columns | None, raw_points: Any
-) -> tuple[Inputs, Columns | None]:
+def match_rows(pool: Any, x: Any, name: str) -> Any:
+    """``x`` as inputs like the pool's."""
+    if isinstance(x, LazyRows):
+        return replace(x, example=features.match_inputs(example_of(pool), x.example, name))
+    return features.match_inputs(example_of(pool), features.read_columns(x, name), name)
+
+
+def read_new_rows(x: Any, name: str, pool: Any, table: Columns | None, raw_points: Any) -> tuple[Any, Columns | None]:
     """The inputs, and for a data frame ``table`` with its rows as the points. ``raw_points`` are the table's own."""
     if not columns.is_frame(x):
-        return features.match_inputs(pool, features.read_columns(x, name), name), None
+        return match_rows(pool, x, name), None
     if table is None:
-        raise ValueError(f"{name} is a data frame, but the pool is {features.layout(pool)}; pass an array like it")
+        raise ValueError(f"{name} is a data frame, but the pool is {layout(pool)}; pass an array like it")
     if not len(x):
         raise ValueError(f"{name} has no rows (shape {x.shape})")
     reading = Reading(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .data import Data
 from .features import Inputs, tensors_in
+from .lazy import LazyRows
 
 
 def out_of_bag_mask(data: Data, rows: Tensor) -> Tensor | None:
@@ -28,6 +29,8 @@ def points_repeat_pool(data: Data) -> bool:
     """Whether they are the same rows with the same labels, in any order, and nothing allows for it."""
     if data._out_of_bag or data.expected is not None or data.y.shape != data.y_eval.shape:
         return False
+    if isinstance(data.x, LazyRows):
+        return bool(data.x.digest == data.x_eval.digest) and torch.equal(data.y, data.y_eval)
     y_eval = data.y_eval.to(data.y.dtype)
     if not torch.equal(data.y.sort(0).values, y_eval.sort(0).values):
         return False

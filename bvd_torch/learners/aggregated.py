@@ -13,7 +13,7 @@ from .._utils import seeds
 from .._utils.arguments import check_choice, check_int, check_positive
 from ..data import Data
 from ..data.eval_sets import EvalSet
-from ..data.features import map_inputs
+from ..data.lazy import take_rows
 from ..plans import TrainingSets
 from ..results.checkpoints import Checkpoints
 from . import common
@@ -124,4 +124,4 @@ class Aggregated:
 def _pool_rows(data: Data, rows: Tensor) -> EvalSet:
     """Some rows of the pool as points, so that the copies predict at rows that they lack."""
     table_values = None if data._columns is None else data._columns.pool[rows.numpy()]
-    return EvalSet(map_inputs(lambda tensor: tensor[rows], data.x), data.y[rows], table_values=table_values)
+    return EvalSet(take_rows(data.x, rows), data.y[rows], table_values=table_values)

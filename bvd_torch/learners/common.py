@@ -14,6 +14,7 @@ from torch import Tensor
 from .._utils import seeds
 from ..data import Data
 from ..data.features import layout
+from ..data.lazy import LazyRows
 from ..plans import TrainingSets
 from ..training import DeviceDataset
 from ..training.losses import squared_errors
@@ -32,6 +33,10 @@ def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
 
 
 def check_tensor_inputs(learner: object, data: Data) -> None:
+    if isinstance(data.x, LazyRows):
+        raise ValueError(
+            f"{type(learner).__name__} needs its rows in memory, but the data is lazy; only Net and Custom take that"
+        )
     if not isinstance(data.x, Tensor):
         raise ValueError(f"{type(learner).__name__} needs one tensor of inputs, but x is {layout(data.x)}")
 

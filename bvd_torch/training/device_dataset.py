@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +23,7 @@ class DeviceDataset:
     dtype: torch.dtype = torch.float32
     scale_and_shift: tuple[Tensor, Tensor] | None = None
     on_host: bool = False  # the rows stay on the host, and each batch is sent over
+    sections: tuple[int, ...] = ()  # the sizes of the sets of points that are joined here
 
     def __len__(self) -> int:
         return count_rows(self.x)
@@ -71,6 +73,15 @@ class DeviceDataset:
             return batch.to(self.dtype).mul_(self.scale_and_shift[0]).add_(self.scale_and_shift[1])
 
         return map_inputs(gather, self.x)
+
+    def take_each(self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None) -> Iterator[Inputs]:
+        """``take`` of each batch. Lazy rows are read ahead, each batch's random transforms under its seed."""
+        return map(self.take, batches)
+
+    def in_batches(self, size: int) -> Iterator[Inputs]:
+        """Every row in order. No batch mixes two sets, as a module may use its batch's statistics."""
+        sets = torch.arange(len(self), device=self.storage_device).split(list(self.sections) or len(self))
+        return self.take_each(batch for rows in sets for batch in rows.split(size))
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

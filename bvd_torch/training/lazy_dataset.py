@@ -1,0 +1,53 @@
+"""Batches from rows that are read on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count, tee
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.features import Inputs, Normalization
+from ..data.lazy import LazyRows
+from .device_dataset import DeviceDataset
+
+
+@dataclass(frozen=True, eq=False)
+class LazyDataset(DeviceDataset):
+    """``x`` holds only an example row, for its types and shapes."""
+
+    rows: LazyRows = field(kw_only=True)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def on(self, device: torch.device, dtype: torch.dtype, *, on_host: bool = False) -> DeviceDataset:
+        return super().on(device, dtype, on_host=True)
+
+    def sample(self, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Inputs:
+        return self.on(device, dtype).take(rows)
+
+    def take(self, rows: Tensor) -> Inputs:
+        x, _ = self.rows.read_seeded((rows.flatten().tolist(), 0))
+        return self._prepare(x, rows)
+
+    def take_each(self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None) -> Iterator[Inputs]:
+        requested, delivered = tee(batches)
+        numbers = (rows.flatten().tolist() for rows in requested)
+        requests = zip(numbers, count() if transform_seeds is None else transform_seeds, strict=False)
+        for (x, _), rows in zip(self.rows.batches(requests), delivered, strict=False):
+            yield self._prepare(x, rows)
+
+    def _prepare(self, x: Inputs, rows: Tensor) -> Inputs:
+        """Sent, cast and normalised as rows in memory are."""
+        return DeviceDataset.take(replace(self, x=x), torch.arange(rows.numel()).view(rows.shape))
+
+
+def dataset_of(x: Any, normalization: Normalization | None, sections: tuple[int, ...] = ()) -> DeviceDataset:
+    """For the ``x`` or ``x_eval`` of a ``Data``."""
+    if isinstance(x, LazyRows):
+        return LazyDataset(x.example, normalization, sections=sections, rows=x)
+    return DeviceDataset(x, normalization, sections=sections)
