@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice, product
 from typing import Any
 
 from .._utils.arguments import check_choice
+from ..data.eval_sets import MAIN
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS
@@ -18,30 +20,56 @@ RUN_AXES = ("epoch", "eval_set")  # axes that lie within one run
 
 @dataclass(frozen=True)
 class Row:
-    """``point`` includes ``epoch`` if any run has checkpoints. A failed point has no values."""
+    """``point`` includes those of ``RUN_AXES`` that any run has. A failed grid point has no values."""
 
     point: Mapping[str, Any]
     values: Mapping[str, Any]
     failure: str | None
 
 
-def collect(entries: Sequence[Entry], compute: Callable[[Run], Iterable[Mapping[str, Any]]]) -> list[Row]:
-    """The rows that ``compute`` gives at each point and checkpoint. One run is in memory at a time."""
-    found: list[tuple[Entry, float | None, Mapping[str, Any]]] = []
-    for entry in entries:
-        if entry.load is None:
-            found.append((entry, None, {}))
-            continue
-        run = entry.load()
-        for epoch in run.epochs or (None,):
-            found += [(entry, epoch, values) for values in compute(run if epoch is None else run.at(epoch))]
-    if all(epoch is None for _, epoch, _ in found):
-        return [Row(entry.point, values, entry.failure) for entry, _, values in found]
-    names = set_apart(entries[0].point, ["epoch"])
-    return [
-        Row({names[name]: value for name, value in entry.point.items()} | {"epoch": epoch}, values, entry.failure)
-        for entry, epoch, values in found
-    ]
+def collect(
+    entries: Sequence[Entry], compute: Callable[[Run], Iterable[Mapping[str, Any]]], most: int | None = None
+) -> list[Row]:
+    """The rows that ``compute`` gives at each grid point, checkpoint and evaluation set, or the first ``most``.
+
+    One run is in memory at a time.
+    """
+
+    def rows() -> Iterator[tuple[Row, Mapping[str, Any]]]:
+        for entry in entries:
+            if entry.load is None:
+                yield Row(entry.point, {}, entry.failure), {}
+                continue
+            run = entry.load()
+            for place in places_in(run):
+                for values in compute(view_of(run, place)):
+                    yield Row(entry.point, values, entry.failure), place
+
+    return with_run_axes(list(islice(rows(), most)))
+
+
+def places_in(run: Run) -> list[dict[str, Any]]:
+    """Each combination of the run's checkpoints and evaluation sets. An axis that it lacks is left out."""
+    axes = {name: values for name, values in zip(RUN_AXES, (run.epochs, run.eval_sets), strict=True) if values}
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+def view_of(run: Run, place: Mapping[str, Any]) -> Run:
+    if "eval_set" in place:
+        run = run.on(place["eval_set"])
+    return run.at(place["epoch"]) if "epoch" in place else run
+
+
+def with_run_axes(found: Sequence[tuple[Row, Mapping[str, Any]]]) -> list[Row]:
+    """Each row's place within its run joins its grid point."""
+    axes = [name for name in RUN_AXES if any(name in place for _, place in found)]
+    names = set_apart(found[0][0].point, axes)
+    rows = []
+    for row, place in found:
+        point = {names[name]: value for name, value in row.point.items()}
+        own = {"eval_set": MAIN, **place} if row.values else place
+        rows.append(Row(point | {name: own.get(name) for name in axes}, row.values, row.failure))
+    return rows
 
 
 def axes_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
@@ -56,7 +84,8 @@ def select(rows: Sequence[Row], where: Mapping[str, Any] | None) -> list[Row]:
         wanted = given if isinstance(given, list) else [given]
         if not wanted or any(value not in axes[name] for value in wanted):
             raise ValueError(f"where asks for {name}={given!r}, but its values are {axes[name]}")
-        rows = [row for row in rows if row.point[name] in wanted]
+        kept = [*wanted, None] if name in RUN_AXES else wanted  # a run without that axis, or a failed one, stays
+        rows = [row for row in rows if row.point[name] in kept]
     if not rows:
         raise ValueError(f"no grid point has {where}")
     return list(rows)
