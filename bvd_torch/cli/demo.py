@@ -12,7 +12,7 @@ from .. import datasets, models
 from ..data import Data
 from ..learners import Net
 from ..plans import Subsample
-from ..report.tables import as_text
+from ..report.display import as_text, of_results
 from ..sweeps import Sweep, sweep
 
 WIDTHS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 40, 64, 128)
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
     result = sweep(setup, {"width": WIDTHS}, out=out, device=arguments.device)
     _draw(result, out / "double_descent.png")
     for decomposition, title in _TITLES.items():
-        print(f"{title}\n{as_text(result.table(decomposition))}\n")
+        print(f"{title}\n{as_text(of_results(result._rows(decomposition)))}\n")
     print(f"Wrote {out / 'results.csv'} and {out / 'double_descent.png'}")
     return 0
 

@@ -146,6 +146,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_loss_flags(report)
     report.add_argument("--x", metavar="AXIS", help="the axis along the figure (default: width)")
     report.add_argument("--hue", metavar="AXIS", help="the axis that tells its curves apart")
+    report.add_argument("--terms", metavar="A,B", type=_names, help="to draw: loss, bias, variance, noise, train-error")
+    report.add_argument("--xlabel", metavar="TEXT", help="(default: the axis's name)")
+    report.add_argument("--ylabel", metavar="TEXT", help="(default: the loss's name)")
     report.add_argument("--out", metavar="DIR", type=Path, help="where to write (default: DIR/report)")
 
     decompose = command(

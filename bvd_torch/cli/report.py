@@ -5,22 +5,40 @@ from __future__ import annotations
 import io
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..report import page, tables
+from ..decompose.spec import get_loss
+from ..report import figures, heat_map, page, tables
+from ..report.display import as_text, of_results
+from ..report.latex import as_latex
+from ..report.rows import Row, axes_of
 from ..results import storage
 from ..sweeps import Sweep, load_sweep
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_LEVEL = 0.95
+
 
 def run(arguments: Namespace) -> int:
     folder = arguments.folder.expanduser()
     out = folder / "report" if arguments.out is None else arguments.out.expanduser()
     name, options = decomposition_of(arguments)
-    write_report(load_sweep(folder), folder, out, name, x=arguments.x, hue=arguments.hue, **options)
+    write_report(
+        load_sweep(folder),
+        folder,
+        out,
+        name,
+        x=arguments.x,
+        hue=arguments.hue,
+        terms=arguments.terms and [term.replace("-", "_") for term in arguments.terms],
+        xlabel=arguments.xlabel,
+        ylabel=arguments.ylabel,
+        **options,
+    )
     return 0
 
 
@@ -40,33 +58,45 @@ def write_report(
     *,
     x: str | None = None,
     hue: str | None = None,
+    terms: Sequence[str] | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
     **options: Any,
 ) -> None:
     import matplotlib
 
     matplotlib.use("Agg")
-    failed = [point for point, _ in result.failed]
     facts = []
-    for point in (point for point in result.points if point not in failed):
-        run = result.run(**point)
-        decomposition = decomposition or run.losses[0]
-        facts.append(page.facts_of(point, run))
+    for entry in result._entries.values():
+        if entry.load is not None and not entry.failure:
+            run = entry.load()
+            decomposition = decomposition or run.losses[0]
+            facts.append(page.facts_of(entry.point, run))
     if decomposition is None or not facts:
-        raise ValueError(f"no point of {folder} has results yet: {result.failed[0][1]}")
+        raise ValueError(f"no grid point of {folder} has results yet: {result.failed[0][1]}")
 
-    table = result.table(decomposition, **options)
-    figures = {"figure": result.plot(decomposition, x=x, hue=hue, **options)}
-    if sum(table[name].nunique() > 1 for name in table.columns[: table.columns.get_loc("parameters")]) == 2:
-        figures["heat_map"] = result.plot_heat_map(decomposition, x=x, y=hue, **options)
-    files = {f"{name}.{kind}": _render(figure, kind) for name, figure in figures.items() for kind in ("png", "pdf")}
+    # The table and the figures share their rows, which are most of the work.
+    rows = result._figure_rows(decomposition, _LEVEL, **options)
+    label = get_loss(decomposition).label
+    drawn = {"figure": figures.plot(rows, label, x=x, hue=hue, terms=terms, xlabel=xlabel, ylabel=ylabel)}
+    if sum(len(values) > 1 for values in axes_of(rows).values()) == 2 and _varies(rows, x) and _varies(rows, hue):
+        drawn["heat_map"] = heat_map.plot(rows, label, x=x, y=hue, terms=terms, xlabel=xlabel)
+    shown = {"Results": of_results(rows)}
+    texts = {"table.csv": tables.as_csv(tables.frame(rows, tables.RESULTS)), "table.tex": as_latex(shown["Results"])}
+
+    files = {f"{name}.{kind}": _render(figure, kind) for name, figure in drawn.items() for kind in ("png", "pdf")}
     title = f"{decomposition.replace('_', '-')} loss" + "".join(f", {name}={value}" for name, value in options.items())
-    images = {name: files[f"{name}.png"] for name in figures}
-    files["table.csv"] = tables.as_csv(table).encode()
-    files["report.html"] = page.html(folder.resolve().name, title, table, images, facts).encode()
+    images = {name: files[f"{name}.png"] for name in drawn}
+    texts["report.html"] = page.html(folder.resolve().name, title, shown, images, facts)
+    files |= {name: text.encode() for name, text in texts.items()}
     for name, content in files.items():
         storage.write_atomically(out / name, content)
-    print(tables.as_text(table))
+    print(*map(as_text, shown.values()), sep="\n\n")
     print(f"The table is of {title}. Wrote {', '.join(files)} in {out}", file=sys.stderr)
+
+
+def _varies(rows: Sequence[Row], axis: str | None) -> bool:
+    return axis is None or len(axes_of(rows)[axis]) > 1
 
 
 def _render(figure: Figure, kind: str) -> bytes:
@@ -74,5 +104,6 @@ def _render(figure: Figure, kind: str) -> bytes:
 
     with rc_context({"pdf.fonttype": 42}):  # journals refuse the default, Type 3 fonts
         figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150)
+    figure.set_layout_engine("none")  # the next format keeps this layout
     pyplot.close(figure)
     return buffer.getvalue()

@@ -12,7 +12,7 @@ from .finishing import figure_of, finish
 from .layout import MOST_CURVES, Curve, Layout
 from .rows import Row
 from .scales import style_axes
-from .styles import TERM_STYLES, THRESHOLD_COLOR, Style, colors_for, curve_styles
+from .styles import TERM_STYLES, THRESHOLD_COLOR, Style, colors_for, curve_styles, legend_key
 from .terms import choose_terms, train_error_label
 from .text import is_number, plain, show_point
 
@@ -64,7 +64,7 @@ def plot(
         keys += _draw_family(panel_of, layout, joined, panel_each)
     keys += _draw_thresholds(panels, layout, threshold, panel_each)
     if "variance" in shown and any(map(marks.too_narrow, curves)):
-        keys.append(_key(marks.TOO_NARROW, color="grey", **marks.TOO_NARROW_STYLE))
+        keys.append(legend_key(marks.TOO_NARROW, color="grey", **marks.TOO_NARROW_STYLE))
 
     for panel in panels:
         style_axes(panel, layout, xscale)
@@ -97,12 +97,6 @@ def _new_panels(count: int, small: bool) -> list[Axes]:
     return list(plt.figure(figsize=size, layout="constrained").subplots(1, count, squeeze=False)[0])
 
 
-def _key(label: str, **style: Any) -> tuple[Artist, str]:
-    from matplotlib.lines import Line2D
-
-    return Line2D([], [], **{"markersize": 4, **style}), label
-
-
 def _join(style: Style, joined: bool) -> Style:
     return style if joined else {**style, "linestyle": ""}
 
@@ -126,7 +120,7 @@ def _draw_one(panel_of: dict[str, Axes], layout: Layout, joined: bool) -> list[t
             marks.draw_with_band(panel, curve, term, style)
         else:
             marks.draw_with_bars(panel, curve, term, style, index, count, _spread(panel, layout, count, False))
-        keys.append(_key(**style))
+        keys.append(legend_key(**style))
     return keys
 
 
@@ -153,14 +147,14 @@ def _draw_family(panel_of: dict[str, Axes], layout: Layout, joined: bool, panel_
             panel.set_title(TERM_STYLES[term]["label"])
 
     keys = [
-        _key(plain(show_point(curve.point)), **_join(style, joined or not panel_each))
+        legend_key(plain(show_point(curve.point)), **_join(style, joined or not panel_each))
         for curve, style in zip(curves, styles, strict=True)
     ]
     if len(layout.others) == 1 and all(is_number(curve.point[layout.others[0]]) for curve in curves):
         # The colours are in order, so some of them explain the rest.
         keys = [*keys[: -1 : math.ceil(len(keys) / MOST_CURVES)], keys[-1]]
     if not panel_each:
-        keys += [_key(**_join({**TERM_STYLES[term], "color": "black"}, joined)) for term in panel_of]
+        keys += [legend_key(**_join({**TERM_STYLES[term], "color": "black"}, joined)) for term in panel_of]
     return keys
 
 
@@ -177,11 +171,11 @@ def _draw_thresholds(
     if len(set(places)) == 1:
         for panel in panels:
             panel.axvline(places[0], color=THRESHOLD_COLOR, linewidth=1.2, zorder=0, label=_THRESHOLD)
-        return [_key(_THRESHOLD, color=THRESHOLD_COLOR, linewidth=1.2)]
+        return [legend_key(_THRESHOLD, color=THRESHOLD_COLOR, linewidth=1.2)]
     for place, style in zip(places, _family_styles(layout.curves, panel_each), strict=True):
         for panel in panels if place is not None else ():
             panel.axvline(place, color=style["color"], linewidth=1, alpha=0.5, zorder=0)
-    return [_key(_THRESHOLD, color="grey", marker="|", markersize=12, linestyle="")]
+    return [legend_key(_THRESHOLD, color="grey", marker="|", markersize=12, linestyle="")]
 
 
 def _threshold(curve: Curve) -> float | None:

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..results.run import Run
-from .tables import shown
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from .display import Display, as_html
 
 Facts = tuple[str, dict[str, dict[str, str]]]
 
@@ -26,7 +23,11 @@ thead th { border-bottom: 2px solid #888 } tbody th { white-space: nowrap }
 .results td { white-space: nowrap; font-variant-numeric: tabular-nums }
 .facts td { white-space: pre-line; overflow-wrap: anywhere }
 """
-_CAPTIONS = {"figure": "The terms along an axis of the grid", "heat_map": "The terms over both axes of the grid"}
+_CAPTIONS = {
+    "figure": "The terms along an axis of the grid",
+    "heat_map": "The terms over both axes of the grid",
+    "comparison": "The differences from the baseline",
+}
 
 
 def facts_of(point: Mapping[str, Any], run: Run) -> Facts:
@@ -45,8 +46,10 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{name}".removesuffix(" type"), str(value)
 
 
-def html(name: str, title: str, table: DataFrame, images: Mapping[str, bytes], facts: Sequence[Facts]) -> str:
-    cells, notes = shown(table)
+def html(
+    name: str, title: str, tables: Mapping[str, Display], images: Mapping[str, bytes], facts: Sequence[Facts]
+) -> str:
+    """``tables`` are by heading, and ``images`` are PNG files by the names of ``_CAPTIONS``."""
     parts = [
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">',
@@ -56,20 +59,13 @@ def html(name: str, title: str, table: DataFrame, images: Mapping[str, bytes], f
             f'<img alt="{_CAPTIONS[kind]}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
             for kind, png in images.items()
         ),
-        "<h2>Results</h2><p>Each term has its standard error, and bands are 95% intervals. Both cover which members "
-        "and which points were drawn, but not the choice of pool.</p>",
-        f'<div><table class="results"><thead>{_row(cells.columns, "th")}</thead><tbody>',
-        *(_row(row, "td") for row in cells.itertuples(index=False)),
-        "</tbody></table></div>",
-        *(f"<p>{escape(note)}</p>" for note in notes),
+        "<p>Bands and bars are 95% intervals, and ± is one standard error. Both cover the sampling of members and of "
+        "points, but not the choice of pool.</p>",
+        *(f"<h2>{escape(heading)}</h2>{as_html(table)}" for heading, table in tables.items()),
     ]
     for heading in facts[0][1]:
         parts += [f'<h2>{heading}</h2><table class="facts"><tbody>', *_fact_rows(facts, heading), "</tbody></table>"]
     return "\n".join([*parts, "</body></html>\n"])
-
-
-def _row(cells: Iterable[Any], tag: str) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
 
 
 def _fact_rows(facts: Sequence[Facts], heading: str) -> Iterator[str]:

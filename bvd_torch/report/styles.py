@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .layout import Curve
 from .text import is_number
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
 
 Style = dict[str, Any]
 
@@ -45,3 +48,9 @@ def curve_styles(curves: Sequence[Curve]) -> list[Style]:
         marker = _MARKERS[(rest if len(rests) > 1 else index) % len(_MARKERS)]
         styles.append({"color": colors[key[0]], "marker": marker, "linestyle": _LINES[rest % len(_LINES)]})
     return styles
+
+
+def legend_key(label: str, **style: Any) -> tuple[Artist, str]:
+    from matplotlib.lines import Line2D
+
+    return Line2D([], [], **{"markersize": 4, **style}), label

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import csv
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,6 @@ from ..decompose.spec import get_loss
 from ..decompose.terms import TERMS
 from ..results.run import Run
 from .rows import Entry, Row, collect, results, set_apart
-from .text import show
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -18,8 +17,8 @@ if TYPE_CHECKING:
 RESULTS = ("parameters", "members", "train_error", *TERMS, *(f"{name}_stderr" for name in TERMS))
 
 
-def table(entries: Sequence[Entry], decomposition: str, **options: Any) -> DataFrame:
-    return frame(collect(entries, lambda run: [results(run, decomposition, **options)]), RESULTS)
+def result_rows(entries: Sequence[Entry], decomposition: str, most: int | None = None, **options: Any) -> list[Row]:
+    return collect(entries, lambda run: [results(run, decomposition, **options)], most)
 
 
 def csv_text(entries: Sequence[Entry]) -> str:
@@ -28,40 +27,12 @@ def csv_text(entries: Sequence[Entry]) -> str:
 
 
 def as_csv(table: DataFrame) -> str:
-    cells = table.astype({"parameters": "Int64", "members": "Int64"}).astype(object)
-    text: str = cells.map(_quoted).rename(columns=_quoted).to_csv(index=False, lineterminator="\n")
+    counts = {name: "Int64" for name in ("parameters", "members") if "loss_stderr" in table}
+    cells = table.astype(counts).astype(object).map(_quoted).rename(columns=_quoted)
+    text: str = cells.to_csv(index=False, lineterminator="\n")
+    if "\r" in text:  # readers end a row there, and the csv module may have left it unquoted
+        text = cells.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_ALL)
     return text
-
-
-def shown(table: DataFrame) -> tuple[DataFrame, list[str]]:
-    """A table as text for people, each term with its standard error; and the notes that its marks stand for."""
-    axes = list(table.columns[: table.columns.get_loc("parameters")])
-    cells = table[axes].astype(object).map(show)
-    for name in ("parameters", "members"):
-        cells[name] = ["" if math.isnan(value) else f"{value:,.0f}" for value in table[name]]
-    cells["train_error"] = [_with_error(value, math.nan) for value in table["train_error"]]
-    noisy = bool((table["noise"].abs() > 1e-6).any())
-    for name in TERMS[: 3 + noisy]:
-        cells[name] = list(map(_with_error, table[name], table[f"{name}_stderr"]))
-    remarks = table.reindex(columns=["failure", "caveat"], fill_value="").agg("".join, axis=1)
-    marks = {remark: f"[{number}]" for number, remark in enumerate(dict.fromkeys(filter(None, remarks)), 1)}
-    if marks:
-        cells.insert(cells.shape[1], "note", [marks.get(remark, "") for remark in remarks], allow_duplicates=True)
-    notes = [f"{mark} {remark}" for remark, mark in marks.items()]
-    return cells, notes + ["The bias includes any noise in the labels."] * (not noisy)
-
-
-def as_text(table: DataFrame) -> str:
-    cells, notes = shown(table)
-    return "\n".join([cells.to_string(index=False), *notes])
-
-
-def _with_error(value: float, error: float) -> str:
-    """To the second digit of the error."""
-    if not math.isfinite(value) or not 0 < error < math.inf:
-        return "" if math.isnan(value) else f"{value:.4g}"
-    places = 1 - math.floor(math.log10(error))
-    return f"{value:.{places}f} ± {error:.{places}f}" if 0 <= places <= 6 else f"{value:.4g} ± {error:.2g}"
 
 
 def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:

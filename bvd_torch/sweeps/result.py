@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
 from ..report import figures, heat_map, sources, tables
-from ..report.rows import Entry, Row, select
+from ..report.display import NOTEBOOK_ROWS, as_html, of_results
+from ..report.latex import as_latex
+from ..report.rows import RUN_AXES, Entry, Row, select, view_of
 from ..report.terms import figure_rows
 from ..results.run import Run
 from . import grid
@@ -41,25 +44,42 @@ class Sweep:
         return [(dict(entry.point), entry.failure) for entry in self._entries.values() if entry.failure]
 
     def run(self, /, **point: Any) -> Run:
-        """The run at one grid point; with ``epoch``, at that checkpoint."""
-        if "epoch" in point and "epoch" not in self._axes():
-            epoch = point.pop("epoch")
-            return self.run(**point).at(epoch)
+        """The run at one grid point. ``epoch`` picks a checkpoint, and ``eval_set`` an evaluation set."""
+        grid_axes = next(iter(self._entries.values())).point
+        place = {name: point.pop(name) for name in RUN_AXES if name in point and name not in grid_axes}
         entry = self._entries.get(grid.key(grid.stored_point(point)))
         if entry is None:
             raise ValueError(f"the sweep has no point {grid.show(point) or '()'}; its axes are {self._axes()}")
         if entry.load is None:
             raise ValueError(f"{grid.show(point)} has no run: {entry.failure}")
-        return entry.load()
+        return view_of(entry.load(), place)
 
     def table(self, decomposition: str, **options: Any) -> DataFrame:
-        """A row for each point: the axes, ``parameters``, ``members``, ``train_error``, the terms and
-        their standard errors.
+        """A row for each grid point: the axes, ``parameters``, ``members``, ``train_error``, the terms and
+        their standard errors. Where runs have checkpoints or evaluation sets, ``epoch`` and ``eval_set`` are axes.
 
         ``decomposition`` names the method of ``Run`` that gets ``options``. An axis named like a result
         column gets the prefix ``grid_``. If a point failed, its row is NaN and a column ``failure`` says why.
         """
-        return tables.table(list(self._entries.values()), decomposition, **options)
+        return tables.frame(self._rows(decomposition, **options), tables.RESULTS)
+
+    def to_latex(
+        self,
+        decomposition: str,
+        *,
+        terms: Sequence[str] | None = None,
+        where: Mapping[str, Any] | None = None,
+        caption: str | None = None,
+        label: str | None = None,
+        **options: Any,
+    ) -> str:
+        """The table for LaTeX's package booktabs, each term ± its standard error, with all text escaped.
+
+        ``terms`` are the columns after the axes, among those of ``table``; ``where`` is as in ``plot``. With a
+        ``caption`` or a ``label`` it is a floating ``table``, and otherwise a bare ``tabular``.
+        """
+        shown = of_results(select(self._rows(decomposition, **options), self._labels(where)), terms)
+        return as_latex(shown, caption, label)
 
     def plot(
         self,
@@ -145,6 +165,9 @@ class Sweep:
         entries = list(self._entries.values())
         return sources.plot(entries, decomposition, x=x, ax=ax, where=self._labels(where), xlabel=xlabel, ylabel=ylabel)
 
+    def _rows(self, decomposition: str, **options: Any) -> list[Row]:
+        return tables.result_rows(list(self._entries.values()), decomposition, **options)
+
     def _figure_rows(self, decomposition: str, level: float | None, **options: Any) -> list[Row]:
         return figure_rows(list(self._entries.values()), decomposition, level, **options)
 
@@ -165,6 +188,17 @@ class Sweep:
     def __repr__(self) -> str:
         failures = [f"\n  {grid.show(point)} failed: {reason}" for point, reason in self.failed]
         return f"Sweep({len(self._entries)} points over {self._axes()}){''.join(failures)}"
+
+    def _repr_html_(self) -> str | None:
+        """For a notebook, the first rows under a loss that all their runs have. None leaves it to ``repr``."""
+        entries = list(self._entries.values())[: NOTEBOOK_ROWS + 1]
+        losses = [entry.load().losses for entry in entries if entry.load is not None]
+        shared = [name for own in losses[:1] for name in own if all(name in other for other in losses)]
+        if not shared:
+            return None
+        rows = tables.result_rows(entries, shared[0], NOTEBOOK_ROWS + 1)
+        title = f"Sweep of {len(self._entries):,} grid points: {get_loss(shared[0]).label}, ± one standard error"
+        return f"<p><b>{escape(title)}</b></p>{as_html(of_results(rows), NOTEBOOK_ROWS)}"
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:

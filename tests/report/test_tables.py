@@ -1,0 +1,110 @@
+"""Evaluation sets as an axis, and tables as CSV, LaTeX and HTML."""
+
+import csv
+import io
+import re
+from functools import cache
+from html.parser import HTMLParser
+
+import pytest
+import torch
+
+import bvd_torch as bvd
+from bvd_torch.report import tables
+from tests.report.test_appearance import family, ridge_sweep
+from tests.support import blobs, net64
+from tests.sweeps.test_figures import lines
+
+
+@cache
+def shifted():
+    """Checkpoints and two evaluation sets. The last rate diverges."""
+    plain = blobs()
+    fog = (plain.x_eval[:15] + 1, plain.y_eval[:15])
+    data = bvd.Data(plain.x, plain.y, plain.x_eval, plain.y_eval, eval_sets={"fog": fog})
+
+    def setup(lr):
+        net = net64(optimizer=lambda parameters: torch.optim.SGD(parameters, lr), loss="squared", checkpoints=[1])
+        return net, data, bvd.Subsample(4, 27)
+
+    with pytest.warns(UserWarning, match="diverged"):
+        return bvd.sweep(setup, {"lr": [0.01, 0.05, 1e200]}, progress=False)
+
+
+def test_an_evaluation_set_is_an_axis_like_the_epoch():
+    table = shifted().table("squared")
+    places = [[epoch, name] for epoch in (1, 3) for name in ("main", "fog")]
+    assert table[["epoch", "eval_set"]].values.tolist()[:8] == places * 2 and "diverged" in table.failure[8]
+    for row in table[:8].itertuples():
+        run = shifted().run(lr=row.lr, epoch=row.epoch, eval_set=row.eval_set)
+        assert len(run.target) == (15 if row.eval_set == "fog" else 20)
+        assert row.loss == pytest.approx(float((run.outputs - torch.eye(3)[run.target]).square().sum(-1).mean()))
+    assert table.loss[:8].nunique() == 8
+    with pytest.raises(ValueError, match="'rain'"):
+        shifted().run(lr=0.01, eval_set="rain")
+
+
+def test_each_evaluation_set_is_a_curve_with_a_gap_where_a_grid_point_failed():
+    table = shifted().table("squared").query("epoch == 3 and eval_set == 'fog'")
+    (ax,) = shifted().plot("squared", x="lr", where={"epoch": 3}, terms="bias").axes
+    drawn = lines(ax)["bias, eval_set = fog"].get_ydata().tolist()
+    assert drawn == pytest.approx([*table.bias, float("nan")], nan_ok=True) and len(ax.collections) == 2
+
+
+@pytest.mark.parametrize("text", ["z\r=1+1", "z\n=1+1", 'z",=1+1', "z\r\n@a"])
+def test_no_cell_of_a_csv_file_starts_a_formula(text):
+    table = ridge_sweep({text: [text, "plain"]}).table("squared")
+    header, *rows = csv.reader(io.StringIO(tables.as_csv(table), newline=""))
+    assert [header[0], *(row[0] for row in rows)] == [text, text, "plain"]
+    assert float(rows[1][header.index("loss")]) == table.loss[1]
+
+
+def test_latex_has_the_tables_values():
+    text = family().to_latex("squared", terms=["bias"], where={"width": 4}, caption="50% & more", label="tab:a_b")
+    table = family().table("squared").query("width == 4")
+    assert text.startswith("\\begin{table}\n\\centering\n\\caption{50\\% \\& more}\n\\label{tab:a_b}\n")
+    assert "{llr}\n\\toprule\nmethod & width & bias \\\\\n\\midrule\n" in text and "\\bottomrule" in text
+    found = re.findall(r"^(\w+) & \$4\$ & \$(\S+) \\pm (\S+)\$ \\\\$", text, re.MULTILINE)
+    assert [name for name, _, _ in found] == list(table.method)
+    assert [float(value) for _, value, _ in found] == pytest.approx(list(table.bias), abs=1e-3)
+    assert [float(error) for _, _, error in found] == pytest.approx(list(table.bias_stderr), rel=0.05)
+    assert family().to_latex("squared").startswith(r"\begin{tabular}")
+    with pytest.raises(ValueError, match="label may hold"):
+        family().to_latex("squared", label=r"}\input{x")
+
+
+def test_latex_escapes_users_text():
+    expected = {
+        r"\input{a}": r"\textbackslash{}input\{a\}",
+        "5% & $#_": r"5\% \& \$\#\_",
+        "[a]~^": r"{[}a{]}\textasciitilde{}\textasciicircum{}",
+        "*a\n\n<b>": r"{*}a  \textless{}b\textgreater{}",
+        "--fast": "-{}-fast",
+        -1e-5: r"$-1 \times 10^{-5}$",
+    }
+    body = ridge_sweep({"a_b": list(expected)}).to_latex("squared", terms="members").splitlines()
+    assert body[2] == r"a\_b & members \\" and body[4:-2] == [rf"{cell} & $6$ \\" for cell in expected.values()]
+
+
+def page_cells(html):
+    """The tags of a page, and its pieces of text."""
+    parser, tags, texts = HTMLParser(), set(), []
+    parser.handle_starttag = lambda tag, _: tags.add(tag)
+    parser.handle_data = texts.append
+    parser.feed(html)
+    return tags, texts
+
+
+def test_a_notebook_shows_error_bars_and_caveats():
+    tags, texts = page_cells(ridge_sweep({"<i>": ["<script>", "a"]})._repr_html_())
+    assert {"<i>", "<script>", "The bias includes any noise in the labels."} <= set(texts)
+    assert not tags & {"i", "script"} and sum(" ± " in text for text in texts) == 1 + 2 * 3
+    assert any("diverged" in text for text in page_cells(shifted()._repr_html_())[1])
+
+
+def test_a_notebook_computes_only_the_rows_that_it_shows(monkeypatch):
+    computed, real = [], tables.results
+    monkeypatch.setattr(tables, "results", lambda *given: computed.append(1) or real(*given))
+    monkeypatch.setattr("bvd_torch.sweeps.result.NOTEBOOK_ROWS", 2)
+    html = shifted()._repr_html_()
+    assert html.count("<tr>") == len(computed) == 3 and "first 2 rows" in html
