@@ -11,7 +11,7 @@ import torch
 
 from bvd_torch._utils.arguments import resolve_device
 
-from . import functions, hardware, startup, training, workers
+from . import functions, hardware, reports, startup, training, workers
 from .cases import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -25,7 +25,7 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    names = [*CASES, "startup", "functions", "workers"]
+    names = [*CASES, "startup", "functions", "report", "workers"]
     parser.add_argument("--cases", nargs="*", choices=names, default=names)
     parser.add_argument("--baselines", nargs="*", choices=training.BASELINES, default=training.USUAL_BASELINES)
     parser.add_argument("--device", help="default: cuda where there is one")
@@ -50,6 +50,8 @@ def main() -> None:
             results[name] = [functions.time_functions(classes, device) for classes in (1000, 10)]
         elif name == "startup":
             results[name] = startup.time_startup(device)
+        elif name == "report":
+            results[name] = reports.time_report()
         elif name == "workers":
             results[name] = workers.time_workers(min(arguments.repeats, 3))
         else:
@@ -61,6 +63,7 @@ def main() -> None:
     tables = {"training": training.table(trained)} if trained else {}
     tables |= {"startup": startup.table(results["startup"], trained)} if "startup" in results else {}
     tables |= {"functions": functions.table(results["functions"])} if "functions" in results else {}
+    tables |= {"report": reports.table(results["report"])} if "report" in results else {}
     tables |= {"workers": workers.table(results["workers"])} if "workers" in results else {}
     print(machine, *tables.values(), sep="\n\n")
     for name, table in tables.items() if arguments.docs else ():
