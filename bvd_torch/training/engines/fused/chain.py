@@ -179,7 +179,7 @@ class _Tracer(TorchFunctionMode):
         elif func in _ACTIVATIONS:
             self._activation(_ACTIVATIONS[func], *args, **kwargs)
         elif func not in _RESHAPES:
-            name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", func)
+            name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", func)
             raise UnsupportedByEngine(
                 f"forward calls {name}, which is not a linear layer, dropout or a known activation"
             )
