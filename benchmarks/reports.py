@@ -6,12 +6,13 @@ import io
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import bvd_torch as bvd
-from bvd_torch import cli
+from bvd_torch.cli.report import write_report
 
 from . import hardware
 
@@ -27,21 +28,16 @@ def time_report() -> dict[str, Any]:
         net = bvd.Net(model, epochs=CHECKPOINTS, batch_size=50, checkpoints=tuple(range(1, CHECKPOINTS)))
         return net, data, bvd.Subsample(MEMBERS, 50)
 
-    def report(folder: str) -> None:
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as messages:
-            if cli.main(["report", folder]):
-                raise RuntimeError(messages.getvalue())
-
-    with tempfile.TemporaryDirectory() as folder:
-        result = bvd.sweep(setup, {"width": WIDTHS}, out=folder, device=cpu, progress=False)
+    result = bvd.sweep(setup, {"width": WIDTHS}, device=cpu, progress=False)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         return {
             "points": len(data.y_eval),
             "table": hardware.seconds(partial(result.table, "zero_one"), cpu),
-            "report": hardware.seconds(partial(report, folder), cpu),
+            "report": hardware.seconds(partial(write_report, result, Path(folder), Path(folder)), cpu),
         }
 
 
 def table(result: dict[str, Any]) -> str:
     case = f"{len(WIDTHS)} widths × {CHECKPOINTS} checkpoints, {MEMBERS} members, {result['points']} points"
     times = f"{result['table']:.1f} | {result['report']:.1f} | {result['report'] / result['table']:.1f}×"
-    return f"| sweep | `Sweep.table`, s | `bvd report`, s | ratio |\n|---|---|---|---|\n| {case} | {times} |"
+    return f"| sweep | `Sweep.table`, s | its report, s | ratio |\n|---|---|---|---|\n| {case} | {times} |"
