@@ -1,0 +1,200 @@
+"""The Triton program that takes one member through many steps, reading and writing its state once.
+
+Triton unrolls the loops over layers and keeps each tile of a tuple in registers. ``NET`` is a ``Tiling``. ``settings``
+holds the dropout probability of the input and of each layer, each layer's negative slope, and the norm to clip at.
+"""
+
+# Triton reads annotations as the types of a kernel's arguments, so only constants have one. It has no starred tuples.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="var-annotated,assignment,misc"
+# ruff: noqa: RUF005
+
+import triton
+import triton.language as tl
+
+from ..spec import Coefficients
+from .formulas import activate, dropout_scale, loss_terms, update
+
+_FIELDS = tl.constexpr(len(Coefficients._fields))
+
+
+@triton.jit
+def _addresses(base, NET: tl.constexpr, TENSOR: tl.constexpr):
+    rows = tl.arange(0, NET.shapes[TENSOR][0])[:, None]
+    columns = tl.arange(0, NET.shapes[TENSOR][1])[None, :]
+    return base + NET.offsets[TENSOR] + rows * NET.shapes[TENSOR][1] + columns
+
+
+@triton.jit
+def _load_tensors(base, NET: tl.constexpr):
+    tensors = ()
+    for i in tl.static_range(len(NET.shapes)):
+        tensors += (tl.load(_addresses(base, NET, i)),)
+    return tensors
+
+
+@triton.jit
+def _store_tensors(base, tensors, NET: tl.constexpr):
+    for i in tl.static_range(len(NET.shapes)):
+        tl.store(_addresses(base, NET, i), tensors[i])
+
+
+@triton.jit
+def _gather(x, rows, live, NET: tl.constexpr):
+    columns = tl.arange(0, NET.widths[0])[None, :]
+    return tl.load(x + rows.to(tl.int64) * NET.units[0] + columns, live & (columns < NET.units[0]), 0.0)
+
+
+@triton.jit
+def _layer(a, parameters, settings, NET: tl.constexpr, LAYER: tl.constexpr):
+    """A layer's output before dropout, and the derivative of its activation."""
+    z = tl.dot(a, parameters[2 * LAYER], input_precision=NET.precision, out_dtype=a.dtype) + parameters[2 * LAYER + 1]
+    value, derivative = activate(z, tl.load(settings + NET.depth + 1 + LAYER), tl.constexpr(NET.activations[LAYER]))
+    if NET.units[LAYER + 1] < NET.widths[LAYER + 1]:
+        value = tl.where(tl.arange(0, NET.widths[LAYER + 1])[None, :] < NET.units[LAYER + 1], value, 0.0)
+    return value, derivative
+
+
+@triton.jit
+def _forward(a, parameters, settings, seed, step, places, NET: tl.constexpr):
+    """In training mode: the input and each layer's output, and each output's derivative."""
+    if NET.drops[0]:
+        a *= dropout_scale(tl.load(settings), seed, step, 0, places, tl.arange(0, NET.widths[0])[None, :])
+    values = (a,)
+    derivatives = ()
+    for i in tl.static_range(len(NET.activations)):
+        value, derivative = _layer(values[i], parameters, settings, NET, i)
+        if NET.drops[i + 1]:
+            units = tl.arange(0, NET.widths[i + 1])[None, :]
+            scale = dropout_scale(tl.load(settings + i + 1), seed, step, i + 1, places, units)
+            value *= scale
+            derivative *= scale
+        values += (value,)
+        derivatives += (derivative,)
+    return values, derivatives
+
+
+@triton.jit
+def _transposed(weight, NET: tl.constexpr):
+    """The transpose, in rows of its own. Triton's is a view, all of whose columns share a bank of shared memory.
+
+    Adding an empty product is what makes the compiler lay it out again. Tensor cores read the view without conflicts.
+    """
+    view = tl.trans(weight)
+    if NET.precision == "ieee":
+        left = tl.zeros((view.shape[0], 16), view.dtype)
+        right = tl.zeros((16, view.shape[1]), view.dtype)
+        view = tl.dot(left, right, view, input_precision="ieee", out_dtype=view.dtype)
+    return view
+
+
+@triton.jit
+def _backward(delta, values, derivatives, transposes, gradients, NET: tl.constexpr):
+    """``gradients`` with the share of these rows added. The compiler drops what no trained tensor needs.
+
+    The weights' gradients come last. LLVM moves their arithmetic there anyway, and would spill the operands until then.
+    """
+    deltas = (delta * derivatives[NET.depth - 1],)
+    for i in tl.static_range(len(transposes) - 1, -1, -1):
+        delta = tl.dot(deltas[0], transposes[i], input_precision=NET.precision, out_dtype=delta.dtype)
+        deltas = (delta * derivatives[i],) + deltas
+    biases = [tl.sum(tile, 0, keep_dims=True) for tile in deltas]
+    sums = ()
+    for i in tl.static_range(len(deltas)):
+        inputs = tl.trans(values[i])
+        weight = tl.dot(inputs, deltas[i], gradients[2 * i], input_precision=NET.precision, out_dtype=delta.dtype)
+        sums += (weight, gradients[2 * i + 1] + biases[i])
+    return sums
+
+
+@triton.jit
+def _clip_factor(gradients, clip_norm, NET: tl.constexpr):
+    squares = tl.zeros_like(clip_norm)
+    for i in tl.static_range(len(NET.shapes)):
+        if NET.groups[i] >= 0:
+            squares += tl.sum(tl.sum(gradients[i] * gradients[i], 1), 0)
+    factor = clip_norm / (tl.sqrt(squares) + 1e-6)
+    return tl.where(factor > 1, 1.0, factor)
+
+
+@triton.jit
+def _optimize(parameters, first, second, gradients, settings, coefficients, NET: tl.constexpr):
+    if NET.clips:
+        factor = _clip_factor(gradients, tl.load(settings + 2 * NET.depth + 1), NET)
+        gradients = [gradient * factor for gradient in gradients]
+    new_parameters = ()
+    new_first = ()
+    new_second = ()
+    for i in tl.static_range(len(NET.shapes)):
+        if NET.groups[i] >= 0:
+            group = coefficients + NET.groups[i] * _FIELDS
+            p, m, v = update(parameters[i], first[i], second[i], gradients[i], group, NET.adam)
+        else:
+            p, m, v = parameters[i], first[i], second[i]
+        new_parameters += (p,)
+        new_first += (m,)
+        new_second += (v,)
+    return new_parameters, new_first, new_second
+
+
+@triton.jit(do_not_specialize=["label_stride", "length", "first_step", "steps", "groups"])
+def train(
+    state,  # (members, slots, NET.size)
+    new_state,  # the same tensor. Under one name, the addresses of the loads would take up registers until the stores.
+    settings,
+    x,  # (rows, inputs)
+    labels,  # (members, label_stride)
+    seeds,  # (members,)
+    active,  # (members,)
+    rows,  # (members, length): the batches end to end, as rows of x
+    positions,  # (members, length): the same, as positions in the member's labels
+    bounds,  # (steps + 1,), from 0 to length
+    coefficients,  # (steps, groups, fields)
+    losses,  # (members, steps), written
+    label_stride,
+    length,
+    first_step,
+    steps,
+    groups,
+    NET: tl.constexpr,
+):
+    member = tl.program_id(0).to(tl.int64)
+    if tl.load(active + member) == 0:
+        return
+    state += member * NET.slots * NET.size
+    new_state += member * NET.slots * NET.size
+    labels += member * label_stride
+    rows += member * length
+    positions += member * length
+    losses += member * steps
+    seed = tl.load(seeds + member)
+
+    parameters = _load_tensors(state, NET)
+    first = _load_tensors(state + NET.size, NET)
+    second = _load_tensors(state + (NET.slots - 1) * NET.size, NET)  # unused by SGD
+    tl.assume(steps > 0)
+    for step in tl.range(steps, disable_licm=True):  # what is hoisted out of this loop would spill
+        start = tl.load(bounds + step)
+        batch_size = tl.load(bounds + step + 1) - start
+        tl.assume(batch_size > 0)
+        transposes = ()
+        for i in tl.static_range(1, len(NET.activations)):
+            transposes += (_transposed(parameters[2 * i], NET),)
+        gradients = [tl.zeros_like(tensor) for tensor in parameters]
+        terms = tl.full((NET.rows, NET.widths[NET.depth]), 0, state.dtype.element_ty)
+        for part in range(0, batch_size, NET.rows):
+            places = part + tl.arange(0, NET.rows)[:, None]
+            live = places < batch_size
+            at = tl.load(positions + start + places, live, 0)
+            inputs = _gather(x, tl.load(rows + start + places, live, 0), live, NET)
+            values, derivatives = _forward(inputs, parameters, settings, seed, first_step + step, places, NET)
+            new_terms, delta = loss_terms(values[NET.depth], labels, at, live, NET)
+            terms += new_terms
+            gradients = _backward(delta / batch_size, values, derivatives, transposes, gradients, NET)
+        tl.store(losses + step, tl.sum(tl.sum(terms, 1), 0) / batch_size)
+        table = coefficients + step * groups * _FIELDS
+        parameters, first, second = _optimize(parameters, first, second, gradients, settings, table, NET)
+
+    _store_tensors(new_state, parameters, NET)
+    _store_tensors(new_state + NET.size, first, NET)
+    if NET.adam:
+        _store_tensors(new_state + 2 * NET.size, second, NET)
