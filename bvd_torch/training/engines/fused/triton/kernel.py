@@ -1,0 +1,109 @@
+"""A block of members on a GPU: their padded state, and the launches that train them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ....device_dataset import send
+from ..spec import Spec, Steps, TrainingSets
+from ..threads import for_each_member
+from .compiler import OPTIONS, choose_tiling
+from .program import train
+from .tiling import dropouts_of
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda z: z,
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+# Bounds the memory that a prediction's hidden layers take.
+_VALUES_PER_PREDICTION = 2**26
+
+
+class TritonKernel:
+    """A ``Kernel`` with one program for each member. No method waits for the GPU."""
+
+    def __init__(self, spec: Spec, sets: TrainingSets) -> None:
+        self._spec = spec
+        self._sets = sets
+        self._device = sets.x.device
+        self._tiling = choose_tiling(spec, self._device)
+        self._state = sets.x.new_zeros(len(sets.rows), self._tiling.slots, self._tiling.size)
+        self._rows = sets.rows.int()
+        self._seeds = send(torch.tensor(sets.dropout_seeds, dtype=torch.int64), self._device)
+        settings = [*dropouts_of(spec), *(layer.negative_slope for layer in spec.layers), spec.clip_norm or 0.0]
+        self._settings = send(torch.tensor(settings, dtype=spec.dtype), self._device)
+
+    def tensors(self) -> dict[str, Tensor]:
+        views = {}
+        for suffix, slot in zip(["", ".m", ".v"], self._state.unbind(1), strict=False):
+            pieces = slot.tensor_split(self._tiling.offsets[1:-1], 1)
+            tiles = [piece.unflatten(1, shape) for piece, shape in zip(pieces, self._tiling.shapes, strict=True)]
+            for i, layer in enumerate(self._spec.layers):
+                views[f"{i}.weight{suffix}"] = tiles[2 * i][:, : layer.inputs, : layer.outputs].mT
+                views[f"{i}.bias{suffix}"] = tiles[2 * i + 1][:, 0, : layer.outputs]
+        return views
+
+    def run(self, steps: Steps) -> Tensor:
+        losses = self._state.new_full((len(self._state), len(steps)), torch.nan)
+        if not len(steps):
+            return losses
+        positions = self._shuffle(steps)
+        with torch.cuda.device(self._device if self._state.is_cuda else -1):
+            train[(len(self._state),)](
+                state=self._state,
+                new_state=self._state,
+                settings=self._settings,
+                x=self._sets.x,
+                labels=self._sets.labels,
+                seeds=self._seeds,
+                active=send(torch.tensor(steps.active, dtype=torch.int32), self._device),
+                rows=self._rows.gather(1, positions.long()),
+                positions=positions,
+                bounds=send(steps.bounds.int(), self._device),
+                coefficients=send(steps.coefficients.to(self._spec.dtype).contiguous(), self._device),
+                losses=losses,
+                label_stride=self._sets.labels[0].numel(),
+                length=positions.shape[1],
+                first_step=steps.first,
+                steps=len(steps),
+                groups=steps.coefficients.shape[1],
+                NET=self._tiling,
+                **OPTIONS,
+            )
+        return losses
+
+    def _shuffle(self, steps: Steps) -> Tensor:
+        """On all of torch's threads and straight into pinned memory, while the GPU takes the steps before these."""
+        shape = len(steps.active), int(steps.bounds[-1])
+        positions = torch.empty(shape, dtype=torch.int32, pin_memory=self._state.is_cuda)
+        array = positions.numpy()
+
+        def fill(member: int, _thread: int) -> None:
+            array[member] = steps.positions(member).numpy() if steps.active[member] else 0
+
+        for_each_member(range(len(array)), fill)
+        return positions.to(self._device, non_blocking=True)
+
+    def predict(self, x: Tensor, rows: Tensor) -> Tensor:
+        """By batched products: with nothing to keep between steps, a program of our own would save little."""
+        points = max(1, _VALUES_PER_PREDICTION // (len(rows) * max(self._tiling.widths)))
+        return torch.cat([self._forward(x[part]) for part in rows.split(points, 1)], 1)
+
+    def _forward(self, values: Tensor) -> Tensor:
+        tensors = self.tensors()
+        for i, layer in enumerate(self._spec.layers):
+            z = torch.baddbmm(tensors[f"{i}.bias"][:, None], values, tensors[f"{i}.weight"].mT)
+            leaky = layer.activation == "leaky_relu"
+            values = F.leaky_relu(z, layer.negative_slope) if leaky else _ACTIVATIONS[layer.activation](z)
+        return values
