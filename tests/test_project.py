@@ -35,7 +35,8 @@ def test_the_api_page_names_everything_public():
 
 
 def test_the_docstring_examples():
-    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(bvd.__path__, "bvd_torch.")]
+    names = [found.name for found in pkgutil.walk_packages(bvd.__path__, "bvd_torch.")]
+    modules = [importlib.import_module(name) for name in names if ".triton." not in name]  # Triton is for Linux only
     results = [doctest.testmod(module, extraglobs={"torch": torch}) for module in modules]
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
 
