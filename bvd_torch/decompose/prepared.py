@@ -44,7 +44,6 @@ class Inputs:
     """``formula(groups, dtype, predictions, *truth)`` gives the terms at some of the points.
 
     Each of ``truth`` has the points first. ``cost`` is the temporary elements that a point needs.
-    ``jackknifes_groups`` is false if the formula cannot leave groups out by itself.
 
     ``MemberAccumulator`` keeps a ``running_mean`` if there is one. Otherwise it keeps each member's predictions,
     or what ``compress`` makes of them.
@@ -58,7 +57,6 @@ class Inputs:
     dtype: torch.dtype
     cost: int
     logits: bool = False
-    jackknifes_groups: bool = True
     running_mean: RunningMean | None = None
     compress: Callable[[Tensor], Tensor] = torch.clone
 

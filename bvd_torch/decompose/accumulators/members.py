@@ -109,14 +109,10 @@ class MemberAccumulator:
     def _terms(self, prepared: Inputs, running_mean: RunningMean) -> Terms:
         total, device = reduce(_combine, self._running.values()), prepared.predictions.device
         mean = total["mean"].to(device)
-        unbiased = prepared.groups.unbiased
-        groups, plug_in = (
-            group_members(self._groups, total["count"], unbiased),
-            total["scatter"].to(device) / total["count"],
-        )
-        variance = groups.variance(
-            lambda: plug_in, lambda part: self._running[self._groups[part[0]]]["scatter"].to(device)
-        )
+        group_members(self._groups, total["count"], prepared.groups.unbiased)
+        plug_in = total["scatter"].to(device) / total["count"]
+        within = sum(running["scatter"].to(device) for running in self._running.values())
+        variance = within / (total["count"] - prepared.groups.unbiased * len(self._running))
         h = Moments(mean, torch.zeros_like(mean), plug_in, variance)
         return running_mean.terms(h, *prepared.truth)
 

@@ -1,4 +1,4 @@
-"""The unbiased variance of crossed members, and its sources, from sums of squares.
+"""The unbiased variance of crossed members, and its sources, from distances between pairs of members.
 
 Let D(T) be the mean of ½‖h − h'‖² over pairs of members that share exactly the factors T. Then D(∅) is the
 variance, and ``Var(E[h | T]) = D(∅) − D(T)``. These equal the estimates from the mean squares of a
@@ -7,15 +7,19 @@ random-effects analysis of variance.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import combinations
 from math import prod
 
 import torch
+from torch import Tensor
+
+from .partition import Partition
 
 Factors = tuple[int, ...]
+# Given some factors, a sum over the ordered pairs of members that share at least those.
+PairSum = Callable[[Factors], Tensor]
 
 
 @dataclass(frozen=True)
@@ -33,28 +37,25 @@ class Crossing:
     def sources(self) -> list[Factors]:
         return list(_subsets(self.factors))[1:]
 
-    def weighted_cells(self) -> list[tuple[float, list[int]]]:
-        """Sets of members whose sums of squares, so weighted, sum to the estimate."""
-        members, weights = prod(self.levels), defaultdict[Factors, float](float)
+    def cells(self, shared: Factors) -> Partition:
+        """The sets of members that share these factors."""
+        shape = [count if factor in shared else 1 for factor, count in enumerate(self.levels)]
+        index = torch.arange(prod(shape), device="cpu").view(shape).expand(self.levels)
+        return Partition(index.flatten(), prod(shape))
+
+    def exactly(self, shared: Factors, at_least: PairSum) -> Tensor:
+        """The sum over pairs that share these factors and no other, by inclusion and exclusion."""
+        others = tuple(factor for factor in self.factors if factor not in shared)
+        parts = [(-1) ** len(more) * at_least(tuple(sorted(shared + more))) for more in _subsets(others)]
+        return torch.stack(parts).sum(0)
+
+    def variance(self, distances: PairSum, pairs: PairSum) -> Tensor:
+        """``distances`` sums ½‖h − h'‖², and ``pairs`` counts."""
+        parts = []
         for shared in _subsets(self.source):
             sign = -((-1) ** (len(self.source) - len(shared))) if self.source else 1
-            others = tuple(factor for factor in self.factors if factor not in shared)
-            pairs = members * prod(self.levels[factor] - 1 for factor in others)
-            # Pairs that share exactly these factors, from pairs that share at least some: inclusion and exclusion.
-            for more in _subsets(others):
-                weights[tuple(sorted(shared + more))] += sign * (-1) ** len(more) / pairs
-        cells = [(weight, cell) for fixed, weight in weights.items() for cell in self._cells(fixed)]
-        return [(weight * len(cell), cell) for weight, cell in cells if len(cell) > 1]
-
-    def without_each_level(self, factor: int) -> Iterator[tuple[list[int], Crossing]]:
-        """The members that are left, and how they are crossed."""
-        fewer = replace(self, levels=tuple(count - (at == factor) for at, count in enumerate(self.levels)))
-        for cell in self._cells((factor,)):
-            yield sorted(set(range(prod(self.levels))) - set(cell)), fewer
-
-    def _cells(self, fixed: Factors) -> list[list[int]]:
-        grid = torch.arange(prod(self.levels), device="cpu").view(self.levels).movedim(fixed, tuple(range(len(fixed))))
-        return grid.reshape(prod(self.levels[factor] for factor in fixed), -1).tolist()
+            parts.append(sign * self.exactly(shared, distances) / self.exactly(shared, pairs).clamp(min=1))
+        return torch.stack(parts).sum(0)
 
 
 def _subsets(factors: Factors) -> Iterator[Factors]:

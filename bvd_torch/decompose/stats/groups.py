@@ -3,73 +3,138 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .anova import Crossing
+from .anova import Crossing, Factors, PairSum
+from .partition import Partition, one_set, sums_without_each
+
+# Each member's squared distance from the mean of its own set, ``(members, points)``.
+Deviations = Callable[[Partition], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Groups:
-    """``parts`` holds each group's members, or nothing where all are independent.
+    """Members are independent, unless they have a ``partition`` into groups or a ``crossing``.
 
-    With ``left_out``, each result gains a first axis: the value without each group, or without each member
-    where there are no groups. So the formulas give their own jackknife, in one pass.
+    ``mask`` is ``(members, points)``, and false where a member does not count.
+
+    With ``leave_out``, each result gains a first axis: the value without each unit. So the formulas give their own
+    jackknife, in one pass. A unit is a member, a group, or a level of the crossing's factor ``factor``.
     """
 
     members: int
     unbiased: bool
-    parts: tuple[list[int], ...] = ()
+    partition: Partition | None = None
     crossing: Crossing | None = None
-    left_out: bool = False
+    mask: Tensor | None = None
+    leave_out: bool = False
+    factor: int = 0
 
     @property
-    def count(self) -> int:
-        """The members behind each value, where there are no groups."""
-        return self.members - self.left_out
+    def units(self) -> Partition | None:
+        """None where each member is a unit."""
+        return self.partition if self.crossing is None else self.crossing.cells((self.factor,))
+
+    @property
+    def plain(self) -> bool:
+        """Whether every value comes from all the members."""
+        return self.mask is None and not self.leave_out
+
+    def at(self, points: slice | Tensor) -> Groups:
+        return self if self.mask is None else replace(self, mask=self.mask[:, points])
+
+    def visible(self, like: Tensor, ndim: int = 2) -> Tensor:
+        """The mask as numbers of the type of ``like``, which broadcast over ``ndim`` axes."""
+        visible = like.new_ones(self.members, 1) if self.mask is None else self.mask.to(like.dtype)
+        return visible.view(*visible.shape, *[1] * (ndim - 2))
+
+    def hide(self, values: Tensor) -> Tensor:
+        """``(members, points, ...)``, with 0 where a member does not count."""
+        if self.mask is None:
+            return values
+        return values.where(self.mask.view(*self.mask.shape, *[1] * (values.ndim - 2)), 0)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Over the members."""
+        values = self.hide(values)
+        return sums_without_each(self.by_unit(values)) if self.leave_out else values.sum(0)
+
+    def by_unit(self, values: Tensor) -> Tensor:
+        units = self.units
+        return values if units is None else units.sum(values)
+
+    def count(self, like: Tensor, ndim: int = 2) -> Tensor:
+        """The members behind each value."""
+        return self.sum(self.visible(like, ndim))
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean over the first axis."""
-        if not self.left_out:
+        """Over the members."""
+        if self.plain:
             return values.mean(0)
-        if not self.parts:
-            return _sums_without_each(values) / self.count
-        sums = torch.stack([take(values, part).sum(0) for part in self.parts])
-        return _sums_without_each(sums) / _column([self.members - len(part) for part in self.parts], sums)
+        return self.sum(values) / self.count(values, values.ndim).clamp(min=1)
 
-    def variance(self, plug_in: Callable[[], Tensor], sum_of_squares: Callable[[list[int]], Tensor]) -> Tensor:
-        """The estimate of E‖h − h̄‖².
-
-        ``plug_in`` gives the mean of ‖h − h̄‖² over all members, and ``sum_of_squares`` its sum within some.
-        """
+    def variance(self, plug_in: Callable[[], Tensor], deviations: Deviations) -> Tensor:
+        """The estimate of E‖h − h̄‖². ``plug_in`` gives the mean of ‖h − h̄‖² over the members."""
         if self.crossing is not None and self.unbiased:
-            return torch.stack([weight * sum_of_squares(cell) for weight, cell in self.crossing.weighted_cells()]).sum(
-                0
-            )
-        if not self.parts:
-            return plug_in() * (self.count / (self.count - self.unbiased))
-        sums = torch.stack([sum_of_squares(part) for part in self.parts])
-        degrees = [len(part) - self.unbiased for part in self.parts]
-        if not self.left_out:
-            return sums.sum(0) / sum(degrees)
-        return _sums_without_each(sums) / _column([sum(degrees) - own for own in degrees], sums)
+            deviations_of = cache(lambda shared: deviations(self._cells(shared)))
+            pairs = self._pairs(deviations_of(()))
+            return self.crossing.variance(self._distances(deviations_of), pairs)
+        if self.partition is not None:
+            sum_of_squares = self.sum(deviations(self.partition))
+            return sum_of_squares / self.degrees(sum_of_squares).clamp(min=1)
+        values = plug_in()
+        if self.plain:
+            return values * (self.members / (self.members - self.unbiased))
+        return values * self.count(values) / self.degrees(values).clamp(min=1)
 
+    def plug_in(self, deviations: Deviations) -> Tensor:
+        """The mean of ‖h − h̄‖² over the members, for outputs whose mean is too large to hold."""
+        distances = self._distances(lambda shared: deviations(self._cells(shared)))(())
+        return distances / self.count(distances).clamp(min=1).square()
 
-def take(values: Tensor, members: list[int]) -> Tensor:
-    return values.index_select(0, torch.tensor(members, device="cpu").to(values.device, non_blocking=True))
+    def degrees(self, like: Tensor) -> Tensor:
+        """The divisor of the variance, which has no estimate where this is 0."""
+        if self.crossing is not None and self.unbiased:
+            return self.crossing.exactly((), self._pairs(like))
+        if self.partition is None:
+            return self.count(like) - int(self.unbiased)
+        degrees = (self.partition.sum(self.visible(like)) - int(self.unbiased)).clamp(min=0)
+        return sums_without_each(degrees) if self.leave_out else degrees.sum(0)
 
+    def _cells(self, shared: Factors) -> Partition:
+        return one_set(self.members) if self.crossing is None else self.crossing.cells(shared)
 
-def _sums_without_each(values: Tensor) -> Tensor:
-    """By adding and never subtracting, so that an outlier or an infinity harms no sum that lacks it."""
-    none = torch.zeros_like(values[:1])
-    return torch.cat([none, values[:-1].cumsum(0)]) + torch.cat([values[1:].flip(0).cumsum(0).flip(0), none])
+    def _distances(self, deviations_of: Callable[[Factors], Tensor]) -> PairSum:
+        def to_the_others(shared: Factors) -> Tensor:
+            cells = self._cells(shared)
+            deviations = self.hide(deviations_of(shared))
+            return (cells.total(self.visible(deviations)) * deviations + cells.total(deviations)) / 2
 
+        return self._pair_sum(to_the_others)
 
-def _column(numbers: list[int], like: Tensor) -> Tensor:
-    return like.new_tensor(numbers).view(-1, *[1] * (like.ndim - 1))
+    def _pairs(self, like: Tensor) -> PairSum:
+        return self._pair_sum(lambda shared: self._cells(shared).total(self.visible(like)))
+
+    def _pair_sum(self, of_each_member: PairSum) -> PairSum:
+        """From each member's sum over the members that share some factors with it."""
+        rows = cache(lambda shared: self.hide(of_each_member(shared)))
+
+        def pair_sum(shared: Factors) -> Tensor:
+            total: Tensor = rows(shared).sum(0)
+            if not self.leave_out:
+                return total
+            # A unit stands first or second in a pair. Pairs within it are then taken away twice.
+            total = total - 2 * self.by_unit(rows(shared))
+            if self.crossing is None:
+                return total
+            return total + self.by_unit(rows(tuple(sorted({*shared, self.factor}))))
+
+        return pair_sum
 
 
 def group_members(groups: Any, members: int, unbiased: bool) -> Groups:
@@ -80,14 +145,16 @@ def group_members(groups: Any, members: int, unbiased: bool) -> Groups:
     names = groups.tolist() if hasattr(groups, "tolist") else groups
     if not isinstance(names, list | tuple | range) or len(names) != members or isinstance(names[0], list):
         raise ValueError(f"groups must have one entry for each of {members} members, not {groups!r:.80}")
-    parts: dict[Any, list[int]] = {}
+    numbers: dict[Any, int] = {}
+    index = []
     for member, name in enumerate(names):
         if name != name:
             raise ValueError(f"every member needs a group, but that of member {member} is NaN")
-        parts.setdefault(name.item() if isinstance(name, Tensor) else name, []).append(member)
-    if unbiased and len(parts) == members:
+        index.append(numbers.setdefault(name.item() if isinstance(name, Tensor) else name, len(numbers)))
+    if unbiased and len(numbers) == members:
         raise ValueError(
             f"unbiased=True needs a group of at least 2 members, but each of the {members} members "
             "has a group of its own"
         )
-    return Groups(members, bool(unbiased), tuple(parts.values()) if len(parts) > 1 else ())
+    partition = Partition(torch.tensor(index, device="cpu"), len(numbers)) if len(numbers) > 1 else None
+    return Groups(members, bool(unbiased), partition)

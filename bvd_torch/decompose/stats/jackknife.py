@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..prepared import Inputs, Terms, complete
-from .groups import Groups, take
+from .groups import Groups
 
 NAMES = ("loss", "bias", "variance", "noise", "covariance")
 LEAST_UNITS = 3
@@ -51,8 +51,8 @@ def count_units(groups: Groups) -> int:
             "levels of each factor that varies",
             min(groups.crossing.levels[f] for f in groups.crossing.factors),
         )
-    elif groups.parts:
-        kind, units = "groups of 2 or more members", sum(len(part) > groups.unbiased for part in groups.parts)
+    elif groups.partition is not None:
+        kind, units = "groups of 2 or more members", int((groups.partition.index.bincount() > groups.unbiased).sum())
     else:
         kind, units = "members", groups.members
     if units < LEAST_UNITS:
@@ -84,15 +84,5 @@ def _left_out(prepared: Inputs, dtype: torch.dtype, predictions: Tensor, truth: 
     def terms(among: Groups, values: Tensor) -> Tensor:
         return as_matrix(complete(prepared.formula(among, dtype, values, *truth)))
 
-    if groups.crossing is not None:
-        for factor in groups.crossing.factors:
-            rests = groups.crossing.without_each_level(factor)
-            found = [
-                terms(Groups(len(kept), groups.unbiased, (), fewer), take(predictions, kept)) for kept, fewer in rests
-            ]
-            yield torch.stack(found, 1)
-    elif groups.parts and not prepared.jackknifes_groups:
-        others = ([m for other in groups.parts if other is not part for m in other] for part in groups.parts)
-        yield torch.stack([terms(Groups(len(kept), False), take(predictions, kept)) for kept in others], 1)
-    else:
-        yield terms(replace(groups, left_out=True), predictions)
+    for factor in (0,) if groups.crossing is None else groups.crossing.factors:
+        yield terms(replace(groups, leave_out=True, factor=factor), predictions)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .groups import Groups, take
+from .groups import Groups
+from .partition import Partition
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,11 @@ def moments(outputs: Tensor, groups: Groups) -> Moments:
     offset = groups.mean(shifted)
     plug_in = groups.mean(squared_norm(shifted)) - squared_norm(offset)
 
-    def sum_of_squares(members: list[int]) -> Tensor:
-        return len(members) * moments(take(outputs, members), Groups(len(members), False)).plug_in
+    def deviations(sets: Partition) -> Tensor:
+        means = sets.sum(groups.hide(shifted)) / sets.sum(groups.visible(shifted, 3)).clamp(min=1)
+        return squared_norm(sets.to_members(means).sub_(shifted))
 
-    return Moments(outputs[0], offset, plug_in, groups.variance(lambda: plug_in, sum_of_squares))
+    return Moments(outputs[0], offset, plug_in, groups.variance(lambda: plug_in, deviations))
 
 
 def squared_norm(rows: Tensor) -> Tensor:

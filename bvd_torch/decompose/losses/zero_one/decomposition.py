@@ -118,7 +118,6 @@ def prepare(
         dtype=dtype,
         cost=cost,
         logits=predictions.ndim == 3 and not soft,
-        jackknifes_groups=soft or definition == DEFAULT,
         running_mean=running_mean if soft else None,
         compress=partial(hard.votes_of, validate=validate),
     )

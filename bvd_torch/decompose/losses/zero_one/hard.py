@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...prepared import Terms
-from ...stats.groups import Groups, take
+from ...stats.groups import Groups
+from ...stats.partition import Partition
 from .definitions import DEFAULT, Modes, terms_of
 
 
@@ -70,27 +71,43 @@ def chance(votes: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
     return (votes[:, :, None] == truth).sum(2, dtype=dtype) / truth.shape[1]
 
 
+def _agreement_within(sets: Partition | None, votes: Tensor, classes: int | None, signs: Tensor | None) -> Tensor:
+    """``agreement`` among the members of each set. ``votes`` may hold several votes of each member, in blocks."""
+    if sets is None or sets.size == 1:
+        return agreement(votes, classes, signs)
+    rows = table_rows(classes, len(votes))
+    votes = votes if rows == classes else renumber(votes)
+    index = sets.index_on(votes).repeat(len(votes) // len(sets.index))
+    return agreement(votes + rows * index[:, None], rows * sets.size, signs)
+
+
 def _variance(
     groups: Groups, dtype: torch.dtype, classes: int | None, votes: Tensor, less: Tensor | None = None
 ) -> Tensor:
     """The variance of x, the one-hot votes, less the one-hot ``less`` if given."""
 
-    def sum_of_squares(members: list[int] | None) -> Tensor:
-        h = votes if members is None else take(votes, members)
+    def products(sets: Partition | None) -> tuple[Tensor, Tensor]:
+        """x·Σx within each set, and ‖x‖². They are whole numbers, so nothing is rounded."""
         if less is None:
-            dots, norms = agreement(h, classes), torch.ones_like(h[:, :1])
-        else:
-            y = less if members is None else take(less, members)
-            signs = torch.cat([torch.ones_like(h[:, :1]), -torch.ones_like(y[:, :1])])
-            net = agreement(torch.cat([h, y]), classes, signs)
-            dots, norms = net[: len(h)] - net[len(h) :], 2 * (h != y)
-        # dots is x·Σx and norms is ‖x‖², so the whole numbers below are Σ‖x‖² and ‖Σx‖².
-        count, total, length = len(h), norms.sum(0), dots.sum(0)
-        if members is None and groups.left_out:
-            count, total, length = count - 1, total - norms, length - 2 * dots + norms
-        return (count * total - length).to(dtype) / count
+            signs = None if groups.mask is None else groups.visible(votes)
+            return _agreement_within(sets, votes, classes, signs), torch.ones_like(votes[:, :1])
+        signs = groups.visible(votes)
+        net = _agreement_within(sets, torch.cat([votes, less]), classes, torch.cat([signs, -signs]))
+        return net[: len(votes)] - net[len(votes) :], 2 * (votes != less)
 
-    return groups.variance(lambda: sum_of_squares(None) / groups.count, sum_of_squares)
+    def deviations(sets: Partition) -> Tensor:
+        dots, norms = products(sets)
+        dots = groups.hide(dots.to(dtype))
+        count = sets.total(groups.visible(dots)).clamp(min=1)
+        return (norms * count - 2 * dots + sets.total(dots) / count) / count
+
+    def plug_in() -> Tensor:
+        if not groups.plain:
+            return groups.plug_in(deviations)
+        dots, norms = products(None)
+        return (len(votes) * norms.sum(0) - dots.sum(0)).to(dtype) / len(votes) / len(votes)
+
+    return groups.variance(plug_in, deviations)
 
 
 def _modes(groups: Groups, dtype: torch.dtype, classes: int | None, votes: Tensor, truth: Tensor) -> Modes:
@@ -101,22 +118,36 @@ def _modes(groups: Groups, dtype: torch.dtype, classes: int | None, votes: Tenso
     else:
         repeated = agreement(truth.T, None)
         most = repeated.amax(0)
-        f_s, best_classes = most.to(dtype) / truth.shape[1], (repeated == most).sum(0) // most
-    best, counts = (f == f_s).to(dtype) / best_classes, agreement(votes, classes)
-    own, top = torch.stack([torch.ones_like(f), f, best]), counts.amax(0)
+        f_s = most.to(dtype) / truth.shape[1]
+        best_classes = (repeated == most).sum(0) // most
+    best = (f == f_s).to(dtype) / best_classes
+    of_votes = torch.stack([torch.ones_like(f), f, best])
+    if groups.leave_out:
+        top, tied = _leaders_without_each_unit(groups, votes, of_votes)
+    else:
+        counts = groups.hide(agreement(votes, classes, None if groups.mask is None else groups.visible(votes)))
+        top = counts.amax(0)
+        tied = (of_votes * (counts == top)).sum(1)
+    return Modes(
+        loss=1 - groups.mean(f),
+        p_m=top.to(dtype) / (groups.members if groups.plain else groups.count(f)),
+        p_s=groups.mean(best),
+        f_m=tied[1] / tied[0],
+        f_s=f_s,
+        same=tied[2] / tied[0],
+    )
 
-    def over_classes_with(count: Tensor) -> Tensor:
-        """``own`` summed over those classes, each of which stands ``count`` times among the members."""
-        return (own * (counts == count)).sum(1, keepdim=groups.left_out) / count.clamp(min=1)
 
-    tied = over_classes_with(top)
-    if groups.left_out:
-        # Without one of its votes, a leading class leaves a tie or, if it led alone, falls back to the runners-up.
-        leads, alone = counts == top, tied[0] == 1
-        tied = torch.where(leads, torch.where(alone, tied + over_classes_with(top - 1), tied - own), tied)
-        top = top - (leads & alone).int()
-    p_m = top.to(dtype) / groups.count
-    return Modes(1 - groups.mean(f), p_m, groups.mean(best), tied[1] / tied[0], f_s, tied[2] / tied[0])
+def _leaders_without_each_unit(groups: Groups, votes: Tensor, of_votes: Tensor) -> tuple[Tensor, Tensor]:
+    """The most votes that a class has, and ``of_votes`` summed over the classes that have as many."""
+    votes = renumber(votes)
+    classes = int(votes.max()) + 1
+    table = torch.zeros(len(votes), classes, votes.shape[1], dtype=torch.int32, device=votes.device)
+    table = groups.by_unit(table.scatter_(1, votes[:, None], groups.visible(table).expand_as(votes)[:, None]))
+    counts = table.sum(0, dtype=torch.int32) - table
+    top = counts.amax(1)
+    of_classes = of_votes.new_zeros(len(of_votes), *counts.shape[1:]).scatter_(1, votes.expand_as(of_votes), of_votes)
+    return top, torch.einsum("vcp,ucp->vup", of_classes, (counts == top[:, None]).to(of_votes.dtype))
 
 
 def _where_sound(terms: Terms, sound: Tensor) -> Terms:
