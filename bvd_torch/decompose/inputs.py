@@ -59,16 +59,25 @@ def check_predictions(predictions: Tensor) -> None:
         raise ValueError(f"predictions must be real, not {predictions.dtype}")
 
 
-def check_members_finite(predictions: Tensor, *, logits: bool = False, first: int = 0) -> None:
-    """Refuse NaN and infinity by member, numbered from ``first``. A logit may be -inf, which rules out its class."""
+class NotFinite(ValueError):
+    """Some members' predictions hold NaN or infinity."""
+
+    def __init__(self, members: Sequence[int]) -> None:
+        super().__init__(members)
+
+    def __str__(self) -> str:
+        return f"predictions must be finite, but those of {name_members(self.args[0])} hold NaN or infinity"
+
+
+def check_members_finite(predictions: Tensor, *, logits: bool = False) -> None:
+    """Refuse NaN and infinity by member. A logit may be -inf, which rules out its class."""
     values = predictions.detach()
     if not values.is_floating_point() or (values.amax().isfinite() and values.amin().isfinite()):
         return
     values = (values.amax(-1) if logits else values).flatten(1)
     bad = ~(values.amax(1).isfinite() & values.amin(1).isfinite())
     if bad.any():
-        members = name_members((first + bad.nonzero().flatten()).tolist())
-        raise ValueError(f"predictions must be finite, but those of {members} hold NaN or infinity")
+        raise NotFinite(bad.nonzero().flatten().tolist())
 
 
 def check_whole(values: Tensor, rule: str) -> None:
@@ -111,34 +120,15 @@ def improper_row(rows: Tensor) -> str | None:
     return None
 
 
-def check_probabilities(rows: Tensor, name: str) -> None:
+def check_probabilities(rows: Tensor, name: str, advice: str = "") -> None:
     if fault := improper_row(rows):
-        raise ValueError(f"{name} must be probabilities (not negative, each row summing to 1), but {fault}")
+        raise ValueError(f"{name} must be probabilities (not negative, each row summing to 1), but {fault}{advice}")
 
 
 def one_per_point(values: Tensor, name: str, points: int) -> Tensor:
     if values.shape not in ((points,), (points, 1)):
         raise ValueError(f"{name} must have one value for each of {points} points, not {tuple(values.shape)}")
     return values.reshape(points)
-
-
-def point_weights(weights: Any, predictions: Tensor, validate: bool) -> Tensor | None:
-    """``weights`` as ``(points,)``, beside the predictions."""
-    if weights is None:
-        return None
-    values = one_per_point(as_tensor(weights, "weights"), "weights", predictions.shape[1])
-    values = values.to(predictions.device, working_dtype(predictions, values))
-    if validate:
-        check_not_negative(values, "weights")
-    return values
-
-
-def shares_of(weights: Any, predictions: Tensor, validate: bool) -> Tensor | None:
-    """The weights of all the points, as a copy whose sum cannot overflow."""
-    values = point_weights(weights, predictions, validate)
-    if values is not None and validate and not values.any():
-        raise ValueError("weights must not all be 0")
-    return None if values is None else values / values.max()
 
 
 def noise_per_point(noise: Any, like: Tensor, validate: bool) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -20,11 +21,34 @@ _GPU_ELEMENTS = 2**26
 
 @dataclass(frozen=True)
 class Kind:
-    """What a result says of itself. ``signed_variance`` is true where a definition lets it be negative."""
+    """What a result says of itself.
+
+    Attributes:
+        noise_known: whether the target can tell noise from bias.
+        signed_variance: whether the definition lets the variance be negative.
+        estimate: ``"unbiased"``, ``"plug-in"`` or ``"jackknife"``.
+        soft: whether members draw their votes from probabilities.
+        noise_given: whether the caller stated the noise, so that it is no estimate.
+        noise_if_positive: whether a noise of 0 means that the target held plain labels.
+        limits: the least and the most that a term can be, where that is not 0 and infinity.
+    """
 
     title: str
     noise_known: bool
     signed_variance: bool = False
+    estimate: str = "unbiased"
+    soft: bool = False
+    noise_given: bool = False
+    noise_if_positive: bool = False
+    limits: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    @property
+    def description(self) -> str:
+        return f"{'soft ' * self.soft}{self.title} loss ({self.estimate} estimate)"
+
+    def limits_of(self, term: str) -> tuple[float, float]:
+        signed = term == "covariance" or (term == "variance" and self.signed_variance)
+        return self.limits.get(term, (-math.inf if signed else 0.0, math.inf))
 
 
 @dataclass(frozen=True)
@@ -47,6 +71,8 @@ class Inputs:
 
     ``MemberAccumulator`` keeps a ``running_mean`` if there is one. Otherwise it keeps each member's predictions,
     or what ``compress`` makes of them.
+
+    ``vote_range`` is the least and greatest vote, where labels have yet to be checked against all the votes.
     """
 
     kind: Kind
@@ -59,6 +85,11 @@ class Inputs:
     logits: bool = False
     running_mean: RunningMean | None = None
     compress: Callable[[Tensor], Tensor] = torch.clone
+    vote_range: tuple[int, int] | None = None
+
+    def select(self, points: slice | Tensor) -> Inputs:
+        truth = tuple(values[points] for values in self.truth)
+        return replace(self, predictions=self.predictions[:, points], truth=truth, groups=self.groups.at(points))
 
     def slices(self, more: int = 1) -> Iterator[slice]:
         """``more`` multiplies the cost."""
@@ -69,20 +100,36 @@ class Inputs:
 
     def terms(self, validate: bool = False) -> Terms:
         """Each term at every point."""
-        if torch.compiler.is_compiling() or (torch.is_grad_enabled() and self.predictions.requires_grad):
+        whole = torch.compiler.is_compiling() or (torch.is_grad_enabled() and self.predictions.requires_grad)
+        if whole or self.cost * self.predictions.shape[1] <= _CPU_ELEMENTS:
             terms = complete(self.formula(self.groups, self.dtype, self.predictions, *self.truth))
         else:
             terms = {}
             for at in self.slices():
-                part = self.formula(self.groups, self.dtype, self.predictions[:, at], *(t[at] for t in self.truth))
-                for name, values in complete(part).items():
+                part = self.select(at)
+                for name, values in complete(
+                    self.formula(part.groups, self.dtype, part.predictions, *part.truth)
+                ).items():
                     if name not in terms:
                         terms[name] = values.new_empty(self.predictions.shape[1])
                     terms[name][at] = values
         # Every formula passes NaN on, so the predictions need a pass of their own only to name the member.
-        if validate and not (terms["loss"] + terms["variance"]).isfinite().all():
+        if validate and not (terms["loss"] + terms["variance"] + terms["bias"]).sum().isfinite():
             inputs.check_members_finite(self.predictions, logits=self.logits)
+            least = self.predictions.detach().amin(0).reshape(self.predictions.shape[1], -1).amin(1)
+            check_overflow(terms, least.isfinite())
         return terms
+
+
+def check_overflow(terms: Terms, finite_input: Tensor) -> None:
+    """Refuse terms that are not finite, or whose sum is not, at points whose input is finite."""
+    matrix = torch.stack(list(terms.values())).detach().where(finite_input, 0)
+    if matrix.sum(1).isfinite().all():
+        return
+    dtype = str(matrix.dtype).removeprefix("torch.")
+    point = int(matrix.nan_to_num(torch.inf).abs().amax(0).argmax())
+    advice = "rescale the predictions and the target" + ", or pass them as float64" * (dtype == "float32")
+    raise ValueError(f"the terms overflow {dtype}, as at point {point}; {advice}")
 
 
 def complete(terms: Terms) -> Terms:

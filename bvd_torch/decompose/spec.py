@@ -34,11 +34,12 @@ class LossSpec:
         name: that of its module in ``losses``, and of its public function.
         label: for the axis of a figure.
         function: the public tensor function.
-        prepare: checks the predictions, the target and the loss's own options, and picks the formula.
+        prepare: checks flat predictions, the target and the loss's own options, and picks the formula.
         why_not: the reason that it does not apply to a run, or None.
         from_run: given a run and the caller's options, the predictions and further arguments for ``function``.
-        placeholder_target: a valid target for some predictions. The variance does not depend on it.
-        quadratic: whether the variance is a sum of squares, so that it splits by source.
+        placeholder_target: a valid target for flat predictions. The variance does not depend on it.
+        quadratic: whether the variance is a sum of squares. It then splits by source, and is unbiased by default.
+        text: whether predictions and labels may be strings.
     """
 
     name: str
@@ -49,6 +50,7 @@ class LossSpec:
     from_run: Callable[[Predictions, Mapping[str, Any]], tuple[Tensor, Arguments]] = _as_they_are
     placeholder_target: Callable[[Tensor], Tensor] = _class_zero
     quadratic: bool = False
+    text: bool = False
 
 
 def all_losses() -> list[LossSpec]:

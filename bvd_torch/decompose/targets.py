@@ -8,6 +8,8 @@ from torch import Tensor
 
 from . import inputs
 
+_NO_CLASS_AXIS = ". For votes and labels at each pixel or token, pass class_dim=None"
+
 
 def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
     """The name and value of the one that is given. None is ever guessed from a shape."""
@@ -19,7 +21,7 @@ def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
     return given[0]
 
 
-def read(name: str, value: Any, predictions: Tensor, unbiased: bool) -> Tensor:
+def read(name: str, value: Any, predictions: Tensor, unbiased: bool = False) -> Tensor:
     """As ``(points, ...)``: for ``repeats`` the labels come second, and for ``member_targets`` the members."""
     values = inputs.as_tensor(value, name).to(predictions.device)
     shape = tuple(predictions.shape)
@@ -48,7 +50,7 @@ def read_classes(name: str, values: Tensor, classes: int | None, validate: bool)
         if classes is not None and values.shape[1] != classes:
             raise ValueError(f"target has {values.shape[1]} classes but predictions have {classes}")
         if validate:
-            inputs.check_probabilities(values, "a target of shape (points, classes)")
+            inputs.check_probabilities(values, "a target of shape (points, classes)", _NO_CLASS_AXIS)
         return values if values.is_floating_point() else values.float()
     if values.ndim == 3:
         raise ValueError(f"{name} must hold labels, and so have 2 axes and not 3")

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import inputs
+from . import display
+from .points import Points
 from .prepared import Inputs, Kind, Terms
-from .stats.intervals import ErrorBars, Uncertainty, intervals, uncertainty
-from .stats.jackknife import NAMES, MemberSums, NoErrorBar, as_matrix, member_sums
+from .stats.errors import MemberError, Sample, check_over, sample_of, standard_errors, too_narrow
+from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, allow_for_rare_errors, check_level
+from .stats.jackknife import NAMES, Jackknife, MemberSums, NoErrorBar
 
 TERMS = NAMES[:4]
+_NO_POINTS = "weights must not all be 0, and some point must be neither ignored nor left with too few members by mask"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PointTerms:
-    """The terms at each point, each of shape ``(points,)``. The last three are Domingos's alone."""
+    """The terms at each point, each ``(points,)`` or, for dense outputs, ``(items, ...)``.
+
+    They are NaN at a point that is ignored or left out. The last three are Domingos's alone.
+    """
 
     loss: Tensor
     bias: Tensor
@@ -29,32 +35,9 @@ class PointTerms:
     variance_on_unbiased: Tensor | None = None
     variance_on_biased: Tensor | None = None
 
-
-class Jackknife:
-    """The members' part of the error bars: computed on first use, known already, or refused with a reason."""
-
-    def __init__(self, source: Inputs | MemberSums | str) -> None:
-        self.source = source
-        self._mark = _mark(source.predictions) if isinstance(source, Inputs) else None
-
-    def sums(self, terms: Tensor, weights: Tensor) -> MemberSums:
-        if isinstance(self.source, Inputs):
-            # An array can be overwritten without torch knowing, so the values themselves are compared.
-            with torch.no_grad():
-                now, mark = as_matrix(self.source.terms()).cpu().double(), _mark(self.source.predictions)
-            margin = 100 * torch.finfo(self.source.dtype).eps * terms.abs().amax(0)
-            if ((now - terms).abs() > margin).any() or not torch.equal(mark, self._mark):  # type: ignore[arg-type]
-                raise NoErrorBar("the input was overwritten or holds NaN; ask for error bars before changing it")
-            self.source = member_sums(self.source, weights)
-        if isinstance(self.source, str):
-            raise NoErrorBar(self.source)
-        return self.source
-
-
-def _mark(predictions: Tensor) -> Tensor:
-    """A sample of the values, which changes if members trade places at some points and leave the terms alone."""
-    step = max(1, predictions.shape[1] // 64)
-    return predictions.detach()[:, ::step].reshape(len(predictions), -1)[:, :256].clone()
+    def _tensors(self) -> Terms:
+        values = {field.name: getattr(self, field.name) for field in fields(PointTerms)}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -68,13 +51,21 @@ class Decomposition(PointTerms):
     per_point: PointTerms
     _kind: Kind
     _paired: bool
-    _weights: Tensor | None
+    _points: Points
     _jackknife: Jackknife
 
     @property
     def noise_known(self) -> bool:
         """If false, the target or the definition cannot tell noise apart: ``noise`` is 0 and ``bias`` includes it."""
-        return self._kind.noise_known
+        return self._noise_known(self.noise)
+
+    def _noise_known(self, noise: Tensor | float) -> bool:
+        return self._kind.noise_known and (not self._kind.noise_if_positive or bool(noise > 0))
+
+    @property
+    def left_out(self) -> int:
+        """The number of points at which ``mask`` leaves too few members to estimate a variance."""
+        return 0 if self._points.too_few is None else int(self._points.too_few.sum())
 
     @property
     def stderr(self) -> ErrorBars[Tensor]:
@@ -82,34 +73,71 @@ class Decomposition(PointTerms):
         return self.standard_errors()
 
     def standard_errors(self, *, over: str = "both") -> ErrorBars[Tensor]:
-        """``over`` is the chance to cover: which ``"members"`` were drawn, which ``"points"``, or ``"both"``.
+        """``over`` is the sampling variability to cover: of the ``"members"``, the ``"points"``, or ``"both"``.
 
         Raises:
             ValueError: if there are too few members, groups or points, or the input was overwritten.
         """
-        found = self._uncertainty(over)
-        errors = dict(zip(NAMES, self.loss.new_tensor(found.errors), strict=True))
-        return ErrorBars(**errors, too_narrow=found.too_narrow)
+        estimates, narrow = self._estimates(self._sample(), over)
+        errors = self.loss.new_tensor([found.error for found in estimates.values()])
+        return ErrorBars(**dict(zip(NAMES, errors, strict=True)), too_narrow=narrow)
 
     def interval(self, level: float = 0.95, *, over: str = "both") -> ErrorBars[tuple[float, float]]:
-        """Each term's ``(low, high)``. It does not cover the choice of pool."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, not {level!r}")
-        return intervals(self._uncertainty(over), level, self._kind.signed_variance)
+        """Each term's ``(low, high)``, within what the true term can be. It does not cover the choice of pool."""
+        check_level(level)
+        sample = self._sample()
+        estimates, narrow = self._estimates(sample, over)
+        points = int(sample.weights.count_nonzero())
+        intervals = {name: found.interval(level) for name, found in estimates.items()}
+        for name, found in estimates.items():
+            if over != "members" and self._varies(name, over):
+                intervals[name] = allow_for_rare_errors(intervals[name], found.limits, level, points)
+        return ErrorBars(**intervals, too_narrow=narrow)
 
-    def _uncertainty(self, over: str) -> Uncertainty:
-        if over not in ("both", "members", "points"):
-            raise ValueError(f"over must be 'both', 'members' or 'points', not {over!r}")
-        terms = as_matrix(vars(self.per_point)).cpu().double()
-        weights = torch.ones_like(terms[0]) if self._weights is None else self._weights.detach().cpu().double()
-        sums = None if over == "points" else self._jackknife.sums(terms, weights)
-        return uncertainty(terms, weights, sums, over != "members", self._kind.signed_variance)
+    def _sample(self) -> Sample:
+        terms = torch.stack([getattr(self.per_point, name).detach().flatten() for name in NAMES])
+        return sample_of(terms, self._points)
+
+    def _estimates(self, sample: Sample, over: str) -> tuple[dict[str, Estimate], bool]:
+        """Each term's estimate, and whether the error bars are too narrow."""
+        check_over(over)
+        members = []
+        if over != "points":
+            sums = self._jackknife.sums(sample.terms, sample.weights, sample.clusters)
+            members.append(MemberError.of(sums, sample.shares))
+        clusters = int(sample.shares.count_nonzero())
+        errors, degrees = standard_errors(None if over == "members" else sample.influence, clusters, members)
+        values = sample.values
+        sizes = sample.terms.abs().amax(1).tolist()
+        estimates = {
+            name: Estimate(
+                value=float(values[at]),
+                error=errors[at],
+                degrees=degrees[at],
+                limits=self._kind.limits_of(name),
+                log_scale=name in ("loss", "variance") and self._kind.limits_of(name)[0] == 0,
+                constant=self._varies(name, over) and errors[at] <= sample.rounding * sizes[at],
+                draws=members[0].degrees + 1 if over == "members" else clusters,
+                largest_loss=sizes[0],
+            )
+            for at, name in enumerate(NAMES)
+        }
+        return estimates, bool(members) and not self._kind.signed_variance and too_narrow(members[0], values)
+
+    def _varies(self, name: str, over: str) -> bool:
+        """False for a term that holds by definition, or that the caller stated."""
+        if name == "noise":
+            return self.noise_known and not self._kind.noise_given and (self._paired or over != "members")
+        return name != "covariance" or self._paired
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return NAMES if self._paired else TERMS
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
         """The terms as floats for a logger, under the keys ``prefix + name``."""
-        names = NAMES if self._paired else TERMS
-        values = torch.stack([getattr(self, name).detach() for name in names]).tolist()
-        return {prefix + name: value for name, value in zip(names, values, strict=True)}
+        values = torch.stack([getattr(self, name).detach() for name in self._names]).tolist()
+        return {prefix + name: value for name, value in zip(self._names, values, strict=True)}
 
     def detach(self) -> Decomposition:
         """A copy outside the autograd graph that keeps no input alive.
@@ -117,39 +145,74 @@ class Decomposition(PointTerms):
         It has error bars over members only if they were asked for before.
         """
 
-        def copies(values: dict[str, Any]) -> dict[str, Any]:
-            return {name: value.detach().clone() for name, value in values.items() if isinstance(value, Tensor)}
+        def copies(terms: PointTerms) -> dict[str, Any]:
+            return {name: values.detach().clone() for name, values in terms._tensors().items()}
 
-        source = self._jackknife.source
-        if isinstance(source, Inputs):
-            source = "detach() let go of the predictions; ask for error bars first, or for over='points'"
-        per_point = PointTerms(**copies(vars(self.per_point)))
-        return replace(self, **copies(vars(self)), per_point=per_point, _jackknife=Jackknife(source))
+        return replace(
+            self,
+            **copies(self),
+            per_point=PointTerms(**copies(self.per_point)),
+            _points=self._points.detach(),
+            _jackknife=self._jackknife.detach(),
+        )
+
+    def _remarks(self, noise: float | None = None) -> list[str]:
+        remarks = [] if self._kind.estimate == "unbiased" else [f"{self._kind.estimate} estimate"]
+        if not self._noise_known(self.noise if noise is None else noise):
+            remarks.append("the bias includes the noise")
+        if left_out := self.left_out:
+            remarks.append(f"{left_out} point{'s' * (left_out > 1)} with too few members left out")
+        return remarks
 
     def __repr__(self) -> str:
-        (_, loss), *parts = self.as_dict().items()
-        caveat = "" if self.noise_known else " (the bias includes the noise)"
-        return f"{self._kind.title} loss {loss:.4g} = {' + '.join(f'{n} {v:.4g}' for n, v in parts)}{caveat}"
+        """One line, and one read from the device, so that a training loop can print it."""
+        terms = self.as_dict()
+        remarks = "; ".join(self._remarks(terms["noise"]))
+        loss = terms.pop("loss")
+        parts = " + ".join(f"{name} {value:.4g}" for name, value in terms.items())
+        return f"{self._kind.title} loss {loss:.4g} = {parts}{f' ({remarks})' if remarks else ''}"
+
+    def _repr_html_(self) -> str:
+        rows = [["", "estimate"], *([name, f"{value:.4g}"] for name, value in self.as_dict().items())]
+        notes = self._remarks()
+        try:
+            errors = self.stderr
+            intervals = self.interval()
+        except NoErrorBar as refusal:
+            notes.append(str(refusal))
+        else:
+            rows[0] += ["standard error", "95% interval"]
+            for row in rows[1:]:
+                row += [f"{getattr(errors, row[0]):.2g}", display.show_interval(getattr(intervals, row[0]))]
+            notes += [TOO_NARROW] * errors.too_narrow
+        return display.html_table(f"{self._kind.title} loss", rows, notes)
 
 
-def average(kind: Kind, terms: Terms, weights: Tensor | None, source: Inputs | MemberSums | str) -> Decomposition:
-    """Average the terms over points; ``weights`` is ``(points,)``, on any scale."""
+def average(
+    kind: Kind, terms: Terms, points: Points, source: Inputs | MemberSums | str, validate: bool
+) -> Decomposition:
+    """Average the terms, each ``(points,)``. ``source`` gives error bars over members, or says why there are none."""
     per_point = {"covariance": torch.zeros_like(terms["loss"]), **terms}
-    shares = None if weights is None else (weights / weights.sum()).to(terms["loss"].dtype)
-    means = {name: values.mean() if shares is None else (values * shares).sum() for name, values in per_point.items()}
+    if points.weights is not None:
+        points = replace(points, weights=points.weights / points.weights.max())  # a copy whose sum cannot overflow
+    weights = points.net_weights()
+    if weights is None:
+        means = {name: values.mean() for name, values in per_point.items()}
+    else:
+        weighted = weights > 0
+        if validate and not weighted.any():
+            raise ValueError(_NO_POINTS if points.counted is not None else "weights must not all be 0")
+        shares = (weights / weights.sum()).to(terms["loss"].dtype)
+        means = {name: (values.where(weighted, 0) * shares).sum() for name, values in per_point.items()}
+    if points.counted is not None:
+        per_point = {name: values.where(points.counted, torch.nan) for name, values in per_point.items()}
+    if len(points.shape) > 1:
+        per_point = {name: values.reshape(points.shape) for name, values in per_point.items()}
     return Decomposition(
         **means,
         per_point=PointTerms(**per_point),
         _kind=kind,
         _paired="covariance" in terms,
-        _weights=weights,
+        _points=points,
         _jackknife=Jackknife(source),
-    )
-
-
-def compute(prepared: Inputs, weights: Any, validate: bool) -> Decomposition:
-    values = inputs.shares_of(weights, prepared.predictions, validate)
-    compiled = "a result of compiled code keeps no predictions; use over='points', or call it outside"
-    return average(
-        prepared.kind, prepared.terms(validate), values, compiled if torch.compiler.is_compiling() else prepared
     )

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from .._utils.choices import LOSSES
-from . import inputs
-from .losses.zero_one import votes
+from . import inputs, votes
+from .dense import layout_of
 from .spec import LossSpec, get_loss
 
-_OF_MEMBERS = ("soft", "definition", "from_logits", "groups", "unbiased", "validate")
+_OF_MEMBERS = ("soft", "definition", "from_logits", "groups", "class_dim", "unbiased", "validate")
 
 
 def variance(predictions: Any, decomposition: Any = None, **options: Any) -> Tensor:
@@ -25,16 +25,23 @@ def variance(predictions: Any, decomposition: Any = None, **options: Any) -> Ten
     """
     if options.get("definition", "kohavi-wolpert") != "kohavi-wolpert":
         raise ValueError(f"the variance under {options['definition']!r} depends on the labels, so it needs them")
+    if options.get("ignore_index") is not None:
+        raise ValueError("ignore_index needs labels; without them, leave points out with weights of 0")
     values = _read(predictions)
-    spec = _choose(values, decomposition)
-    return spec.function(values, spec.placeholder_target(values), **options).variance
+    layout = layout_of(values, options.get("class_dim", -1))
+    spec = _choose(values, layout.class_dim, decomposition)
+    target = spec.placeholder_target(layout.predictions(values).detach())
+    target = target.reshape(*layout.points, *target.shape[1:])
+    if layout.class_dim is not None and target.ndim > len(layout.points):
+        target = target.movedim(-1, layout.class_dim - 1)
+    return spec.function(values, target, **options).variance
 
 
 def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition: Any = None, **options: Any) -> Tensor:
     """Kohavi and Wolpert's proposal: the bias and noise at labelled points plus the variance at unlabelled ones.
 
-    ``predictions`` and ``unlabelled`` are the same members' predictions at either. ``weights`` and ``noise``
-    among the ``options`` are of the labelled points.
+    ``predictions`` and ``unlabelled`` are the same members' predictions at either. ``weights``, ``mask``,
+    ``ignore_index`` and ``noise`` among the ``options`` are of the labelled points.
     """
     labelled, values = _read(predictions), _read(unlabelled)
     if (len(labelled), *labelled.shape[2:]) != (len(values), *values.shape[2:]):
@@ -42,7 +49,7 @@ def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition
             "predictions and unlabelled must have the same members and outputs, but have shapes "
             f"{tuple(labelled.shape)} and {tuple(values.shape)}"
         )
-    spec = _choose(labelled, decomposition)
+    spec = _choose(labelled, layout_of(labelled, options.get("class_dim", -1)).class_dim, decomposition)
     of_members = {key: options[key] for key in _OF_MEMBERS if key in options}
     unlabelled_variance = variance(values, spec.name, **of_members)
     terms = spec.function(predictions, target, **options)
@@ -53,13 +60,13 @@ def _read(predictions: Any) -> Tensor:
     if votes.is_text(predictions):
         predictions = votes.number_each(predictions)
     values = inputs.as_tensor(predictions, "predictions")
-    inputs.check_predictions(values)
+    inputs.check_predictions(values.flatten(2) if values.ndim > 3 else values)
     return values
 
 
-def _choose(predictions: Tensor, decomposition: Any) -> LossSpec:
+def _choose(predictions: Tensor, class_dim: int | None, decomposition: Any) -> LossSpec:
     if decomposition is not None:
         return get_loss(decomposition)
-    if predictions.ndim == 3:
+    if class_dim is not None:
         raise ValueError(f"for predictions of shape {tuple(predictions.shape)}, name the decomposition: {LOSSES}")
     return get_loss("squared" if predictions.is_floating_point() else "zero_one")

@@ -12,10 +12,10 @@ import torch
 import bvd_torch as bvd
 from bvd_torch._utils.choices import LOSSES
 from bvd_torch.cli import main
+from bvd_torch.decompose.compute import decompose
 from bvd_torch.decompose.prepared import Inputs, Kind
 from bvd_torch.decompose.spec import LossSpec
 from bvd_torch.decompose.stats.groups import group_members
-from bvd_torch.decompose.terms import compute
 from tests.support import PLAN, close, curves, values
 
 
@@ -27,12 +27,11 @@ def cubed_formula(groups, dtype, predictions, target):
 
 
 def prepare(predictions, target, *, groups=None, validate=True):
-    predictions = torch.as_tensor(predictions)
     return Inputs(
         kind=Kind("cubed", noise_known=False),
         formula=cubed_formula,
         predictions=predictions,
-        truth=(torch.as_tensor(target).flatten(),),
+        truth=(target.flatten(),),
         groups=group_members(groups, len(predictions), unbiased=False),
         dtype=torch.float64,
         cost=len(predictions),
@@ -40,7 +39,7 @@ def prepare(predictions, target, *, groups=None, validate=True):
 
 
 def cubed(predictions, target, **options):
-    return compute(prepare(predictions, target, **options), None, True)
+    return decompose(SPEC, predictions, target=target, **options)
 
 
 SPEC = LossSpec(name="cubed_error", label="error of cubes", function=cubed, prepare=prepare)

@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import inputs
-from ..losses.zero_one import votes
-from ..prepared import Inputs, RunningMean, Terms, complete
+from .. import inputs, votes
+from ..call import Call, cluster_numbers, read_call
+from ..compute import compute, excusing_zero_weights, prepare
+from ..points import Points
+from ..prepared import Inputs, RunningMean, Terms, check_overflow, complete
 from ..spec import get_loss
-from ..stats.groups import group_members
 from ..stats.moments import Moments, squared_norm
-from ..terms import Decomposition, average, compute
+from ..terms import Decomposition, average
 from .state import read_settings, state_of
 
-_OPTIONS = ("soft", "definition", "from_logits", "unbiased", "validate")
-# A group's "count", "mean" (points, outputs) and "scatter" (points,), in float64.
+_ONLY_MEANS = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
+# A group's "count" (points,), "mean" (points, values) and sum of squares "scatter" (points,), in float64.
 Running = dict[str, Any]
 
 
 class MemberAccumulator:
     """Gives what ``decomposition`` would on all the members together.
 
-    For hard votes it keeps each member's votes ``(points,)``, and has every error bar. Otherwise it keeps a
-    running mean ``(points, outputs)`` for each group, and has error bars only ``over="points"``. It keeps no
-    gradients. ``options`` go to the function, as do ``weights``, ``noise`` and ``repeats``.
+    For hard votes it keeps each member's votes ``(points,)``, and for a jackknife estimate each member's outputs.
+    It then has every error bar. Otherwise it keeps a running mean ``(points, outputs)`` for each group, and has
+    error bars only ``over="points"``. It keeps no gradients.
+
+    ``options`` go to the function, as do ``weights``, ``clusters``, ``noise`` and ``repeats``. So ``class_dim``
+    counts a first axis of members, which the predictions given to ``update`` lack.
 
     >>> accumulator = MemberAccumulator("squared", [1.0, 2.0])
     >>> accumulator.update([3.0, 4.0])
@@ -40,47 +45,58 @@ class MemberAccumulator:
     def __init__(self, decomposition: Any, target: Any = None, *, weights: Any = None, **options: Any) -> None:
         self._spec = get_loss(decomposition)
         truth = {"target": target, "weights": weights} | {key: options.pop(key, None) for key in ("noise", "repeats")}
-        self._settings = read_settings("MemberAccumulator", self._spec, options, _OPTIONS)
+        if (clusters := options.pop("clusters", None)) is not None:
+            truth["clusters"] = cluster_numbers(clusters, validate=True)
+        self._settings = read_settings("MemberAccumulator", self._spec, options, without=("groups",))
         self._options = options
-        self._text = votes.is_text(target) or votes.is_text(truth["repeats"])
+        self._text = self._spec.text and (votes.is_text(target) or votes.is_text(truth["repeats"]))
+        if self._text:
+            truth = {key: votes.number_each(value) if votes.is_text(value) else value for key, value in truth.items()}
         self._truth = {
-            key: inputs.as_tensor(votes.number_each(value) if votes.is_text(value) else value, key).detach().clone()
-            for key, value in truth.items()
-            if value is not None
+            key: inputs.as_tensor(value, key).detach().clone() for key, value in truth.items() if value is not None
         }
         self.reset()
 
     def reset(self) -> None:
         self._groups: list[Any] = []
-        self._votes: list[Tensor] = []
+        self._masks: list[Tensor | None] = []
+        self._kept: list[Tensor] = []
         self._running: dict[Any, Running] = {}
         self._first: Tensor | None = None  # one value, expanded to the first member's shape
 
-    def _prepare(self, predictions: Tensor, **options: Any) -> Inputs:
-        truth = {key: value for key, value in self._truth.items() if key != "weights"}
-        options = {"target": None} | truth | self._options | options
-        return self._spec.prepare(predictions, **options)
+    def _read(self, members: Tensor, **options: Any) -> Call:
+        return read_call(members, self._truth | self._options | options, text=False)
 
     @torch.no_grad()
-    def update(self, predictions: Any, *, group: Any = None) -> None:
-        """Add one member's ``(points,)`` or ``(points, outputs)``. A member that is refused changes nothing."""
+    def update(self, predictions: Any, *, group: Any = None, mask: Any = None) -> None:
+        """Add one member's ``(points, ...)``, with its row of the mask. A member that is refused changes nothing."""
         predictions = votes.number_each(predictions) if self._text else predictions
         member = inputs.as_tensor(predictions, "predictions").detach()[None]
         self._check_shape(member)
-        # One member has no unbiased estimate, and NaN is refused below, under the member's own number.
-        alone = {"unbiased": False} if "unbiased" in self._settings else {}
-        prepared = self._prepare(member, validate=False, **alone)
-        if self._settings["validate"]:
-            inputs.check_members_finite(member, logits=prepared.logits, first=len(self._groups))
-            prepared = self._prepare(member, **alone)
+        call = self._read(member, mask=None if mask is None else inputs.as_tensor(mask, "mask")[None])
+        try:
+            prepared, points, excused = excusing_zero_weights(lambda attempt: self._check(attempt, call), call)
+        except inputs.NotFinite:
+            raise inputs.NotFinite([len(self._groups)]) from None
         group = group.item() if hasattr(group, "item") else group
-        if prepared.running_mean is None:
-            self._votes.append(prepared.compress(member)[0])
+        running_mean = prepared.running_mean
+        if running_mean is None or (self._settings.get("unbiased") and not self._spec.quadratic):
+            self._kept.append(prepared.compress(prepared.predictions)[0])
         else:
-            mean = prepared.running_mean.summarize(prepared.predictions[0].double(), *prepared.truth).clone()
-            self._join(group, {"count": 1, "mean": mean, "scatter": torch.zeros_like(mean[:, 0])})
+            mean = running_mean.summarize(prepared.predictions[0].double(), *prepared.truth).clone()
+            count = torch.ones_like(mean[:, 0]) if points.counted is None else points.counted.double()
+            self._join(group, {"count": count, "mean": mean, "scatter": torch.zeros_like(count)})
         self._groups.append(group)
+        self._masks.append(points.counted if excused or mask is not None else None)
         self._first = member.new_zeros(()).expand_as(member) if self._first is None else self._first
+
+    def _check(self, attempt: Call, call: Call) -> tuple[Inputs, Points, bool]:
+        """One member's inputs and points, and whether those of weight 0 had to be left out."""
+        alone = {"unbiased": False} if "unbiased" in self._settings else {}
+        prepared, points = prepare(self._spec, replace(attempt, options={**attempt.options, **alone}))
+        if attempt.validate:
+            inputs.check_members_finite(prepared.predictions, logits=prepared.logits)
+        return prepared, points, attempt is not call
 
     def _check_shape(self, member: Tensor) -> None:
         if self._first is not None and member.shape != self._first.shape:
@@ -94,27 +110,36 @@ class MemberAccumulator:
     def compute(self) -> Decomposition:
         if self._first is None:
             raise ValueError("there are no members yet; call update first")
-        weights, validate = self._truth.get("weights"), self._settings["validate"]
-        if self._votes:
-            cast = torch.stack([member.to(self._first.device) for member in self._votes])
-            return compute(self._prepare(cast, groups=self._groups), weights, validate)
         # Stand-ins with the members' shape and type give the checked target and what the result says of itself.
-        prepared = self._prepare(self._first.expand(len(self._groups), *self._first.shape[1:]), validate=False)
+        call = self._read(self._first.expand(len(self._groups), *self._first.shape[1:]), groups=self._groups)
+        device = self._first.device
+        if any(mask is not None for mask in self._masks):
+            everywhere = torch.ones(call.predictions.shape[1], dtype=torch.bool, device=device)
+            masks = [everywhere if mask is None else mask.to(device) for mask in self._masks]
+            call = replace(call, mask=torch.stack(masks))
+        if self._kept:
+            kept = torch.stack([member.to(device) for member in self._kept])
+            return compute(self._spec, replace(call, predictions=kept))
+        unchecked = replace(call, options={**call.options, "validate": False})
+        prepared, points = prepare(self._spec, unchecked, stand_ins=True)
         assert prepared.running_mean is not None
-        found = complete(self._terms(prepared, prepared.running_mean))
-        terms = {name: values.to(prepared.dtype) for name, values in found.items()}
-        why = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
-        return average(prepared.kind, terms, inputs.shares_of(weights, prepared.predictions, validate), why)
+        exact = complete(self._terms(prepared, prepared.running_mean))
+        terms = {name: values.to(prepared.dtype) for name, values in exact.items()}
+        if call.validate:
+            # Only a logit of -inf makes a mean infinite.
+            finite = torch.stack([running["mean"].to(device).isfinite().all(1) for running in self._running.values()])
+            weights = points.net_weights()
+            check_overflow(terms, finite.all(0) if weights is None else finite.all(0) & (weights > 0))
+        return average(prepared.kind, terms, points, _ONLY_MEANS, call.validate)
 
     def _terms(self, prepared: Inputs, running_mean: RunningMean) -> Terms:
-        total, device = reduce(_combine, self._running.values()), prepared.predictions.device
+        device = prepared.predictions.device
+        total = reduce(_combine, self._running.values())
         mean = total["mean"].to(device)
-        group_members(self._groups, total["count"], prepared.groups.unbiased)
-        plug_in = total["scatter"].to(device) / total["count"]
-        within = sum(running["scatter"].to(device) for running in self._running.values())
-        variance = within / (total["count"] - prepared.groups.unbiased * len(self._running))
-        h = Moments(mean, torch.zeros_like(mean), plug_in, variance)
-        return running_mean.terms(h, *prepared.truth)
+        plug_in = (total["scatter"] / total["count"].clamp(min=1)).to(device)
+        within = torch.stack([running["scatter"].to(device) for running in self._running.values()]).sum(0)
+        variance = within / prepared.groups.degrees(within).clamp(min=1)
+        return running_mean.terms(Moments(mean, torch.zeros_like(mean), plug_in, variance), *prepared.truth)
 
     def merge(self, other: MemberAccumulator | Mapping[str, Any]) -> MemberAccumulator:
         """Add the members of another accumulator over the same points, or of its ``state_dict``."""
@@ -124,17 +149,18 @@ class MemberAccumulator:
         first = state["first"].expand(state["shape"])
         self._check_shape(first)
         self._first = first if self._first is None else self._first
+        self._masks += state.get("masks", [None] * len(state["groups"]))
         self._groups += state["groups"]
-        self._votes += state["votes"]
+        self._kept += state["votes"]
         for group, running in state["running"].items():
-            self._join(group, running)
+            self._join(group, running | {"count": running["count"] + torch.zeros_like(running["scatter"])})
         return self
 
     def _checked(self, other: Any) -> Mapping[str, Any]:
         state = state_of(other, self._settings)
         for key in self._truth | state["truth"]:
             ours, theirs = self._truth.get(key), state["truth"].get(key)
-            if ours is None or theirs is None or not torch.equal(ours.cpu(), theirs):
+            if ours is None or theirs is None or not torch.equal(ours.cpu().nan_to_num(), theirs.nan_to_num()):
                 raise ValueError(f"accumulators must be over the same points, but their {key} differs")
         return state
 
@@ -150,7 +176,8 @@ class MemberAccumulator:
             "first": None if self._first is None else torch.zeros((), dtype=self._first.dtype),
             "shape": None if self._first is None else list(self._first.shape),
             "groups": list(self._groups),
-            "votes": [member.cpu() for member in self._votes],
+            "masks": [None if mask is None else mask.cpu() for mask in self._masks],
+            "votes": [member.cpu() for member in self._kept],
             "running": {group: on_host(running) for group, running in self._running.items()},
         }
 
@@ -162,7 +189,11 @@ class MemberAccumulator:
 
 def _combine(a: Running, b: Running) -> Running:
     """Chan, Golub and LeVeque's update, which never subtracts large sums of squares."""
-    count, theirs = a["count"] + b["count"], b["mean"].to(a["mean"].device)
-    between = squared_norm(theirs - a["mean"]) * (a["count"] * b["count"] / count)
-    mean = a["mean"] * (a["count"] / count) + theirs * (b["count"] / count)
-    return {"count": count, "mean": mean, "scatter": a["scatter"] + b["scatter"].to(mean.device) + between}
+    b = {key: values.to(a["mean"].device) for key, values in b.items()}
+    count = a["count"] + b["count"]
+    share = b["count"] / count.clamp(min=1)
+    between = squared_norm(b["mean"] - a["mean"]) * (a["count"] * share)
+    mean = a["mean"] * (1 - share[:, None]) + b["mean"] * share[:, None]
+    # A side with no members at a point may hold -inf there, which a share of 0 would turn into NaN.
+    mean = torch.where((b["count"] == 0)[:, None], a["mean"], mean.where((a["count"] > 0)[:, None], b["mean"]))
+    return {"count": count, "mean": mean, "scatter": a["scatter"] + b["scatter"] + between}

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import asdict
+from math import prod
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .. import inputs
-from ..prepared import Kind
+from .. import votes
+from ..call import Call, read_call
+from ..compute import excusing_zero_weights, prepare
+from ..points import Points, signature
+from ..prepared import Inputs, Kind, Terms
 from ..spec import get_loss
-from ..stats.jackknife import MemberSums, NoErrorBar, member_sums
+from ..stats import jackknife
+from ..stats.jackknife import MemberSums, NoErrorBar
 from ..terms import Decomposition, average
 from .state import read_settings, state_of
 
-_OPTIONS = ("soft", "definition", "from_logits", "groups", "unbiased", "validate")
+_PER_BATCH = ("weights", "clusters", "mask", "noise", "repeats", "member_targets")
+_NO_ERROR_BARS = "this accumulator has error_bars=False, so it has them only over='points'"
 
 
 class PointAccumulator:
@@ -34,71 +42,191 @@ class PointAccumulator:
     def __init__(self, decomposition: Any, *, error_bars: bool = True, **options: Any) -> None:
         self._spec = get_loss(decomposition)
         self._options = options
-        self._settings = read_settings("PointAccumulator", self._spec, options, _OPTIONS) | {"error_bars": error_bars}
+        self._settings = read_settings("PointAccumulator", self._spec, options) | {"error_bars": error_bars}
         self.reset()
 
     def reset(self) -> None:
-        self._batches: list[dict[str, torch.Tensor]] = []
         self._layout: dict[str, Any] | None = None
+        self._batches: list[dict[str, Tensor]] = []
+        self._shapes: list[list[int]] = []
+        self._vote_ranges: list[list[int]] = []
         self._sums: MemberSums | str | None = None
+        # A named cluster can go on in a later batch, so its deviations wait for ``compute``.
+        self._open_clusters: list[dict[str, Tensor]] = []
 
     @torch.no_grad()
-    def update(self, predictions: Any, target: Any = None, *, weights: Any = None, **truth: Any) -> None:
-        """Add ``(members, batch, ...)``. ``truth`` is this batch's ``noise``, ``repeats`` or ``member_targets``."""
-        if unknown := set(truth) - {"noise", "repeats", "member_targets"}:
-            raise ValueError(f"update takes weights, noise, repeats and member_targets, not {sorted(unknown)}")
-        prepared, validate = (
-            self._spec.prepare(predictions, target, **self._options, **truth),
-            self._settings["validate"],
-        )
-        terms, values = prepared.terms(validate), inputs.point_weights(weights, prepared.predictions, validate)
-        values = torch.ones_like(terms["loss"]) if values is None else values.clone()
-        sums: MemberSums | str = "this accumulator has error_bars=False, so it has them only over='points'"
-        try:
-            sums = member_sums(prepared, values) if self._settings["error_bars"] else sums
-        except NoErrorBar as refusal:
-            sums = str(refusal)
-        shape = prepared.predictions.shape
-        layout = {"members": shape[0], "outputs": list(shape[2:]), "terms": sorted(terms), "kind": vars(prepared.kind)}
-        self._add(layout, [terms | {"weights": values}], sums)
+    def update(self, predictions: Any, target: Any = None, **batch: Any) -> None:
+        """Add ``(members, batch, ...)``.
 
-    def _add(self, layout: dict[str, Any], batches: list[dict[str, torch.Tensor]], sums: MemberSums | str) -> None:
-        for key, ours in (self._layout or {}).items():
-            if layout[key] != ours:
-                what = key if key in ("members", "outputs") else "kind of target"
-                raise ValueError(f"every batch must have the same {what}, but one has {layout[key]} after {ours}")
-        device = (self._batches or batches)[0]["loss"].device
-        self._batches += [{name: values.to(device) for name, values in batch.items()} for batch in batches]
+        ``batch`` is its ``weights``, ``clusters``, ``mask``, ``noise``, ``repeats`` or ``member_targets``. A cluster
+        may span batches.
+        """
+        if unknown := set(batch) - set(_PER_BATCH):
+            raise ValueError(f"update takes {', '.join(_PER_BATCH)}, not {sorted(unknown)}")
+        call = read_call(predictions, {"target": target, **self._options, **batch}, text=self._spec.text)
+        prepared, points, terms = excusing_zero_weights(self._evaluate, call)
+        named = batch.get("clusters") is not None
+        columns = terms | _columns(points, terms["loss"], named)
+        shape = prepared.predictions.shape
+        layout = {
+            "members": shape[0],
+            "outputs": list(shape[2:]),
+            "use of clusters": named,
+            "terms": sorted(terms),
+            "kind": asdict(prepared.kind),
+        }
+        self._check_layout(layout)
+        sums, open_clusters = self._jackknife(prepared, points, columns["weights"] * columns["counted"], named)
+        vote_ranges = [] if prepared.vote_range is None else [list(prepared.vote_range)]
+        self._add(layout, columns, [list(points.shape)], vote_ranges, sums, open_clusters)
+
+    def _evaluate(self, call: Call) -> tuple[Inputs, Points, Terms]:
+        prepared, points = prepare(self._spec, call)
+        return prepared, points, prepared.terms(call.validate)
+
+    def _jackknife(
+        self, prepared: Inputs, points: Points, weights: Tensor, named: bool
+    ) -> tuple[MemberSums | str, list[dict[str, Tensor]]]:
+        if not self._settings["error_bars"]:
+            return _NO_ERROR_BARS, []
+        try:
+            sums = jackknife.no_sums(prepared.groups)
+        except NoErrorBar as refusal:
+            return str(refusal), []
+        if not named:
+            return jackknife.member_sums(prepared, weights, points.clusters), []
+        assert points.clusters is not None
+        names, index = points.clusters.unique(return_inverse=True)
+        deviations = jackknife.sum_by_cluster(
+            lambda at: jackknife.weighted_deviations(prepared, weights, at), prepared.slices(more=8), index
+        )
+        return sums, [{"names": names.cpu(), "deviations": deviations.cpu().double()}]
+
+    def _check_layout(self, layout: Mapping[str, Any]) -> None:
+        if self._layout is None:
+            return
+        ours = _comparable(self._layout)
+        for key, theirs in _comparable(layout).items():
+            if theirs != ours[key]:
+                raise ValueError(f"every batch must have the same {key}, but one has {theirs} after {ours[key]}")
+
+    def _add(
+        self,
+        layout: dict[str, Any],
+        columns: Mapping[str, Tensor],
+        shapes: list[list[int]],
+        vote_ranges: list[list[int]],
+        sums: MemberSums | str,
+        open_clusters: list[dict[str, Tensor]],
+    ) -> None:
+        device = (self._batches[0] if self._batches else columns)["loss"].device
+        self._batches.append({name: values.to(device) for name, values in columns.items()})
+        self._shapes += shapes
+        self._vote_ranges += vote_ranges
+        self._open_clusters += open_clusters
         self._sums = self._sums + sums if isinstance(self._sums, MemberSums) and isinstance(sums, MemberSums) else sums
         self._layout = layout
 
-    def _joined(self) -> dict[str, torch.Tensor]:
-        return {name: torch.cat([batch[name] for batch in self._batches]) for name in self._batches[0]}
+    def _joined(self) -> dict[str, Tensor]:
+        names = [name for name in self._batches[0] if all(name in batch for batch in self._batches)]
+        return {name: torch.cat([batch[name] for batch in self._batches]) for name in names}
 
     def compute(self) -> Decomposition:
         if self._layout is None or self._sums is None:
             raise ValueError("there are no points yet; call update first")
-        terms = self._joined()
-        weights = terms.pop("weights")
-        if self._settings["validate"] and not weights.any():
-            raise ValueError("weights must not all be 0")
-        return average(Kind(**self._layout["kind"]), terms, weights, self._sums)
+        columns = self._joined()
+        trailing = {tuple(shape[1:]) for shape in self._shapes}
+        items = sum(shape[0] for shape in self._shapes)
+        points = Points(
+            shape=(items, *trailing.pop()) if len(trailing) == 1 else (len(columns["loss"]),),
+            weights=columns["weights"],
+            counted=columns["counted"],
+            too_few=columns["too_few"],
+            clusters=columns["clusters"] if "clusters" in columns else self._items(columns["loss"].device),
+            target=columns.get("target"),
+        )
+        weights = columns["weights"] * columns["counted"]
+        if self._vote_ranges and points.target is not None:
+            lows, highs = zip(*self._vote_ranges, strict=True)
+            votes.check_against_labels(min(lows), max(highs), points.target.where(weights > 0, 1))
+        terms = {name: columns[name] for name in self._layout["terms"]}
+        kind = Kind(**self._layout["kind"])
+        return average(kind, terms, points, self._closed_sums(points, weights), self._settings.get("validate", True))
+
+    def _items(self, device: torch.device) -> Tensor | None:
+        """Each point's item, where outputs are dense."""
+        if all(len(shape) == 1 for shape in self._shapes):
+            return None
+        sizes = torch.tensor([prod(shape[1:]) for shape in self._shapes for _ in range(shape[0])], device="cpu")
+        return torch.repeat_interleave(sizes).to(device)
+
+    def _closed_sums(self, points: Points, weights: Tensor) -> MemberSums | str:
+        sums = self._sums
+        if not isinstance(sums, MemberSums):
+            return str(sums)
+        weights = weights.cpu().double()
+        if self._open_clusters and points.clusters is not None:
+            names, index = points.clusters.cpu().unique(return_inverse=True)
+            table = weights.new_zeros(*self._open_clusters[0]["deviations"].shape[:2], len(names))
+            for part in self._open_clusters:
+                table.index_add_(2, torch.searchsorted(names, part["names"]), part["deviations"])
+            sums = jackknife.add_clusters(sums, table, index.bincount(weights))
+        return sums.normalized(weights.sum())
 
     def merge(self, other: PointAccumulator | Mapping[str, Any]) -> PointAccumulator:
         """Add the points of another accumulator over the same members, or of its ``state_dict``."""
         state = state_of(other, self._settings)
-        if state["layout"] is not None:
-            sums = state["sums"] if isinstance(state["sums"], str) else MemberSums(**state["sums"])
-            self._add(state["layout"], [state["points"]], sums)
+        if state["layout"] is None:
+            return self
+        self._check_layout(state["layout"])
+        loss = state["points"]["loss"]
+        self._add(
+            state["layout"],
+            _columns(Points(shape=loss.shape), loss, named=False) | state["points"],
+            state.get("shapes", [[len(loss)]]),
+            state.get("vote_ranges", []),
+            state["sums"] if isinstance(state["sums"], str) else MemberSums(**state["sums"]),
+            state.get("open_clusters", []),
+        )
         return self
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
-        points = {name: values.cpu() for name, values in self._joined().items()} if self._batches else None
-        sums = dict(vars(self._sums)) if isinstance(self._sums, MemberSums) else self._sums
-        return {"settings": dict(self._settings), "layout": self._layout, "points": points, "sums": sums}
+        return {
+            "settings": dict(self._settings),
+            "layout": self._layout,
+            "points": {name: values.cpu() for name, values in self._joined().items()} if self._batches else None,
+            "shapes": list(self._shapes),
+            "vote_ranges": list(self._vote_ranges),
+            "sums": asdict(self._sums) if isinstance(self._sums, MemberSums) else self._sums,
+            "open_clusters": list(self._open_clusters),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         state_of(state, self._settings)
         self.reset()
         self.merge(state)
+
+
+def _columns(points: Points, like: Tensor, named: bool) -> dict[str, Tensor]:
+    """What is kept of each point, beside its terms."""
+    yes = torch.ones_like(like, dtype=torch.bool)
+    columns = {
+        "weights": torch.ones_like(like) if points.weights is None else points.weights.clone(),
+        "counted": yes if points.counted is None else points.counted,
+        "too_few": ~yes if points.too_few is None else points.too_few,
+    }
+    if points.target is not None:
+        columns["target"] = signature(points.target)
+    if named and points.clusters is not None:
+        columns["clusters"] = points.clusters
+    return columns
+
+
+def _comparable(layout: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "members": layout["members"],
+        "outputs": layout["outputs"],
+        "use of clusters": layout.get("use of clusters", False),
+        "kind of target": {"terms": layout["terms"], "noise known": layout["kind"]["noise_known"]},
+    }

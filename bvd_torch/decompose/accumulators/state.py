@@ -6,13 +6,19 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from ..call import TARGETS
 from ..spec import LossSpec
 
+_SHARED = {"ignore_index": None, "class_dim": -1}
 
-def read_settings(kind: str, spec: LossSpec, options: Mapping[str, Any], allowed: tuple[str, ...]) -> dict[str, Any]:
+
+def read_settings(
+    kind: str, spec: LossSpec, options: Mapping[str, Any], without: tuple[str, ...] = ()
+) -> dict[str, Any]:
     """The function's defaults with ``options`` over them, as plain values that two accumulators can compare."""
-    parameters = inspect.signature(spec.prepare).parameters
-    defaults = {key: parameters[key].default for key in allowed if key in parameters}
+    parameters = inspect.signature(spec.prepare).parameters.values()
+    of_points = (*TARGETS, "noise", *without)
+    defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in of_points} | _SHARED
     if unknown := [key for key in options if key not in defaults]:
         raise ValueError(f"a {kind} of {spec.name} takes the options {list(defaults)}, not {unknown[0]!r}")
     plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in options.items()}
@@ -25,7 +31,9 @@ def state_of(other: Any, settings: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(state, Mapping) or "settings" not in state:
         raise ValueError(f"expected an accumulator or its state_dict, not {type(other).__name__}")
     for key, ours in settings.items():
-        if key != "validate" and (theirs := state["settings"].get(key)) != ours:
+        # A state that was saved before an option existed had these defaults.
+        theirs = state["settings"].get(key, (_SHARED | {"unbiased": False}).get(key))
+        if key != "validate" and theirs != ours:
             raise ValueError(
                 f"accumulators must have the same settings, but {key} is {ours!r} here and {theirs!r} there"
             )

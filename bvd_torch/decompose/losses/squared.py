@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 
 from .. import inputs, targets
+from ..compute import decompose
 from ..predictions import Predictions
 from ..prepared import Inputs, Kind, RunningMean, Terms
 from ..spec import Arguments, LossSpec
 from ..stats.groups import Groups, group_members
 from ..stats.moments import Moments, moments, one_hot, squared_norm
-from ..terms import Decomposition, compute
+from ..terms import Decomposition
+
+# For probabilities against class labels.
+_BRIER_LIMITS = {"loss": (0.0, 2.0), "bias": (0.0, 2.0), "variance": (0.0, 1.0), "noise": (0.0, 1.0)}
 
 
 def squared(
@@ -29,6 +33,10 @@ def squared(
     member_targets: Any = None,
     weights: Any = None,
     groups: Any = None,
+    clusters: Any = None,
+    mask: Any = None,
+    ignore_index: int | None = None,
+    class_dim: int | None = -1,
     unbiased: bool = True,
     validate: bool = True,
 ) -> Decomposition:
@@ -49,24 +57,34 @@ def squared(
         member_targets: in place of ``target``, one for each member, ``(members, points[, outputs])``.
         weights: P(x), ``(points,)``, on any scale.
         groups: each member's group, ``(members,)``; the variance is then estimated within groups.
+        clusters: each point's cluster, ``(points,)``; error bars then treat a cluster as one draw.
+        mask: boolean ``(members, points)``, false where a member does not count.
+        ignore_index: a target value that marks a point to leave out.
+        class_dim: for dense predictions ``(members, items, ...)``, their axis of outputs, or None if they
+            have none. The other axes are points, and each item is a cluster.
         unbiased: correct for the finite number of members and of repeats.
         validate: false skips the checks that read values, so that nothing waits for the device.
 
     >>> squared(torch.tensor([[3.0, 4.0], [3.0, 4.0]]), torch.tensor([1.0, 2.0]), noise=0.5)
     squared loss 4.5 = bias 4 + variance 0 + noise 0.5
     """
-    prepared = prepare(
+    return decompose(
+        SPEC,
         predictions,
-        target,
+        target=target,
         from_logits=from_logits,
         noise=noise,
         repeats=repeats,
         member_targets=member_targets,
+        weights=weights,
         groups=groups,
+        clusters=clusters,
+        mask=mask,
+        ignore_index=ignore_index,
+        class_dim=class_dim,
         unbiased=unbiased,
         validate=validate,
     )
-    return compute(prepared, weights, validate)
 
 
 def prepare(
@@ -100,11 +118,18 @@ def prepare(
     noises = noises if noise is None else inputs.noise_per_point(noise, noises, validate)
     formula = partial(_paired if name == "member_targets" else _fixed, bool(from_logits))
     running_mean = RunningMean(
-        summarize=lambda member, *_: as_outputs(member, member.dtype, bool(from_logits)),
+        summarize=partial(_summarize, bool(from_logits)),
         terms=partial(squared_terms, unbiased=unbiased),
     )
+    kind = Kind(
+        "squared",
+        noise_known=noise is not None or name != "target",
+        estimate="unbiased" if unbiased else "plug-in",
+        noise_given=noise is not None,
+        limits=_BRIER_LIMITS if from_logits and truth.ndim == 2 and noise is None else {},
+    )
     return Inputs(
-        kind=Kind("squared", noise is not None or name != "target"),
+        kind=kind,
         formula=formula,
         predictions=predictions,
         truth=(truth, noises),
@@ -137,6 +162,10 @@ def paired_terms(h: Tensor, truth: Tensor, groups: Groups) -> Terms:
 
 def as_outputs(part: Tensor, dtype: torch.dtype, from_logits: bool) -> Tensor:
     return part.to(dtype).softmax(-1) if from_logits else part.to(dtype)
+
+
+def _summarize(from_logits: bool, member: Tensor, *_: Tensor) -> Tensor:
+    return as_outputs(member, member.dtype, from_logits)
 
 
 def _fixed(from_logits: bool, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor, noise: Tensor) -> Terms:
@@ -176,7 +205,7 @@ def _check_values(name: str, predictions: Tensor, truth: Tensor, from_logits: bo
         warnings.warn(
             f"the target is class labels but the predictions are not probabilities ({fault}). Pass "
             "from_logits=True to take their softmax, or from_logits=False to use them as they are",
-            stacklevel=4,
+            stacklevel=9,
         )
 
 

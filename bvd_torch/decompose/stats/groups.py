@@ -156,5 +156,5 @@ def group_members(groups: Any, members: int, unbiased: bool) -> Groups:
             f"unbiased=True needs a group of at least 2 members, but each of the {members} members "
             "has a group of its own"
         )
-    partition = Partition(torch.tensor(index, device="cpu"), len(numbers)) if len(numbers) > 1 else None
+    partition = Partition(torch.tensor(index, device="cpu"), len(numbers), tuple(index)) if len(numbers) > 1 else None
     return Groups(members, bool(unbiased), partition)

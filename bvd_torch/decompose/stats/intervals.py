@@ -1,4 +1,4 @@
-"""Standard errors and intervals, from the terms at each point and the jackknife over members."""
+"""Confidence intervals and p-values, from standard errors."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-import torch
-from torch import Tensor
-
-from .jackknife import NAMES, MemberSums, NoErrorBar
+from .jackknife import NAMES
 
 T = TypeVar("T")
+Range = tuple[float, float]
 TOO_NARROW = "a few members dominate the variance, so the error bars are too narrow"
 
 
@@ -30,63 +28,89 @@ class ErrorBars(Generic[T]):
     covariance: T
     too_narrow: bool
 
-    def __repr__(self) -> str:
-        def show(value: object) -> str:
-            return "{:.4g} to {:.4g}".format(*value) if isinstance(value, tuple) else f"± {value:.2g}"
+    def _show(self, value: T) -> str:
+        return "{:.4g} to {:.4g}".format(*value) if isinstance(value, tuple) else f"± {value:.2g}"
 
-        text = ", ".join(f"{name} {show(getattr(self, name))}" for name in NAMES[:4])
+    def __repr__(self) -> str:
+        text = ", ".join(f"{name} {self._show(getattr(self, name))}" for name in NAMES[:4])
         return f"{text} ({TOO_NARROW})" if self.too_narrow else text
 
 
-@dataclass(frozen=True)
-class Uncertainty:
-    """Each term's value, its standard error and their degrees of freedom, in the order of ``NAMES``."""
+class PValues(ErrorBars[float]):
+    """A two-sided p-value for each term."""
 
-    values: list[float]
-    errors: list[float]
-    degrees: list[float]
-    too_narrow: bool
+    def _show(self, value: float) -> str:
+        return f"p = {value:.2g}"
 
 
-def uncertainty(terms: Tensor, weights: Tensor, sums: MemberSums | None, points: bool, signed: bool) -> Uncertainty:
-    """``terms`` is ``(terms, points)``. It covers the members if there are ``sums``, and the points if asked."""
-    total, count = weights.sum(), int(weights.count_nonzero())
-    w = weights / total
-    values = terms @ w
-    if points and count < 2:
-        raise NoErrorBar(f"an error bar over points needs at least 2 points, but there is {count}")
-    inflation = count / max(count - 1, 1)
-    over_points = inflation * (terms - values[:, None]).square() @ w.square()
-    if sums is None:
-        return Uncertainty(values.tolist(), over_points.sqrt().tolist(), [count - 1.0] * len(NAMES), False)
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """One term, or one difference of terms.
 
-    moves = sums.first / total
-    over_members = moves.square().sum(1)
-    # The members' shares of the variance differ by more than their mean.
-    place = NAMES.index("variance")
-    too_narrow = not signed and bool((sums.degrees + 1) * over_members[place] > values[place] ** 2 + 1e-24)
-    if not points:
-        return Uncertainty(values.tolist(), over_members.sqrt().tolist(), [sums.degrees] * len(NAMES), too_narrow)
+    Attributes:
+        value, error, degrees: the estimate, its standard error and their degrees of freedom.
+        limits: what the true value can be.
+        log_scale: whether its interval is taken on a log scale.
+        constant: whether the sample shows no variability beyond rounding, though the term could have some.
+        draws: the independent draws behind it: clusters, or members where the points are held fixed.
+        largest_loss: at any point. It stands in for a limit that is infinite.
+    """
 
-    # Both parts hold the interaction of members and points, which must count once.
-    shared = (sums.squares - 2 * (moves * sums.second).sum(1)) / total**2 + w.square().sum() * over_members
-    shared = inflation * shared
-    variance = torch.stack([over_members + over_points - shared, over_members, over_points]).amax(0)
-    spread = over_members**2 / sums.degrees + over_points**2 / (count - 1) + shared**2 / (sums.degrees * (count - 1))
-    degrees = (variance**2 / spread).nan_to_num(0.0).clamp(min=min(sums.degrees, count - 1))  # Satterthwaite
-    return Uncertainty(values.tolist(), variance.sqrt().tolist(), degrees.tolist(), too_narrow)
+    value: float
+    error: float
+    degrees: float
+    limits: Range
+    log_scale: bool
+    constant: bool
+    draws: int
+    largest_loss: float
 
+    def interval(self, level: float) -> Range:
+        """Student's t, within the limits."""
+        from scipy.special import stdtrit
 
-def intervals(found: Uncertainty, level: float, signed: bool) -> ErrorBars[tuple[float, float]]:
-    """Student's t, on a log scale for the terms that cannot be negative."""
-    from scipy.special import stdtrit
-
-    bounds = {}
-    for name, value, error, degrees in zip(NAMES, found.values, found.errors, found.degrees, strict=True):
-        reach = float(stdtrit(degrees, (1 + level) / 2)) * error
-        if value > 0 and (name == "loss" or (name == "variance" and not signed)):
-            factor = math.exp(min(reach / value, 700))
-            bounds[name] = value / factor, value * factor
+        least, most = self.limits
+        center = min(max(self.value, least), most)
+        reach = float(stdtrit(self.degrees, (1 + level) / 2)) * self.error
+        if self.constant:
+            # A share of the population this large can go unseen, and could have any value.
+            share = unseen_share(level, self.draws)
+            scale = self.largest_loss or math.inf
+            low = center - reach - share * (center - least if least > -math.inf else scale)
+            high = center + reach + share * (most - center if most < math.inf else scale)
+        elif self.log_scale and center > 0:
+            factor = math.exp(min(reach / center, 700))
+            low = center / factor
+            high = center * factor
         else:
-            bounds[name] = value - reach, value + reach
-    return ErrorBars(**bounds, too_narrow=found.too_narrow)
+            low = center - reach
+            high = center + reach
+        return max(low, least), min(high, most)
+
+    def p_value(self) -> float:
+        """Of a true value of 0. With no variability to scale by, the sign test's."""
+        from scipy.special import stdtr
+
+        if self.value == 0:
+            return 1.0
+        by_t = 2 * float(stdtr(self.degrees, -abs(self.value) / self.error)) if self.error else 0.0
+        return max(by_t, 0.5 ** (self.draws - 1)) if self.constant else by_t
+
+
+def unseen_share(level: float, draws: int) -> float:
+    """The upper limit for the share of something that never occurred: about 3 / draws at 95%."""
+    return -math.expm1(math.log1p(-level) / draws)
+
+
+def allow_for_rare_errors(interval: Range, limits: Range, level: float, points: int) -> Range:
+    """A bounded term's interval after a few errors must reach as far as it would after none."""
+    least, most = limits
+    if math.isinf(most - least):
+        return interval
+    margin = unseen_share(level, points) * (most - least)
+    return min(interval[0], most - margin), max(interval[1], least + margin)
+
+
+def check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, not {level!r}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,22 +21,36 @@ class NoErrorBar(ValueError):
 
 @dataclass(frozen=True)
 class MemberSums:
-    """Sums over points, which add up over batches, on the host.
+    """Sums over clusters of points, which add up over batches, on the host.
 
-    A unit is what the jackknife leaves out. With d a term's deviation without that unit at a point, scaled so
-    that its squares sum to a variance, and w the point's weight: ``first`` is Σ w d and ``second`` Σ w² d, each
-    ``(terms, units)``, and ``squares`` is Σ w² d² over units too, ``(terms,)``.
+    A unit is what the jackknife leaves out. Let d be a term's deviation without that unit at a point, scaled so
+    that its squares sum to a variance. Let D be the weighted sum of d in a cluster, and W the cluster's weight.
+    ``first`` is Σ D and ``second`` Σ W D, each ``(terms, units)``. ``squares`` is Σ D² over units too, ``(terms,)``.
+    ``design`` is equal for results whose units can be paired.
     """
 
     first: Tensor
     second: Tensor
     squares: Tensor
     degrees: int
+    design: str = ""
 
     def __add__(self, other: MemberSums) -> MemberSums:
-        return MemberSums(
-            self.first + other.first, self.second + other.second, self.squares + other.squares, self.degrees
+        return replace(
+            other,
+            first=self.first + other.first,
+            second=self.second + other.second,
+            squares=self.squares + other.squares,
         )
+
+    def normalized(self, total: Tensor) -> MemberSums:
+        """As if the weights had been divided by ``total``."""
+        return replace(self, first=self.first / total, second=self.second / total**2, squares=self.squares / total**2)
+
+    def interaction(self, shares: Tensor) -> Tensor:
+        """Σ (D − W ΣD)², for weights that sum to 1. ``shares`` holds each cluster's W."""
+        cross = (self.first * self.second).sum(1)
+        return (self.squares - 2 * cross + shares.square().sum() * self.first.square().sum(1)).clamp(min=0)
 
 
 def as_matrix(terms: Terms) -> Tensor:
@@ -47,42 +61,123 @@ def as_matrix(terms: Terms) -> Tensor:
 def count_units(groups: Groups) -> int:
     """The units of the scarcest kind. Members of different groups overlap, so a group is one unit."""
     if groups.crossing is not None:
-        kind, units = (
-            "levels of each factor that varies",
-            min(groups.crossing.levels[f] for f in groups.crossing.factors),
-        )
+        kind = "levels of each factor that varies"
+        units = min(groups.crossing.levels[factor] for factor in groups.crossing.factors)
     elif groups.partition is not None:
-        kind, units = "groups of 2 or more members", int((groups.partition.index.bincount() > groups.unbiased).sum())
+        kind = "groups of 2 or more members"
+        units = int((groups.partition.index.bincount() > groups.unbiased).sum())
     else:
-        kind, units = "members", groups.members
+        kind = "members"
+        units = groups.members
     if units < LEAST_UNITS:
         raise NoErrorBar(f"an error bar over members needs at least {LEAST_UNITS} {kind}, but there are {units}")
     return units
 
 
+def no_sums(groups: Groups) -> MemberSums:
+    """The sums over no points."""
+    zero = torch.zeros((), dtype=torch.float64, device="cpu")
+    grouping = None if groups.partition is None else groups.partition.index.tolist()
+    levels = None if groups.crossing is None else groups.crossing.levels
+    return MemberSums(zero, zero, zero, count_units(groups) - 1, f"{groups.members} {grouping} {levels}")
+
+
+def add_clusters(sums: MemberSums, deviations: Tensor, weights: Tensor) -> MemberSums:
+    """``deviations`` holds D, ``(terms, units, clusters)``, and ``weights`` W."""
+    return sums + replace(
+        sums,
+        first=deviations.sum(2).cpu().double(),
+        second=(deviations @ weights.to(deviations)).cpu().double(),
+        squares=deviations.square().sum((1, 2)).cpu().double(),
+    )
+
+
 @torch.no_grad()
-def member_sums(prepared: Inputs, weights: Tensor) -> MemberSums:
-    """``weights`` is ``(points,)``, on any scale."""
-    degrees, sums = count_units(prepared.groups) - 1, None
+def weighted_deviations(prepared: Inputs, weights: Tensor, at: slice) -> Tensor:
+    """d times its point's weight, ``(terms, units, points)``, at a slice of the points."""
     # The differences between left-out values are small, so they need every digit.
     dtype = torch.float32 if prepared.predictions.device.type == "mps" else torch.float64
+    part = prepared.select(at)
+
+    def terms(groups: Groups) -> Tensor:
+        return as_matrix(complete(part.formula(groups, dtype, part.predictions, *part.truth)))
+
+    families = []
+    for factor in (0,) if part.groups.crossing is None else part.groups.crossing.factors:
+        groups = replace(part.groups, leave_out=True, factor=factor)
+        values = terms(groups)
+        if groups.mask is not None:
+            # Where a point cannot spare a unit, its terms stay as they are.
+            values = values.where(groups.degrees(values) > 0, terms(part.groups)[:, None])
+        families.append((values - values.mean(1, keepdim=True)) * (1 - 1 / values.shape[1]) ** 0.5)
+    deviations = torch.cat(families, 1)
+    weights = weights[at].to(deviations)
+    return (deviations * weights).where(weights > 0, 0)
+
+
+def sum_by_cluster(deviations: Callable[[slice], Tensor], slices: Iterable[slice], clusters: Tensor) -> Tensor:
+    """``clusters`` numbers them from 0. The result is ``(terms, units, clusters)``."""
+    table = None
+    for at in slices:
+        part = deviations(at).permute(2, 0, 1)
+        table = part.new_zeros(int(clusters.max()) + 1, *part.shape[1:]) if table is None else table
+        table.index_add_(0, clusters[at].to(part.device), part)
+    assert table is not None
+    return table.permute(1, 2, 0)
+
+
+def member_sums(
+    prepared: Inputs,
+    weights: Tensor,
+    clusters: Tensor | None,
+    deviations: Callable[[slice], Tensor] | None = None,
+) -> MemberSums:
+    """``weights`` is ``(points,)``, on any scale. ``deviations`` replaces ``weighted_deviations``."""
+    sums = no_sums(prepared.groups)
+    deviations = deviations or (lambda at: weighted_deviations(prepared, weights, at))
+    if clusters is not None:
+        table = sum_by_cluster(deviations, prepared.slices(more=8), clusters)
+        return add_clusters(sums, table, clusters.bincount(weights.to(clusters.device)))
     for at in prepared.slices(more=8):
-        families = _left_out(prepared, dtype, prepared.predictions[:, at], [values[at] for values in prepared.truth])
-        d = torch.cat([(f - f.mean(1, keepdim=True)) * (1 - 1 / f.shape[1]) ** 0.5 for f in families], 1)
-        w = weights[at].to(d)
-        first, second, squares = (s.cpu().double() for s in (d @ w, d @ w.square(), d.square().sum(1) @ w.square()))
-        part = MemberSums(first, second, squares, degrees)
-        sums = part if sums is None else sums + part
-    assert sums is not None
+        sums = add_clusters(sums, deviations(at), weights[at])
     return sums
 
 
-def _left_out(prepared: Inputs, dtype: torch.dtype, predictions: Tensor, truth: list[Tensor]) -> Iterator[Tensor]:
-    """``(terms, units, points)`` for each kind of unit: members, groups, or each factor's levels."""
-    groups = prepared.groups
+class Jackknife:
+    """The members' part of a result's error bars: computed on first use, known already, or refused with a reason."""
 
-    def terms(among: Groups, values: Tensor) -> Tensor:
-        return as_matrix(complete(prepared.formula(among, dtype, values, *truth)))
+    def __init__(self, source: Inputs | MemberSums | str) -> None:
+        self._prepared = source if isinstance(source, Inputs) else None
+        self._sums = None if isinstance(source, Inputs) else source
+        self._mark = None if self._prepared is None else _mark(self._prepared.predictions)
 
-    for factor in (0,) if groups.crossing is None else groups.crossing.factors:
-        yield terms(replace(groups, leave_out=True, factor=factor), predictions)
+    def detach(self) -> Jackknife:
+        return Jackknife(
+            self._sums or "detach() let go of the predictions; ask for error bars first, or for over='points'"
+        )
+
+    def intact_inputs(self, terms: Tensor, weights: Tensor) -> Inputs | None:
+        """The inputs, if they were kept and still give ``terms``. An array can change without torch knowing."""
+        if self._prepared is None or self._mark is None:
+            return None
+        with torch.no_grad():
+            now = as_matrix(self._prepared.terms()).cpu().double().where(weights > 0, 0)
+        margin = 100 * torch.finfo(self._prepared.dtype).eps * terms.abs().amax(0)
+        same = ((now - terms).abs() <= margin).all() and torch.equal(_mark(self._prepared.predictions), self._mark)
+        return self._prepared if same else None
+
+    def sums(self, terms: Tensor, weights: Tensor, clusters: Tensor | None) -> MemberSums:
+        if self._sums is None:
+            prepared = self.intact_inputs(terms, weights)
+            if prepared is None:
+                raise NoErrorBar("the input was overwritten; ask for error bars before changing it")
+            self._sums = member_sums(prepared, weights, clusters)
+        if isinstance(self._sums, str):
+            raise NoErrorBar(self._sums)
+        return self._sums
+
+
+def _mark(predictions: Tensor) -> Tensor:
+    """A sample of the values, which changes if members trade places at some points and leave the terms alone."""
+    step = max(1, predictions.shape[1] // 64)
+    return predictions.detach()[:, ::step].reshape(len(predictions), -1)[:, :256].nan_to_num()

@@ -10,10 +10,14 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """``index``, on the host, gives each member's set, from 0 to ``size - 1``."""
+    """``index``, on the host, gives each member's set, from 0 to ``size - 1``.
+
+    ``numbers`` is the same in Python, where the caller gave one. Compiled code can read that.
+    """
 
     index: Tensor
     size: int
+    numbers: tuple[int, ...] = ()
 
     def index_on(self, like: Tensor) -> Tensor:
         return self.index.to(like.device, non_blocking=True)

@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import inputs, targets
+from ... import inputs, targets, votes
+from ...compute import decompose
 from ...predictions import Predictions
 from ...prepared import Inputs, RunningMean, Terms
 from ...spec import Arguments, LossSpec
 from ...stats.groups import group_members
-from ...terms import Decomposition, compute
-from . import hard, votes
+from ...terms import Decomposition
+from . import hard
 from . import soft as sampled
 from .definitions import DEFAULT, kind_of
 
@@ -29,6 +30,10 @@ def zero_one(
     member_targets: Any = None,
     weights: Any = None,
     groups: Any = None,
+    clusters: Any = None,
+    mask: Any = None,
+    ignore_index: int | None = None,
+    class_dim: int | None = -1,
     unbiased: bool = True,
     validate: bool = True,
 ) -> Decomposition:
@@ -50,24 +55,34 @@ def zero_one(
         member_targets: in place of ``target``, a label for each member, ``(members, points)``.
         weights: P(x), ``(points,)``, on any scale.
         groups: each member's group, ``(members,)``; the variance is then estimated within groups.
+        clusters: each point's cluster, ``(points,)``; error bars then treat a cluster as one draw.
+        mask: boolean ``(members, points)``, false where a member does not count.
+        ignore_index: a target value that marks a point to leave out.
+        class_dim: for dense predictions ``(members, items, ...)``, their axis of classes, or None if they
+            have none. The other axes are points, and each item is a cluster.
         unbiased: correct for the finite number of members and of repeats.
         validate: false skips the checks that read values, so that nothing waits for the device.
 
     >>> zero_one(torch.tensor([[0], [0], [1]]), torch.tensor([1]))
     zero-one loss 0.6667 = bias 0.3333 + variance 0.3333 + noise 0 (the bias includes the noise)
     """
-    prepared = prepare(
+    return decompose(
+        SPEC,
         predictions,
-        target,
+        target=target,
         soft=soft,
         definition=definition,
         repeats=repeats,
         member_targets=member_targets,
+        weights=weights,
         groups=groups,
+        clusters=clusters,
+        mask=mask,
+        ignore_index=ignore_index,
+        class_dim=class_dim,
         unbiased=unbiased,
         validate=validate,
     )
-    return compute(prepared, weights, validate)
 
 
 def prepare(
@@ -83,24 +98,26 @@ def prepare(
     validate: bool = True,
 ) -> Inputs:
     name, given = targets.choose(target, repeats, member_targets)
-    unbiased, paired = unbiased and definition == DEFAULT, name == "member_targets"
-    predictions, given = votes.number_text(predictions, given)
+    unbiased = unbiased and definition == DEFAULT
+    paired = name == "member_targets"
     predictions = inputs.as_tensor(predictions, "predictions")
     truth = targets.read(name, given, predictions, unbiased)
     dtype = inputs.working_dtype(predictions, truth)
     classes = targets.count_classes(predictions) if soft or predictions.ndim == 3 else None
     truth = targets.read_classes(name, truth, classes, validate)
-    kind = kind_of(definition, name != "target" or truth.is_floating_point())
+    kind = kind_of(definition, name != "target" or truth.is_floating_point(), unbiased, soft)
     if paired and definition != DEFAULT:
         raise ValueError(f"member_targets is defined for {DEFAULT!r} alone, not for {definition!r}")
     grouping = group_members(groups, len(predictions), unbiased)
+    vote_range = None
     if classes is None:
-        classes = _classes_of_votes(predictions, truth, validate)
+        classes, vote_range = _read_votes(predictions, truth, validate)
     elif soft and validate:
         inputs.check_members_finite(predictions)
         inputs.check_probabilities(predictions, "with soft=True, predictions")
 
-    members, labels = len(predictions), 1 if truth.is_floating_point() or paired else truth.shape[1]
+    members = len(predictions)
+    labels = 1 if truth.is_floating_point() or paired else truth.shape[1]
     formula: Callable[..., Terms]
     if soft:
         formula = sampled.paired if paired else partial(sampled.fixed, definition)
@@ -108,7 +125,7 @@ def prepare(
     else:
         formula = partial(hard.paired, classes) if paired else partial(hard.fixed, definition, classes)
         cost = (8 + labels) * members + hard.table_rows(classes, members) + predictions[0, 0].numel() + truth.shape[1]
-    running_mean = RunningMean(lambda member, _: member, partial(sampled.soft_terms, definition, unbiased=unbiased))
+    running_mean = RunningMean(sampled.summarize, partial(sampled.soft_terms, definition, unbiased=unbiased))
     return Inputs(
         kind=kind,
         formula=formula,
@@ -120,23 +137,24 @@ def prepare(
         logits=predictions.ndim == 3 and not soft,
         running_mean=running_mean if soft else None,
         compress=partial(hard.votes_of, validate=validate),
+        vote_range=vote_range,
     )
 
 
-def _classes_of_votes(cast: Tensor, truth: Tensor, validate: bool) -> int | None:
-    """A bound on the class numbers, where one is known and none is negative."""
+def _read_votes(cast: Tensor, truth: Tensor, validate: bool) -> tuple[int | None, tuple[int, int] | None]:
+    """A bound on the class numbers, where one is known and none is negative; and the votes' range beside labels."""
     classes = truth.shape[1] if truth.is_floating_point() else None
     if not validate:
-        return classes
+        return classes, None
     inputs.check_members_finite(cast)
     inputs.check_whole(cast, "predictions of shape (members, points) must be whole-number votes")
     low, high = (int(bound) for bound in cast.aminmax())
     if classes is not None:
         if low < 0 or high >= classes:
             votes.refuse_outside(cast, classes)
-        return classes
-    votes.check_against_labels(low, high, truth)
-    return max(high, int(truth.max())) + 1 if low >= 0 and truth.min() >= 0 else None
+        return classes, None
+    bound = max(high, int(truth.max())) + 1 if low >= 0 and truth.min() >= 0 else None
+    return bound, (low, high)
 
 
 def _why_not(run: Predictions) -> str | None:
@@ -158,4 +176,5 @@ SPEC = LossSpec(
     why_not=_why_not,
     from_run=_from_run,
     quadratic=True,
+    text=True,
 )

@@ -27,12 +27,27 @@ class Modes:
     same: Tensor  # the chance that m is s
 
 
-def kind_of(definition: str, noise_known: bool) -> Kind:
+def kind_of(definition: str, noise_known: bool, unbiased: bool, soft: bool) -> Kind:
     if definition not in DEFINITIONS:
         raise ValueError(f"definition must be one of {', '.join(map(repr, DEFINITIONS))}, not {definition!r}")
     title = "zero-one" if definition == DEFAULT else f"zero-one ({definition})"
     signed = definition in ("domingos", "james", "kong-dietterich")
-    return Kind(title, noise_known and definition not in ("kong-dietterich", "webb"), signed)
+    most = 0.5 if definition == DEFAULT else 1.0
+    limits = {
+        "loss": (0.0, 1.0),
+        "bias": (0.0, 1.0),
+        "variance": (-1.0 if signed else 0.0, most),
+        "noise": (-1.0 if definition == "domingos" else 0.0, most),
+        "covariance": (-1.0, 1.0),
+    }
+    return Kind(
+        title,
+        noise_known=noise_known and definition not in ("kong-dietterich", "webb"),
+        signed_variance=signed,
+        estimate="unbiased" if unbiased else "plug-in",
+        soft=bool(soft),
+        limits=limits,
+    )
 
 
 def terms_of(definition: str, at: Modes) -> Terms:

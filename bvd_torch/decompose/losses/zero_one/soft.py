@@ -36,6 +36,10 @@ def _shares(tied: Tensor, like: Tensor) -> Tensor:
     return tied.to(like.dtype) / tied.sum(-1, keepdim=True)
 
 
+def summarize(member: Tensor, truth: Tensor) -> Tensor:
+    return member
+
+
 def fixed(definition: str, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
     return soft_terms(definition, moments(part.to(dtype), groups), truth, groups.unbiased)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ... import inputs
+from . import inputs
 
 
 def is_text(values: Any) -> bool:
@@ -20,21 +20,21 @@ def is_text(values: Any) -> bool:
     return any(isinstance(value, str) for value in array.flat) if array.dtype == object else array.dtype.kind in "UT"
 
 
-def number_text(predictions: Any, target: Any) -> tuple[Any, Any]:
+def number_text(predictions: Any, target: Any, *, dense: bool) -> tuple[Any, Any]:
     """Number votes and labels alike where both are text; leave anything else as it is."""
     if not (is_text(predictions) and is_text(target)):
         return predictions, target
-    if (shape := np.asarray(predictions, dtype=object).shape)[2:]:
+    if not dense and (shape := np.asarray(predictions, dtype=object).shape)[2:]:
         raise ValueError(f"text must be votes (members, points), but has shape {shape}")
     return number_each(predictions), number_each(target)
 
 
-def number_each(texts: Any) -> np.ndarray:
+def number_each(texts: Any, name: str = "votes and labels") -> np.ndarray:
     """A 52-bit hash of each text, so that batches and processes number a class alike without a shared list."""
     values = np.asarray(texts, dtype=object)
     for at, value in np.ndenumerate(values):
         if not isinstance(value, str):
-            raise ValueError(f"votes and labels must be all text or all numbers, but the entry at {at} is {value!r}")
+            raise ValueError(f"{name} must be all text or all numbers, but the entry at {at} is {value!r}")
     numbers = {text: int(hashlib.sha256(text.encode()).hexdigest()[:13], 16) for text in set(values.flat)}
     return np.array([numbers[text] for text in values.flat], dtype=np.int64).reshape(values.shape)
 
@@ -46,7 +46,7 @@ def check_against_labels(low: int, high: int, labels: Tensor) -> None:
         return
     raise ValueError(
         f"votes and labels must use the same classes, but no vote is negative and a label is "
-        f"{labels[at].item()} at point {at[0]}"
+        f"{labels[at].item()} at point {at[0]}; if it marks padding, pass it as ignore_index"
     )
 
 
