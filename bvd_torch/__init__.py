@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from ._version import __version__
     from .data import Data
     from .decompose import (
+        Comparison,
         Decomposition,
         MemberAccumulator,
         PointAccumulator,
+        compare,
         cross_entropy,
         estimate_error,
         squared,
@@ -29,6 +31,7 @@ __all__ = [
     "KNN",
     "Aggregated",
     "Bootstrap",
+    "Comparison",
     "CropFlip",
     "Crossed",
     "Data",
@@ -50,6 +53,7 @@ __all__ = [
     "Subsample",
     "Sweep",
     "__version__",
+    "compare",
     "cross_entropy",
     "datasets",
     "estimate_error",
@@ -66,9 +70,11 @@ __all__ = [
 _MODULES = {
     "__version__": "_version",
     "Data": "data",
+    "Comparison": "decompose",
     "Decomposition": "decompose",
     "MemberAccumulator": "decompose",
     "PointAccumulator": "decompose",
+    "compare": "decompose",
     "cross_entropy": "decompose",
     "estimate_error": "decompose",
     "squared": "decompose",
