@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import multiprocessing
 import pickle
+import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -73,6 +74,7 @@ class LazyRows:
             sampler=requests,
             num_workers=workers,
             collate_fn=tuple,
+            worker_init_fn=_ignore_interrupts,
             generator=torch.Generator(),  # or it would draw from the global one
         )
         yield from loader
@@ -88,6 +90,11 @@ class LazyRows:
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
+
+
+def _ignore_interrupts(worker: int) -> None:
+    """Ctrl-C reaches every process, but a stored sweep needs its workers until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 class _ByRequest(Dataset[Any]):

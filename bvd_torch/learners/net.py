@@ -14,7 +14,8 @@ from .._utils import seeds
 from .._utils.arguments import check_choice, check_int, resolve_device
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import ENGINE_NAMES, CropFlip, DeviceDataset, ModelFactory, TrainConfig, estimate_workload, train
+from ..training import ENGINE_NAMES, CropFlip, ModelFactory, TrainConfig, estimate_workload, train
+from ..training.lazy_dataset import dataset_of
 from . import common
 from .protocol import FitContext, Fitted, Workload
 
@@ -101,7 +102,7 @@ class Net(TrainConfig):
     def _identity(self, data: Data) -> dict[str, Any]:
         cpu = torch.device("cpu")
         with seeds.fork_rng(cpu):
-            module = ModelFactory(self, DeviceDataset(data.x, data._normalization), cpu).build(0)
+            module = ModelFactory(self, dataset_of(data.x, data._normalization), cpu).build(0)
         own = {name: value for name, value in common.chosen_fields(self).items() if name not in _HOW_NOT_WHAT}
         return own | {"batch_size": self.batch_size, "initial module": module}
 

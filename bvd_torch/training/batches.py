@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import islice, repeat
+from itertools import count, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from torch import Tensor
 from .._utils import seeds
 from ..data.features import Inputs, layout, map_inputs, tensors_in
 from .augment import CropFlip, crop_and_flip, variants
-from .device_dataset import send
+from .device_dataset import DeviceDataset, send
 from .job import Block
+from .lazy_dataset import LazyDataset
 
 # What a step is given: tensors on the device, from which ``Batches.load`` makes the batch.
 BatchIndices = tuple[Tensor, ...]
@@ -33,7 +34,8 @@ class Batches:
     def __init__(self, block: Block) -> None:
         self._job = block.job
         self._block = block
-        self._flat = block.rows.flatten(), block.labels.flatten(0, 1)
+        self._rows = block.rows.flatten()
+        self._labels = block.labels.flatten(0, 1)
         augment = block.job.config.augment
         self._crop = augment if isinstance(augment, CropFlip) else None
         self._function = augment if callable(augment) else None
@@ -44,6 +46,7 @@ class Batches:
         """Go on after the first ``step`` batches."""
         self.step = step
         self._upcoming = islice(zip(_positions(self._block), _crops(self._block, self._crop), strict=True), step, None)
+        self._read_ahead = _read_ahead(self._block, step) if isinstance(self._job.pool, LazyDataset) else None
 
     def next_indices(self) -> BatchIndices:
         positions, crops = next(self._upcoming)
@@ -69,9 +72,8 @@ class Batches:
         return x, labels
 
     def _gather(self, positions: Tensor) -> tuple[Inputs, Tensor]:
-        at = positions.flatten()
-        rows, labels = (values.index_select(0, at).view(*positions.shape, *values.shape[1:]) for values in self._flat)
-        return self._job.pool.take(rows), send(labels, self._job.device)
+        source, rows = next(self._read_ahead) if self._read_ahead else (self._job.pool, _select(self._rows, positions))
+        return source.take(rows), send(_select(self._labels, positions), self._job.device)
 
     def _augment(self, x: Inputs, step: int) -> Inputs:
         """The user's function sees one member's batch at a time, under a seed of that member and step."""
@@ -90,6 +92,18 @@ class Batches:
         return torch.stack(results)
 
 
+def _select(values: Tensor, positions: Tensor) -> Tensor:
+    return values.index_select(0, positions.flatten()).view(*positions.shape, *values.shape[1:])
+
+
+def _read_ahead(block: Block, step: int) -> Iterator[tuple[DeviceDataset, Tensor]]:
+    """For the one member that trains on lazy rows, the batches after the first ``step``."""
+    rows = block.rows.flatten()
+    batches = (_select(rows, positions) for positions in islice(_positions(block), step, None))
+    transform_seeds = (seeds.derive(block.seeds[0], "transform", later) for later in count(step))
+    return block.job.pool.read_ahead(batches, transform_seeds)
+
+
 def _positions(block: Block) -> Iterator[Tensor]:
     """For each step, ``(members, batch)`` positions in the block's flattened rows."""
     timeline, device = block.job.timeline, block.job.pool.storage_device
@@ -106,10 +120,10 @@ def _positions(block: Block) -> Iterator[Tensor]:
 def _crops(block: Block, augment: CropFlip | None) -> Iterator[BatchIndices]:
     if augment is None:
         return repeat(())
-    count = variants(augment)
+    choices = variants(augment)
 
     def draw(_: int, stream: np.random.Generator, out: np.ndarray) -> None:
-        out[:] = stream.integers(count, size=out.shape)
+        out[:] = stream.integers(choices, size=out.shape)
 
     return zip(_per_step(block, "crops", draw, block.job.device), strict=True)
 

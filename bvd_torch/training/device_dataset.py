@@ -74,14 +74,20 @@ class DeviceDataset:
 
         return map_inputs(gather, self.x)
 
-    def take_each(self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None) -> Iterator[Inputs]:
-        """``take`` of each batch. Lazy rows are read ahead, each batch's random transforms under its seed."""
-        return map(self.take, batches)
+    def holding(self, x: Inputs) -> DeviceDataset:
+        """Other rows, stored where these are, to be cast and normalised in the same way."""
+        return DeviceDataset(x, self.normalization, self.device, self.dtype, self.scale_and_shift, self.on_host)
 
-    def in_batches(self, size: int) -> Iterator[Inputs]:
-        """Every row in order. No batch mixes two sets, as a module may use its batch's statistics."""
+    def in_order(self, batch_size: int) -> Iterator[Tensor]:
+        """Every row's number, in batches. None mixes two sets of points, as a module may use a batch's statistics."""
         sets = torch.arange(len(self), device=self.storage_device).split(list(self.sections) or len(self))
-        return self.take_each(batch for rows in sets for batch in rows.split(size))
+        return (batch for rows in sets for batch in rows.split(batch_size))
+
+    def read_ahead(
+        self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None
+    ) -> Iterator[tuple[DeviceDataset, Tensor]]:
+        """For each batch of row numbers, a dataset in memory and the rows to ``take`` from it."""
+        return ((self, rows) for rows in batches)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

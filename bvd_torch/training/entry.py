@@ -12,6 +12,7 @@ from torch import Tensor
 from .._utils import seeds
 from ..data import Data
 from ..data.features import layout, map_inputs
+from ..data.lazy import LazyRows, example_of
 from ..plans import TrainingSets
 from ..results.checkpoints import Checkpoints
 from .augment import CropFlip
@@ -24,7 +25,9 @@ from .factory import ModelFactory, floating_type, try_rows
 from .fit import FitContext, Fitted, Workload
 from .forward import Forward, float32_arithmetic
 from .job import Job
+from .lazy_dataset import dataset_of
 from .memory_format import prefers_channels_last
+from .prediction import Predictor
 from .selection import ENGINES, explain, select_engine
 from .trainer import Results, Trainer
 
@@ -35,14 +38,23 @@ _WORTH_A_TASK = 1e11
 
 def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitContext, *, logits: bool) -> Fitted:
     with isolated(context.device, config.precision):
-        pool = DeviceDataset(data.x, data._normalization)
+        pool = dataset_of(data.x, data._normalization)
         job = make_job(config, data, pool, sets, context.device)
-        points = load_dataset(DeviceDataset(data.x_eval, data._normalization), job.device, job.pool.dtype)
+        points = dataset_of(data.x_eval, data._normalization, data._sections)
+        points = load_dataset(points, job.device, job.pool.dtype)
         identical_start = job.factory.starts_equal(job.probe_model)
         job = replace(job, channels_last=prefers_channels_last(job))
         engine, passed_over, results = _train_with_fallback(job, points, context)
     outputs, errors = results.tensors["outputs"], results.tensors["train_error"]
     epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
+    predictor = Predictor(
+        modules=tuple(results.modules),
+        forward=job.forward,
+        normalization=data._normalization,
+        batch_size=config.eval_batch_size,
+        device=job.device,
+        dtype=job.pool.dtype,
+    )
     return Fitted(
         outputs=outputs[:, -1].contiguous(),
         train_error=errors[:, -1].contiguous(),
@@ -52,7 +64,8 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         engine=engine,
         passed_over=passed_over,
         identical_start=identical_start,
-        modules=tuple(results.modules) if context.keep_modules else None,
+        modules=predictor.modules if context.keep_modules else None,
+        predict=predictor if context.keep_modules else None,
     )
 
 
@@ -80,13 +93,13 @@ def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.
     """For members of ``size`` rows that train on CUDA or not. The probe model runs on ``device``."""
     rows = torch.zeros(1, size, dtype=torch.int64)
     sets = TrainingSets(rows, data.y[rows], seeds=(0,), private_seeds=(0,))
-    few_rows = DeviceDataset(map_inputs(lambda x: x[:4], data.x), data._normalization)
+    few_rows = DeviceDataset(map_inputs(lambda x: x[:4], example_of(data.x)), data._normalization)
     with isolated(device, config.precision):
         job = make_job(config, data, few_rows, sets, device)
         member = footprint(job)
     cost = job.timeline.steps * (1.5 * member.weights * job.timeline.batch_size + 100 * member.activations)
-    if config.block_size is not None:
-        return Workload(config.block_size, cost)
+    if config.block_size is not None or isinstance(data.x, LazyRows):
+        return Workload(config.block_size or 1, cost)
     if cuda:
         return Workload(member.gpu_block(_GPU_BYTES), cost)
     alone = member.faster_alone and config.engine != "stacked" and not is_dense(job.probe_model, job.pool)
@@ -120,13 +133,14 @@ def _check(job: Job) -> None:
 
 
 @contextmanager
-def isolated(device: torch.device, precision: str) -> Iterator[None]:
+def isolated(device: torch.device, precision: str | None) -> Iterator[None]:
     """Train the same whatever mode the caller is in, and leave its generators and settings as they were."""
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         stack.enter_context(seeds.fork_rng(device))
-        stack.enter_context(float32_arithmetic(device, precision))
+        if precision is not None:
+            stack.enter_context(float32_arithmetic(device, precision))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))

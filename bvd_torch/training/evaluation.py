@@ -26,18 +26,18 @@ def evaluation_mode(module: nn.Module) -> Iterator[None]:
 
 def predict_points(runner: Runner, points: DeviceDataset) -> Tensor:
     """``(members, points, outputs)`` on the host."""
-    batches = torch.arange(len(points), device=points.storage_device).split(runner.eval_batch_size)
-    return torch.cat([_widen(runner.predict(points, rows)).cpu() for rows in batches], 1)
+    batches = points.read_ahead(points.in_order(runner.eval_batch_size))
+    return torch.cat([_widen(runner.predict(source, rows)).cpu() for source, rows in batches], 1)
 
 
 def train_error(runner: Runner, block: Block) -> Tensor:
     """The share of wrong labels or the mean squared error; NaN for a member whose outputs are not finite."""
     job = block.job
     total = torch.zeros(len(block), dtype=torch.float64, device=job.device)
-    row_batches = block.rows.split(runner.eval_batch_size, 1)
+    row_batches = job.pool.read_ahead(block.rows.split(runner.eval_batch_size, 1))
     label_batches = block.labels.to(job.device).split(runner.eval_batch_size, 1)
-    for rows, labels in zip(row_batches, label_batches, strict=True):
-        outputs = _widen(runner.predict(job.pool, rows))
+    for (source, rows), labels in zip(row_batches, label_batches, strict=True):
+        outputs = _widen(runner.predict(source, rows))
         if job.forward.classifies:
             errors = outputs.max(-1).indices != labels
         else:

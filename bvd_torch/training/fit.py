@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -64,3 +64,4 @@ class Fitted:
     passed_over: dict[str, str] = field(default_factory=dict)
     identical_start: bool = False
     modules: tuple[nn.Module, ...] | None = None
+    predict: Callable[[Any], Tensor] | None = None  # what the modules output for inputs in the form of the data's

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count, tee
 from typing import Any
 
@@ -32,18 +32,21 @@ class LazyDataset(DeviceDataset):
 
     def take(self, rows: Tensor) -> Inputs:
         x, _ = self.rows.read_seeded((rows.flatten().tolist(), 0))
-        return self._prepare(x, rows)
+        return self.holding(x).take(_positions(rows))
 
-    def take_each(self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None) -> Iterator[Inputs]:
+    def read_ahead(
+        self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None
+    ) -> Iterator[tuple[DeviceDataset, Tensor]]:
+        """A batch's random transforms follow from its seed, which by default is its position."""
         requested, delivered = tee(batches)
         numbers = (rows.flatten().tolist() for rows in requested)
         requests = zip(numbers, count() if transform_seeds is None else transform_seeds, strict=False)
         for (x, _), rows in zip(self.rows.batches(requests), delivered, strict=False):
-            yield self._prepare(x, rows)
+            yield self.holding(x), _positions(rows)
 
-    def _prepare(self, x: Inputs, rows: Tensor) -> Inputs:
-        """Sent, cast and normalised as rows in memory are."""
-        return DeviceDataset.take(replace(self, x=x), torch.arange(rows.numel()).view(rows.shape))
+
+def _positions(rows: Tensor) -> Tensor:
+    return torch.arange(rows.numel()).view(rows.shape)
 
 
 def dataset_of(x: Any, normalization: Normalization | None, sections: tuple[int, ...] = ()) -> DeviceDataset:

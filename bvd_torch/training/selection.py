@@ -17,6 +17,7 @@ from .engines.streams import StreamsEngine
 from .factory import has_convolutions
 from .fit import FitContext
 from .job import Block, Job
+from .lazy_dataset import LazyDataset
 
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (LoopEngine(), StackedEngine(), StreamsEngine())}
 ENGINE_NAMES = ("auto", *ENGINES)
@@ -37,6 +38,8 @@ class Selection:
 
 def select_engine(job: Job, context: FitContext) -> Selection:
     """Under ``"auto"`` the last to be tried is the loop, which takes anything."""
+    if isinstance(job.pool, LazyDataset):
+        return _for_lazy_rows(job.config.engine)
     if job.config.engine != "auto":
         return Selection([job.config.engine])
     if saved := saved_choice(context.saver, job.device):
@@ -48,6 +51,13 @@ def select_engine(job: Job, context: FitContext) -> Selection:
     if "loop" not in selection.engines:
         selection.engines.append("loop")
     return selection
+
+
+def _for_lazy_rows(engine: str) -> Selection:
+    reason = "it needs the pool in memory, but the data is lazy"
+    if engine not in ("auto", "loop"):
+        raise ValueError(f"engine {engine!r} cannot train this net: {reason}; use 'auto'")
+    return Selection(["loop"], dict.fromkeys(ENGINES, reason) if engine == "auto" else {})
 
 
 def _on_cpu(job: Job, total_members: int) -> Selection:

@@ -1,5 +1,6 @@
 """Datasets that are read on demand."""
 
+import multiprocessing
 import pickle
 import random
 
@@ -9,10 +10,9 @@ from torch.utils.data import Dataset, IterableDataset
 
 import bvd_torch as bvd
 from bvd_torch.training.lazy_dataset import dataset_of
-from tests.support import blobs
+from tests.support import assert_same, blobs, measure, net64
 
 DATA = blobs()
-CPU = torch.device("cpu")
 
 
 class Rows(Dataset):
@@ -79,12 +79,62 @@ def test_given_labels_save_the_pass_over_the_rows():
 def test_transforms_follow_their_seed_in_any_number_of_workers():
     batches, before = [torch.tensor([[3, 1]])] * 3, (torch.get_rng_state(), random.getstate())
     found = [
-        torch.cat(list(dataset_of(data.x, None).on(CPU, torch.float64).take_each(batches, [7, 8, 7])))
+        torch.cat([source.take(rows) for source, rows in dataset_of(data.x, None).read_ahead(batches, [7, 8, 7])])
         for data in (lazy(jitter), lazy(jitter, num_workers=1), pickle.loads(pickle.dumps(lazy(lambda x: jitter(x)))))
     ]
     assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
     assert torch.equal(found[0][0], found[0][2]) and not torch.equal(found[0][0], found[0][1])
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+
+
+def dropping():
+    return torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.Dropout(0.3), torch.nn.Linear(5, 3))
+
+
+@pytest.mark.parametrize(
+    "learner", [net64(dropping, checkpoints=[1]), bvd.Aggregated(net64(epochs=1), 2, 0.8, combine="average")]
+)
+def test_lazy_rows_train_as_rows_in_memory_do_under_the_loop(learner):
+    plan, fog = bvd.Subsample(3, 27, label_noise=0.2), (DATA.x_eval + 1, DATA.y_eval)
+    run = measure(learner, lazy(eval_sets={"fog": Rows(*fog)}).with_eval_sets({"same": fog}), plan)
+    reference = measure(learner, DATA.with_eval_sets({"fog": fog}), plan, "loop" if run.epochs else None)
+    assert run.engine == "loop" and "lazy" in run.passed_over["stacked"]
+    assert_same(run.on("main"), reference.on("main"))
+    assert_same(run.on("fog"), reference.on("fog"))
+    assert_same(run.on("same"), reference.on("fog"))
+
+
+def test_lazy_pixels_are_normalised_and_cropped_as_in_memory():
+    pixels, y = torch.randint(256, (30, 2, 5, 5), dtype=torch.uint8), torch.arange(30) % 3
+    sets = Rows(pixels, y), Rows(pixels[:9], y[:9])
+    model = lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(50, 3))  # noqa: E731
+    run, reference = (
+        measure(
+            net64(model, augment=bvd.CropFlip(1)), bvd.Data.from_torch(*sets, normalize=(0.4, 0.2), **how), bvd.Fixed(3)
+        )
+        for how in ({"lazy": True, "num_workers": 0}, {})
+    )
+    assert_same(run, reference)
+
+
+def test_transforms_are_drawn_anew_for_each_member_and_epoch():
+    seen = []
+    data = lazy(lambda x: seen.append(jitter(x)) or seen[-1])
+    run = measure(net64(), data, bvd.Fixed(3))
+    assert len(torch.stack(seen).unique(dim=0)) >= 3 * 3 * 60
+    before = multiprocessing.active_children()
+    assert_same(measure(net64(), lazy(jitter, num_workers=1), bvd.Fixed(3)), run, 0)
+    assert multiprocessing.active_children() == before
+
+
+def test_a_stored_sweep_knows_its_lazy_rows(tmp_path):
+    def sweep(data):
+        return bvd.sweep(lambda n: (net64(), data, bvd.Subsample(3, n)), {"n": [20]}, out=tmp_path, progress=False)
+
+    sweep(lazy(jitter))
+    assert_same(sweep(lazy(jitter)).run(n=20), measure(net64(), lazy(jitter), bvd.Subsample(3, 20)), 0)
+    with pytest.raises(ValueError, match=r"other settings.*data"):
+        sweep(lazy(lambda x: jitter(x) * 2))
 
 
 @pytest.mark.parametrize(
@@ -98,6 +148,7 @@ def test_transforms_follow_their_seed_in_any_number_of_workers():
         (lambda: lazy(y=DATA.y[:5]), "60 rows, but 5 labels"),
         (lambda: lazy(normalize="pool"), r"must be \(mean, std\)"),
         (lambda: lazy(eval_sets={"fog": Rows(DATA.x, DATA.y + 1)}), "'fog'.*unknown class 3"),
+        (lambda: measure(net64(), lazy(), engine="stacked"), "'stacked' cannot train.*the data is lazy"),
         (lambda: bvd.Data.from_torch([], [], num_workers=2), "only with lazy=True"),
         (lambda: bvd.measure(bvd.KNN(1), lazy(), bvd.Fixed(2), progress=False), "KNN needs its rows in memory"),
         (lambda: bvd.measure(bvd.LeastSquares(), lazy(), bvd.Fixed(2), progress=False), "only Net and Custom"),
