@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
     with torch.inference_mode(False):  # labels made in that mode could not be trained on
         sets = plan._draw(data, seed, members)
         mask = out_of_bag_mask(data, sets.rows)
-        if absent := absent_classes(sets.labels, data.y, data.classes):
+        if absent := absent_classes(sets.labels, data.y, data.classes, counted=len(members) == plan.members):
             advice = "give the plan stratify=True or a larger size"
             warnings.warn(f"{absent}, so they cannot learn it; {advice}", MissingClassWarning, stacklevel=3)
         fitted = learner._fit(data._also_at(list(data.eval_sets.values())), sets, context)
@@ -125,6 +126,7 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
         passed_over=fitted.passed_over,
         identical_start=fitted.identical_start,
         modules=fitted.modules,
+        _predict=None if fitted.predict is None else partial(data._preprocessing.then, fitted.predict),
         rows=sets.rows,
         labels=sets.labels,
         mask=mask,

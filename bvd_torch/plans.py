@@ -29,6 +29,7 @@ class TrainingSets:
     ``rows`` is ``(members, size)``, ``labels`` ``(members, size)`` or ``(members, size, outputs)`` and
     ``groups`` ``(members,)``. ``seeds`` are for the learner's initial state and its order of rows, and
     crossed members share them; ``private_seeds``, for dropout, are never shared. ``levels`` is a crossed plan's.
+    ``numbers`` are the members' own in their plan, for messages.
     """
 
     rows: Tensor
@@ -37,6 +38,7 @@ class TrainingSets:
     private_seeds: tuple[int, ...]
     groups: Tensor | None = None
     levels: tuple[int, ...] = ()
+    numbers: tuple[int, ...] = ()
 
 
 @runtime_checkable
@@ -237,7 +239,9 @@ class Crossed:
         samples = Subsample(self.samples, self.size, stratify=self.stratify)
         rows = samples._draw(data, seed, range(self.samples)).rows[sample]
         labels = noisy_labels(data, rows, self.label_noise, seed, draw)
-        return TrainingSets(rows, labels, _seeds(seed, start), _seeds(seed, members), levels=levels)
+        return TrainingSets(
+            rows, labels, _seeds(seed, start), _seeds(seed, members), levels=levels, numbers=tuple(members)
+        )
 
 
 def rows_each(plan: Plan, data: Data) -> int:
@@ -293,7 +297,8 @@ def _gather(
     rows = torch.from_numpy(np.stack([rows_of(member) for member in members]))
     draws = members if plan.noise_per == "member" else ["pool"] * len(members)
     own = _seeds(seed, members)
-    return TrainingSets(rows, noisy_labels(data, rows, plan.label_noise, seed, draws), own, own, groups)
+    labels = noisy_labels(data, rows, plan.label_noise, seed, draws)
+    return TrainingSets(rows, labels, own, own, groups, numbers=tuple(members))
 
 
 def _seeds(seed: int, numbers: Iterable[int]) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """Several evaluation sets from one training, and where the points came from."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,6 +40,38 @@ def test_a_table_is_encoded_as_its_pool_was(learner):
     data = bvd.Data(FRAME[:50], CLASSES[:50], FRAME[60:], CLASSES[60:], eval_sets={"shift": (reordered, CLASSES[50:])})
     alone = bvd.Data(FRAME[:50], CLASSES[:50], shifted, CLASSES[50:])
     assert_same(measure(learner, data).on("shift"), measure(learner, alone), 1e-5)
+
+
+def test_no_batch_mixes_two_sets():
+    def model():
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(6, track_running_stats=False), torch.nn.Linear(6, 3))
+
+    run = measure(net64(model), DATA.with_eval_sets({"fog": FOG}))
+    assert_same(run.on("main"), measure(net64(model), DATA))
+    assert_same(run.on("fog"), measure(net64(model), bvd.Data(DATA.x, DATA.y, *FOG)))
+
+
+def test_predict_normalises_pixels():
+    pixels, y = torch.randint(256, (40, 2, 3, 3), dtype=torch.uint8), torch.arange(40) % 3
+    data = bvd.Data(pixels[:30], y[:30], pixels[30:], y[30:], normalize="pool")
+    net = net64(lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(18, 3)))
+    run = measure(net, data, keep_modules=True)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(run)).predict(pixels[30:].numpy()), run.outputs)
+    with pytest.raises(ValueError, match=r"one kind.*uint8 and torch\.float32"):
+        run.predict(pixels / 255)
+
+
+def test_predict_encodes_a_frame_row_by_row():
+    run = measure(net64(lambda: torch.nn.Linear(TABLE.inputs, 3)), TABLE, keep_modules=True)
+    torch.testing.assert_close(run.predict(FRAME)[:, run.row_numbers], run.outputs)
+    torch.testing.assert_close(run.predict(run.columns[3:4]), run.outputs[:, 3:4])
+
+
+def test_aggregated_members_keep_their_copies_and_predict():
+    run = measure(bvd.Aggregated(net64(epochs=1), 22, 0.7), keep_modules=True)  # in two blocks
+    torch.testing.assert_close(run.predict(DATA.x_eval), run.outputs, rtol=0, atol=1e-12)
+    votes = torch.stack([copy(DATA.x_eval).argmax(1) for copy in run.modules[3]])
+    torch.testing.assert_close(torch.eye(3).double()[votes].mean(0), run.outputs[3], rtol=0, atol=1e-5)
 
 
 def test_a_tables_points_can_be_joined_back(tmp_path):
@@ -79,6 +113,8 @@ def test_a_stored_sweep_extends_every_set_and_knows_them(tmp_path):
         (lambda: TABLE.with_eval_sets({"fog": (FRAME.assign(u="big"), CLASSES)}), "'u' is numeric.*'big'"),
         (lambda: TABLE.with_eval_sets({"fog": (TABLE.x, TABLE.y)}), "must be a data frame"),
         (lambda: measure(bvd.KNN(1), BOTH).on("snow"), "'main', 'fog', 'one', not 'snow'"),
+        (lambda: measure(net64()).predict(DATA.x), "keep_modules=True"),
+        (lambda: measure(net64(checkpoints=[1]), keep_modules=True).at(1).predict(DATA.x), "earlier checkpoints"),
         (lambda: bvd.Data.split(scipy.sparse.eye(4).tocsr(), [0, 1] * 2, pool=2), r"sparse matrix.*\.toarray\(\)"),
         (lambda: bvd.Data.split(torch.eye(4).to_sparse(), [0, 1] * 2, pool=2), r"\.to_dense\(\)"),
         (lambda: bvd.Data.split(["good film", "bad"], [0, 1], pool=1), "'good film'. Tokenise"),

@@ -18,7 +18,7 @@ from .clusters import read_clusters, split_by_cluster, warn_of_shared_clusters
 from .columns import Columns
 from .eval_sets import EvalSet, join, read_eval_set
 from .lazy import LazyRows, count_rows, example_of, layout, open_lazily
-from .new_rows import match_rows
+from .new_rows import Preprocessing, match_rows
 from .origin import Origin, origin_of
 from .torch_datasets import collect
 
@@ -246,7 +246,7 @@ class Data:
 
     def _add_eval_sets(self, eval_sets: Mapping[str, Any]) -> None:
         for name, given in _check_mapping(eval_sets).items():
-            own, table = read_eval_set(name, given, self.x, self._columns, self._points, self.classes)
+            own, table = read_eval_set(name, given, self._preprocessing, self.y_eval, self.classes)
             vars(self).update(eval_sets={**self.eval_sets, name: own})
             if self._columns is not None and table is not None:
                 vars(self).update(_columns=replace(self._columns, levels=table.levels))
@@ -278,6 +278,11 @@ class Data:
     def _points(self) -> EvalSet:
         table_values = None if self._columns is None else self._columns.points
         return EvalSet(self.x_eval, self.y_eval, self.eval_clusters, table_values, self._origin)
+
+    @property
+    def _preprocessing(self) -> Preprocessing:
+        one_row = features.map_inputs(lambda tensor: tensor[:1].clone(), example_of(self.x))
+        return Preprocessing(one_row, self._columns, self._origin.frame)
 
     def _also_at(self, sets: Sequence[EvalSet]) -> Data:
         """For a learner: a copy whose points are followed by those of ``sets``."""

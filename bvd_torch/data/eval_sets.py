@@ -13,7 +13,7 @@ from torch import Tensor
 from . import columns, labels, lazy
 from .clusters import read_clusters
 from .columns import Columns
-from .new_rows import read_new_rows
+from .new_rows import Preprocessing
 from .origin import Origin, origin_of
 
 MAIN = "main"  # the name of x_eval and y_eval among the sets
@@ -31,7 +31,7 @@ class EvalSet:
 
 
 def read_eval_set(
-    name: Any, given: Any, pool: Any, table: Columns | None, main: EvalSet, classes: tuple[Any, ...] | None
+    name: Any, given: Any, preprocessing: Preprocessing, y_eval: Tensor, classes: tuple[Any, ...] | None
 ) -> tuple[EvalSet, Columns | None]:
     """The set, and the table with any nominal levels that only this set has."""
     if not isinstance(name, str) or name in ("", MAIN):
@@ -39,11 +39,11 @@ def read_eval_set(
     what = f"eval_sets[{name!r}]"
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise ValueError(f"{what} must be (x, y) or (x, y, clusters), not a {type(given).__name__}")
-    if table is not None and not columns.is_frame(given[0]):
+    if preprocessing.table is not None and not columns.is_frame(given[0]):
         raise ValueError(f"x of {what} must be a data frame, as the pool is a table, not a {type(given[0]).__name__}")
-    x, table = read_new_rows(given[0], f"x of {what}", pool, table, main.origin.frame)
+    x, table = preprocessing.read(given[0], f"x of {what}")
     rows = lazy.count_rows(x)
-    y = labels.read_like(given[1], f"y of {what}", main.y, classes)
+    y = labels.read_like(given[1], f"y of {what}", y_eval, classes)
     if len(y) != rows:
         raise ValueError(f"{what} has {rows} rows of x but {len(y)} of y")
     clusters = read_clusters(given[2], f"the clusters of {what}", rows) if len(given) == 3 else None

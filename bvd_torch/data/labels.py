@@ -119,7 +119,9 @@ def read_like(y: Any, name: str, like: Tensor, classes: tuple[Any, ...] | None) 
     return torch.tensor([numbers[label] for label in labels])
 
 
-def absent_classes(labels: Tensor, others: Tensor, classes: tuple[Any, ...] | None) -> str | None:
+def absent_classes(
+    labels: Tensor, others: Tensor, classes: tuple[Any, ...] | None, *, counted: bool = True
+) -> str | None:
     """Says how many members' ``labels`` ``(members, size)`` lack a class that is among ``others``, if any do."""
     if classes is None or labels.ndim != 2 or labels.is_floating_point():
         return None
@@ -129,7 +131,8 @@ def absent_classes(labels: Tensor, others: Tensor, classes: tuple[Any, ...] | No
         return None
     names = [repr(classes[number]) for number in lacking.any(0).nonzero()[:, 0].tolist()]
     which = f"the class {names[0]}" if len(names) == 1 else f"one of {len(names)} classes, such as {names[0]}"
-    return f"{int(lacking.any(1).sum())} of {len(labels)} members have no training row of {which}"
+    how_many = f"{int(lacking.any(1).sum())} of {len(labels)}" if counted else "some"
+    return f"{how_many} members have no training row of {which}"
 
 
 def read_distribution(expected: Any, points: int) -> Tensor:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from . import columns, features
 from .cells import Reading, read_column
 from .columns import Columns
-from .lazy import LazyRows, example_of, layout
+from .lazy import LazyRows, example_of
 
 
 def match_rows(pool: Any, x: Any, name: str) -> Any:
@@ -20,12 +22,30 @@ def match_rows(pool: Any, x: Any, name: str) -> Any:
     return features.match_inputs(example_of(pool), features.read_columns(x, name), name)
 
 
-def read_new_rows(x: Any, name: str, pool: Any, table: Columns | None, raw_points: Any) -> tuple[Any, Columns | None]:
-    """The inputs, and for a data frame ``table`` with its rows as the points. ``raw_points`` are the table's own."""
-    if not columns.is_frame(x):
-        return match_rows(pool, x, name), None
-    if table is None:
-        raise ValueError(f"{name} is a data frame, but the pool is {layout(pool)}; pass an array like it")
+@dataclass(frozen=True, eq=False)
+class Preprocessing:
+    """``pool`` needs only one row. ``raw_points`` are the table's points as they were read."""
+
+    pool: Any
+    table: Columns | None
+    raw_points: Any
+
+    def read(self, x: Any, name: str) -> tuple[Any, Columns | None]:
+        """The inputs, and for a data frame the table with its rows as the points."""
+        if not columns.is_frame(x):
+            return match_rows(self.pool, x, name), None
+        if self.table is None:
+            raise ValueError(f"{name} is a data frame, but the pool is none; pass an array like the pool")
+        table = _read_frame(x, name, self.table, self.raw_points)
+        return columns.encode(table)[1], table
+
+    def then(self, predict: Callable[[Any], Tensor], x: Any) -> Tensor:
+        if self.table is not None and not (columns.is_frame(x) or isinstance(x, Tensor)):
+            raise ValueError(f"x must be a data frame, as the pool is a table, not a {type(x).__name__}")
+        return predict(self.read(x, "the x to predict at")[0])
+
+
+def _read_frame(x: Any, name: str, table: Columns, raw_points: Any) -> Columns:
     if not len(x):
         raise ValueError(f"{name} has no rows (shape {x.shape})")
     reading = Reading(
@@ -43,8 +63,7 @@ def read_new_rows(x: Any, name: str, pool: Any, table: Columns | None, raw_point
             values[:, place] = _seconds(column, raw_points[column.name], table.points[:, place])
         else:
             values[:, place] = _numeric(column, name, reading)
-    table = replace(table, levels=tuple(levels), points=values)
-    return columns.encode(table)[1], table
+    return replace(table, levels=tuple(levels), points=values)
 
 
 def _matching_columns(frame: Any, name: str, names: tuple[Any, ...]) -> list[Any]:

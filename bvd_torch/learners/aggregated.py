@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int, check_positive
@@ -30,6 +31,7 @@ class Aggregated:
     Those are drawn without replacement, as by Kohavi and Wolpert, or with ``replacement=True`` as in Breiman's bagging.
     Values are averaged. For classes, ``combine="vote"`` gives each class's share of the copies' votes, with a tie
     broken at random, and ``"average"`` the mean of their outputs, or of their softmax if those are logits.
+    With ``keep_modules``, a member's module is a ``ModuleList`` of its copies.
     """
 
     learner: Learner
@@ -51,45 +53,54 @@ class Aggregated:
         return max(1, round(self.fraction * size))
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        parts, quiet = [], replace(context, advance=lambda _: None)
+        parts = []
+        quiet = replace(context, advance=lambda _: None)
         for block in common.blocks_of(sets, _COPIES_AT_ONCE // self.copies, quiet):
             advance = scaled(context.advance, len(block.rows) / len(sets.rows))
-            parts.append(self._fit_block(data, block, FitContext(device=context.device, advance=advance)))
-        outputs, errors = torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
-        inner = parts[0][2]
-        return replace(
-            inner,
+            own_context = FitContext(device=context.device, advance=advance, keep_modules=context.keep_modules)
+            parts.append(self._fit_block(data, block, own_context))
+        outputs = torch.cat([part.outputs for part in parts])
+        errors = torch.cat([part.errors for part in parts])
+        inner = parts[0].inner
+        modules = None
+        predict = None
+        if inner.modules is not None:
+            copies = [module for part in parts for module in part.inner.modules or ()]
+            modules = tuple(nn.ModuleList(copies[at : at + self.copies]) for at in range(0, len(copies), self.copies))
+            predict = partial(_predict, [(part.inner.predict, part.combiner) for part in parts])
+        return Fitted(
             outputs=outputs[:, -1].contiguous(),
             train_error=errors[:, -1].contiguous(),
             checkpoints=inner.checkpoints and Checkpoints(inner.checkpoints.epochs, outputs[:, :-1], errors[:, :-1]),
             logits=False,
             parameters=inner.parameters * self.copies,
+            engine=inner.engine,
+            passed_over=inner.passed_over,
+            identical_start=inner.identical_start,
+            modules=modules,
+            predict=predict,
         )
 
-    def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> tuple[Tensor, Tensor, Fitted]:
-        """Outputs ``(members, stops, points, outputs)``, training errors, and what the learner says of itself."""
+    def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> _Part:
         used, places = sets.rows.unique(return_inverse=True)
         inner = self.learner._fit(data._also_at([_pool_rows(data, used)]), self._copy_sets(sets), context)
+        combiner = _Combiner(sets.seeds, self.combine, classifies=bool(data.classes), logits=inner.logits)
         points = len(data.y_eval)
-        stops = [*(inner.checkpoints.outputs.unbind(1) if inner.checkpoints else ()), inner.outputs]
-        outputs, errors = [], []
-        for stop in stops:
-            joined = self._combine(data, stop.unflatten(0, (-1, self.copies)), inner.logits)
+        outputs = []
+        errors = []
+        for stop in [*(inner.checkpoints.outputs.unbind(1) if inner.checkpoints else ()), inner.outputs]:
+            joined = combiner.combine(stop)
             seen = torch.stack([own[points + at] for own, at in zip(joined, places, strict=True)])
-            at_points = joined[:, :points]
-            if data.classes:
-                at_points = common.break_ties(at_points, sets.seeds, "points")
-                seen = common.break_ties(seen, sets.seeds, "rows")
-            outputs.append(at_points)
-            errors.append(common.error_of(seen, sets.labels))
+            outputs.append(combiner.break_ties(joined[:, :points], "points"))
+            errors.append(common.error_of(combiner.break_ties(seen, "rows"), sets.labels))
         none = torch.empty(0)
         light = replace(inner, outputs=none, checkpoints=inner.checkpoints and replace(inner.checkpoints, outputs=none))
-        return torch.stack(outputs, 1), torch.stack(errors, 1), light
+        return _Part(torch.stack(outputs, 1), torch.stack(errors, 1), light, combiner)
 
     def _copy_sets(self, sets: TrainingSets) -> TrainingSets:
-        size, numbers = sets.rows.shape[1], range(self.copies)
+        size = sets.rows.shape[1]
         own, private = (
-            tuple(seeds.derive(seed, "copy", copy) for seed in given for copy in numbers)
+            tuple(seeds.derive(seed, "copy", copy) for seed in given for copy in range(self.copies))
             for given in (sets.seeds, sets.private_seeds)
         )
         streams = [seeds.stream(seed, "part") for seed in own]
@@ -98,18 +109,12 @@ class Aggregated:
         else:
             chosen = np.stack([stream.permutation(size)[: self._part(size)] for stream in streams])
         at = torch.arange(len(own))[:, None] // self.copies, torch.from_numpy(chosen)
-        return TrainingSets(sets.rows[at], sets.labels[at], own, private)
-
-    def _combine(self, data: Data, outputs: Tensor, logits: bool) -> Tensor:
-        """Over the second axis of ``(members, copies, rows, outputs)``."""
-        if not data.classes or self.combine == "average":
-            return (outputs.softmax(-1) if logits else outputs).mean(1)
-        top, votes = outputs.max(-1)
-        counts = torch.zeros_like(outputs[:, 0]).scatter_add_(2, votes.mT, torch.ones_like(top).mT)
-        return (counts / self.copies).where(top.isfinite().all(1)[..., None], torch.nan)  # a NaN is no vote
+        numbers = tuple(number for number in sets.numbers for _ in range(self.copies))
+        return TrainingSets(sets.rows[at], sets.labels[at], own, private, numbers=numbers)
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
-        inner, block = self.learner._workload(data, self._part(size), cuda), max(1, _COPIES_AT_ONCE // self.copies)
+        inner = self.learner._workload(data, self._part(size), cuda)
+        block = max(1, _COPIES_AT_ONCE // self.copies)
         return Workload(block * max(1, inner.together // (4 * block)), inner.cost * self.copies)
 
     def _identity(self, data: Data) -> dict[str, Any]:
@@ -119,6 +124,42 @@ class Aggregated:
     def _settings(self) -> dict[str, Any]:
         inner = {"type": type(self.learner).__name__, **self.learner._settings()}
         return common.readable_fields(self) | {"learner": inner}
+
+
+@dataclass(frozen=True)
+class _Combiner:
+    """Turns the copies' outputs into those of the members with these seeds."""
+
+    seeds: tuple[int, ...]
+    rule: str
+    classifies: bool
+    logits: bool
+
+    def combine(self, outputs: Tensor) -> Tensor:
+        """From ``(members × copies, rows, outputs)``."""
+        outputs = outputs.unflatten(0, (len(self.seeds), -1))
+        if not self.classifies or self.rule == "average":
+            return (outputs.softmax(-1) if self.logits else outputs).mean(1)
+        top, votes = outputs.max(-1)
+        counts = torch.zeros_like(outputs[:, 0]).scatter_add_(2, votes.mT, torch.ones_like(top).mT)
+        return (counts / outputs.shape[1]).where(top.isfinite().all(1)[..., None], torch.nan)  # a NaN is no vote
+
+    def break_ties(self, outputs: Tensor, purpose: str) -> Tensor:
+        return common.break_ties(outputs, self.seeds, purpose) if self.classifies else outputs
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """A block of members: ``(members, stops, points, outputs)``, training errors, and the copies without outputs."""
+
+    outputs: Tensor
+    errors: Tensor
+    inner: Fitted
+    combiner: _Combiner
+
+
+def _predict(parts: list[tuple[Any, _Combiner]], x: Any) -> Tensor:
+    return torch.cat([combiner.break_ties(combiner.combine(predict(x)), "points") for predict, combiner in parts])
 
 
 def _pool_rows(data: Data, rows: Tensor) -> EvalSet:

@@ -84,7 +84,9 @@ def blocks_of(sets: TrainingSets, size: int, context: FitContext) -> Iterator[Tr
     members, size = len(sets.rows), max(1, size)
     for start in range(0, members, size):
         at = slice(start, start + size)
-        yield TrainingSets(sets.rows[at], sets.labels[at], sets.seeds[at], sets.private_seeds[at])
+        yield TrainingSets(
+            sets.rows[at], sets.labels[at], sets.seeds[at], sets.private_seeds[at], numbers=sets.numbers[at]
+        )
         context.advance(len(sets.seeds[at]) / members)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -78,6 +78,7 @@ class Run:
     _levels: tuple[int, ...] = ()  # of a crossed plan
     _columns: Tensor | None = None  # packed
     _evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
+    _predict: Callable[[Any], Tensor] | None = None
 
     @property
     def members(self) -> int:
@@ -131,6 +132,19 @@ class Run:
             _checkpoints=checkpoints,
             _evaluations={},
         )
+
+    def predict(self, x: Any) -> Tensor:
+        """The kept modules' outputs ``(members, rows, outputs)``, on the device that trained them.
+
+        ``x`` is in the form that ``Data`` was given, such as uint8 images or a data frame, and is normalised or
+        encoded as the pool was.
+        """
+        if self.modules is None or self._predict is None:
+            raise ValueError(
+                "predict needs the trained modules of a Net or Custom, but this run has none; measure with "
+                "keep_modules=True. Files, sweeps and earlier checkpoints hold none, so give those eval_sets"
+            )
+        return self._predict(x)
 
     @property
     def columns(self) -> DataFrame | None:
