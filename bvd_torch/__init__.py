@@ -19,7 +19,19 @@ if TYPE_CHECKING:
         variance,
         zero_one,
     )
-    from .learners import ID3, KNN, Aggregated, Estimator, LeastSquares, Net, Polynomial, RandomFourier, RandomReLU
+    from .learners import (
+        ID3,
+        KNN,
+        Aggregated,
+        Custom,
+        Estimator,
+        LeastSquares,
+        MemberError,
+        Net,
+        Polynomial,
+        RandomFourier,
+        RandomReLU,
+    )
     from .measuring import DivergenceError, MissingClassWarning, measure
     from .plans import Bootstrap, Crossed, Disjoint, Fixed, Indices, Subsample
     from .results.run import Run
@@ -34,6 +46,7 @@ __all__ = [
     "Comparison",
     "CropFlip",
     "Crossed",
+    "Custom",
     "Data",
     "Decomposition",
     "Disjoint",
@@ -43,6 +56,7 @@ __all__ = [
     "Indices",
     "LeastSquares",
     "MemberAccumulator",
+    "MemberError",
     "MissingClassWarning",
     "Net",
     "PointAccumulator",
@@ -89,7 +103,9 @@ _MODULES = {
     "Run": "results.run",
     "CropFlip": "training",
     "Aggregated": "learners",
+    "Custom": "learners",
     "Estimator": "learners",
+    "MemberError": "learners",
     "ID3": "learners",
     "KNN": "learners",
     "LeastSquares": "learners",

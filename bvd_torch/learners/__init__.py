@@ -1,6 +1,7 @@
 """Learners turn a plan's training sets into predictions at the points."""
 
 from .aggregated import Aggregated
+from .custom import Custom, MemberError
 from .estimator import Estimator
 from .feature_maps import Polynomial, RandomFourier, RandomReLU
 from .id3 import ID3
@@ -13,11 +14,13 @@ __all__ = [
     "ID3",
     "KNN",
     "Aggregated",
+    "Custom",
     "Estimator",
     "FitContext",
     "Fitted",
     "Learner",
     "LeastSquares",
+    "MemberError",
     "Net",
     "Polynomial",
     "RandomFourier",

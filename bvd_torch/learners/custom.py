@@ -1,0 +1,145 @@
+"""The learner for the user's own training function."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._utils import seeds
+from .._utils.arguments import check_int
+from ..data import Data
+from ..plans import TrainingSets
+from ..training.entry import isolated
+from ..training.forward import Forward
+from ..training.lazy_dataset import dataset_of
+from ..training.prediction import Predictor, outputs_in_batches
+from . import common
+from .member_dataset import MemberDataset, input_type
+from .protocol import FitContext, Fitted, Workload
+from .trained_models import as_module, check_not_trained_on, count_parameters, floating_type_or
+
+
+class MemberError(RuntimeError):
+    """The user's code raised an error for one member, which is this one's ``__cause__``."""
+
+
+@dataclass(frozen=True)
+class Custom:
+    """Your own training code, called once for each member.
+
+    Args:
+        fit: ``fit(dataset, seed, device)`` trains a new model and returns it, as a module or as a function of a
+            batch of inputs. ``dataset`` is a torch ``Dataset`` of the member's ``(input, label)`` pairs, normalised
+            and with any label noise. The global generators of torch, NumPy and Python are seeded for the member.
+        batch_size: rows at a time when the library predicts with the model.
+        label_key: make each item one dict, with the label under this key, as the Hugging Face ``Trainer`` needs
+            with ``"labels"``. Inputs that are no dict go under ``"x"``.
+    """
+
+    fit: Callable[[Any, int, torch.device], Any]
+    _: KW_ONLY
+    batch_size: int = 256
+    label_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.fit, nn.Module) or not callable(self.fit):
+            raise ValueError(f"fit must be a function fit(dataset, seed, device), not a {type(self.fit).__name__}")
+        try:
+            inspect.signature(self.fit).bind(None, None, None)
+        except TypeError as error:
+            raise ValueError(f"fit must take the three arguments (dataset, seed, device): {error}") from None
+        object.__setattr__(self, "batch_size", check_int(self.batch_size, "batch_size"))
+        if not isinstance(self.label_key, str | None):
+            raise ValueError(f"label_key must be text, such as 'labels', not {self.label_key!r}")
+
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
+        forward = Forward(data.outputs, data.task == "classification", "float32")
+        outputs = []
+        errors = []
+        modules = []
+        for place, member in enumerate(sets.numbers):
+            with isolated(context.device, None), _blaming(member):
+                module = self._train(data, sets, place, context.device)
+                dtype = floating_type_or(module, input_type(data))
+                points = dataset_of(data.x_eval, data._normalization, data._sections)
+                points = points.on(context.device, dtype, on_host=True)
+                pool = dataset_of(data.x, data._normalization).on(context.device, dtype, on_host=True)
+                own_rows = iter(sets.rows[place].split(self.batch_size))
+                outputs.append(
+                    torch.cat([*outputs_in_batches(module, forward, points, points.in_order(self.batch_size))])
+                )
+                seen = torch.cat([*outputs_in_batches(module, forward, pool, own_rows)])
+            errors.append(common.error_of(seen[None], sets.labels[place, None]))
+            parameters = count_parameters(module)
+            if context.keep_modules:
+                modules.append(module.cpu())
+            del module  # so that two are never on the device at once
+            context.advance(1 / len(sets.rows))
+        if data.task == "classification":
+            _warn_of_probabilities(outputs[0])
+        predictor = Predictor(
+            modules=tuple(modules),
+            forward=forward,
+            normalization=data._normalization,
+            batch_size=self.batch_size,
+            device=context.device,
+            dtype=dtype,
+        )
+        return Fitted(
+            outputs=torch.stack(outputs),
+            train_error=torch.cat(errors),
+            logits=data.task == "classification",
+            parameters=parameters,
+            engine="custom",
+            modules=predictor.modules or None,
+            predict=predictor if modules else None,
+        )
+
+    def _train(self, data: Data, sets: TrainingSets, place: int, device: torch.device) -> nn.Module:
+        dataset = MemberDataset(data, sets.rows[place], sets.labels[place], self.label_key)
+        # As for a Net, so that a model that is built first starts from the same weights.
+        seeds.seed_everything(seeds.derive(sets.seeds[place], "weights"), device)
+        try:
+            model = self.fit(dataset, sets.seeds[place] % 2**31, device)  # other libraries take no larger seed
+        except Exception as error:
+            raise MemberError(f"member {sets.numbers[place]}: fit raised {type(error).__name__}: {error}") from error
+        module = as_module(model)
+        check_not_trained_on(module)
+        return module.to(device)
+
+    def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
+        """Nothing can be saved from within ``fit``, so a sweep stores each member as it ends."""
+        return Workload(together=1, cost=1000 * size * data.inputs)
+
+    def _identity(self, data: Data) -> dict[str, Any]:
+        return common.chosen_fields(self)
+
+    def _settings(self) -> dict[str, Any]:
+        return common.readable_fields(self)
+
+
+@contextmanager
+def _blaming(member: int) -> Iterator[None]:
+    try:
+        yield
+    except MemberError:
+        raise
+    except Exception as error:
+        error.add_note(f"in what fit returned for member {member}")
+        raise
+
+
+def _warn_of_probabilities(outputs: Tensor) -> None:
+    if outputs.min() >= 0 and (outputs.sum(-1) - 1).abs().max() < 1e-3:
+        warnings.warn(
+            "the outputs of what fit returned look like probabilities, but are taken as logits; if they are "
+            "probabilities, give Custom output='values'",
+            stacklevel=2,
+        )
