@@ -103,19 +103,23 @@ def set_apart(names: Iterable[str], taken: Sequence[str]) -> dict[str, str]:
 def results(run: Run, decomposition: Any, *, level: float | None = None, **options: Any) -> dict[str, Any]:
     """The terms with their standard errors, and with their bounds if there is a ``level``.
 
-    ``caveat`` says why there are no error bars, or that they are too narrow.
+    ``caveat`` says why there are no error bars, that they are too narrow, or that points were left out.
     """
     terms = run.decompose(decomposition, **options)
-    row = {"parameters": run.parameters, "members": run.members, "train_error": run.train_error.mean().item()}
+    row: dict[str, Any] = {"parameters": run.parameters, "members": run.members}
+    row["train_error"] = run.train_error.mean().item()
     row |= terms.as_dict()
+    caveats = [f"points with too few members are left out: {terms.left_out}"] if terms.left_out else []
     try:
         errors = terms.stderr
     except NoErrorBar as refusal:
-        return row | {"caveat": str(refusal)}
+        return row | {"caveat": "; ".join([str(refusal), *caveats])}
     row |= {f"{name}_stderr": float(getattr(errors, name)) for name in TERMS}
     if level is not None:
         bounds = terms.interval(level)
         for name in TERMS:
             row[f"{name}_low"], row[f"{name}_high"] = getattr(bounds, name)
         row["too_narrow"] = bounds.too_narrow
-    return row | ({"caveat": TOO_NARROW} if errors.too_narrow else {})
+    if errors.too_narrow:
+        caveats.insert(0, TOO_NARROW)
+    return row | ({"caveat": "; ".join(caveats)} if caveats else {})

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
-from ..report import figures, heat_map, sources, tables
+from ..report import comparison, figures, forest, heat_map, sources, tables
 from ..report.display import NOTEBOOK_ROWS, as_html, of_results
 from ..report.latex import as_latex
 from ..report.rows import RUN_AXES, Entry, Row, select, view_of
@@ -67,6 +67,7 @@ class Sweep:
         self,
         decomposition: str,
         *,
+        baseline: Mapping[str, Any] | None = None,
         terms: Sequence[str] | None = None,
         where: Mapping[str, Any] | None = None,
         caption: str | None = None,
@@ -76,9 +77,16 @@ class Sweep:
         """The table for LaTeX's package booktabs, each term ± its standard error, with all text escaped.
 
         ``terms`` are the columns after the axes, among those of ``table``; ``where`` is as in ``plot``. With a
-        ``caption`` or a ``label`` it is a floating ``table``, and otherwise a bare ``tabular``.
+        ``caption`` or a ``label`` it is a floating ``table``, and otherwise a bare ``tabular``. With a
+        ``baseline`` it is the table of ``compare``.
         """
-        shown = of_results(select(self._rows(decomposition, **options), self._labels(where)), terms)
+        if baseline is None:
+            shown = of_results(select(self._rows(decomposition, **options), self._labels(where)), terms)
+        else:
+            level = options.pop("level", 0.95)
+            rows = self._compare_rows(decomposition, baseline, level, where, **options)
+            by_term = comparison.by_term(rows, comparison.terms_of(rows, terms))
+            shown = comparison.of_comparison(by_term, grid.stored_point(baseline), level)
         return as_latex(shown, caption, label)
 
     def plot(
@@ -147,6 +155,58 @@ class Sweep:
         rows = select(self._figure_rows(decomposition, options.pop("level", None), **options), self._labels(where))
         return heat_map.plot(rows, get_loss(decomposition).label, x=x, y=y, terms=terms, xlabel=xlabel, ylabel=ylabel)
 
+    def compare(
+        self,
+        decomposition: str,
+        baseline: Mapping[str, Any],
+        *,
+        terms: Sequence[str] | None = None,
+        where: Mapping[str, Any] | None = None,
+        level: float = 0.95,
+        **options: Any,
+    ) -> DataFrame:
+        """``bvd.compare`` of every grid point with the baseline, such as ``{"method": "none"}``.
+
+        Axes that ``baseline`` does not name are held equal, so each width is compared with its own baseline.
+        There is a row for each other grid point and ``term``: the ``difference`` (it minus the baseline), its
+        ``stderr``, the interval at ``level`` from ``low`` to ``high``, the ``p_value``, and ``p_holm``, which is
+        adjusted by Holm's method over that term's rows. ``terms`` and ``where`` are as in ``plot``.
+        """
+        from ..report.comparison_frame import ComparisonFrame
+
+        rows = self._compare_rows(decomposition, baseline, level, where, **options)
+        table = ComparisonFrame(comparison.table(comparison.by_term(rows, comparison.terms_of(rows, terms))))
+        table.attrs.update(baseline=grid.stored_point(baseline), level=level)
+        return table
+
+    def plot_comparison(
+        self,
+        decomposition: str,
+        baseline: Mapping[str, Any],
+        *,
+        terms: Sequence[str] | None = None,
+        where: Mapping[str, Any] | None = None,
+        level: float = 0.95,
+        ax: Axes | None = None,
+        xlabel: str | None = None,
+        ylabel: str | None = None,
+        legend: bool = True,
+        **options: Any,
+    ) -> Figure:
+        """A forest plot of ``compare``. A marker is filled where ``p_holm`` is at most ``1 - level``."""
+        rows = self._compare_rows(decomposition, baseline, level, where, **options)
+        return forest.plot(
+            rows,
+            get_loss(decomposition).label,
+            grid.stored_point(baseline),
+            level,
+            comparison.terms_of(rows, terms),
+            ax=ax,
+            xlabel=xlabel,
+            ylabel=ylabel,
+            legend=legend,
+        )
+
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
         """For a sweep over ``Crossed`` plans, a row for each point with a column for each source."""
         return sources.table(list(self._entries.values()), decomposition)
@@ -170,6 +230,20 @@ class Sweep:
 
     def _figure_rows(self, decomposition: str, level: float | None, **options: Any) -> list[Row]:
         return figure_rows(list(self._entries.values()), decomposition, level, **options)
+
+    def _compare_rows(
+        self,
+        decomposition: str,
+        baseline: Mapping[str, Any],
+        level: float,
+        where: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Row]:
+        if not isinstance(baseline, Mapping) or not baseline:
+            raise ValueError(f"baseline must map axes to values, as {{'method': 'none'}} does, not {baseline!r}")
+        entries = list(self._entries.values())
+        rows = comparison.compare_rows(entries, decomposition, grid.stored_point(baseline), level, **options)
+        return comparison.with_holm(select(rows, self._labels(where)))
 
     @staticmethod
     def _labels(where: Mapping[str, Any] | None) -> dict[str, Any]:

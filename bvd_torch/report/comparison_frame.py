@@ -1,0 +1,25 @@
+"""The data frame of a sweep's comparison. Importing this module loads pandas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from .comparison import COLUMNS, of_comparison
+from .display import NOTEBOOK_ROWS, as_html
+from .rows import Row
+
+_RESULTS = ("term", *COLUMNS)
+
+
+class ComparisonFrame(pd.DataFrame):  # type: ignore[misc]
+    """A data frame that a notebook shows with ± and whole caveats. Frames derived from it are plain ones."""
+
+    def _repr_html_(self) -> Any:
+        names = [name for name in self.columns if name not in ("caveat", "failure")]
+        axes = names[: -len(_RESULTS)]
+        if self.empty or tuple(names[len(axes) :]) != _RESULTS:  # it was changed in place
+            return super()._repr_html_()
+        rows = [Row({name: row[name] for name in axes}, row, row.get("failure")) for row in self.to_dict("records")]
+        return as_html(of_comparison(rows, self.attrs["baseline"], self.attrs["level"]), NOTEBOOK_ROWS)

@@ -1,0 +1,86 @@
+"""A forest plot: each grid point's difference from its baseline, with a panel for each term."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .finishing import figure_of, finish
+from .rows import Row, axes_of
+from .styles import TERM_STYLES, legend_key
+from .text import plain, show_point
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_ROW_INCHES = 0.28
+_MOST_LABELS = 60
+
+
+def plot(
+    rows: Sequence[Row],
+    loss: str,
+    baseline: Mapping[str, Any],
+    level: float,
+    terms: Sequence[str],
+    *,
+    ax: Axes | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    legend: bool = True,
+) -> Figure:
+    """``rows`` are those of ``compare_rows``, and ``loss`` is the label of their loss."""
+    import matplotlib.pyplot as plt
+
+    named = [name for name, values in axes_of(rows).items() if len(values) > 1 or name in baseline]
+    labels = [show_point({name: row.point[name] for name in named or row.point}) for row in rows]
+    labels = [label if row.values else f"{label} (failed)" for label, row in zip(labels, rows, strict=True)]
+    panel_each = ax is None
+    if ax is None:
+        width = 0.08 * max(map(len, labels)) + max(2.8 * len(terms), 4.5)
+        height = 1.3 + _ROW_INCHES * min(max(len(rows), 3), _MOST_LABELS)
+        figure = plt.figure(figsize=(width, height), layout="constrained")
+        panels = list(figure.subplots(1, len(terms), sharey=True, squeeze=False)[0])
+    else:
+        panels = [ax]
+
+    for index, term in enumerate(terms):
+        shift = 0 if panel_each else 0.7 * ((index + 0.5) / len(terms) - 0.5)
+        _draw_term(panels[index if panel_each else 0], rows, term, shift, 1 - level)
+        if panel_each:
+            panels[index].set_title(term)
+    for panel in panels:
+        panel.axvline(0, color="#777777", linewidth=1, zorder=0)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.locator_params(axis="x", nbins=4)
+    step = math.ceil(len(rows) / _MOST_LABELS)
+    panels[0].set_yticks(range(0, len(rows), step), [plain(label) for label in labels[::step]])
+    panels[0].set_ylim(len(rows) - 0.5, -0.5)
+    panels[0].set_ylabel(ylabel or "")
+    if xlabel is None:
+        xlabel = plain(f"{loss}: difference from {show_point(baseline)}")
+    panels[len(panels) // 2].set_xlabel(xlabel)
+
+    keys = [] if panel_each else [legend_key(**{**TERM_STYLES[term], "linestyle": ""}) for term in terms]
+    marker = {"color": "black", "marker": "o", "markersize": 5, "linestyle": ""}
+    keys.append(legend_key(f"{100 * level:g}% interval", color="black"))
+    keys.append(legend_key(f"Holm's p ≤ {1 - level:.3g}", **marker))
+    keys.append(legend_key("not significant", markerfacecolor="white", **marker))
+    finish(panels, keys if legend else [], own_figure=panel_each)
+    return figure_of(panels[0])
+
+
+def _draw_term(ax: Axes, rows: Sequence[Row], term: str, shift: float, alpha: float) -> None:
+    names = (term, f"{term}_low", f"{term}_high", f"{term}_p_holm")
+    values, low, high, p = (np.array([row.values.get(name, math.nan) for row in rows]) for name in names)
+    places = np.arange(len(rows)) + shift
+    style = {**TERM_STYLES[term], "linestyle": "", "markersize": 5}
+    ax.hlines(places, low, high, color=style["color"], linewidth=1.2)
+    significant = p <= alpha
+    ax.plot(values[significant], places[significant], **style)
+    style |= {"markerfacecolor": "white", "label": f"{term}, not significant"}
+    ax.plot(values[~significant], places[~significant], **style)

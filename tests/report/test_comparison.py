@@ -1,0 +1,85 @@
+"""A sweep against its baseline."""
+
+import pickle
+
+import pandas as pd
+import pytest
+
+import bvd_torch as bvd
+from tests.report.test_appearance import family
+from tests.report.test_tables import page_cells, shifted
+from tests.sweeps.test_figures import lines
+
+NONE = {"method": "none"}
+
+
+def test_each_row_is_the_comparison_with_the_baseline_of_its_own_width():
+    table = family().compare("squared", baseline=NONE, level=0.9)
+    assert list(table) == ["method", "width", "term", "difference", "stderr", "low", "high", "p_value", "p_holm"]
+    assert len(table) == 4 * 3 and set(table.method) == {"dropout", "mixup"}
+    terms = family().table("squared").set_index(["method", "width"])
+    for row in table.itertuples():
+        assert row.difference == pytest.approx(
+            terms[row.term][row.method, row.width] - terms[row.term]["none", row.width]
+        )
+        found = bvd.compare(*(family().run(method=name, width=row.width).squared() for name in ("none", row.method)))
+        assert (row.low, row.high) == getattr(found.interval(0.9), row.term)
+        assert (row.stderr, row.p_value) == (float(getattr(found.stderr, row.term)), getattr(found.p_value, row.term))
+
+
+@pytest.mark.parametrize(("where", "count"), [(None, 4), ({"width": 4}, 2)])
+def test_holms_family_is_one_terms_rows(where, count):
+    for _, rows in family().compare("squared", NONE, where=where).groupby("term"):
+        rows = rows.sort_values("p_value")
+        expected = (rows.p_value * list(range(count, 0, -1))).cummax().clip(upper=1)
+        assert rows.p_holm.tolist() == pytest.approx(expected.tolist(), rel=1e-9, abs=0)
+
+
+def test_epochs_and_evaluation_sets_are_held_equal_or_name_the_baseline():
+    loss = shifted().table("squared").set_index(["lr", "epoch", "eval_set"]).loss
+    table = shifted().compare("squared", {"lr": 0.01}, terms="loss")
+    assert table.difference[:4].tolist() == pytest.approx((loss[0.05] - loss[0.01]).tolist())
+    assert len(table) == 5 and "diverged" in table.failure[4] and pd.isna(table.p_holm[4])
+    table = shifted().compare("squared", {"epoch": 1}, terms="loss").dropna(subset="difference")
+    assert table.difference.tolist() == pytest.approx((loss[:, 3] - loss[:, 1]).tolist())
+    assert shifted().compare("squared", {"lr": 1e200}).failure.str.contains("the baseline failed").all()
+
+
+@pytest.mark.parametrize(
+    ("baseline", "message"),
+    [
+        ({"rate": 1}, "'rate'"),
+        ({"lr": 0.3}, r"values of lr are \[0.01"),
+        ({"epoch": 2}, r"checkpoints \[1, 3\]"),
+        ({"eval_set": "main"}, "eval_set = fog and its baseline: .*same points"),
+        ({}, "must map axes"),
+        ("none", "must map axes"),
+    ],
+)
+def test_a_baseline_that_cannot_be_is_refused(baseline, message):
+    with pytest.raises(ValueError, match=message):
+        shifted().compare("squared", baseline)
+
+
+def test_the_forest_plot_is_the_table():
+    table = family().compare("squared", NONE, level=0.75)
+    figure = family().plot_comparison("squared", NONE, level=0.75)
+    assert figure.axes[0].get_yticklabels()[1].get_text() == "method = dropout, width = 4"
+    for ax in figure.axes:
+        term = ax.get_title()
+        rows = table[table.term == term]
+        assert [bar[:, 0].tolist() for bar in ax.collections[0].get_segments()] == rows[["low", "high"]].values.tolist()
+        assert lines(ax)[term].get_xdata().tolist() == rows.difference[rows.p_holm <= 0.25].tolist()
+        assert (
+            lines(ax)[f"{term}, not significant"].get_xdata().tolist() == rows.difference[rows.p_holm > 0.25].tolist()
+        )
+    assert set(table.p_holm <= 0.25) == {True, False}
+
+
+def test_a_comparison_in_a_notebook_and_in_latex():
+    table = shifted().compare("squared", {"lr": 0.01}, terms="loss")
+    texts = page_cells(pickle.loads(pickle.dumps(table))._repr_html_())[1]
+    assert sum(" ± " in text for text in texts) == 4 and f"[1] {table.failure[4]}" in texts
+    assert type(table[["lr", "p_holm"]]) is pd.DataFrame
+    latex = shifted().to_latex("squared", baseline={"lr": 0.01}, terms="loss")
+    assert latex.count(r"\pm") == 4 and r"95\% interval & p & p (Holm)" in latex
