@@ -5,17 +5,21 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from .cuda_capture import Values, agree, capture, run_watched
 from .protocol import Gradients, Update
 
 # Steps of each batch shape that run eagerly first. They are real steps, so nothing needs undoing; they
 # create the optimizer's state and the libraries' workspaces, which a capture must find in place.
 WARM_UP = 2
+# Augmentation may give batches of many shapes, and each graph keeps memory of its own.
+MOST_GRAPHS = 2
 
 
 def available(device: torch.device) -> bool:
@@ -31,7 +35,9 @@ class SideStream:
     """A stream that follows the work queued so far, since the default one cannot be captured."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # Each priority has its own pool of streams. The caller's graphs are in the default one's, and destroying
+        # a graph of ours on one of their streams would free their cuBLAS workspace.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._device = device
         self.follow()
 
@@ -47,7 +53,10 @@ class SideStream:
 
     @contextmanager
     def between(self) -> Iterator[None]:
-        """Run the body on this stream, after the current stream's earlier work and before its later work."""
+        """Run the body on this stream, after the current stream's earlier work and before its later work.
+
+        Neither stream then works while the other may, so tensors can pass between them without ``record_stream``.
+        """
         self.follow()
         try:
             with self.use():
@@ -63,128 +72,89 @@ class SideStream:
             self._stream.synchronize()
 
 
-def capture(work: Callable[[], Gradients]) -> tuple[Callable[[], None], Gradients]:
-    """Record ``work`` without running it. Each call of the returned function runs it and refills its result."""
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.current_stream().synchronize()
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
-        result = work()
-    except BaseException:
-        with suppress(RuntimeError):
-            graph.capture_end()
-        raise
-    graph.capture_end()
-    return graph.replay, result
-
-
 @dataclass(frozen=True)
-class _Graph:
-    replay: Callable[[], None]
-    gradients: Gradients
+class _Replay:
+    graph: torch.cuda.CUDAGraph
     indices: Sequence[Tensor]
-    holds_update: bool
+    gradients: Gradients
 
 
 class GraphedStep:
-    """A step, with one graph for each batch shape.
+    """A step, with one graph for each batch shape. Call it on one side stream, and close it at the block's end.
 
-    The graph holds the update too while that is capturable, and otherwise the gradients alone.
+    The graphs hold the update too while that is capturable, and otherwise the gradients alone.
     """
 
     def __init__(self, gradients: Callable[..., Gradients], update: Update, tensors: Sequence[Tensor]) -> None:
-        self._gradients, self._update, self._tensors = gradients, update, tensors
-        self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
+        self._gradients = gradients
+        self._update = update
+        self._tensors = tensors
+        self._holds_update = update.capturable
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # with those that failed
+        self._replays: dict[tuple[torch.Size, ...], _Replay] = {}
         self._eager_steps: Counter[tuple[torch.Size, ...]] = Counter()
         self._given_up = False
 
     def __call__(self, *indices: Tensor) -> None:
+        if self._holds_update != self._update.capturable:
+            self.close()
+            self._holds_update = self._update.capturable
         shapes = tuple(tensor.shape for tensor in indices)
-        graph = self._graphs.get(shapes)
-        if graph is not None and graph.holds_update == self._update.capturable:
-            for fixed, tensor in zip(graph.indices, indices, strict=True):
+        if replay := self._replays.get(shapes):
+            for fixed, tensor in zip(replay.indices, indices, strict=True):
                 fixed.copy_(tensor)
-            graph.replay()
-            if not graph.holds_update:
-                self._update.apply(graph.gradients)
-        elif self._given_up or self._eager_steps[shapes] < WARM_UP or (shapes not in self._graphs and self._full()):
+            replay.graph.replay()
+            if not self._holds_update:
+                self._update.apply(replay.gradients)
+        elif self._given_up or self._eager_steps[shapes] < WARM_UP or len(self._replays) == MOST_GRAPHS:
             self._eager_steps[shapes] += 1
             self._update.apply(self._gradients(*indices))
-        elif checked := self._capture([tensor.clone(memory_format=torch.contiguous_format) for tensor in indices]):
-            self._graphs[shapes] = checked
-        else:
-            self._graphs, self._given_up = {}, True
+        elif reason := self._capture([tensor.clone(memory_format=torch.contiguous_format) for tensor in indices]):
+            self.close()
+            self._given_up = True
+            warnings.warn(f"training goes on without a CUDA graph, which is slower: {reason}", stacklevel=2)
 
-    def _full(self) -> bool:
-        """Augmentation may give batches of many shapes, and each graph keeps memory of its own."""
-        return len(self._graphs) >= 2
+    def close(self) -> None:
+        """Destroy the graphs, all at once: each frees the cuBLAS workspace that the others on its stream write to."""
+        if self._graphs:
+            torch.cuda.synchronize()
+        self._replays.clear()
+        while self._graphs:
+            self._graphs.pop().reset()
 
-    def _capture(self, indices: list[Tensor]) -> _Graph | None:
-        """Take this step eagerly, then again by replay from the same state. The eager result is kept."""
-        holds_update, generator = self._update.capturable, _generator(indices[0].device)
-
-        def work() -> Gradients:
-            gradients = self._gradients(*indices)
-            if holds_update:
-                self._update.apply(gradients)
-            return gradients
-
-        state = [tensor.detach() for tensor in (*self._tensors, *self._update.state())]
-        before, draws_before = [tensor.clone() for tensor in state], generator.get_state()
-        host_draws = torch.get_rng_state()
-        gradients = [None if gradient is None else gradient.clone() for gradient in work()]
-        after, draws_after = [tensor.clone() for tensor in state], generator.get_state()
-        graph: _Graph | None
-        try:
-            if generator is not torch.default_generator and not torch.equal(host_draws, torch.get_rng_state()):
-                raise RuntimeError("a step draws random numbers on the CPU, which a graph would repeat")
-            graph = _Graph(*capture(work), indices, holds_update)
-            _restore(state, before)
-            generator.set_state(draws_before)
-            graph.replay()
-            if not (_agree(graph.gradients, gradients, None) and _agree(state, after, before)):
-                raise RuntimeError("its first replay differed from an eager step")
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            graph, cause = None, str(error).strip().partition("\n")[0]
-            warnings.warn(f"training goes on without a CUDA graph, which is slower: {cause}", stacklevel=2)
-        _restore(state, after)
-        generator.set_state(draws_after)
-        if not holds_update:
+    def _work(self, indices: Sequence[Tensor]) -> Gradients:
+        gradients = self._gradients(*indices)
+        if self._holds_update:
             self._update.apply(gradients)
-        return graph
+        return gradients
 
+    def _capture(self, indices: list[Tensor]) -> str | None:
+        """Take this step eagerly, then again by replay from the same state. Returns why there is no graph, if so.
 
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
-def _restore(state: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-    for tensor, values in zip(state, saved, strict=True):
-        tensor.copy_(values)
-
-
-def _agree(found: Gradients, expected: Gradients, start: Sequence[Tensor] | None) -> bool:
-    """Whether ``found`` is within 1% of how far ``expected`` lies from ``start``, or from 0.
-
-    Some CUDA kernels sum in no fixed order, so equality is too much to ask. A diverged member is left out.
-    """
-    gap = size = 0.0
-    for place, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        if ours is None or theirs is None:
-            if ours is not theirs:
-                return False
-            continue
-        if not torch.equal(ours.isfinite(), theirs.isfinite()):
-            return False
-        if theirs.is_floating_point() and theirs.ndim:
-            gap += _norm(ours - theirs) ** 2
-            size += _norm(theirs if start is None else theirs - start[place]) ** 2
-        elif not torch.equal(ours, theirs):  # counters
-            return False
-    return gap <= 1e-4 * size
-
-
-def _norm(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values.nan_to_num(0.0, 0.0, 0.0), dtype=torch.float64))
+        The eager result is kept.
+        """
+        state = [tensor.detach() for tensor in (*self._tensors, *self._update.state())]
+        before = Values(state)
+        gradients, reason = run_watched(partial(self._work, indices))
+        gradients = [None if gradient is None else gradient.clone() for gradient in gradients]
+        if reason is None:
+            after = Values(state)
+            self._graphs.append(graph := torch.cuda.CUDAGraph())
+            try:
+                replay = _Replay(graph, indices, capture(graph, partial(self._work, indices)))
+                before.restore()
+                graph.replay()
+                if agree(replay.gradients, gradients, None) and agree(state, after.values, before.values):
+                    self._replays[tuple(tensor.shape for tensor in indices)] = replay
+                else:
+                    reason = "its first replay differed from an eager step"
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                reason = str(error).strip().partition("\n")[0] or repr(error)
+            if reason is not None:
+                self.close()
+            after.restore()
+        if not self._holds_update:
+            self._update.apply(gradients)
+        return reason

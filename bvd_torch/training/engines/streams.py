@@ -7,7 +7,7 @@ take recurrent layers; streams fill it with the module's usual kernels.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -44,11 +44,14 @@ class StreamsEngine:
 
 
 class StreamsRunner:
-    steps_per_call = 1
+    # The lanes wait for each other only between calls.
+    steps_per_call = 8
 
     def __init__(self, block: Block) -> None:
         self._job = job = block.job
         self._lanes = lanes = [_Lane(job, number) for number in block.members]
+        self._running = dict(enumerate(lanes))
+        self._step = 0
         self._state = TrainState(
             job=job,
             tensors=lambda: {
@@ -60,26 +63,40 @@ class StreamsRunner:
             generators=[lane.generator for lane in lanes],
         )
         self.eval_batch_size = job.config.eval_batch_size
-        cuda_graphs.wait(job.device)  # the lanes' own streams may still be moving their weights
         self._watch()
 
     def _watch(self) -> None:
         self._guard = MutationGuard(self._job, [lane.module for lane in self._lanes])
-        self._first_step = self._lanes[0].batches.step + 1
+        self._first_step = self._step + 1
 
     def run(self, n_steps: int) -> Tensor:
-        losses = torch.empty(len(self._lanes), n_steps, dtype=self._job.pool.dtype, device=self._job.device)
-        for lane in self._lanes:
-            lane.stream.follow()
-        for step in range(n_steps):
-            for position, lane in enumerate(self._lanes):
-                lane.step(out=losses[position, step])
-            # Before a capture would freeze a change, and for what came later.
-            if self._lanes[0].batches.step in (self._first_step, self._job.timeline.steps):
-                self._guard.check()
-        for lane in self._lanes:
-            lane.stream.lead()
+        """A member that has stopped has a loss of NaN."""
+        job = self._job
+        found: dict[int, list[Tensor]] = {position: [] for position in self._running}
+        with self._side_by_side():
+            for _ in range(n_steps):
+                for position, lane in self._running.items():
+                    found[position].append(lane.step())
+                self._step += 1
+                # Before a capture would freeze a change, and for what came later.
+                if self._step in (self._first_step, job.timeline.steps):
+                    cuda_graphs.wait(job.device)
+                    self._guard.check()
+        losses = torch.full((len(self._lanes), n_steps), torch.nan, dtype=job.pool.dtype, device=job.device)
+        for position, own in found.items():
+            torch.stack(own, out=losses[position])
         return losses
+
+    @contextmanager
+    def _side_by_side(self) -> Iterator[None]:
+        """The current stream is idle meanwhile, so tensors can pass to and from it without ``record_stream``."""
+        for lane in self._running.values():
+            lane.stream.follow()
+        try:
+            yield
+        finally:
+            for lane in self._running.values():
+                lane.stream.lead()
 
     def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
         rows = rows.expand(len(self._lanes), -1)
@@ -89,16 +106,19 @@ class StreamsRunner:
         return [tensors_of(lane.module) for lane in self._lanes]
 
     def stop(self, member: int) -> None:
-        """Its lane goes on."""
+        self._running.pop(member, None)
+        if not self._running:  # the last step, which is checked, will not come
+            self._guard.check()
 
     def state_dict(self) -> dict[str, Any]:
         self._guard.check()
-        return {"step": self._lanes[0].batches.step, "train_state": self._state.state_dict()}
+        return {"step": self._step, "train_state": self._state.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state.load_state_dict(state["train_state"])
+        self._step = state["step"]
         for lane in self._lanes:
-            lane.batches.seek(state["step"])
+            lane.batches.seek(self._step)
         self._watch()
 
     def modules(self) -> list[nn.Module]:
@@ -106,7 +126,7 @@ class StreamsRunner:
 
     def close(self) -> None:
         for lane in self._lanes:
-            lane.stream.finish()
+            lane.close()
 
 
 class _Lane:
@@ -116,45 +136,76 @@ class _Lane:
         self._job = job
         self.stream = cuda_graphs.SideStream(job.device)
         self.generator = torch.Generator(job.device).manual_seed(job.forward_seed(number))
-        with self.stream.use():
+        with self.stream.between():
             member = job.make_member(number)
             self.module = member.module
             check_no_hooks(self.module)
             tensors = tensors_of(self.module)
             self.update = make_update(job, tensors, [member], stacked=False)
             self.batches = Batches(Block(job, range(number, number + 1)))
-            self._loss = job.make_loss()
-            self._last_loss = torch.zeros((), dtype=job.pool.dtype, device=job.device)
-        self._graphed = cuda_graphs.GraphedStep(self._gradients, self.update, list(tensors.values()))
+            self._backward = _Backward(job, self.module, self.batches, self.update.parameters)
+        self._graphed = cuda_graphs.GraphedStep(self._backward, self.update, list(tensors.values()))
+        self._avoids_cudnn = _has_recurrent_dropout(self.module)
 
-    def _gradients(self, *indices: Tensor) -> Gradients:
-        x, labels = self.batches.load(*indices)
-        outputs = self._job.forward(self.module, map_inputs(lambda tensor: tensor[0], x))
-        loss = self._loss.of_member(outputs, labels[0])
-        self._last_loss.copy_(loss.detach())
-        gradients = torch.autograd.grad(loss, self.update.parameters, allow_unused=True)
-        return clip_gradients(gradients, self._job.config.clip_norm, stacked=False)
-
-    def step(self, out: Tensor) -> None:
+    def step(self) -> Tensor:
         with self.stream.use():
             indices = self.batches.next_indices()
-            with _drawing_from(self.generator):
+            with _drawing_from(self.generator), _without_cudnn() if self._avoids_cudnn else nullcontext():
                 self._graphed(*indices)
                 if self._job.timeline.schedules_after(self.batches.step):
                     self.update.schedule()
-            out.copy_(self._last_loss)
+            return self._backward.last_loss.clone()
 
     def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
         with evaluation_mode(self.module):
             return self._job.forward(self.module, dataset.take(rows))
 
+    def close(self) -> None:
+        self.stream.finish()
+        self._graphed.close()
+
+
+class _Backward:
+    """A batch's gradients. It is apart from its lane, as a reference cycle would keep a finished block's memory."""
+
+    def __init__(self, job: Job, module: nn.Module, batches: Batches, parameters: list[Tensor]) -> None:
+        self._job = job
+        self._module = module
+        self._batches = batches
+        self._parameters = parameters
+        self._loss = job.make_loss()
+        self.last_loss = torch.zeros((), dtype=job.pool.dtype, device=job.device)
+
+    def __call__(self, *indices: Tensor) -> Gradients:
+        x, labels = self._batches.load(*indices)
+        outputs = self._job.forward(self._module, map_inputs(lambda tensor: tensor[0], x))
+        loss = self._loss.of_member(outputs, labels[0])
+        self.last_loss.copy_(loss.detach())
+        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        return clip_gradients(gradients, self._job.config.clip_norm, stacked=False)
+
+
+def _has_recurrent_dropout(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1 for layer in module.modules())
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN keeps one state a device for recurrent layers' dropout. Graphs would race for it, and reseeding frees it.
+
+    torch's own recurrent kernels draw from the lane's generator. ``cudnn.flags`` would reset the TF32 switches.
+    """
+    enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
 
 @contextmanager
 def _drawing_from(generator: torch.Generator) -> Iterator[None]:
     """Graphs that run at once must not share a generator's state, or members could draw the same dropout."""
-    if generator.device.type != "cuda":
-        yield
-        return
     default = torch.cuda.default_generators[generator.device.index]
     own = default.graphsafe_get_state()
     default.graphsafe_set_state(generator)
