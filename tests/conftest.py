@@ -12,6 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
+HAS_GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(autouse=True)
@@ -22,13 +23,28 @@ def _seeded_and_tidy():
         sys.modules["matplotlib.pyplot"].close("all")
 
 
+def pytest_report_header():
+    return f"tests marked cuda run on: {torch.cuda.get_device_name() if HAS_GPU else 'a simulated device'}"
+
+
 @pytest.fixture(autouse=True)
 def _cpu_unless_marked(request, monkeypatch):
-    """Exact comparisons are of the CPU, so only tests marked cuda see a GPU."""
+    """Exact comparisons are of the CPU, so only tests marked cuda see a GPU: the real one, or else a simulated one."""
     if request.node.get_closest_marker("cuda") is None:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    elif not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+    elif not HAS_GPU:
+        request.getfixturevalue("simulated")
+
+
+@pytest.fixture
+def simulated():
+    """The simulated CUDA device, also where there is a GPU. A hazard that it reports fails the test."""
+    from tests.simulated_cuda import simulated_cuda
+
+    with simulated_cuda() as device:
+        yield device
+    if device.hazards:
+        pytest.fail("\n".join(sorted(set(device.hazards))), pytrace=False)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import bvd_torch as bvd
+from bvd_torch.training.engines.cuda_capture import sync_debug_mode
 from tests.decompose.test_error_bars import CALLS, LABELS, PAIRED, REPEATS, SCORES, TRUTH
 from tests.support import PEAK, close, needs_proc, values
 
@@ -52,11 +53,8 @@ def test_unchecked_calls_compile_whole_and_read_no_value(function):
 @pytest.mark.parametrize("function", [*SMOOTH.values(), bvd.zero_one])
 def test_unchecked_calls_never_wait_for_a_gpu(function):
     logits, labels = SCORES.log().cuda(), torch.tensor(LABELS).cuda()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with sync_debug_mode("error"):
         terms = function(logits, labels, validate=False)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     expected = function(logits.cpu(), LABELS)
     assert terms.bias.is_cuda and values(terms) + values(terms.stderr) == close(
         values(expected) + values(expected.stderr)

@@ -90,16 +90,16 @@ def test_dropout_differs_between_members_and_repeats(graphed, engine):
 
 
 @pytest.mark.parametrize("fault", ["wrong", "failed"])
-def test_a_bad_graph_falls_back_with_a_warning_and_loses_nothing(graphed, fault):
-    capture = graphed.capture
+def test_a_bad_graph_falls_back_with_a_warning_and_loses_nothing(graphed, fault, monkeypatch):
+    capture = cuda_graphs.capture
 
-    def faulty(work):
+    def faulty(graph, work):
         if fault == "failed":
             raise RuntimeError("capture failed")
-        replay, result = capture(work)
-        return (lambda: (replay(), replay())), result
+        return capture(graph, lambda: (work(), work())[1])
 
-    graphed.capture, net = faulty, net64(scheduler=None)
+    monkeypatch.setattr(cuda_graphs, "capture", faulty)
+    net = net64(scheduler=None)
     with pytest.warns(UserWarning, match="without a CUDA graph.*(differed|capture failed)") as caught:
         run = graphed(net, engine="stacked")
     assert len(caught) == 1
@@ -130,15 +130,14 @@ def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monk
     assert_same(run, loop(net))
 
 
-def test_more_members_keep_the_stored_engine(graphed, tmp_path, monkeypatch):
+@pytest.mark.cuda
+def test_more_members_keep_the_stored_engine(tmp_path):
     def sweep(members, engine):
         def setup(width):
             return net64(engine=engine), blobs(), bvd.Subsample(members, 27)
 
-        return bvd.sweep(setup, {"width": [5]}, out=tmp_path, device=graphed.device, progress=False).run(width=5)
+        return bvd.sweep(setup, {"width": [5]}, out=tmp_path, device="cuda", progress=False).run(width=5)
 
-    monkeypatch.setattr(cuda_graphs, "available", lambda device: True)
-    monkeypatch.setattr(cuda_graphs, "capture", graphed.capture)
     sweep(2, "streams")
     run = sweep(4, "auto")
     assert run.engine == "streams" and "stored members" in run.passed_over["stacked"]
