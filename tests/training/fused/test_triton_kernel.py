@@ -272,13 +272,16 @@ def test_every_formula_compiles_and_tf32_is_used_where_allowed():
 
 def test_the_tiling_is_the_largest_without_spills(monkeypatch):
     def report(tiling, dtype, target):
-        return compiler.Resources(255, spilled=8 * (tiling.rows > 64), shared=1000 * tiling.rows)
+        return compiler.Resources(
+            255, spilled=8 * (tiling.rows > 64 or tiling.precision == "tf32"), shared=1000 * tiling.rows
+        )
 
     monkeypatch.setattr(compiler, "resources", report)
-    spec = chain([16, 16, 10], ["relu", "identity"], batch_size=128, dtype=torch.float32)
+    spec = chain([16, 16, 10], ["relu", "identity"], batch_size=128, dtype=torch.float32, tf32=True)
     for shared_memory, rows in (200_000, 64), (40_000, 32):
         with absent_gpu(90, shared_memory):
-            assert compiler.choose_tiling(spec, CPU).rows == rows
+            tiling = compiler.choose_tiling(spec, CPU)
+        assert (tiling.rows, tiling.precision) == (rows, "ieee")
 
 
 def test_what_does_not_fit_is_refused_with_the_reason():

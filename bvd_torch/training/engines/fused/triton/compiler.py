@@ -48,17 +48,18 @@ def why_not_compiled(spec: Spec, device: torch.device) -> str | None:
 
 
 def choose_tiling(spec: Spec, device: torch.device) -> Tiling:
-    """The first candidate that fits in shared memory and spills nothing, or else the one with the fewest rows."""
-    *larger, smallest = tilings = candidates(spec)
+    """The first candidate that fits in shared memory and spills nothing, or else the one that comes nearest."""
     if triton.knobs.runtime.interpret:
-        return tilings[0]
+        return candidates(spec)[0]
+    excess = {}
     with torch.cuda.device(device):
         target = triton.runtime.driver.active.get_current_target()
-        for tiling in larger:
+        for tiling in candidates(spec):
             used = resources(tiling, spec.dtype, target)
-            if not used.spilled and used.shared <= _shared_memory():
-                return tiling
-    return smallest
+            excess[tiling] = max(0, used.shared - _shared_memory()), used.spilled
+            if not any(excess[tiling]):
+                break
+    return min(excess, key=excess.__getitem__)
 
 
 @lru_cache(maxsize=256)

@@ -99,10 +99,14 @@ def resident_registers(spec: Spec) -> int:
 
 
 def candidates(spec: Spec) -> list[Tiling]:
-    """Tilings with ever fewer rows, from the most that the free registers should hold. More rows are faster."""
+    """Tilings with ever fewer rows, from the most that the free registers should hold, as more rows are faster.
+
+    The layouts of tensor cores take more registers, so where TF32 is allowed, exact products are the second choice.
+    """
     found = [tile(spec)]
     free = REGISTERS - _WORKING_REGISTERS - resident_registers(spec)
     per_row = 2 * sum(found[0].widths) * spec.dtype.itemsize // 4  # a value and a derivative for each unit
     while found[0].rows < spec.batch_size and 2 * found[0].rows * per_row <= free:
         found.insert(0, replace(found[0], rows=2 * found[0].rows))
-    return found
+    precisions = dict.fromkeys([found[0].precision, "ieee"])
+    return [replace(tiling, precision=precision) for tiling in found for precision in precisions]
