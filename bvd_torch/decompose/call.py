@@ -58,7 +58,7 @@ def read_call(predictions: Any, arguments: Mapping[str, Any], *, text: bool) -> 
     predictions = layout.predictions(predictions)
     target = targets.read(name, layout.target(inputs.as_tensor(target, name), name), predictions)
     if not isinstance(options.get("noise"), int | float | None):
-        noise = inputs.as_tensor(options["noise"], "noise").to(predictions.device)
+        noise = inputs.to_device(inputs.as_tensor(options["noise"], "noise"), predictions.device)
         options["noise"] = layout.per_point(noise, "noise") if noise.ndim else noise
     return Call(
         predictions=predictions,

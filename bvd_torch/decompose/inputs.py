@@ -30,6 +30,12 @@ def as_tensor(values: Any, name: str) -> Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Apple's MPS has no float64, so there it becomes float32."""
+    narrows = device.type == "mps" and values.dtype == torch.float64
+    return values.to(device, torch.float32 if narrows else values.dtype)
+
+
 def working_dtype(*tensors: Tensor) -> torch.dtype:
     """float32 where the floating inputs are no wider; float64 for wider ones and for integers alone."""
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]

@@ -23,7 +23,7 @@ def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
 
 def read(name: str, value: Any, predictions: Tensor, unbiased: bool = False) -> Tensor:
     """As ``(points, ...)``: for ``repeats`` the labels come second, and for ``member_targets`` the members."""
-    values = inputs.as_tensor(value, name).to(predictions.device)
+    values = inputs.to_device(inputs.as_tensor(value, name), predictions.device)
     shape = tuple(predictions.shape)
     inputs.check_predictions(predictions)
     if values.is_complex():

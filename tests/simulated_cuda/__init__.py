@@ -8,6 +8,6 @@ It runs the CPU's kernels, and so says nothing of CUDA's kernels, libraries or s
   is destroyed during a capture, is destroyed while another on its stream lives, or outlives its block.
 """
 
-from .install import simulated_cuda
+from .install import simulated_cuda, simulated_mps
 
-__all__ = ["simulated_cuda"]
+__all__ = ["simulated_cuda", "simulated_mps"]

@@ -12,7 +12,7 @@ from bvd_torch.training.engines.streams import StreamsRunner
 
 from .device import Device, Event, Generator, HostGenerator
 from .graphs import Graph
-from .tensors import DeviceTensors, is_cuda
+from .tensors import DeviceTensors
 
 
 @contextmanager
@@ -31,6 +31,11 @@ def simulated_cuda():
         with DeviceTensors(device):
             yield device
         _check_no_graph_lives(device)
+
+
+def simulated_mps():
+    """A context in which ``.to("mps")`` works, and float64 there does not."""
+    return DeviceTensors(Device(), "mps")
 
 
 def _cuda_functions(device):
@@ -66,7 +71,7 @@ def _cuda_functions(device):
 
 class _EitherGenerator(type):
     def __call__(cls, device="cpu"):
-        return Generator() if is_cuda(device) else HostGenerator()
+        return Generator() if str(device).startswith("cuda") else HostGenerator()
 
     def __instancecheck__(cls, value):
         return isinstance(value, Generator | HostGenerator)

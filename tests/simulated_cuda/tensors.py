@@ -8,9 +8,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 
-from .device import GPU, Generator, drawing_from
+from .device import Generator, drawing_from
 
-PROPERTIES = {"device": GPU, "is_cuda": True, "is_cpu": False}
 # These queue no kernel, and may take tensors of both devices.
 METADATA = {
     *("__set__", "__hash__", "__len__", "dim", "size", "numel", "stride", "data_ptr", "untyped_storage", "detach"),
@@ -48,14 +47,17 @@ def memory_of(value):
     return [storage.memory for storage in map(_storage, tensors_in(value)) if hasattr(storage, "memory")]
 
 
-def is_cuda(device):
-    return str(device).startswith("cuda")
-
-
 class DeviceTensors(TorchFunctionMode):
-    def __init__(self, device):
+    """With ``kind="mps"`` they are Apple's, which has no float64."""
+
+    def __init__(self, device, kind="cuda"):
         super().__init__()
         self._device = device
+        self._kind = kind
+        self._properties = {"device": torch.device(kind, 0), f"is_{kind}": True, "is_cpu": False}
+
+    def _is_ours(self, device):
+        return str(device).startswith(self._kind)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -71,7 +73,7 @@ class DeviceTensors(TorchFunctionMode):
             if reads:
                 raise RuntimeError("only dense CPU tensors can be pinned")
             return args[0].clone() if name == "pin_memory" else func(*args, **kwargs)
-        makes_on_device = bool(reads) if kwargs.get("device") is None else is_cuda(kwargs["device"])
+        makes_on_device = bool(reads) if kwargs.get("device") is None else self._is_ours(kwargs["device"])
         if not makes_on_device:
             return func(*args, **kwargs)
         if "device" in kwargs:
@@ -80,8 +82,8 @@ class DeviceTensors(TorchFunctionMode):
 
     def _property(self, getter, tensor):
         name = getattr(getter.__self__, "__name__", "")
-        if name in PROPERTIES and memory_of(tensor):
-            return PROPERTIES[name]
+        if name in self._properties and memory_of(tensor):
+            return self._properties[name]
         value = getter(tensor)
         if name == "grad" and memory_of(tensor):  # the backward pass runs outside this mode
             self._mark(value)
@@ -139,7 +141,7 @@ class DeviceTensors(TorchFunctionMode):
         elif target is not None and target.type == "meta":
             return tensor.to(*args, **kwargs)
         else:
-            to_device = bool(reads) if target is None else is_cuda(target)
+            to_device = bool(reads) if target is None else self._is_ours(target)
         crosses = to_device != bool(reads)
         result = tensor.to(dtype or tensor.dtype, copy=copy or crosses, memory_format=layout or torch.preserve_format)
         if result is not tensor and (reads or to_device):
@@ -150,6 +152,8 @@ class DeviceTensors(TorchFunctionMode):
 
     def _mark(self, value):
         """Put new tensors on the device, and return their memory."""
+        if self._kind == "mps" and any(tensor.dtype == torch.float64 for tensor in tensors_in(value)):
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
         for storage in map(_storage, tensors_in(value)):
             if not hasattr(storage, "memory"):
                 storage.memory = self._device.allocate()

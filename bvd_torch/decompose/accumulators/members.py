@@ -72,6 +72,8 @@ class MemberAccumulator:
         """Add one member's ``(points, ...)``, with its row of the mask. A member that is refused changes nothing."""
         predictions = votes.number_each(predictions) if self._text else predictions
         member = inputs.as_tensor(predictions, "predictions").detach()[None]
+        if member.device.type == "mps":  # it has no float64, in which the running means are kept
+            member = member.cpu()
         self._check_shape(member)
         call = self._read(member, mask=None if mask is None else inputs.as_tensor(mask, "mask")[None])
         try:
