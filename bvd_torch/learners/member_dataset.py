@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..data import Data
-from ..data.features import map_inputs, tensors_in
+from ..data.features import Inputs, map_inputs, tensors_in
 from ..data.lazy import LazyRows, example_of
 from ..training.device_dataset import CPU, DeviceDataset
 
@@ -23,6 +23,7 @@ def input_type(data: Data) -> torch.dtype:
 class MemberDataset(Dataset[Any]):
     """Gives ``(input, label)`` on the host or, with a ``label_key``, one dict. Each item is a copy.
 
+    As of a ``TensorDataset``, a slice gives a batch, so ``dataset[:]`` is the whole training set.
     ``rows`` are the member's rows of the pool, and ``targets`` its labels, with any noise.
     """
 
@@ -32,21 +33,36 @@ class MemberDataset(Dataset[Any]):
         self.targets = labels.to(dtype if labels.is_floating_point() else labels.dtype, copy=True)
         self._x = data.x
         self._label_key = label_key
-        # It is given each row in turn, to cast and normalise it.
+        # It is given the rows that are asked for, to cast and normalise them.
         example = map_inputs(lambda tensor: tensor[:1], example_of(data.x))
         self._preparation = DeviceDataset(example, data._normalization).on(CPU, dtype)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, position: int) -> Any:
-        row = int(self.rows[position])
+    def __getitem__(self, index: Any) -> Any:
+        rows = self.rows[index]
         if isinstance(self._x, LazyRows):
-            batch, _ = self._x.read([row])
+            batch, _ = self._x.read(rows.flatten().tolist())
         else:
-            batch = map_inputs(lambda tensor: tensor[row : row + 1].cpu(), self._x)
-        x = self._preparation.holding(batch).take(torch.tensor(0))
-        label = self.targets[position].clone()
+            batch = map_inputs(lambda tensor: tensor[rows.flatten()].cpu(), self._x)
+        x = self._preparation.holding(batch).take(torch.arange(rows.numel()).view(rows.shape))
+        return self._item(x, self.targets[index].clone())
+
+    def __getitems__(self, positions: list[int]) -> list[Any]:
+        """``DataLoader`` asks for a batch's items at once, which is several times faster."""
+        batch = self[torch.as_tensor(positions)]
+        if self._label_key is not None:
+            return _unbind(batch)
+        return list(zip(_unbind(batch[0]), batch[1], strict=True))
+
+    def _item(self, x: Inputs, label: Tensor) -> Any:
         if self._label_key is None:
             return x, label
         return (x if isinstance(x, dict) else {"x": x}) | {self._label_key: label}
+
+
+def _unbind(batch: Inputs) -> list[Any]:
+    if isinstance(batch, Tensor):
+        return list(batch)
+    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]

@@ -55,6 +55,7 @@ def test_fit_gets_its_members_rows_normalised_and_its_noisy_labels(lazy):
     def fit(dataset, seed, device):
         dataset[0][0].zero_(), dataset[0][1].zero_()  # copies
         given.append(whole(dataset))
+        assert all(map(torch.equal, dataset[:], given[-1])) and torch.equal(list(dataset)[26][0], given[-1][0][26])
         return lambda x: x.flatten(1)[:, :3]
 
     run = measure(bvd.Custom(fit), data, NOISY)
