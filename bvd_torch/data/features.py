@@ -120,7 +120,8 @@ def _kind(rows: Tensor) -> str:
 
 def standardise(pool: np.ndarray, points: np.ndarray) -> tuple[Tensor, Tensor]:
     """Both as float32, with the pool's one mean and deviation removed."""
-    mean, deviation = pool.mean(), pool.std()
+    mean = pool.mean()
+    deviation = pool.std()
     scaled = [torch.from_numpy(((rows - mean) / deviation).astype(np.float32, order="C")) for rows in (pool, points)]
     return scaled[0], scaled[1]
 
@@ -157,7 +158,8 @@ def read_normalization(normalize: Any, pixels: Inputs) -> Normalization | None:
 def _fit_pixels(pixels: Tensor) -> Normalization:
     """From a histogram, which is exact and needs no floating copy of the pool."""
     levels = np.arange(256) / 255
-    means, stds = [], []
+    means = []
+    stds = []
     for channel in pixels.unbind(1):
         counts = torch.bincount(channel.flatten(), minlength=256).cpu().numpy()
         means.append(float(np.average(levels, weights=counts)))

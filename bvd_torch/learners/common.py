@@ -81,7 +81,8 @@ def break_ties(shares: Tensor, member_seeds: Sequence[int], purpose: str) -> Ten
 
 def blocks_of(sets: TrainingSets, size: int, context: FitContext) -> Iterator[TrainingSets]:
     """The members, ``size`` at a time, each block counted as done when the next is asked for."""
-    members, size = len(sets.rows), max(1, size)
+    members = len(sets.rows)
+    size = max(1, size)
     for start in range(0, members, size):
         at = slice(start, start + size)
         yield TrainingSets(
@@ -100,7 +101,7 @@ def fitted(data: Data, parts: Iterable[tuple[Tensor, Tensor]], engine: str, para
 
 
 def chosen_fields(learner: Any) -> dict[str, Any]:
-    """Defaults are left out, so that a setting added in a later release does not disown stored results."""
+    """Defaults are left out, so that a setting added in a later release does not invalidate stored results."""
     return {f.name: getattr(learner, f.name) for f in fields(learner) if getattr(learner, f.name) != f.default}
 
 

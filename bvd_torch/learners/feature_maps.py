@@ -35,7 +35,8 @@ class Polynomial:
         factors = torch.tensor(list(combinations_with_replacement(range(inputs + 1), self.degree)), dtype=torch.int64)
 
         def mapped(x: Tensor) -> Tensor:
-            padded, products = torch.nn.functional.pad(x, (1, 0), value=1.0), x.new_ones(*x.shape[:2], len(factors))
+            padded = torch.nn.functional.pad(x, (1, 0), value=1.0)
+            products = x.new_ones(*x.shape[:2], len(factors))
             for columns in factors.to(device).T:
                 products *= padded.index_select(2, columns)
             return products
@@ -45,7 +46,7 @@ class Polynomial:
 
 @dataclass(frozen=True)
 class RandomFourier:
-    """``√(2 / count) cos(w·x + b)``, with w normal of deviation ``scale`` and b uniform.
+    """``√(2 / count) cos(w·x + b)``, with w normal with standard deviation ``scale`` and b uniform.
 
     Their inner product tends to the Gaussian kernel ``exp(−scale² ‖x − x'‖² / 2)``.
     """

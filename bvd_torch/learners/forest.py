@@ -28,12 +28,15 @@ class Forest:
 
     def descend(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The node at which each of ``rows`` ``(trees, n)`` stops: a leaf, or one with no branch for its value."""
-        nodes, offsets = np.repeat(np.arange(len(rows)), rows.shape[1]), rows.ravel() * values.shape[1]
-        moving, flat = np.flatnonzero(self.column[nodes] >= 0), values.ravel()
+        nodes = np.repeat(np.arange(len(rows)), rows.shape[1])
+        offsets = rows.ravel() * values.shape[1]
+        moving = np.flatnonzero(self.column[nodes] >= 0)
+        flat = values.ravel()
         while len(moving):
             at = nodes[moving]
             to = self.children[self.first[at] + _branch(flat[offsets[moving] + self.column[at]], self.threshold[at])]
-            moving, to = moving[to >= 0], to[to >= 0]
+            moving = moving[to >= 0]
+            to = to[to >= 0]
             nodes[moving] = to
             moving = moving[self.column[to] >= 0]
         return nodes.reshape(rows.shape)
@@ -53,40 +56,56 @@ def grow(values: np.ndarray, levels: np.ndarray, rows: np.ndarray, labels: np.nd
     """
     trees, size = rows.shape
     splitter = _Splitter(values, levels, classes, size)
-    node, row, label = np.repeat(np.arange(trees), size), rows.ravel(), labels.ravel()
-    count, lean, made, branches = trees, np.zeros((trees, classes)), 0, 0
+    node = np.repeat(np.arange(trees), size)
+    row = rows.ravel()
+    label = labels.ravel()
+    count = trees
+    lean = np.zeros((trees, classes))
+    made = 0
+    branches = 0
     parts = []
     while count:
         counts = np.bincount(node * classes + label, minlength=count * classes).reshape(count, classes)
         # The parent's leaning is worth under half a row, so it decides only a tie.
         lean = (counts + lean / 2) / (counts.sum(1, keepdims=True) + 1)
-        column, threshold = np.full(count, -1), np.full(count, np.nan)
+        column = np.full(count, -1)
+        threshold = np.full(count, np.nan)
         mixed = np.count_nonzero(counts, axis=1) > 1
-        node, row, label = node[mixed[node]], row[mixed[node]], label[mixed[node]]
+        node, row, label = _where(mixed[node], node, row, label)
         if len(node):
             column[mixed], threshold[mixed] = splitter.best((mixed.cumsum() - 1)[node], row, label, counts[mixed])
-        node, row, label = node[column[node] >= 0], row[column[node] >= 0], label[column[node] >= 0]
+        node, row, label = _where(column[node] >= 0, node, row, label)
 
         widths = np.where(column < 0, 0, np.where(levels[column] > 0, levels[column] + 1, 3))
         first = widths.cumsum() - widths
         slot = first[node] + _branch(values[row, column[node]], threshold[node])
         taken = np.bincount(slot, minlength=widths.sum()) > 0
-        numbers, made = taken.cumsum() - 1, made + count
+        numbers = taken.cumsum() - 1
+        made = made + count
         shares = counts / counts.sum(1, keepdims=True)
         parts.append((column, threshold, first + branches, np.where(taken, numbers + made, -1), shares, lean.argmax(1)))
-        lean, branches = np.repeat(lean, widths, axis=0)[taken], branches + len(taken)
-        node, count = numbers[slot], int(taken.sum())
+        lean = np.repeat(lean, widths, axis=0)[taken]
+        branches = branches + len(taken)
+        node = numbers[slot]
+        count = int(taken.sum())
     return Forest(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _where(kept: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+    return [array[kept] for array in arrays]
 
 
 class _Splitter:
     """A split's cost is Σ n·entropy over its branches, so the least cost is the most information gain."""
 
     def __init__(self, values: np.ndarray, levels: np.ndarray, classes: int, size: int) -> None:
-        self._classes, self._nominal, self._numeric = classes, np.flatnonzero(levels), np.flatnonzero(levels == 0)
+        self._classes = classes
+        self._nominal = np.flatnonzero(levels)
+        self._numeric = np.flatnonzero(levels == 0)
         self._xlogx = np.arange(size + 2) * np.log(np.maximum(np.arange(size + 2), 1))
         widths = levels[self._nominal] + 1
-        self._starts, self._slots = widths.cumsum() - widths, int(widths.sum())
+        self._starts = widths.cumsum() - widths
+        self._slots = int(widths.sum())
         self._codes = np.nan_to_num(values[:, self._nominal] + 1).astype(np.int64) + self._starts
         # Each numeric column in order, NaN last, and each row's place in it, which equal values share.
         numbers = values[:, self._numeric].T
@@ -95,9 +114,10 @@ class _Splitter:
         self._ranks = np.where(np.isnan(numbers), len(values), np.reshape(ranks, numbers.shape)).astype(np.int64)
 
     def best(self, node: np.ndarray, row: np.ndarray, label: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Each node's column, -1 if none parts its rows, and its threshold."""
+        """Each node's column, -1 if none separates its rows, and its threshold."""
         shape = len(counts), len(self._nominal) + len(self._numeric)
-        costs, thresholds = np.empty(shape), np.full(shape, np.nan)
+        costs = np.empty(shape)
+        thresholds = np.full(shape, np.nan)
         if len(self._nominal):
             costs[:, self._nominal] = self._by_level(node, row, label, counts)
         step = max(1, 2**16 // len(node))  # as many columns as stay in the cache
@@ -112,7 +132,8 @@ class _Splitter:
     def _by_level(self, node: np.ndarray, row: np.ndarray, label: np.ndarray, counts: np.ndarray) -> np.ndarray:
         # Deep nodes hold few of the classes, so only the pairs of node and class that occur get a row.
         present = counts > 0
-        pair, kinds = (present.cumsum() - 1)[node * self._classes + label], present.sum(1)
+        pair = (present.cumsum() - 1)[node * self._classes + label]
+        kinds = present.sum(1)
         cells = (pair[:, None] * self._slots + self._codes[row]).ravel()
         table = np.bincount(cells, minlength=kinds.sum() * self._slots).reshape(-1, self._slots)
         sizes, purity = (np.add.reduceat(t, kinds.cumsum() - kinds) for t in (table, self._xlogx[table]))
@@ -123,37 +144,45 @@ class _Splitter:
         self, columns: slice, node: np.ndarray, row: np.ndarray, label: np.ndarray, counts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """``(columns, nodes)`` of the best cost and its threshold, from one sort by node and value."""
-        absent, xlogx, sizes = self._ranks.shape[1], self._xlogx, counts.sum(1)
-        low, high = self._classes.bit_length(), absent.bit_length()
+        absent = self._ranks.shape[1]
+        xlogx = self._xlogx
+        sizes = counts.sum(1)
+        low = self._classes.bit_length()
+        high = absent.bit_length()
         keys = np.sort((node << high | self._ranks[columns].take(row, axis=1)) << low | label, axis=1)
-        rank, label, starts = keys >> low & (1 << high) - 1, keys & (1 << low) - 1, sizes.cumsum() - sizes
+        rank = keys >> low & (1 << high) - 1
+        label = keys & (1 << low) - 1
+        starts = sizes.cumsum() - sizes
 
-        def spread(by_node: np.ndarray) -> np.ndarray:
+        def per_row(by_node: np.ndarray) -> np.ndarray:
             return np.repeat(by_node, sizes, axis=-1)
 
         # In order of node and class, a row's place tells how many of its class are below it in the node.
-        pairs = (spread(np.arange(len(counts))) * self._classes + label).astype(np.min_scalar_type(counts.size))
-        below, flat = np.empty_like(keys), counts.ravel()
+        pairs = (per_row(np.arange(len(counts))) * self._classes + label).astype(np.min_scalar_type(counts.size))
+        below = np.empty_like(keys)
+        flat = counts.ravel()
         within = np.arange(len(node)) - np.repeat(flat.cumsum() - flat, flat)
         np.put_along_axis(below, pairs.argsort(axis=1, kind="stable"), within[None], axis=1)
 
-        known, gaps = rank < absent, np.zeros((len(keys), *counts.shape), np.int64)
+        known = rank < absent
+        gaps = np.zeros((len(keys), *counts.shape), np.int64)
         at, place = np.nonzero(~known)
         np.add.at(gaps.reshape(len(keys), -1), (at, pairs[at, place]), 1)
-        filled, whole = counts - gaps, sizes - gaps.sum(2)
+        filled = counts - gaps
+        whole = sizes - gaps.sum(2)
         above = np.take_along_axis(filled.reshape(len(keys), -1), pairs, axis=1) - below
         # Moving a row to the lower branch changes Σ n log n over classes by this much.
         steps = np.diff(xlogx)
         change = np.where(known, steps[below] - steps[np.maximum(above - 1, 0)], 0)
         purity = change.cumsum(1)  # it is back at 0 at the end of each node
-        lower = np.arange(1, len(node) + 1) - spread(starts)
+        lower = np.arange(1, len(node) + 1) - per_row(starts)
         fixed = xlogx[sizes - whole] - xlogx[gaps].sum(2) - xlogx[filled].sum(2)
-        costs = xlogx[lower] + xlogx[np.maximum(spread(whole) - lower, 0)] - purity + spread(fixed)
+        costs = xlogx[lower] + xlogx[np.maximum(per_row(whole) - lower, 0)] - purity + per_row(fixed)
         following = np.roll(rank, -1, axis=1)
-        costs[(following == rank) | ~known | (lower == spread(sizes))] = np.inf
+        costs[(following == rank) | ~known | (lower == per_row(sizes))] = np.inf
 
         least = np.minimum.reduceat(costs, starts, axis=1)
-        first = np.minimum.reduceat(np.where(costs <= spread(least) + _MARGIN, lower, len(node)), starts, axis=1)
+        first = np.minimum.reduceat(np.where(costs <= per_row(least) + _MARGIN, lower, len(node)), starts, axis=1)
         ends = [np.take_along_axis(ranks, starts + first - 1, axis=1) for ranks in (rank, following)]
         a, b = (np.take_along_axis(self._sorted[columns], np.minimum(end, absent - 1), axis=1) for end in ends)
         middle = a / 2 + b / 2

@@ -37,7 +37,9 @@ class ID3:
 
     def _grow(self, data: Data, sets: TrainingSets, points: np.ndarray) -> tuple[Tensor, Tensor]:
         used, places = sets.rows.unique(return_inverse=True)
-        values, rows, labels = np.ascontiguousarray(common.raw_columns(data, used)[0]), places.numpy(), sets.labels
+        values = np.ascontiguousarray(common.raw_columns(data, used)[0])
+        rows = places.numpy()
+        labels = sets.labels
         levels = [None] * data.inputs if data._columns is None else data._columns.levels
         forest = grow(values, np.array([len(names or ()) for names in levels]), rows, labels.numpy(), data.outputs)
         shares = common.nudged(torch.from_numpy(forest.shares), torch.from_numpy(forest.winner)).numpy()

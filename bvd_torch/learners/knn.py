@@ -51,8 +51,10 @@ class KNN:
 
     def _predict(self, data: Data, sets: TrainingSets, device: torch.device) -> tuple[Tensor, Tensor]:
         used, places = sets.rows.unique(return_inverse=True)
-        place_of, values = _placing(data, device), common.label_rows(data, sets.labels).to(device)
-        rows, places = place_of(common.raw_columns(data, used)[0]), places.to(device)
+        place_of = _placing(data, device)
+        values = common.label_rows(data, sets.labels).to(device)
+        rows = place_of(common.raw_columns(data, used)[0])
+        places = places.to(device)
 
         def vote(queries: Tensor, among: Tensor, columns: Tensor, labels: Tensor) -> Tensor:
             parts = []
@@ -73,7 +75,8 @@ class KNN:
         """Each row's share of the vote, from ``(members, queries, size)``."""
         if self.ties == "rows":
             last = distances.topk(self.k, largest=False, sorted=False).values.amax(-1, keepdim=True)
-            inside, edge = distances < last - margin, (distances - last).abs() <= margin
+            inside = distances < last - margin
+            edge = (distances - last).abs() <= margin
             left = (self.k - inside.sum(-1, keepdim=True)).double() / edge.sum(-1, keepdim=True)
             return (inside + edge * left) / self.k
         reach = distances.amin(-1, keepdim=True) + margin
@@ -104,7 +107,8 @@ def _placing(data: Data, device: torch.device) -> Callable[[np.ndarray], Tensor]
     counts = np.array([len(levels) + 1 for levels in table.levels if levels is not None], dtype=int)
 
     def place(values: np.ndarray) -> Tensor:
-        numbers, codes = values[:, numeric], np.nan_to_num(values[:, ~numeric] + 1).astype(int)
+        numbers = values[:, numeric]
+        codes = np.nan_to_num(values[:, ~numeric] + 1).astype(int)
         marks = np.zeros((len(values), counts.sum()))
         np.put_along_axis(marks, codes + counts.cumsum() - counts, 0.5**0.5, axis=1)
         return torch.from_numpy(np.hstack([(numbers - low) * scale, np.isnan(numbers[:, gaps]), marks])).to(device)
@@ -114,8 +118,10 @@ def _placing(data: Data, device: torch.device) -> Callable[[np.ndarray], Tensor]
 
 def _distances(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Squared distances ``(len(a), len(b))``, and for each row of a the margin within which two are equal."""
-    x, y = a.nan_to_num(), b.nan_to_num()
-    own, theirs = x.square().sum(1, keepdim=True), y.square().sum(1)
+    x = a.nan_to_num()
+    y = b.nan_to_num()
+    own = x.square().sum(1, keepdim=True)
+    theirs = y.square().sum(1)
     distances = torch.addmm(own + theirs, x, y.T, alpha=-2)
     if (gaps := a.isnan().any(0) | b.isnan().any(0)).any():
         distances -= x[:, gaps].square() @ b[:, gaps].isnan().double().T

@@ -23,7 +23,7 @@ _CPU_BYTES = 2**29
 
 @dataclass(frozen=True)
 class LeastSquares:
-    """Minimises ``Σ ‖w·φ(x) − y‖² + ridge ‖w‖²``; with ``ridge=0``, by the shortest w that does.
+    """Minimises ``Σ ‖w·φ(x) − y‖² + ridge ‖w‖²``; with ``ridge=0``, by the minimum-norm solution.
 
     Members are solved together on the device, in float64. Classes are fitted as one-hot rows.
 
@@ -55,8 +55,10 @@ class LeastSquares:
         return 8 * (size * data.inputs + 4 * size * count + 2 * count * data.inputs * (self.features is not None))
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        count, size = self._count(data), sets.rows.shape[1]
-        each, free = self._bytes(data, size), free_bytes(context.device)
+        count = self._count(data)
+        size = sets.rows.shape[1]
+        each = self._bytes(data, size)
+        free = free_bytes(context.device)
         if free is None:
             limits.check_memory(each, f"a member with {size:,} rows of {count:,} features", "use fewer of either")
         blocks = common.blocks_of(sets, (_CPU_BYTES if free is None else free // 2) // each, context)
@@ -69,7 +71,8 @@ class LeastSquares:
         b = common.label_rows(data, sets.labels).to(device)
         centre, level = (t.mean(1, keepdim=True) * bool(self.intercept) for t in (a, b))
         w = solve(a.sub_(centre), b - level, self.ridge)
-        error, shift = common.error_of(a @ w + level, sets.labels.to(device)), level - centre @ w
+        error = common.error_of(a @ w + level, sets.labels.to(device))
+        shift = level - centre @ w
         batches = data.x_eval.split(max(256, a.shape[1]))
         return torch.cat([(mapped(common.matrix(data, x, device)[None]) @ w + shift).cpu() for x in batches], 1), error
 

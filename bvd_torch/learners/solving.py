@@ -17,18 +17,18 @@ _DOUBTFUL = 1e9
 
 
 def solve(a: Tensor, b: Tensor, ridge: float) -> Tensor:
-    """The shortest w that minimises ``‖a w − b‖² + ridge ‖w‖²``, for a ``(members, rows, features)``."""
+    """The minimum-norm w that minimises ``‖a w − b‖² + ridge ‖w‖²``, for a ``(members, rows, features)``."""
     members, rows, features = a.shape
     if not ridge:
-        return _shortest(a, b)
+        return _minimum_norm(a, b)
     side = min(rows, features)
     penalty = math.sqrt(ridge) * torch.eye(side, dtype=a.dtype, device=a.device).expand(members, side, side)
     if rows >= features:
-        return _shortest(torch.cat([a, penalty], 1), torch.nn.functional.pad(b, (0, 0, 0, side)))
-    return _shortest(torch.cat([a, penalty], 2), b)[:, :features]
+        return _minimum_norm(torch.cat([a, penalty], 1), torch.nn.functional.pad(b, (0, 0, 0, side)))
+    return _minimum_norm(torch.cat([a, penalty], 2), b)[:, :features]
 
 
-def _shortest(a: Tensor, b: Tensor) -> Tensor:
+def _minimum_norm(a: Tensor, b: Tensor) -> Tensor:
     rows, features = a.shape[1:]
     side = min(rows, features)
     packed, scales = torch.geqrf(a if rows >= features else a.mT)
