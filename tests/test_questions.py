@@ -96,9 +96,10 @@ def test_ensemble_curves_are_the_mean_over_every_subset(known):
 def test_terms_by_class_and_the_worst_points():
     data = blobs()
     run = measure(net64(), bvd.Data(data.x, ["abc"[y] for y in data.y], data.x_eval, ["abc"[y] for y in data.y_eval]))
-    for name, points, *terms in run.by_class("cross_entropy").itertuples(index=False):
+    for name, points, *cells in run.by_class("cross_entropy").itertuples(index=False):
         own = run.target == "abc".index(name)
-        assert points == own.sum() and terms == close(values(bvd.cross_entropy(run.outputs[:, own], run.target[own])))
+        expected = bvd.cross_entropy(run.outputs[:, own], run.target[own])
+        assert points == own.sum() and cells[:8] == close(values(expected) + values(expected.stderr))
     worst, variances = run.worst_points("squared", by="variance", count=3), run.squared().per_point.variance
     assert worst.point.tolist() == variances.topk(3).indices.tolist()
     assert worst.label.tolist() == ["abc"[y] for y in run.target[worst.point.tolist()]]

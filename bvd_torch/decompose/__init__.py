@@ -2,7 +2,10 @@
 
 from .accumulators import MemberAccumulator, PointAccumulator
 from .comparison import Comparison, compare
+from .losses.binary_cross_entropy import binary_cross_entropy
 from .losses.cross_entropy import cross_entropy
+from .losses.gaussian_nll import gaussian_nll
+from .losses.poisson import poisson
 from .losses.squared import squared
 from .losses.zero_one import zero_one
 from .terms import Decomposition
@@ -13,9 +16,12 @@ __all__ = [
     "Decomposition",
     "MemberAccumulator",
     "PointAccumulator",
+    "binary_cross_entropy",
     "compare",
     "cross_entropy",
     "estimate_error",
+    "gaussian_nll",
+    "poisson",
     "squared",
     "variance",
     "zero_one",

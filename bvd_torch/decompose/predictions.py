@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .stats.anova import Crossing
@@ -19,11 +20,36 @@ class Predictions:
     target: Tensor
     task: str
     classes: tuple[Any, ...] | None
-    logits: bool
+    output: str
     expected: Tensor | None
     noise: Tensor | None
     groups: Tensor | Crossing | None
     plan: str
+    clusters: Tensor | None
+    mask: Tensor | None
+    ignore_index: int | None
+    row_numbers: Tensor | None
+
+    def scores(self) -> Tensor:
+        """A score for each class, along the last axis. Each binary label gets the two logits (0, z)."""
+        if self.output != "binary_logits":
+            return self.outputs
+        logits = self.outputs.reshape(len(self.outputs), *self.target.shape)
+        return torch.stack([torch.zeros_like(logits), logits], -1)
+
+    def means(self) -> Tensor:
+        """The expected target that each output predicts, unless the outputs are logits over classes."""
+        if self.output == "binary_logits":
+            return self.outputs.sigmoid()
+        if self.output == "log_rate":
+            return self.outputs.exp()
+        return self.outputs.chunk(2, -1)[0] if self.output == "gaussian" else self.outputs
+
+    def expected_values(self) -> Tensor:
+        """For outputs that each predict a number, its expected value if that is known, and else the label."""
+        if self.expected is None:
+            return self.target
+        return self.expected[:, 1] if self.task == "classification" else self.expected
 
     def best_target(self, options: Mapping[str, Any]) -> Tensor | None:
         """The expected label if it is known, else the label; None if ``options`` bring another kind of target."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._utils.choices import LOSSES
+from .ensembles import RunningLosses
 from .predictions import Predictions
 from .prepared import Inputs
 from .terms import Decomposition
@@ -20,6 +21,24 @@ Arguments = dict[str, Any]
 
 def _as_they_are(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
     return run.outputs, {"target": run.best_target(options)}
+
+
+def outputs_and_labels(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
+    """For a loss that the expected label alone does not determine."""
+    return run.outputs, {"target": run.target}
+
+
+def needs_output(output: str, loss: str) -> Callable[[Predictions], str | None]:
+    def why_not(run: Predictions) -> str | None:
+        if run.output == output:
+            return None
+        return f"{loss} needs a learner with output={output!r}, but this run's outputs are {run.output!r}"
+
+    return why_not
+
+
+def zeros_like_a_member(predictions: Tensor) -> Tensor:
+    return torch.zeros_like(predictions[0])
 
 
 def _class_zero(predictions: Tensor) -> Tensor:
@@ -37,6 +56,8 @@ class LossSpec:
         prepare: checks flat predictions, the target and the loss's own options, and picks the formula.
         why_not: the reason that it does not apply to a run, or None.
         from_run: given a run and the caller's options, the predictions and further arguments for ``function``.
+        default_for: the output head whose runs take it by default. Others take the first loss that applies.
+        running_losses: the loss of ensembles of growing size, where it has an ensemble curve.
         placeholder_target: a valid target for flat predictions. The variance does not depend on it.
         quadratic: whether the variance is a sum of squares. It then splits by source, and is unbiased by default.
         text: whether predictions and labels may be strings.
@@ -49,6 +70,8 @@ class LossSpec:
     why_not: Callable[[Predictions], str | None] = lambda run: None
     from_run: Callable[[Predictions, Mapping[str, Any]], tuple[Tensor, Arguments]] = _as_they_are
     placeholder_target: Callable[[Tensor], Tensor] = _class_zero
+    default_for: str | None = None
+    running_losses: RunningLosses | None = None
     quadratic: bool = False
     text: bool = False
 

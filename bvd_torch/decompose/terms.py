@@ -188,6 +188,15 @@ class Decomposition(PointTerms):
         return display.html_table(f"{self._kind.title} loss", rows, notes)
 
 
+def select_points(terms: Decomposition, index: Tensor) -> Decomposition:
+    """The result at some of its flattened points, for one that still has its inputs."""
+    assert terms._jackknife.prepared is not None
+    per_point = {name: values.flatten()[index] for name, values in terms.per_point._tensors().items()}
+    if not terms._paired:
+        del per_point["covariance"]
+    return average(terms._kind, per_point, terms._points.select(index), terms._jackknife.prepared.select(index), False)
+
+
 def average(
     kind: Kind, terms: Terms, points: Points, source: Inputs | MemberSums | str, validate: bool
 ) -> Decomposition:

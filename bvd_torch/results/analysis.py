@@ -1,19 +1,17 @@
-"""What a researcher asks of a run next, as data frames: see the methods of ``Run`` with the same names."""
+"""A run's decompositions: which apply, what each is given, and the sources of variance."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from .._utils.arguments import check_choice, check_int
-from ..decompose.losses.zero_one.ensembles import vote_losses
-from ..decompose.losses.zero_one.hard import cast_votes
+from .._utils.arguments import check_choice
+from ..decompose import compute, display
 from ..decompose.predictions import Predictions
 from ..decompose.spec import LossSpec, all_losses, get_loss
 from ..decompose.stats.anova import Crossing
+from ..decompose.stats.intervals import TOO_NARROW
+from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS, Decomposition
 from ..plans import FACTORS
 
@@ -21,15 +19,10 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-def _frame(columns: dict[str, Any]) -> DataFrame:
-    import pandas as pd
-
-    return pd.DataFrame(columns)
-
-
 def applicable_losses(run: Predictions) -> tuple[str, ...]:
     """The names of the losses that apply to the run. The first is its default."""
-    return tuple(spec.name for spec in all_losses() if spec.why_not(run) is None)
+    specs = sorted(all_losses(), key=lambda spec: spec.default_for != run.output)
+    return tuple(spec.name for spec in specs if spec.why_not(run) is None)
 
 
 def loss_of(run: Predictions, decomposition: Any) -> LossSpec:
@@ -42,7 +35,8 @@ def decompose(run: Predictions, decomposition: Any, **options: Any) -> Decomposi
     if reason := spec.why_not(run):
         raise ValueError(reason)
     predictions, known = spec.from_run(run, options)
-    return spec.function(predictions, **{"groups": run.groups} | known | options)
+    shared = {"groups": run.groups, "clusters": run.clusters, "mask": run.mask, "ignore_index": run.ignore_index}
+    return compute.decompose(spec, predictions, **shared | known | options)
 
 
 def source_variances(run: Predictions, decomposition: Any) -> dict[str, float]:
@@ -60,41 +54,37 @@ def source_variances(run: Predictions, decomposition: Any) -> dict[str, float]:
 
 
 def variance_sources(run: Predictions, decomposition: Any) -> DataFrame:
+    import pandas as pd
+
     variances = source_variances(run, decomposition)
-    frame = _frame({"source": list(variances), "variance": list(variances.values())})
+    frame = pd.DataFrame({"source": list(variances), "variance": list(variances.values())})
     return frame.assign(share=frame["variance"] / frame["variance"].sum())
 
 
-def ensemble_curve(run: Predictions, decomposition: Any, sizes: Iterable[int] | None) -> DataFrame:
-    name = loss_of(run, decomposition).name
-    check_choice(name, "the decomposition for an ensemble curve", ("zero_one", "squared"))
-    ks = [check_int(k, "an ensemble's size") for k in (range(1, len(run.outputs) + 1) if sizes is None else sizes)]
-    terms = decompose(run, name)
-    if name == "squared":
-        return _frame({"k": ks, "loss": [float(terms.bias + terms.variance / k + terms.noise) for k in ks]})
-    if max(ks, default=0) > len(run.outputs):
-        raise ValueError(f"a vote can have at most the run's {len(run.outputs)} members, not {max(ks)}")
-    losses = vote_losses(cast_votes(run.outputs)[0], run.target[:, None] if run.expected is None else run.expected)
-    return _frame({"k": ks, "loss": [float(losses[k - 1]) for k in ks]})
+def notebook_table(run: Predictions, description: str) -> str:
+    """A row of terms and standard errors for each loss. ``description`` is a title, and then a note on each line."""
+    title, *notes = map(str.strip, description.splitlines())
+    rows = [["", *TERMS]]
+    remarks: dict[str, list[str]] = {}
+    for name in applicable_losses(run):
+        cells, found = _notebook_row(run, name)
+        rows.append([name, *cells])
+        for remark in found:
+            remarks.setdefault(remark, []).append(name)
+    notes += [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()]
+    return display.html_table(title, rows, ["± is one standard error, over members and points", *notes])
 
 
-def by_point(run: Predictions, decomposition: Any, **options: Any) -> DataFrame:
-    per_point = decompose(run, decomposition, **options).per_point
-    if run.classes is None:
-        labels, typical = run.target.tolist(), run.outputs.mean(0).view_as(run.target).tolist()
-    else:
-        votes = cast_votes(run.outputs)[0]
-        labels, typical = ([run.classes[n] for n in numbers.tolist()] for numbers in (run.target, votes.mode(0).values))
-    terms = {name: getattr(per_point, name).double().numpy() for name in TERMS}
-    return _frame({"point": torch.arange(len(labels)).numpy(), "label": labels, "prediction": typical, **terms})
-
-
-def by_class(run: Predictions, decomposition: Any, **options: Any) -> DataFrame:
-    if run.classes is None:
-        raise ValueError("terms by class need classes, but this run's task is regression")
-    if "weights" in options:
-        raise ValueError("by_class weighs a class's points equally; for other weights use by_point")
-    classes = by_point(run, decomposition, **options)[list(TERMS)].groupby(run.target.numpy())
-    means = classes.mean()
-    names = {"class": [run.classes[number] for number in means.index], "points": classes.size().to_numpy()}
-    return _frame(names | {name: means[name].to_numpy() for name in TERMS})
+def _notebook_row(run: Predictions, name: str) -> tuple[list[str], list[str]]:
+    try:
+        terms = decompose(run, name)
+    except ValueError as refusal:
+        return [""] * len(TERMS), [str(refusal)]
+    cells = [f"{getattr(terms, term):.4g}" for term in TERMS]
+    try:
+        errors = terms.stderr
+    except NoErrorBar as refusal:
+        return cells, [*terms._remarks(), str(refusal)]
+    for at, term in enumerate(TERMS):
+        cells[at] += f" ± {error:.2g}" if (error := getattr(errors, term)) else ""
+    return cells, terms._remarks() + [TOO_NARROW] * errors.too_narrow

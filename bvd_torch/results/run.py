@@ -19,7 +19,7 @@ from ..decompose import Decomposition
 from ..decompose.predictions import Predictions
 from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
-from . import analysis, run_file
+from . import analysis, ensembles, run_file, subgroups
 from .checkpoints import Checkpoints
 from .evaluation import Evaluation, join_evaluations
 
@@ -168,34 +168,60 @@ class Run:
         return self.decompose("zero_one", soft=soft, **options)
 
     def squared(self, **options: Any) -> Decomposition:
-        """``bvd.squared`` of the outputs, or of their softmax if they are logits, with what the run knows."""
+        """``bvd.squared`` of the predicted means, with what the run knows.
+
+        Those are the softmax of logits, the sigmoid of binary logits, the rates, or a Gaussian head's means.
+        """
         return self.decompose("squared", **options)
 
     def cross_entropy(self, **options: Any) -> Decomposition:
         """``bvd.cross_entropy`` of the outputs, which must be logits."""
         return self.decompose("cross_entropy", **options)
 
+    def binary_cross_entropy(self, **options: Any) -> Decomposition:
+        """``bvd.binary_cross_entropy``, for the output head ``"binary_logits"``."""
+        return self.decompose("binary_cross_entropy", **options)
+
+    def poisson(self, **options: Any) -> Decomposition:
+        """``bvd.poisson``, for the output head ``"log_rate"``."""
+        return self.decompose("poisson", **options)
+
+    def gaussian_nll(self, **options: Any) -> Decomposition:
+        """``bvd.gaussian_nll``, for the output head ``"gaussian"``."""
+        return self.decompose("gaussian_nll", **options)
+
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
         """For a ``Crossed`` plan, each source's unbiased ``variance`` and ``share``. They sum to the variance.
 
-        Here and below, the default decomposition is ``"zero_one"`` for classes and else ``"squared"``.
+        Here and below, the default decomposition is the first of ``losses``.
         """
         return analysis.variance_sources(self._predictions, decomposition)
 
     def ensemble_curve(self, decomposition: str | None = None, *, sizes: Iterable[int] | None = None) -> DataFrame:
-        """The expected ``loss`` of ``k`` members' average (``"squared"``) or vote (``"zero_one"``).
+        """The expected ``loss`` of ``k`` members' vote or average, and an average's ``diversity``.
 
-        ``sizes`` are the values of k: by default 1 to the run's members. An average may have more.
+        On a ``Crossed`` run, ``deep_loss`` and ``deep_diversity`` are those of members that differ only in their
+        seed. ``sizes`` are the values of k: by default as many as the members allow. Squared loss allows any.
         """
-        return analysis.ensemble_curve(self._predictions, decomposition, sizes)
+        return ensembles.ensemble_curve(self._predictions, decomposition, sizes)
+
+    def by(self, values: Any, decomposition: str | None = None, **options: Any) -> DataFrame:
+        """The terms and their standard errors in each subgroup of the points.
+
+        ``values`` gives each point's subgroup, or is the name of one of ``columns``.
+        """
+        return subgroups.by(self._predictions, self.columns, values, decomposition, **options)
 
     def by_point(self, decomposition: str | None = None, **options: Any) -> DataFrame:
-        """Each point's label, the members' most frequent vote or mean prediction, and its terms."""
-        return analysis.by_point(self._predictions, decomposition, **options)
+        """Each point's label, the members' most frequent vote or mean prediction, and its terms.
+
+        Its ``row`` and raw ``columns`` follow, where the run has them. Dense outputs give each item's mean terms.
+        """
+        return subgroups.by_point(self._predictions, self.columns, decomposition, **options)
 
     def by_class(self, decomposition: str | None = None, **options: Any) -> DataFrame:
-        """The mean terms of each class's points."""
-        return analysis.by_class(self._predictions, decomposition, **options)
+        """The terms and their standard errors for each class, or for each of several binary labels."""
+        return subgroups.by_class(self._predictions, decomposition, **options)
 
     def worst_points(
         self, decomposition: str | None = None, *, by: str = "bias", count: int = 20, **options: Any
@@ -211,11 +237,15 @@ class Run:
             target=self.target,
             task=self.task,
             classes=self.classes,
-            logits=self.logits,
+            output="logits" if self.logits else "values",
             expected=self.expected,
             noise=self.noise,
             groups=Crossing(self._levels) if self._levels else self.groups,
             plan=self.settings["plan"]["type"],
+            clusters=self.clusters,
+            mask=self.mask,
+            ignore_index=None,
+            row_numbers=self.row_numbers,
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -226,6 +256,9 @@ class Run:
     def load(cls, path: str | os.PathLike[str]) -> Run:
         """Read a file written by ``save`` or by a sweep."""
         return cls(**run_file.load_fields(Path(path).expanduser()))
+
+    def _repr_html_(self) -> str:
+        return analysis.notebook_table(self._predictions, repr(self))
 
     def __repr__(self) -> str:
         lines = [

@@ -41,6 +41,16 @@ class Family:
     normalized: bool = False
     float64: bool = False
 
+    def parameters(self, outputs: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each member's θ."""
+        wide = self.float64 and outputs.device.type != "mps"
+        return self.natural(outputs.to(torch.float64 if wide else dtype), truth)
+
+    def running_losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
+        """The losses of ensembles that average θ."""
+        theta = self.parameters(outputs, truth, inputs.working_dtype(outputs))
+        return self.loss(theta.cumsum(0) / torch.arange(1, len(theta) + 1).view(-1, 1, 1), truth)
+
 
 def bregman_inputs(
     family: Family, kind: Kind, outputs: Tensor, truth: Tensor, groups: Any, unbiased: bool, dtype: torch.dtype
@@ -84,13 +94,8 @@ def _terms(family: Family, center: Tensor, variance: Tensor, truth: Tensor) -> T
     return terms | {"bias": central_loss - noise.to(center.dtype), "noise": noise.to(center.dtype)}
 
 
-def natural_parameters(family: Family, outputs: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
-    wide = family.float64 and outputs.device.type != "mps"
-    return family.natural(outputs.to(torch.float64 if wide else dtype), truth)
-
-
 def _formula(family: Family, groups: Groups, dtype: torch.dtype, outputs: Tensor, truth: Tensor) -> Terms:
-    theta = natural_parameters(family, outputs, truth, dtype)
+    theta = family.parameters(outputs, truth, dtype)
     center = groups.mean(theta)
     variance = -family.log_partition(center)
     if not family.normalized:
@@ -105,7 +110,7 @@ def _formula(family: Family, groups: Groups, dtype: torch.dtype, outputs: Tensor
 def _corrected_variance(family: Family, groups: Groups, theta: Tensor, plug_in: Tensor) -> Tensor:
     """The jackknife estimate: over members, within each group, or over each factor of a crossing."""
     visible = groups.visible(theta).expand(theta.shape[:2])
-    own = family.log_partition(theta) * visible
+    own = torch.zeros_like(visible) if family.normalized else family.log_partition(theta) * visible
     if groups.partition is not None:
         sizes = groups.partition.sum(visible)
         grid, filled = _side_by_side(groups.partition, theta)

@@ -97,12 +97,20 @@ def _entropy(truth: Tensor) -> Tensor | None:
 
 
 def _why_not(run: Predictions) -> str | None:
-    return None if run.logits else "cross-entropy needs logits, but this run's outputs are not; use squared"
+    if run.output == "logits":
+        return None
+    other = "binary_cross_entropy" if run.output == "binary_logits" else "squared"
+    return f"cross-entropy needs logits over classes, but this run's outputs are {run.output!r}; use {other}"
 
 
 CATEGORICAL = Family(
     natural=_log_probabilities, log_partition=_log_partition, loss=_loss, noise=_entropy, normalized=True
 )
 SPEC = LossSpec(
-    name="cross_entropy", label="cross-entropy (nats)", function=cross_entropy, prepare=prepare, why_not=_why_not
+    name="cross_entropy",
+    label="cross-entropy (nats)",
+    function=cross_entropy,
+    prepare=prepare,
+    why_not=_why_not,
+    running_losses=CATEGORICAL.running_losses,
 )

@@ -14,7 +14,7 @@ from .. import inputs, targets
 from ..compute import decompose
 from ..predictions import Predictions
 from ..prepared import Inputs, Kind, RunningMean, Terms
-from ..spec import Arguments, LossSpec
+from ..spec import Arguments, LossSpec, zeros_like_a_member
 from ..stats.groups import Groups, group_members
 from ..stats.moments import Moments, moments, one_hot, squared_norm
 from ..terms import Decomposition
@@ -214,7 +214,11 @@ def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arg
     noise = run.noise
     if run.task == "classification" and run.expected is not None:
         noise = (1 - run.expected.square().sum(1)).clamp(min=0)  # the variance of a one-hot label
-    return run.outputs, {"target": target, "from_logits": run.logits, "noise": None if target is None else noise}
+        if run.output == "binary_logits" and target is not None:
+            target = run.expected_values()
+            noise = noise / 2
+    known = {"target": target, "from_logits": run.output == "logits", "noise": None if target is None else noise}
+    return run.means(), known
 
 
 SPEC = LossSpec(
@@ -223,6 +227,6 @@ SPEC = LossSpec(
     function=squared,
     prepare=prepare,
     from_run=_from_run,
-    placeholder_target=lambda predictions: torch.zeros_like(predictions[0]),
+    placeholder_target=zeros_like_a_member,
     quadratic=True,
 )

@@ -147,9 +147,9 @@ class Jackknife:
     """The members' part of a result's error bars: computed on first use, known already, or refused with a reason."""
 
     def __init__(self, source: Inputs | MemberSums | str) -> None:
-        self._prepared = source if isinstance(source, Inputs) else None
+        self.prepared = source if isinstance(source, Inputs) else None
         self._sums = None if isinstance(source, Inputs) else source
-        self._mark = None if self._prepared is None else _mark(self._prepared.predictions)
+        self._mark = None if self.prepared is None else _mark(self.prepared.predictions)
 
     def detach(self) -> Jackknife:
         return Jackknife(
@@ -158,13 +158,13 @@ class Jackknife:
 
     def intact_inputs(self, terms: Tensor, weights: Tensor) -> Inputs | None:
         """The inputs, if they were kept and still give ``terms``. An array can change without torch knowing."""
-        if self._prepared is None or self._mark is None:
+        if self.prepared is None or self._mark is None:
             return None
         with torch.no_grad():
-            now = as_matrix(self._prepared.terms()).cpu().double().where(weights > 0, 0)
-        margin = 100 * torch.finfo(self._prepared.dtype).eps * terms.abs().amax(0)
-        same = ((now - terms).abs() <= margin).all() and torch.equal(_mark(self._prepared.predictions), self._mark)
-        return self._prepared if same else None
+            now = as_matrix(self.prepared.terms()).cpu().double().where(weights > 0, 0)
+        margin = 100 * torch.finfo(self.prepared.dtype).eps * terms.abs().amax(0)
+        same = ((now - terms).abs() <= margin).all() and torch.equal(_mark(self.prepared.predictions), self._mark)
+        return self.prepared if same else None
 
     def sums(self, terms: Tensor, weights: Tensor, clusters: Tensor | None) -> MemberSums:
         if self._sums is None:

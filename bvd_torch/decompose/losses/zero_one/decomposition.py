@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import inputs, targets, votes
@@ -158,14 +159,23 @@ def _read_votes(cast: Tensor, truth: Tensor, validate: bool) -> tuple[int | None
 
 
 def _why_not(run: Predictions) -> str | None:
-    if run.task != "classification":
+    if run.task != "classification" and run.output != "binary_logits":
         return "zero-one loss needs classes, but this run's task is regression; use squared"
     return None
 
 
 def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
-    scores = run.outputs.softmax(-1) if options.get("soft") and run.logits else run.outputs
-    return scores, {"target": run.best_target(options)}
+    scores = run.scores()
+    if options.get("soft") and run.output in ("logits", "binary_logits"):
+        scores = scores.softmax(-1)
+    target = run.best_target(options)
+    if target is not None and run.output == "binary_logits":
+        target = run.expected_values()
+        if target.is_floating_point() and ((target > 0) & (target < 1)).any():
+            both = torch.stack([1 - target, target], -1)
+            ignored = torch.zeros_like(both, dtype=torch.bool) | (target[..., None] == run.ignore_index)
+            target = both.where(~ignored, target[..., None])
+    return scores, {"target": target}
 
 
 SPEC = LossSpec(
@@ -177,4 +187,5 @@ SPEC = LossSpec(
     from_run=_from_run,
     quadratic=True,
     text=True,
+    running_losses=hard.running_losses,
 )

@@ -150,6 +150,27 @@ def _leaders_without_each_unit(groups: Groups, votes: Tensor, of_votes: Tensor) 
     return top, torch.einsum("vcp,ucp->vup", of_classes, (counts == top[:, None]).to(of_votes.dtype))
 
 
+def running_losses(votes: Tensor, truth: Tensor) -> Tensor:
+    """As the members vote in turn, the probability that a leading class is wrong. Ties are shared evenly."""
+    right = chance(votes, truth, torch.float64)
+    votes = votes if int(votes.max()) < len(votes) and int(votes.min()) >= 0 else renumber(votes)
+    counts = torch.zeros_like(votes)
+    top = torch.zeros_like(votes[0])
+    leaders = torch.zeros_like(right[0])
+    leaders_right = torch.zeros_like(right[0])
+    losses = []
+    for vote, f in zip(votes[:, None], right, strict=True):
+        count = counts.gather(0, vote) + 1
+        counts.scatter_(0, vote, count)
+        stay = count[0] <= top
+        join = count[0] >= top
+        leaders = leaders * stay + join
+        leaders_right = leaders_right * stay + f * join
+        top = top.maximum(count[0])
+        losses.append(1 - leaders_right / leaders)
+    return torch.stack(losses)
+
+
 def _where_sound(terms: Terms, sound: Tensor) -> Terms:
     """A NaN must show in the result, and never pass as a vote."""
     return {name: values.where(sound, torch.nan) for name, values in terms.items()}
