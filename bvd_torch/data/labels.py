@@ -76,7 +76,10 @@ def read_labels(y: Any, name: str) -> list[Any]:
             f"classification needs one label a row, but {name} has shape {array.shape}; pass class "
             "labels, or task='regression' for several outputs"
         )
-    labels = [value.item() if isinstance(value, np.generic) else value for value in array.ravel().tolist()]
+    labels = array.ravel().tolist()
+    if array.dtype.kind in "biu" or set(map(type, labels)) <= {str, int}:
+        return labels
+    labels = [value.item() if isinstance(value, np.generic) else value for value in labels]
     for row, label in enumerate(labels):
         if label is None or (label == label) is not True:
             raise ValueError(f"every row needs a label, but {name} holds {label!r} at row {row}")
@@ -100,7 +103,7 @@ def number_classes(pool: list[Any], points: list[Any], count: int | None) -> tup
     if len(classes) < 2:
         raise ValueError(f"classification needs at least 2 classes, but every label is {classes[0]!r}")
     numbers = {label: number for number, label in enumerate(classes)}
-    y, y_eval = (torch.tensor([numbers[label] for label in labels]) for labels in (pool, points))
+    y, y_eval = (torch.from_numpy(np.fromiter(map(numbers.get, labels), np.int64)) for labels in (pool, points))
     return tuple(classes), y, y_eval
 
 
