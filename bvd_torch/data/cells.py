@@ -2,58 +2,23 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._utils import limits
+from .numerals import as_number, have_units, split_unit, vote_decimal
 
 MISSING = ("", "?", "NA", "N/A", "#N/A", "NaN", "null")
-_GROUPED = {
-    ".": re.compile(r"[-+]?[1-9]\d{0,2}([,'’\s]\d{3})+(\.\d*)?"),
-    ",": re.compile(r"[-+]?[1-9]\d{0,2}([.'’\s]\d{3})+(,\d*)?"),
-}
-_WITH_UNIT = re.compile(r"\(?[-+]?[$€£¥]?\s?[-+]?[\d.,\s]*\d\s?[%$€£¥]?\)?")
-
-
-def as_number(text: str, decimal: str = ".") -> float | None:
-    """``1,234.5`` or, with a decimal comma, ``1.234,5``."""
-    text = text.replace("−", "-")
-    if _GROUPED[decimal].fullmatch(text):
-        text = re.sub(rf"[^-+\d{decimal}]", "", text)
-    if "_" in text or (decimal == "," and "." in text):
-        return None
-    try:
-        return float(text.replace(decimal, "."))
-    except ValueError:
-        return None
-
-
-def find_decimal(cells: Iterable[str], separator: str, source: object) -> str:
-    """The mark that a sample of a file's cells shows."""
-    votes, doubtful = {".": 0, ",": 0}, None
-    for cell in cells:
-        if "," in cell or "." in cell:
-            fits = [mark for mark in votes if as_number(cell, mark) is not None]
-            if len(fits) == 1:
-                votes[fits[0]] += 1
-            elif fits and ("," in cell or separator == ";"):
-                doubtful = cell
-    if doubtful is not None and not any(votes.values()):
-        raise ValueError(
-            f"in {source}, the mark in {doubtful!r} could separate decimals or thousands; give the decimal mark "
-            "with decimal= (--decimal)"
-        )
-    return max(votes, key=votes.__getitem__)
+_MOST_EXPLAINED = 12
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read cells, and how a message names a row and tells the ways out."""
+    """How to read cells, and how a message names a row and the remedies."""
 
     where: Callable[[int], str]
     declare: str
@@ -61,31 +26,55 @@ class Reading:
     mark_missing: str
     decimal: str = "."
     missing: Collection[str] = MISSING
+    strip_unit: str = "convert them to plain numbers"
 
 
-def read_column(column: Any, name: object, reading: Reading, *, nominal: bool = False, role: str = "input") -> Any:
-    """A pandas column as float64 or as a ``Categorical`` of text. A category column counts as declared nominal."""
+class UnusableColumn(ValueError):
+    """A column that is neither plainly numeric nor plainly nominal."""
+
+
+def refuse_columns(errors: Sequence[UnusableColumn], drop_all: str) -> ValueError:
+    """One error for all the unusable columns of a table."""
+    count = f"{len(errors)} columns cannot be used as they are:" if len(errors) > 1 else ""
+    lines = [f"{'- ' if count else ''}{error}." for error in errors[:_MOST_EXPLAINED]]
+    if len(errors) > _MOST_EXPLAINED:
+        lines.append(f"- and {len(errors) - _MOST_EXPLAINED} more.")
+    return ValueError("\n".join(filter(None, [count, *lines, drop_all])))
+
+
+def read_column(
+    column: Any, name: object, reading: Reading, *, nominal: bool = False, numeric: bool = False, role: str = "input"
+) -> Any:
+    """A pandas column as float64 or as a ``Categorical`` of text.
+
+    A category column counts as declared ``nominal``. In one declared ``numeric``, the numbers may have a unit.
+    """
     import pandas as pd
 
-    nominal = nominal or isinstance(column.dtype, pd.CategoricalDtype)
+    categorical = isinstance(column.dtype, pd.CategoricalDtype)
+    nominal = nominal or (categorical and not numeric)
     if not nominal and column.dtype.kind in "biufmM":
-        return _finite(_typed_numbers(column), name, reading)
+        return _finite(_typed_numbers(column, reading.missing), name, reading)
     try:
         codes, distinct = pd.factorize(column)
     except TypeError as error:
-        raise ValueError(f"column {name!r} must hold single values ({error}); {reading.drop}") from error
-    texts = [as_text(value) for value in distinct.tolist()]
-    absent = set() if isinstance(column.dtype, pd.CategoricalDtype) else {mark.casefold() for mark in reading.missing}
-    known = np.array([text.casefold() not in absent for text in texts] + [False])  # the code -1 is missing too
+        raise UnusableColumn(f"column {name!r} must hold single values ({error}); {reading.drop}") from error
+    # A declared level such as "NA" is missing only if the caller's own marks say so.
+    absent = {mark.casefold() for mark in reading.missing if not (categorical and mark in MISSING)}
+    # None is a missing value. The last entry is that of the code -1.
+    texts = [None if text.casefold() in absent else text for text in map(as_text, distinct.tolist())] + [None]
+    present = np.array([text is not None for text in texts])[codes]
+    if numeric:
+        texts = _without_unit(texts, name, reading)
     if not nominal:
-        found = [as_number(text, reading.decimal) if ok else np.nan for text, ok in zip(texts, known, strict=False)]
-        if None not in found:
-            return _finite(np.array([*found, np.nan])[codes], name, reading)
-        _check_not_numbers(texts, np.array([n is None for n in found] + [False]), known, codes, name, reading)
-    levels = sorted({text for text, ok in zip(texts, known, strict=False) if ok}, key=lambda t: (t.casefold(), t))
-    _check_levels(levels, int(known[codes].sum()), name, reading, nominal, role)
-    numbers = {text: number for number, text in enumerate(levels)}
-    return pd.Categorical.from_codes(np.array([numbers.get(text, -1) for text in texts] + [-1])[codes], levels)
+        numbers = [np.nan if text is None else as_number(text, reading.decimal) for text in texts]
+        if None not in numbers:
+            return _finite(np.array(numbers)[codes], name, reading)
+        _check_not_numbers(texts, numbers, codes, present, name, reading, numeric)
+    levels = sorted({text for text in texts if text is not None}, key=lambda text: (text.casefold(), text))
+    _check_levels(levels, int(present.sum()), name, reading, nominal, role)
+    positions: dict[str | None, int] = {text: position for position, text in enumerate(levels)}
+    return pd.Categorical.from_codes(np.array([positions.get(text, -1) for text in texts])[codes], levels)
 
 
 def as_text(value: Any) -> str:
@@ -93,34 +82,58 @@ def as_text(value: Any) -> str:
     return str(int(value) if whole else value).strip()
 
 
-def _typed_numbers(column: Any) -> np.ndarray:
+def _typed_numbers(column: Any, missing: Collection[str]) -> np.ndarray:
     if column.dtype.kind in "mM":
         column = (column - column.min()).dt.total_seconds()
-    values: np.ndarray = column.to_numpy(dtype=np.float64, na_value=np.nan)
-    return values
+    values = np.asarray(column if column.dtype == np.float64 else column.to_numpy(np.float64, na_value=np.nan))
+    marks = [number for mark in missing if mark not in MISSING and (number := as_number(mark)) is not None]
+    return np.where(np.isin(values, marks), np.nan, values) if marks else values
 
 
 def _finite(values: np.ndarray, name: object, reading: Reading) -> np.ndarray:
-    for row in np.flatnonzero(np.isinf(values))[:1]:
-        raise ValueError(f"numbers must be finite, but column {name!r} holds {values[row]} at {reading.where(row)}")
+    if (infinite := np.isinf(values)).any():
+        row = int(infinite.argmax())
+        raise UnusableColumn(f"numbers must be finite, but column {name!r} holds {values[row]} at {reading.where(row)}")
     return values
 
 
+def _without_unit(texts: list[str | None], name: object, reading: Reading) -> list[str | None]:
+    parts = [(None, "") if text is None else split_unit(text) for text in texts]
+    units = sorted({unit for _, unit in parts if unit})
+    if len({unit.removesuffix("s") if len(unit) > 2 else unit for unit in units}) > 1:  # 1 year, 2 years
+        raise UnusableColumn(f"column {name!r} mixes the units {units[:10]}; convert its numbers to one unit")
+    numbers = [number for number, _ in parts]
+    if reading.decimal == "." and vote_decimal(filter(None, numbers)) == ",":
+        raise UnusableColumn(f"column {name!r} has decimal commas; say so with decimal=',' (--decimal)")
+    return numbers
+
+
 def _check_not_numbers(
-    texts: list[str], words: np.ndarray, known: np.ndarray, codes: np.ndarray, name: object, reading: Reading
+    texts: list[str | None],
+    numbers: list[float | None],
+    codes: np.ndarray,
+    present: np.ndarray,
+    name: object,
+    reading: Reading,
+    declared_numeric: bool,
 ) -> None:
-    rows, strays = int(known[codes].sum()), np.flatnonzero(words[codes])
-    example = f"{texts[codes[strays[0]]]!r} at {reading.where(strays[0])}"
-    # The second test finds a word that stands for a missing value in most rows.
-    if 2 * len(strays) <= rows or (words.sum() <= 2 and (known & ~words).sum() > 5 * words.sum()):
-        raise ValueError(
-            f"column {name!r} holds numbers, but also {example}. Correct it or, if it means a missing value, "
-            f"{reading.mark_missing}; if the column is nominal, {reading.declare}"
+    words = [text for text, number in zip(texts, numbers, strict=True) if text is not None and number is None]
+    strays = np.flatnonzero(np.array([number is None for number in numbers])[codes])
+    distinct_numbers = len(texts) - texts.count(None) - len(words)
+
+    def example() -> str:
+        return f"{texts[codes[strays[0]]]!r} at {reading.where(strays[0])}"
+
+    if not declared_numeric and have_units(words):
+        raise UnusableColumn(
+            f"column {name!r} holds numbers with a unit or another decimal mark, such as {example()}; "
+            f"{reading.strip_unit} or, if the column is nominal, {reading.declare}"
         )
-    if all(_WITH_UNIT.fullmatch(text) for text, word in zip(texts, words, strict=False) if word):
-        raise ValueError(
-            f"column {name!r} holds numbers with a unit or another decimal mark, such as {example}. Save them as "
-            f"plain numbers; if the column is nominal, {reading.declare}"
+    mostly_missing = len(words) <= 2 and distinct_numbers > 5 * len(words)  # with a word for "missing"
+    if declared_numeric or 2 * len(strays) <= present.sum() or mostly_missing:
+        raise UnusableColumn(
+            f"column {name!r} holds numbers, but also {example()}. Correct it or, if it means a missing value, "
+            f"{reading.mark_missing}; if the column is nominal, {reading.declare}"
         )
 
 
@@ -128,13 +141,15 @@ def _check_levels(levels: list[str], rows: int, name: object, reading: Reading, 
     count = f"column {name!r} has {len(levels):,} different values in {rows:,} rows"
     remedy = reading.drop if role == "input" else "choose another target"
     if len(levels) > limits.LEVELS:
-        raise ValueError(f"{count}, like an identifier, but a nominal column may have {limits.LEVELS:,}; {remedy}")
+        raise UnusableColumn(f"{count}, like an identifier, but a nominal column may have {limits.LEVELS:,}; {remedy}")
     if declared:
         return
     if len(levels) > limits.GUESSED_LEVELS or len(levels) > max(10, rows / 2):
-        raise ValueError(f"{count}, like an identifier, a date or free text; {remedy}, or to keep it {reading.declare}")
+        raise UnusableColumn(
+            f"{count}, like an identifier, a date or free text; {remedy}, or to keep it {reading.declare}"
+        )
     if pair := spelt_twice(levels):
-        raise ValueError(
+        raise UnusableColumn(
             f"column {name!r} holds both {pair}; spell them alike or, to keep them apart, {reading.declare}"
         )
 

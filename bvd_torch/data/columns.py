@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from .._utils import limits
-from .cells import Reading, read_column
+from .cells import Reading, UnusableColumn, read_column, refuse_columns
+
+_FEW_LEVELS = 16  # up to which comparing with each is quicker than a search
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,33 +33,50 @@ class Columns:
         return np.array([levels is not None for levels in self.levels])
 
     def as_frame(self, values: np.ndarray) -> Any:
-        import pandas as pd
-
         columns = [
             column if levels is None else np.array([*levels, np.nan], object)[np.nan_to_num(column, nan=-1).astype(int)]
             for column, levels in zip(values.T, self.levels, strict=True)
         ]
-        return pd.DataFrame(dict(enumerate(columns))).set_axis(list(self.names), axis=1)
+        return join_columns(columns, list(self.names)).copy()
 
 
 def is_frame(values: Any) -> bool:
     return hasattr(values, "iloc") and hasattr(values, "columns")
 
 
-def typed(frame: Any, pool: int | None = None) -> Any:
-    """With each column as float64 or as categories. The rows from ``pool`` on are those of ``x_eval``."""
-    import pandas as pd
-
+def typed(frame: Any) -> Any:
+    """With each column as float64 or as categories."""
     if not frame.shape[1]:
         raise ValueError(f"x has no columns (shape {frame.shape})")
+    columns = _read_each((column for _, column in frame.items()), frame.columns, len(frame))
+    return join_columns(list(columns), frame.columns)
+
+
+def join_columns(columns: list[Any], names: Any) -> Any:
+    """A data frame that shares their memory. Names may repeat."""
+    import pandas as pd
+
+    frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
+    frame.columns = names
+    return frame
+
+
+def _read_each(columns: Iterable[Any], names: Iterable[Any], pool: int) -> Iterator[Any]:
+    """The rows from ``pool`` on are those of ``x_eval``. Unusable columns are refused together, at the end."""
     reading = Reading(
-        lambda row: f"row {row}" if pool is None or row < pool else f"row {row - pool} of x_eval",
+        lambda row: f"row {row}" if row < pool else f"row {row - pool} of x_eval",
         declare="convert it with .astype('category')",
         drop="drop it",
         mark_missing="replace it by NaN",
     )
-    columns = [read_column(frame.iloc[:, place], name, reading) for place, name in enumerate(frame.columns)]
-    return pd.DataFrame(dict(enumerate(columns))).set_axis(frame.columns, axis=1)
+    errors = {}
+    for column, name in zip(columns, names, strict=True):
+        try:
+            yield read_column(column, name, reading)
+        except UnusableColumn as error:
+            errors[name] = error
+    if errors:
+        raise refuse_columns(list(errors.values()), f"To go on without: .drop(columns={list(errors)})")
 
 
 def read_frames(x: Any, x_eval: Any) -> Columns:
@@ -76,15 +96,26 @@ def read_frames(x: Any, x_eval: Any) -> Columns:
         if not (x.columns.is_unique and x_eval.columns.is_unique):
             raise ValueError("x and x_eval order their columns differently, and repeated names cannot be matched")
         x_eval = x_eval[list(x.columns)]
-    parts = [frame.set_axis(range(frame.shape[1]), axis=1) for frame in (x, x_eval)]
-    declared = {place: "category" for part in parts for place, dtype in part.dtypes.items() if dtype == "category"}
-    whole = typed(pd.concat(parts, ignore_index=True).astype(declared).set_axis(x.columns, axis=1), len(x))
-    values, levels = np.empty(whole.shape, order="F"), []
-    for place, (_, column) in enumerate(whole.items()):
-        nominal = column.dtype == "category"
-        values[:, place] = column.cat.codes.where(column.notna()) if nominal else column
-        levels.append(tuple(column.cat.categories) if nominal else None)
-    return Columns(tuple(x.columns), tuple(levels), values[: len(x)], values[len(x) :])
+    if not x.shape[1]:
+        raise ValueError(f"x has no columns (shape {x.shape})")
+
+    def join(pool: Any, points: Any) -> Any:
+        whole = pd.concat([pool, points], ignore_index=True)
+        return whole.astype("category") if "category" in (pool.dtype.name, points.dtype.name) else whole
+
+    joined = (join(pool, points) for (_, pool), (_, points) in zip(x.items(), x_eval.items(), strict=True))
+    return gather(x.columns, _read_each(joined, x.columns, len(x)), np.arange(len(x) + len(x_eval)), len(x))
+
+
+def gather(names: Sequence[Any], columns: Iterable[Any], rows: np.ndarray, pool: int) -> Columns:
+    """From what ``read_column`` gives. The first ``pool`` of ``rows`` are the pool, and the rest are the points."""
+    values = np.empty((len(rows), len(names)), order="F")
+    levels = []
+    for position, column in enumerate(columns):
+        nominal = not isinstance(column, np.ndarray)
+        values[:, position] = (np.where(column.codes < 0, np.nan, column.codes) if nominal else column)[rows]
+        levels.append(tuple(column.categories) if nominal else None)
+    return Columns(tuple(names), tuple(levels), values[:pool], values[pool:])
 
 
 def encode(columns: Columns) -> tuple[Tensor, Tensor]:
@@ -94,20 +125,30 @@ def encode(columns: Columns) -> tuple[Tensor, Tensor]:
     levels. A column with missing values in the pool gains an input that marks them.
     """
     pool = len(columns.pool)
-    known = [column[~np.isnan(column)] for column in columns.pool.T]
-    seen = [None if levels is None else np.unique(values) for values, levels in zip(known, columns.levels, strict=True)]
-    widths = [(1 if s is None else len(s)) + (len(values) < pool) for s, values in zip(seen, known, strict=True)]
-    rows, widest = pool + len(columns.points), columns.names[int(np.argmax(widths))]
+    seen = [
+        None if levels is None else np.flatnonzero(np.bincount(column[~np.isnan(column)].astype(int)))
+        for column, levels in zip(columns.pool.T, columns.levels, strict=True)
+    ]
+    marked = np.isnan(columns.pool).any(0)
+    widths = [1 if levels is None else len(levels) for levels in seen] + marked
+    rows = pool + len(columns.points)
+    widest = columns.names[int(np.argmax(widths))]
     what = f"{rows:,} rows of {sum(widths):,} encoded inputs"
     limits.check_memory(8 * rows * sum(widths), what, f"use fewer rows, or drop a column such as {widest!r}")
     inputs = np.zeros((rows, sum(widths)), np.float32)
-    for place, out in enumerate(np.split(inputs, np.cumsum(widths)[:-1], axis=1)):
-        column, values = np.concatenate([columns.pool[:, place], columns.points[:, place]]), known[place]
-        if (levels := seen[place]) is not None:
-            present = np.flatnonzero(np.isin(column, levels))
-            out[present, np.searchsorted(levels, column[present])] = 1
-        elif len(values) and np.ptp(values) > 0:  # what is constant in the pool can teach nothing, and stays 0
-            out[:, 0] = np.nan_to_num((column - values.mean()) / values.std())
-        if len(values) < pool:
-            out[:, -1] = np.isnan(column)
+    for position, out in enumerate(np.split(inputs, np.cumsum(widths)[:-1], axis=1)):
+        column = np.concatenate([columns.pool[:, position], columns.points[:, position]])
+        missing = np.isnan(column)
+        known = column[:pool][~missing[:pool]] if marked[position] else column[:pool]
+        if (levels := seen[position]) is not None:
+            if len(levels) <= _FEW_LEVELS:
+                out[:, : len(levels)] = (levels[:, None] == column).T
+            else:
+                present = np.flatnonzero(np.isin(column, levels))
+                out[present, np.searchsorted(levels, column[present])] = 1
+        elif len(known) and np.ptp(known) > 0:  # what is constant in the pool can teach nothing, and stays 0
+            scaled = (column - known.mean()) / known.std()
+            out[:, 0] = scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)
+        if marked[position]:
+            out[:, -1] = missing
     return torch.from_numpy(inputs[:pool]), torch.from_numpy(inputs[pool:])
