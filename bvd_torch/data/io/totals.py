@@ -1,0 +1,111 @@
+"""Rows of totals, which spreadsheets have below, above or among the data."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..numerals import as_number
+from .sheet import Sheet
+
+_TOTAL = r"(?:grand |sub-? ?|overall )?(?:totals?|sums?)|gesamt|summe|totale|totaal|somme|suma|итого|合計|合计|总计"
+_LABEL = re.compile(rf"(?:{_TOTAL}|average|avg|mean)\W*", re.IGNORECASE)
+_WITHIN_LABEL = re.compile(rf"\b(?:{_TOTAL})\b", re.IGNORECASE)
+_ENDS = 3  # a row of totals may have one of means below it
+
+
+def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
+    """A row that is labelled as a total and adds up is left out. With only one of those signs, ``totals`` must say."""
+    if totals is False or len(sheet.frame) < 4:
+        return sheet
+    columns = [column for _, column in sheet.frame.items()]
+    named, hinted = _labelled_rows(columns if sheet.row_names is None else [*columns, sheet.row_names])
+    last = len(sheet.frame) - 1
+    candidates = sorted({0, last} | named | hinted)
+    numbers = [values for column in columns if (values := _numbers(column, candidates, sheet.decimal)) is not None]
+
+    data = np.ones(last + 1, bool)
+    data[[row for row in named if not _ENDS <= row <= last - _ENDS]] = False
+    certain: list[int] = []
+    doubtful: dict[int, str] = {}
+    for row in sorted(candidates, key=lambda row: row or last + 1):  # subtotals before the totals that skip them
+        section = slice(max(certain, default=-1) + 1, row)
+        at_end = not _ENDS <= row <= last - _ENDS
+        labelled = row in named or row in hinted
+        was_data = data[row]
+        data[row] = False
+        adds_up = at_end and _adds_up(numbers, row, slice(None), data, 2 if labelled else 4)
+        if labelled and (adds_up or _adds_up(numbers, row, section, data, 2)):
+            certain.append(row)
+        elif adds_up:
+            doubtful[row] = "its numbers are the sums of their columns"
+        elif at_end and row in named:
+            doubtful[row] = "it is labelled so"
+        else:
+            data[row] = was_data
+    if doubtful and totals is None:
+        row, reason = min(doubtful.items())
+        raise ValueError(
+            f"{sheet.where(row)} looks like a row of totals or means, as {reason}; leave it out with totals=True "
+            "(--totals), or keep it as data with totals=False (--no-totals)"
+        )
+    if totals and data.all():
+        data[last] = False
+    if data.all():
+        return sheet
+    note = f"left out {(~data).sum()} row(s) of totals, from {sheet.where(int(data.argmin()))}"
+    row_names = None if sheet.row_names is None else sheet.row_names[data]
+    return replace(sheet, frame=sheet.frame[data], row_names=row_names, notes=(*sheet.notes, note))
+
+
+def _labelled_rows(columns: list[Any]) -> tuple[set[int], set[int]]:
+    """Rows with a cell that is "Total" or the like, only there; and others that hold the word, as "North total"."""
+    named: set[int] = set()
+    hinted: set[int] = set()
+    for column in columns:
+        if column.dtype.kind != "O":
+            continue
+        try:
+            distinct = [cell for cell in column.unique() if isinstance(cell, str)]
+        except TypeError:  # cells that are lists are refused later
+            continue
+        for label in filter(_LABEL.fullmatch, distinct):
+            rows = np.flatnonzero(column.isin([label]))
+            (named if len(rows) == 1 else hinted).update(rows.tolist())
+        if phrases := [cell for cell in distinct if len(cell) < 60 and _WITHIN_LABEL.search(cell)]:
+            hinted.update(np.flatnonzero(column.isin(phrases)).tolist())
+    # A category named so, such as a total replacement beside a partial one, is data.
+    return named, hinted if 3 * len(hinted) <= len(columns[0]) + 3 and len(hinted) <= 1000 else set()
+
+
+def _numbers(column: Any, rows: list[int], decimal: str) -> np.ndarray | None:
+    """With NaN for words. None if it has no number in these rows."""
+    import pandas as pd
+
+    def read(cell: Any) -> float | None:
+        return as_number(cell, decimal) if isinstance(cell, str) else None
+
+    if column.dtype.kind in "iuf":
+        return np.asarray(column.to_numpy(dtype=float, na_value=np.nan))
+    if column.dtype == "category" or all(read(cell) is None for cell in column.iloc[rows]):
+        return None
+    codes, distinct = pd.factorize(column)
+    return np.array([*map(read, distinct), None], dtype=float)[codes]
+
+
+def _adds_up(numbers: list[np.ndarray], row: int, rows: slice, data: np.ndarray, least: int) -> bool:
+    """Whether most of a row's numbers are sums of at least ``least`` values of their columns, up to rounding."""
+    filled = [values for values in numbers if np.isfinite(values[row]) and values[row] != 0]
+    sums = 0
+    for tried, values in enumerate(filled):
+        parts = values[rows][data[rows]]
+        parts = parts[np.isfinite(parts) & (parts != 0)]
+        total = abs(values[row])
+        if len(parts) >= least and total > np.abs(parts).max():
+            sums += abs(parts.sum() - values[row]) <= 0.002 * total
+        if 2 * (tried + 1 - sums) > len(filled):
+            return False
+    return sums > 0
