@@ -1,72 +1,113 @@
-"""Finding the table in a grid of cells: below any title, with or without a header."""
+"""Finding the table among rows of cells: below any title, with or without a header."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..cells import as_number, find_decimal
-from .text import SAMPLE, Grid
+from ..columns import join_columns
+from ..numerals import as_number
+from .sheet import NO_HEADER, Sheet
 
+SAMPLE = 500  # the rows that show a file's layout
 _SAY_HEADER = "say whether the first row is a header with header=True or False (--header, --no-header)"
 
 
 @dataclass(frozen=True)
-class Sheet:
-    """A data frame as a file holds it, with each row's ``line`` and ``notes`` on what was left out."""
+class Grid:
+    """The first rows that are not blank, with the line on which each starts. A spreadsheet has no ``separator``."""
 
     source: str
-    frame: Any
-    lines: Sequence[int] | None = None
-    decimal: str = "."
-    notes: list[str] = field(default_factory=list)
-
-    def where(self, row: int) -> str:
-        return f"{f'row {row + 1}' if self.lines is None else f'line {self.lines[row]}'} of {self.source}"
+    rows: list[list[str]]
+    lines: list[int]
+    separator: str = ""
 
 
-def lay_out(grid: Grid, name: str | None, header: bool | None, decimal: str | None, missing: Collection[str]) -> Sheet:
+@dataclass(frozen=True)
+class Layout:
+    """The table begins with the row ``start`` of the grid."""
+
+    grid: Grid
+    start: int
+    header: bool
+
+    @property
+    def body(self) -> int:
+        return self.start + self.header
+
+    @property
+    def width(self) -> int:
+        return len(self.grid.rows[self.start])
+
+    @property
+    def filled_width(self) -> int:
+        """The fewest cells that a row may have."""
+        return 1 + max(position for position, cell in enumerate(self.grid.rows[self.start]) if cell)
+
+    def check_row(self, row: list[str], line: int) -> None:
+        first = self.grid.rows[self.start]
+        if any(first[len(row) :]) or any(row[len(first) :]):
+            raise ValueError(
+                f"line {line} of {self.grid.source} has {len(row)} cell(s), but line {self.grid.lines[self.start]} "
+                f"has {len(first)}; correct it, quote cells that hold {self.grid.separator!r}, or give another "
+                "separator= (--separator)"
+            )
+
+
+def find_layout(grid: Grid, name: str | None, header: bool | None, decimal: str, missing: Collection[str]) -> Layout:
     """``name`` is that of a column, which shows the header wherever it stands."""
-    import pandas as pd
-
     if not grid.rows:
         raise ValueError(f"{grid.source} is empty")
     widths = Counter(map(len, grid.rows))
     width = max(widths, key=lambda count: (widths[count], count))
     named = None if name is None or header is False else _row_naming(grid, name, width)
     start = _below_title(grid, width) if named is None else named
-    first = grid.rows[start]
+    layout = Layout(grid, start, header is not False)
     for row, line in zip(grid.rows[start:], grid.lines[start:], strict=True):
-        if any(first[len(row) :]) or any(row[len(first) :]):
-            raise ValueError(
-                f"line {line} of {grid.source} has {len(row)} cell(s), but line {grid.lines[start]} has "
-                f"{len(first)}; correct it, quote cells that hold {grid.separator!r}, or give another "
-                "separator= (--separator)"
-            )
-    cells = np.full((len(grid.rows) - start, len(first)), "", dtype=object)
-    for place, row in enumerate(grid.rows[start:]):
-        cells[place, : len(row)] = row[: len(first)]
-    cells = cells[:, [any(column) for column in cells.T]]  # the margins of a spreadsheet
-
-    if decimal is None:
-        sample = cells[:: max(1, cells.size // 200_000)]
-        decimal = find_decimal(sample.flat, grid.separator, grid.source) if grid.separator else "."
-    if header is None:
-        header = named is not None or _has_header(cells[:SAMPLE], decimal, missing, grid.source)
-    notes = [f"skipped {start} line(s) above the table, from line {grid.lines[0]}"] * bool(start)
-    notes += ["no header: the columns are numbered from 0"] * (not header) + ["decimal comma"] * (decimal == ",")
-    names, body = (list(cells[0]), cells[1:]) if header else (list(map(str, range(cells.shape[1]))), cells)
-    if not len(body):
+        layout.check_row(row, line)
+    if header is None and named is None:
+        padded = [(row + [""] * layout.width)[: layout.width] for row in grid.rows[start : start + SAMPLE]]
+        cells = np.array(padded, dtype=object)
+        filled = cells[:, [any(column) for column in cells.T]]
+        layout = Layout(grid, start, _has_header(filled, decimal, missing, grid.source))
+    if layout.body == len(grid.rows):
         raise ValueError(f"{grid.source} has a header but no rows")
-    if names[0] in ("", "Unnamed: 0") and len(names) > 1 and len(set(body[:, 0])) == len(body):
-        names, body = names[1:], body[:, 1:]  # as pandas and R write them
-        notes.append("left out the first column, which names the rows")
-    frame = pd.DataFrame(body, columns=names, dtype=object)
-    return Sheet(grid.source, frame, grid.lines[start + header :], decimal, notes)
+    return layout
+
+
+def make_sheet(
+    layout: Layout, columns: Sequence[np.ndarray], decimal: str, line_of: Callable[[int], int]
+) -> tuple[Sheet, list[int]]:
+    """From the body's columns, of text or of floats. Also gives the positions of those that the sheet has."""
+    import pandas as pd
+
+    grid = layout.grid
+    notes = []
+    if layout.start:
+        notes.append(f"skipped {layout.start} line(s) above the table, from line {grid.lines[0]}")
+    if not layout.header:
+        notes.append(NO_HEADER)
+    if decimal == ",":
+        notes.append("decimal comma")
+
+    def filled(position: int) -> bool:
+        column = columns[position]
+        if any(row[position] for row in grid.rows[layout.start :] if position < len(row)):
+            return True
+        return bool((column != "").any() if column.dtype == object else not np.isnan(column).all())
+
+    kept = [position for position in range(layout.width) if filled(position)]  # without a spreadsheet's margins
+    names = [grid.rows[layout.start][at] if layout.header else str(number) for number, at in enumerate(kept)]
+    series = [pd.Series(columns[position], dtype=columns[position].dtype, copy=False) for position in kept]
+    row_names = None
+    if names[0] in ("", "Unnamed: 0") and len(names) > 1 and series[0].is_unique:
+        row_names = series.pop(0)
+        del names[0], kept[0]
+        notes.append("the first column names the rows")
+    return Sheet(grid.source, join_columns(series, names), line_of, decimal, tuple(notes), row_names=row_names), kept
 
 
 def _row_naming(grid: Grid, name: str, width: int) -> int | None:
@@ -99,14 +140,15 @@ def _has_header(cells: np.ndarray, decimal: str, missing: Collection[str], sourc
     def kind(cell: str) -> str:
         return "missing" if cell.casefold() in absent else "word" if as_number(cell, decimal) is None else "number"
 
-    first, width = list(cells[0]), cells.shape[1]
+    first = list(cells[0])
+    width = cells.shape[1]
     if width > 1 and first == ["", *map(str, range(width - 1))]:
         return True
     if width > 1 and first in ([str(n + start) for n in range(width)] for start in (0, 1)):
         if any(kind(cell) == "word" for cell in cells[1:].flat):
             return True
         raise ValueError(f"the first row of {source} counts from {first[0]}, as a header might; {_SAY_HEADER}")
-    kinds = [Counter(map(kind, column[1:])) for column in cells.T]
+    kinds = [Counter(map(kind, column[1:][column[1:] != ""][:100])) for column in cells.T]
     numeric = [kind(cell) for cell, found in zip(first, kinds, strict=True) if found["number"] > found["word"]]
     if "word" in numeric and "number" in numeric and numeric.count("word") <= numeric.count("number"):
         raise ValueError(f"the first row of {source} has words and numbers above columns of numbers; {_SAY_HEADER}")

@@ -1,0 +1,235 @@
+"""Delimited text. Its first rows show the layout, and ``pandas.read_csv`` reads the body."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import warnings
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._utils import limits
+from ..cells import MISSING
+from ..numerals import find_decimal, vote_decimal
+from .dialect import Dialect, find_dialect, plain_spaces
+from .layout import SAMPLE, Grid, Layout, find_layout, make_sheet
+from .sheet import Sheet
+from .text import open_text, read_chunks
+
+# Digits that a float would not give back, as in 007 or a long id, stay text.
+_PLAIN_NUMBER = re.compile(r"(?!0\d+$|\d{16,}$)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """What a file may not show; see ``datasets.table``."""
+
+    header: bool | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    missing: Collection[str] = MISSING
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    encoding: str | None
+    dialect: Dialect
+    has_quotes: bool
+
+    def rows(self, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not blank, with the line on which each starts."""
+        with open_text(self.path, self.encoding) as file:
+            reader = self.dialect.reader(islice(file, first_line - 1, None), strict=True)
+            line = first_line
+            try:
+                for row in reader:
+                    if any(map(self.dialect.clean, row)):
+                        yield line, row
+                    line = first_line + reader.line_num
+            except csv.Error as error:
+                raise ValueError(
+                    f"line {line} of {self.path} has a quote that is not closed, or text after one ({error})"
+                ) from error
+
+
+def read_delimited(path: Path, name: str | None, options: TextOptions) -> Sheet:
+    """``name`` is that of a column, which shows the header wherever it stands."""
+    length = 0
+    has_quotes = False
+    for chunk in read_chunks(path, options.encoding):
+        length += len(chunk)
+        has_quotes = has_quotes or '"' in chunk or "'" in chunk
+    lines = _first_lines(path, options.encoding)
+    file = _File(path, options.encoding, find_dialect(lines, options.separator), has_quotes)
+    separator = file.dialect.separator
+    if separator != " " and length > limits.TEXT_CELLS:
+        cells = sum(chunk.count(separator) + chunk.count("\n") for chunk in read_chunks(path, options.encoding))
+        limits.check_cells(cells, limits.TEXT_CELLS, path)
+    head = list(islice(file.rows(), len(lines)))
+    rows = [list(map(file.dialect.clean if has_quotes else str.strip, row)) for _, row in head]
+    grid = Grid(str(path), rows, [line for line, _ in head], separator)
+    decimal = options.decimal or vote_decimal(cell for row in rows for cell in row)
+    layout = find_layout(grid, name, options.header, decimal or ".", options.missing)
+
+    # With no decimal mark in sight, a later 1.234 after a semicolon could have either.
+    text = set(range(layout.width))
+    if decimal or separator != ";":
+        text = _text_columns(rows[layout.body :][:50], layout, decimal or ".", options.missing)
+    body = _Body(file, layout, grid.lines[layout.body], decimal, options.missing)
+    return body.read(text)
+
+
+def _first_lines(path: Path, encoding: str | None) -> list[str]:
+    """Fewer of them in a wide file, but always more than a title has."""
+    lines: list[str] = []
+    length = 0
+    with open_text(path, encoding) as file:
+        for line in islice(filter(str.strip, file), SAMPLE):
+            lines.append(line)
+            length += len(line)
+            if length > 2**18 and len(lines) > 20:
+                break
+    return lines
+
+
+def _text_columns(rows: list[list[str]], layout: Layout, decimal: str, missing: Collection[str]) -> set[int]:
+    marks = _spellings(missing)
+    return {
+        position
+        for row in rows
+        for position, cell in enumerate(row[: layout.width])
+        if cell not in marks and not _PLAIN_NUMBER.fullmatch(cell.replace(decimal, "."))
+    }
+
+
+def _spellings(missing: Collection[str]) -> set[str]:
+    """Others are found in a column of text."""
+    return {spelling for mark in missing for spelling in (mark, mark.lower(), mark.upper(), mark.title())}
+
+
+def _is_empty(column: np.ndarray) -> np.ndarray:
+    return np.asarray(column == "" if column.dtype == object else np.isnan(column))
+
+
+@dataclass(frozen=True)
+class _Body:
+    file: _File
+    layout: Layout
+    first_line: int
+    decimal: str | None
+    missing: Collection[str]
+
+    def read(self, text: set[int]) -> Sheet:
+        """The columns in ``text``, and any that turn out to need it, as text; the others as float64."""
+        columns = self._read_columns(text)
+        text = {position for position, column in enumerate(columns) if column.dtype == object}
+        decimal = self.decimal
+        if decimal is None:
+            cells = (cell for position in sorted(text) for cell in columns[position][:: 1 + len(columns[0]) // 20_000])
+            decimal = find_decimal(cells, self.file.dialect.separator, self.file.path)
+            if decimal == "," and len(text) < len(columns):
+                return replace(self, decimal=decimal).read(text)
+        sheet, kept = make_sheet(self.layout, columns, decimal, self._line_of)
+        return replace(sheet, reread=lambda positions: self.read(text | {kept[at] for at in positions}))
+
+    def _read_columns(self, text: set[int]) -> list[np.ndarray]:
+        """pandas pads short rows and forgives stray quotes. Where either may have happened, each row is checked."""
+        import pandas as pd
+
+        width = self.layout.width
+        try:
+            columns = self._parse(text, width + 1)
+        except pd.errors.ParserError:
+            columns = self._parse(text, self._check_rows()[1] + 1)
+        padded = _is_empty(columns[self.layout.filled_width - 1]).any()
+        texts = (column for column in columns if column.dtype == object)
+        multiline = self.file.has_quotes and any("\n" in "".join(column) for column in texts)
+        if padded or multiline or not _is_empty(columns[width]).all():
+            count, _ = self._check_rows()
+            if count < len(columns[0]):
+                blank = np.logical_and.reduce(list(map(_is_empty, columns)))
+                if count != (~blank).sum() and len(text) < width:  # rows of missing values look blank too
+                    return self._read_columns(set(range(width)))
+                columns = [column[~blank] for column in columns]
+        return columns[:width]
+
+    def _parse(self, text: set[int], width: int) -> list[np.ndarray]:
+        """``width`` leaves a spare column, in which cells beyond the header show."""
+        import pandas as pd
+
+        def dtypes(default: Any) -> dict[int, Any]:
+            return (dict.fromkeys(range(width), default) if default else {}) | dict.fromkeys(text, object)
+
+        try:
+            frame = self._read_csv(dtypes(np.float64), width)
+        except pd.errors.ParserError:
+            raise
+        except ValueError:  # further down, a column of numbers holds something else
+            with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+                inferred = self._read_csv(dtypes(None), width).dtypes
+            text = text | {position for position, dtype in inferred.items() if dtype.kind not in "if"}
+            frame = self._read_csv(dtypes(np.float64), width)
+        return [self._clean(column) if column.dtype == object else column.to_numpy() for _, column in frame.items()]
+
+    def _read_csv(self, dtypes: dict[int, Any], width: int) -> Any:
+        import pandas as pd
+
+        dialect = self.file.dialect
+        marks = list(_spellings(self.missing))
+        na_values = {position: marks if position < self.layout.width else [""] for position in range(width)}
+        na_values |= {position: [] for position, dtype in dtypes.items() if dtype is object}
+        # Before 3.1, the default parser of pandas may round the last digit wrongly.
+        exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+        with open_text(self.file.path, self.file.encoding) as file:
+            deque(islice(file, self.first_line - 1), maxlen=0)
+            aligned = dialect.separator == " "
+            # pandas reads a file faster by its name, but counts lines in its own way where there is more than a header.
+            simple = self.first_line <= 2 and file.newlines != "\r" and self.file.encoding is None
+            by_name = simple and not aligned and self.file.path.suffix.lower() != ".gz"
+            source = io.BytesIO(plain_spaces(file.read()).encode()) if aligned else file
+            return pd.read_csv(
+                self.file.path if by_name else source,
+                skiprows=self.first_line - 1 if by_name else 0,
+                compression=None,
+                sep=r"\s+" if aligned else dialect.separator,
+                quotechar=dialect.quote,
+                escapechar=dialect.escape,
+                skipinitialspace=self.file.has_quotes,
+                header=None,
+                names=range(width),
+                dtype=dtypes,
+                na_values=na_values,
+                keep_default_na=False,
+                decimal=self.decimal or ".",
+                **({} if exact else {"float_precision": "round_trip"}),
+            )
+
+    def _clean(self, column: Any) -> np.ndarray:
+        import pandas as pd
+
+        codes, distinct = pd.factorize(column.to_numpy())
+        cleaned = [self.file.dialect.clean(cell).replace("\r\n", "\n") for cell in distinct]
+        return np.array([*cleaned, ""], dtype=object)[codes]
+
+    def _check_rows(self) -> tuple[int, int]:
+        """How many rows there are, and how many cells the widest has."""
+        count = 0
+        widest = self.layout.width
+        for line, row in self.file.rows(self.first_line):
+            count += 1
+            if len(row) != self.layout.width:
+                self.layout.check_row([self.file.dialect.clean(cell) for cell in row], line)
+                widest = max(widest, len(row))
+        return count, widest
+
+    def _line_of(self, row: int) -> int:
+        return next(islice(self.file.rows(self.first_line), row, None))[0]
