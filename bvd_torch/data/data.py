@@ -299,12 +299,6 @@ class Data:
             _sections=(*(self._sections or [len(self.y_eval)]), *(len(own.y) for own in sets)),
         )
 
-    def _from_source(self, frame: Any) -> Data:
-        """For a loader: ``frame`` has the raw columns of the rows that it passed in, and their numbers as its index."""
-        assert self._origin.row_numbers is not None
-        points = frame.iloc[self._origin.row_numbers.numpy()]
-        return self._with(_origin=Origin(torch.tensor(points.index.to_numpy()), points.reset_index(drop=True)))
-
     def _identity(self) -> dict[str, Any]:
         """By name, what results depend on. What is None is left out of a sweep's fingerprint."""
         identity = {name: getattr(self, name) for name in ("x", "y", "x_eval", "y_eval", "task", "expected", "noise")}

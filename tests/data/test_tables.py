@@ -1,4 +1,6 @@
 import gzip
+import hashlib
+import io
 import re
 from types import SimpleNamespace
 
@@ -23,15 +25,6 @@ ARFF = """% a comment
 
 @data
 """
-
-
-@pytest.fixture
-def read(tmp_path):
-    def run(content, name="t.csv", target="kind", **options):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return bvd.datasets.table(tmp_path / name, target, **options)
-
-    return run
 
 
 def assert_alike(data, clean):
@@ -71,6 +64,11 @@ VARIANTS = {
     "empty cells": CLEAN.replace("?", ""),
     "NA": CLEAN.replace("?", "NA"),
     "trailing commas": CLEAN.replace("\n", ",\n"),
+    "single quotes": re.sub(r"[^,\n]+", r"'\g<0>'", CLEAN),
+    "aligned by spaces and tabs": CLEAN.replace("dark blue", '"dark blue"').replace(",", "   ", 20).replace(",", "\t"),
+    "aligned, with single quotes": " " + CLEAN.replace("dark blue", "'dark blue'").replace(",", " \xa0 "),
+    "carriage returns": CLEAN.replace("\n", "\r"),
+    "a row of totals": CLEAN + "96.5,Total,21,\n",
     "row names": "".join(f"{n - 1 if n else ''},{line}\n" for n, line in enumerate([HEADER, *ROWS])),
 }
 
@@ -150,6 +148,13 @@ def test_an_integer_price_is_a_regression_target(read):
         ),
         (many(lambda n: f"id{n}"), "100 different values in 100 rows, like an identifier", {"nominal": "x"}),
         (many(lambda n: f"${n % 9}"), "numbers with a unit", {"nominal": "all"}),
+        (many(lambda n: f"{n % 25} mm"), "unit.*'0 mm' at line 2", {"numeric": "x"}),
+        (many(lambda n: f"{n}.5kg"), "numbers with a unit", {"numeric": "x"}),
+        (many(lambda n: f"{n % 7} km/h"), "numbers with a unit", {"nominal": "x"}),
+        (many(lambda n: f"USD {n % 7}"), "numbers with a unit", {"numeric": "x"}),
+        (many(lambda n: f"{n % 7} °C" if n % 9 else "unknown"), "unit", {"numeric": "x", "missing": "unknown"}),
+        (CLEAN + "3,Total,1,a\n", "line 14 .* totals.*labelled", {"totals": False}),
+        (CLEAN + "96.5,,21,a\n", "line 14 .* totals.*sums", {"totals": True}),
         (many(lambda n: ["Red", "red"][n % 2]), "both 'Red' and 'red'", {"nominal": "x"}),
         (many(lambda n: ["red", "red."][n % 2]), "both 'red' and 'red.'", {"nominal": "x"}),
         (many(lambda n: ["r\xe9d", "re\u0301d"][n % 2]), r"both 're.u0301d' and 'r.xe9d'", {"nominal": "x"}),
@@ -166,7 +171,7 @@ def test_an_integer_price_is_a_regression_target(read):
         ("", "is empty", None),
         (HEADER, "no rows", None),
     ],
-    ids=range(18),
+    ids=range(25),
 )
 def test_what_could_be_misread_is_refused_with_the_way_out(content, message, remedy, read):
     with pytest.raises(ValueError, match=message):
@@ -192,3 +197,121 @@ def test_the_limits(read, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "TEXT_BYTES", 1000)
     with pytest.raises(ValueError, match="more than the limit"):
         read(gzip.compress(b"0" * 2000), "t.csv.gz")
+
+
+@pytest.mark.parametrize("cells", [["1st", "2nd", "3rd", "4th"], ["1a", "1b", "2a", "3c"], ["4wd", "fwd", "rwd"]])
+def test_codes_that_start_with_a_digit_are_categories(cells, read):
+    assert read(many(lambda n: cells[n % len(cells)])).columns == {"x": "nominal"}
+
+
+def test_numbers_lose_their_unit_if_it_is_one_unit(read):
+    assert_alike(read(many(lambda n: f"{n - 1.5} mm"), numeric="x"), read(many(lambda n: n - 1.5)))
+    with pytest.raises(ValueError, match=r"mixes the units \['cm', 'mm'\]"):
+        read(many(lambda n: f"{n} {'mc'[n % 2]}m"), numeric="x")
+
+
+def test_totals_above_and_subtotals_among_the_rows(read):
+    def rows(side, start):
+        return "".join(f"{side},{n},{10 * n + 0.5}\n" for n in range(start, start + 6))
+
+    clean = read("side,area,price\n" + rows("north", 1) + rows("south", 7), target="price")
+    nested = f"{rows('north', 1)}North total,21,213\n{rows('south', 7)}South total,57,573\nGrand Total,78,786\n"
+    for body in (nested, "SUM:,78,786\n" + rows("north", 1) + rows("south", 7)):
+        data = read("side,area,price\n" + body, target="price")
+        assert_alike(data, clean)
+        assert "row(s) of totals" in data.describe()
+
+
+def test_a_category_named_total_is_data(read):
+    assert len(read(many(lambda n: ["partial", "total", "none", "none"][n % 4], str), task="regression").y) == 66
+
+
+def test_all_unusable_columns_are_named_with_the_drop_that_settles_them(read):
+    text = "id,name,size,age,kind\n" + "".join(f"t{n},p {n},{n % 9} mm,{n % 7},{'ab'[n % 2]}\n" for n in range(40))
+    with pytest.raises(ValueError, match=r"(?s)'name'.*'size'.*drop=\['id', 'name', 'size'\] \(--drop=id,name,size"):
+        read(text, drop="id")
+    assert read(text, drop=["id", "name", "size"]).columns == {"age": "numeric"}
+    frame = pd.read_csv(io.StringIO(text))
+    with pytest.raises(ValueError, match=re.escape(".drop(columns=['id', 'name', 'size'])")):
+        bvd.Data.split(frame.iloc[:, :4], frame.kind, pool=20)
+
+
+def long(line_700, first="{n}"):
+    lines = [f"{first.format(n=n)},{n % 7}.5,{'ab'[n % 2]}" for n in range(800)]
+    lines[698] = line_700
+    return "\n".join(["x,z,kind", *lines])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("1,2.5", "line 700 .* has 2 cell"),
+        ("1,2.5,a,9", "line 700 .* has 4 cell"),
+        ("1,2.5,a,,,9", "line 700 .* has 6 cell"),
+        ('1,2.5,"a\n2,3.5,"b"', "line 700 .* quote"),
+        ("1,none,a", "'none' at line 700"),
+        ("True,2.5,a", "'True' at line 700"),
+        ("\n,,\n?,?,?", "'kind' is missing at line 702"),
+    ],
+)
+def test_a_fault_below_the_first_rows_is_found(line, message, read):
+    with pytest.raises(ValueError, match=message):
+        read(long(line))
+
+
+@pytest.mark.parametrize("line", ["1000,2.5,a,,,", '"1,000", 2.5 , "a"', "\n,,\n  \n1e3,2.5,a"])
+def test_another_spelling_below_the_first_rows(line, read):
+    assert_alike(read(long(line)), read(long("1000,2.5,a")))
+
+
+def test_a_decimal_mark_that_shows_late(read):
+    text = many(str) + many(str)[7:] * 6
+    assert_alike(read((text + "1.5,a").replace(",", ";").replace(".", ",")), read(text + "1.5,a"))
+    with pytest.raises(ValueError, match="decimals or thousands"):
+        read(text.replace(",", ";") + "1.234;a")
+
+
+def test_numbers_are_read_to_the_last_bit(read):
+    numbers = [-0.0, *np.random.default_rng(0).lognormal(0, 20, 99).tolist()]
+    data = read(many(lambda n: repr(numbers[n]).removesuffix(".0")), out_of_bag=True)
+    assert data._columns.pool.tobytes() == np.array(numbers).tobytes()
+
+
+def test_numbers_declared_nominal_keep_their_spelling(read):
+    assert read(many(lambda n: ["1", "1.0", "10", "2"][n % 4]), nominal="x").inputs == 4
+
+
+def test_points_keep_their_rows_and_columns_and_clusters_stay_whole(read, tmp_path):
+    rows = (f"{2**60 + n},p{n % 6},{n % 7},{'' if n == 3 else 'ab'[n % 2]}\n\n" for n in range(36))
+    data = read("id,patient,x,kind\n" + "".join(rows), drop="id", clusters="patient", drop_unlabelled=True)
+    run = bvd.measure(bvd.KNN(1), data, bvd.Bootstrap(2, 20), progress=False)
+    points = pd.read_csv(tmp_path / "t.csv", dtype={"id": str}).iloc[run.row_numbers]
+    assert run.columns.to_dict("list") == points.to_dict("list") and data.columns == {"x": "numeric"}
+    assert points.patient.nunique() == len(data.eval_clusters.unique()) == 6 - len(data.clusters.unique())
+    with pytest.raises(ValueError, match="needs a cluster, but 'colour' is missing at line 6"):
+        read(CLEAN, clusters="colour")
+
+
+def test_an_option_that_the_format_ignores_is_warned_of(read):
+    with pytest.warns(UserWarning, match="sheet= .* no effect"):
+        read(CLEAN, sheet="first")
+
+
+def test_a_sparse_set_from_openml(read, tmp_path, monkeypatch):
+    """scikit-learn's own parser reads it; only the downloads are stood in for."""
+    names = {"x": "numeric", "colour": "nominal", "kind": "nominal"}
+    header = "@relation r\n@attribute x numeric\n@attribute colour {red,blue}\n@attribute kind {a,b}\n@data\n"
+    text = header + "".join(f"{{0 {n + 1}{', 1 blue' * (n % 3 == 0)}{', 2 b' * (n % 2)}}}\n" for n in range(12))
+    description = {"description": "", "format": "Sparse_ARFF", "status": "active", "default_target_attribute": "kind"}
+    description |= {"url": "file:r", "file_id": 1, "md5_checksum": hashlib.md5(text.encode()).hexdigest()}
+    flags = {"is_ignore": "false", "is_row_identifier": "false", "number_of_missing_values": "0"}
+    features = [
+        {"name": name, "index": index, "data_type": kind, "is_target": str(name == "kind").lower(), **flags}
+        for index, (name, kind) in enumerate(names.items())
+    ]
+    monkeypatch.setattr("sklearn.datasets._openml._get_data_description_by_id", lambda *_, **__: description)
+    monkeypatch.setattr("sklearn.datasets._openml._get_data_features", lambda *_, **__: features)
+    monkeypatch.setattr("sklearn.datasets._openml._open_openml_url", lambda *_, **__: io.BytesIO(text.encode()))
+    expected = read(text, "t.arff")
+    monkeypatch.setenv("SCIKIT_LEARN_DATA", str(tmp_path))
+    assert_alike(bvd.datasets.openml(1), expected)

@@ -1,36 +1,19 @@
-"""ARFF, Parquet and Excel."""
+"""Parquet, Excel and OpenML."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ..._utils import limits
 from ..cells import as_text
 from .arrays import reading_as, unpacked_size
-from .layout import Sheet
-from .text import Grid, read_text
-
-
-def read_arff(path: Path, encoding: str | None) -> Sheet:
-    import arff
-    import pandas as pd
-
-    # liac-arff takes only a space after a keyword, where Weka takes a tab too.
-    lines = [line.strip() for line in read_text(path, encoding).splitlines()]
-    lines = [" ".join(line.split(maxsplit=1)) if line.startswith("@") else line for line in lines]
-    declared = sum(line[:10].lower() == "@attribute" for line in lines)
-    limits.check_cells(declared * (len(lines) - declared), limits.TEXT_CELLS, path)  # sparse rows are filled in
-    with reading_as(path, "ARFF"):
-        # Its INTEGER would cut a fraction off, where Weka reads it as NUMERIC.
-        content = arff.load(iter(_as_numeric(line) if line.startswith("@") else line for line in lines))
-    frame = pd.DataFrame(content["data"], columns=[name for name, _ in content["attributes"]], dtype=object)
-    kinds = {name: "category" if isinstance(kind, list) else kind for name, kind in content["attributes"]}
-    types = {"category": "category", "STRING": object}
-    return Sheet(str(path), frame.astype({name: types.get(kind, float) for name, kind in kinds.items()}))
-
-
-def _as_numeric(line: str) -> str:
-    return f"{line[:-7]}numeric" if line[:10].lower() == "@attribute" and line.lower().endswith("integer") else line
+from .layout import Grid, find_layout, make_sheet
+from .sheet import Sheet
 
 
 def read_parquet(path: Path) -> Sheet:
@@ -46,7 +29,16 @@ def read_parquet(path: Path) -> Sheet:
         return Sheet(str(path), pd.read_parquet(path).reset_index(drop=True))
 
 
-def read_excel(path: Path, sheet: str | int | None) -> Grid:
+def read_excel(
+    path: Path, sheet: str | int | None, name: str | None, header: bool | None, decimal: str, missing: Collection[str]
+) -> Sheet:
+    grid = _read_grid(path, sheet)
+    layout = find_layout(grid, name, header, decimal, missing)
+    columns = np.array(grid.rows[layout.body :], dtype=object).T
+    return make_sheet(layout, list(columns), decimal, grid.lines[layout.body :].__getitem__)[0]
+
+
+def _read_grid(path: Path, sheet: str | int | None) -> Grid:
     import pandas as pd
 
     if (unpacked := unpacked_size(path)) > limits.TEXT_BYTES:
@@ -64,3 +56,38 @@ def read_excel(path: Path, sheet: str | int | None) -> Grid:
             grid.rows.append(cells)
             grid.lines.append(line)
     return grid
+
+
+def read_openml(id: int, root: str | os.PathLike[str] | None) -> tuple[Sheet, list[str]]:
+    """The data set, and the names of its default targets."""
+    source = f"OpenML's data set {id}"
+    try:
+        frame, targets = _fetch(id, None if root is None else os.fspath(root), source)
+    except OSError as error:
+        raise OSError(
+            f"could not download {source} ({error}). Get its ARFF file from "
+            f"https://www.openml.org/d/{id} and read it with datasets.table"
+        ) from error
+    kinds = [dtype.kind for dtype in frame.dtypes]
+    declared = {at: "numeric" if kind == "f" else "integer" for at, kind in enumerate(kinds) if kind in "fiu"}
+    return Sheet(source, frame.reset_index(drop=True), declared=declared), targets
+
+
+def _fetch(id: int, root: str | None, source: str) -> tuple[Any, list[str]]:
+    import pandas as pd
+    from sklearn.datasets import fetch_openml
+
+    try:
+        found = fetch_openml(data_id=id, data_home=root, as_frame=True)
+        return found.frame, found.target_names
+    except ValueError as error:
+        if "sparse" not in str(error).lower():
+            raise
+    # The target is read as one more column: as a target, scikit-learn leaves its zeros uninitialised.
+    found = fetch_openml(data_id=id, data_home=root, as_frame=False, target_column=None)
+    cells = found.data.shape[0] * found.data.shape[1]
+    limits.check_memory(40 * cells, f"the {cells:,} cells of {source}, which is sparse,", "choose a smaller one")
+    frame = pd.DataFrame(found.data.toarray(), columns=found.feature_names)
+    for name, levels in found.categories.items():
+        frame[name] = pd.Categorical.from_codes(frame[name].fillna(-1).astype(int), levels)
+    return frame, [name for name in found.details.get("default_target_attribute", "").split(",") if name]

@@ -1,0 +1,214 @@
+"""A sheet's columns become inputs, a target and clusters."""
+
+from __future__ import annotations
+
+import shlex
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..cells import Reading, UnusableColumn, read_column, refuse_columns
+from ..columns import encode, gather, join_columns
+from ..data import Data
+from ..features import read_rows
+from ..labels import task_of_numbers
+from ..origin import Origin
+from .sheet import Sheet
+from .totals import remove_totals
+
+Names = str | int | Sequence[str | int]
+_SAY_TASK = "task='classification' or 'regression' (--task)"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The arguments of ``datasets.table`` that choose rows and columns."""
+
+    target: Names | None
+    nominal: Names
+    numeric: Names
+    drop: Names
+    clusters: str | int | None
+    drop_unlabelled: bool
+    totals: bool | None
+    missing: Sequence[str]
+
+
+def listed(names: Any) -> list[Any]:
+    return [] if names is None else [names] if isinstance(names, str | int | np.integer) else list(names)
+
+
+def as_data(
+    sheet: Sheet, selection: Selection, *, pool: int | None, seed: int, task: str | None, out_of_bag: bool
+) -> Data:
+    _check_shape(sheet, selection)
+    if out_of_bag and pool is not None:
+        raise ValueError(f"pool={pool} cannot apply with out_of_bag, which puts every row in the pool")
+
+    def find(names: Any) -> list[int]:
+        return [sheet.find(name) for name in listed(names)]
+
+    names = sheet.frame.columns
+    targets = find(selection.target)
+    others = {*targets, *find(selection.drop), *find(selection.clusters)}
+    inputs = [position for position in range(len(names)) if position not in others]
+    everything = listed(selection.nominal) == ["all"] and "all" not in names
+    nominal = inputs if everything else find(selection.nominal)
+    numeric = find(selection.numeric)
+    if both := [names[position] for position in numeric if position in nominal and not everything]:
+        raise ValueError(f"column {both[0]!r} cannot be both nominal and numeric")
+    nominal = [position for position in nominal if position not in numeric]
+    sheet = remove_totals(sheet.with_text(nominal), selection.totals)
+
+    columns = _read_columns(sheet, selection, targets, inputs, set(nominal), set(numeric))
+    if not inputs:
+        raise ValueError(f"{sheet.source} has no columns left as inputs; {sheet.show_columns()}")
+    y = join_columns([columns[position] for position in targets], names[targets])
+    rows = np.flatnonzero(_labelled_rows(y, sheet, selection))
+    notes = [f"target: {', '.join(map(repr, y.columns))}", *sheet.notes]
+    if len(rows) < len(y):
+        notes.append(f"left out {len(y) - len(rows)} row(s) without a target")
+    labels, task = _read_target(y.iloc[rows], task, sheet.declared.get(targets[0]), notes)
+    clusters = (
+        None if selection.clusters is None else _read_clusters(sheet, selection.clusters, rows, selection.missing)
+    )
+
+    # Only the rows' positions are split, so that the columns are copied once.
+    positions = torch.from_numpy(rows)[:, None]
+    if out_of_bag:
+        data = Data.out_of_bag(positions, labels, task=task, clusters=clusters)
+    else:
+        pool = 2 * len(rows) // 3 if pool is None else pool
+        data = Data.split(positions, labels, pool=pool, seed=seed, task=task, clusters=clusters)
+    order = torch.cat([data.x, data.x_eval])[:, 0].numpy()
+    table = gather(names[inputs], [columns[position] for position in inputs], order, len(data.y))
+    x, x_eval = map(read_rows, encode(table), ("x", "x_eval"))
+    origin = _origin(sheet, columns, numeric, order[len(data.y) :])
+    return data._with(x=x, x_eval=x if out_of_bag else x_eval, _columns=table, _origin=origin, _notes=tuple(notes))
+
+
+def _check_shape(sheet: Sheet, selection: Selection) -> None:
+    rows, width = sheet.frame.shape
+    if width < 2:
+        raise ValueError(
+            f"{sheet.source} has one column, but needs inputs and a target; if spaces or another mark separate "
+            "its columns, give that as separator= (--separator)"
+        )
+    if rows < 2:
+        raise ValueError(f"{sheet.source} has {rows} row(s), too few for a pool and points")
+    if not listed(selection.target):
+        raise ValueError(
+            f"name the column of {sheet.source} to predict with target= (--target); {sheet.show_columns()}"
+        )
+
+
+def _read_columns(
+    sheet: Sheet, selection: Selection, targets: list[int], inputs: list[int], nominal: set[int], numeric: set[int]
+) -> dict[int, Any]:
+    """By position. All the unusable ones are refused at once."""
+    reading = Reading(
+        sheet.where,
+        declare="list it in nominal= (--nominal)",
+        drop="drop it",
+        mark_missing="list it in missing= (--missing)",
+        strip_unit="list it in numeric= (--numeric) to take the numbers alone",
+        decimal=sheet.decimal,
+        missing=selection.missing,
+    )
+    raw = list(sheet.frame.items())
+    columns = {}
+    errors = {}
+    for position in [*targets, *inputs]:
+        name, column = raw[position]
+        role = "target" if position in targets else "input"
+        try:
+            if sheet.declared.get(position) == "relational":
+                raise UnusableColumn(f"column {name!r} is relational: each of its cells is a table")
+            columns[position] = read_column(
+                column, name, reading, nominal=position in nominal, numeric=position in numeric, role=role
+            )
+        except UnusableColumn as error:
+            errors[position] = error
+    if errors:
+        unusable = [position for position in errors if position not in targets]
+        raise refuse_columns(list(errors.values()), _drop_advice(sheet, selection, unusable) if unusable else "")
+    return columns
+
+
+def _drop_advice(sheet: Sheet, selection: Selection, positions: list[int]) -> str:
+    names = [str(name) for name in sheet.frame.columns]
+
+    def spelling(position: int) -> str | int:
+        name = names[position]
+        return name if name and "," not in name and names.count(name) == 1 else position
+
+    drop = [*listed(selection.drop), *map(spelling, positions)]
+    return f"To go on without: drop={drop} (--drop={shlex.quote(','.join(map(str, drop)))})"
+
+
+def _origin(sheet: Sheet, read: dict[int, Any], numeric: list[int], points: np.ndarray) -> Origin:
+    """With all of the file's columns. A format without types gives whole numbers as integers, as pandas would."""
+    named = list(sheet.frame.items())
+    if sheet.row_names is not None:
+        named.append(("index", sheet.row_names))
+    columns = []
+    for position, (_, column) in enumerate(named):
+        values = column.to_numpy() if column.dtype == np.float64 else column.array
+        if column.dtype == object and position in read and position not in numeric:
+            values = read[position]
+        whole = values.dtype == np.float64 and sheet.line_of is not None and _are_whole(values)
+        columns.append(values[points].astype(np.int64) if whole else values[points])
+    numbers = torch.tensor(sheet.frame.index.to_numpy()[points])
+    return Origin(numbers, join_columns(columns, [name for name, _ in named]))
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return bool(values[0].is_integer() and (values == values.round()).all() and np.abs(values).max() < 2**53)
+
+
+def _labelled_rows(y: Any, sheet: Sheet, selection: Selection) -> np.ndarray:
+    missing = y.isna().to_numpy()
+    labelled: np.ndarray = ~missing.any(1)
+    if not labelled.all() and not (selection.drop_unlabelled and labelled.any()):
+        row, column = np.argwhere(missing)[0]
+        raise ValueError(
+            f"every row needs a target, but {y.columns[column]!r} is missing at {sheet.where(row)} "
+            f"({(~labelled).sum()} row(s) in all). Leave them out with drop_unlabelled=True (--drop-unlabelled) or, "
+            "if that cell is a class, say what is missing with missing= (--missing)"
+        )
+    return labelled
+
+
+def _read_target(y: Any, task: str | None, declared: str | None, notes: list[str]) -> tuple[Any, str]:
+    words = [name for name, dtype in y.dtypes.items() if dtype == "category"]
+    if words and (task == "regression" or y.shape[1] > 1):
+        raise ValueError(f"a regression needs numbers, but the target {words[0]!r} is nominal")
+    if y.shape[1] > 1:
+        return y.to_numpy(), task or "regression"
+    if words:
+        return y.iloc[:, 0].to_numpy(dtype=object), task or "classification"
+    values = y.iloc[:, 0].to_numpy(dtype=float)
+    name = f"the target {y.columns[0]!r}"
+    if task is None and declared in ("real", "numeric", "date"):
+        task = "regression"
+        if _are_whole(values):
+            notes.append(f"{name} is declared {declared}; if it holds classes, pass task='classification' (--task)")
+    elif task is None:
+        task = task_of_numbers(values, name, _SAY_TASK)
+        if task == "classification" and declared == "integer":
+            warnings.warn(f"{name} is declared integer, and is read as classes; confirm with {_SAY_TASK}", stacklevel=4)
+    return values.astype(np.int64) if task == "classification" and _are_whole(values) else values, task
+
+
+def _read_clusters(sheet: Sheet, name: str | int, rows: np.ndarray, missing: Sequence[str]) -> np.ndarray:
+    column = sheet.frame.iloc[rows, sheet.find(name)]
+    marks = {mark.casefold() for mark in missing} if column.dtype == object else set()
+    absent = column.isna() | column.isin([cell for cell in column.unique() if str(cell).casefold() in marks])
+    if absent.any():
+        where = sheet.where(rows[absent.to_numpy().argmax()])
+        raise ValueError(f"every row needs a cluster, but {column.name!r} is missing at {where}")
+    return np.asarray(column)
