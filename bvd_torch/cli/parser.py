@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ _NUMBERS: dict[str, tuple[type, float, Any, str]] = {
     "depth": (int, 0, "1", "hidden layers of mlp (default: 1)"),
     "members": (int, 1, "20", "models trained at each point (default: 20)"),
     "size": (int, 1, None, "rows for each member (default: half the pool; all of it for bootstrap)"),
-    "label_noise": (float, 0, "0", "the chance that a training label is changed (default: 0)"),
+    "label_noise": (float, 0, "0", "the probability that a training label is changed (default: 0)"),
     "epochs": (int, 1, "100", "(default: 100)"),
     "batch_size": (int, 1, "128", "(default: 128)"),
     "lr": (float, 0, None, "learning rate (default: 0.001, or 0.01 for sgd)"),
@@ -58,6 +59,7 @@ def _add_text_flags(group: Any) -> None:
     group.add_argument("--separator", metavar="C", help="one character, or 'tab' (default: found among , ; tab |)")
     group.add_argument("--decimal", choices=[".", ","], metavar="C", help="the decimal mark, . or ,")
     group.add_argument("--encoding", metavar="NAME", help="(default: UTF-8)")
+    group.add_argument("--totals", action=argparse.BooleanOptionalAction, help="whether there is a row of totals")
 
 
 def _add_loss_flags(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +79,7 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--pool", metavar="N", type=int, help="rows to train on (default for a table: two thirds)")
     data.add_argument("--root", metavar="DIR", type=Path, default="~/.cache/bvd_torch", help="for downloads")
     data.add_argument("--nominal", metavar="A,B", type=_names, help="columns to take as nominal, or 'all'")
+    data.add_argument("--numeric", metavar="A,B", type=_names, help="columns to take as numbers, without their unit")
     data.add_argument("--drop", metavar="A,B", type=_names, help="columns to leave out")
     data.add_argument("--drop-unlabelled", action="store_true", default=None, help="leave out rows without a target")
     data.add_argument("--missing", metavar="A,B", type=_names, help="marks of a missing value (default: ?,NA,NaN,...)")
@@ -164,11 +167,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_loss_flags(decompose)
     decompose.add_argument("--from-logits", action=argparse.BooleanOptionalAction, help="squared loss of the softmax")
     decompose.add_argument("--json", action="store_true", help="print one JSON object")
-    decompose.add_argument("--key", metavar="NAME", help="the array of PREDICTIONS, where it has several")
-    decompose.add_argument("--target-key", metavar="NAME", help="the array or column of TARGET")
+    decompose.add_argument("--key", metavar="NAME", help="the array, or the columns A,B, of PREDICTIONS")
+    decompose.add_argument("--target-key", metavar="NAME", help="the array, or the columns A,B, of TARGET")
+    ids = decompose.add_mutually_exclusive_group()
+    ids.add_argument("--id", metavar="NAME", help="the column or array to match rows by (default: found)")
+    ids.add_argument("--no-id", action="store_true", help="match rows by position")
     _add_text_flags(decompose)
 
     parser.epilog = "\n".join(["examples:", *examples])
     arguments = parser.parse_args(argv)
     arguments.numbers = {name: getattr(arguments, name) for name in _NUMBERS if hasattr(arguments, name)}
+    arguments.given = {word.partition("=")[0] for word in (sys.argv[1:] if argv is None else argv)}
     return arguments

@@ -1,113 +1,253 @@
-"""Predictions and targets that other programs saved."""
+"""Predictions and targets that other programs saved: which field is what."""
 
 from __future__ import annotations
 
 import re
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ..._utils import limits
-from ..cells import MISSING, as_number
 from . import arrays
-from .layout import Sheet, lay_out
-from .text import read_delimited
+from .delimited import TextOptions
+from .fields import ROW_NAMES, Fields, as_texts, is_readable, read_fields, words_of
+from .ids import match_rows, named_ids, unnamed_ids
 
-_TEXT = (".csv", ".tsv", ".txt")
-_PREDICTIONS = ("predictions", "outputs", "logits", "preds")
-_TARGETS = ("target", "targets", "labels", "y", "y_eval", "y_true")
-_ROW_NAMES = ("id", "index", "point", "row")
+# Names in lower case, without what separates their words.
+_PREDICTIONS = {"predictions", "outputs", "logits", "preds"}
+_SURELY_TRUTH = {"ytrue", "true", "truth", "groundtruth", "gt", "gold", "actual", "truelabel", "ytest", "yeval"}
+_TARGETS = _SURELY_TRUTH | {"target", "targets", "label", "labels", "y", "class"}
 
 
 @dataclass(frozen=True)
-class Options:
-    """For CSV files; see ``datasets.table``."""
+class Keys:
+    """The flags of ``bvd decompose`` that name fields."""
 
-    header: bool | None = None
-    separator: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
+    predictions: str | None = None
+    target: str | None = None
+    id: str | None = None
+    by_position: bool = False
+    clusters: str | None = None
 
 
-def read_predictions(path: Path, key: str | None, options: Options, *, skip: Path) -> np.ndarray:
-    """``(members, points[, outputs])``, from one file or from a folder with one for each member but ``skip``."""
-    if not path.is_dir():
-        if _is_text(path):
-            return _read_cells(path, None, options).T
-        return _choose(path, key, _PREDICTIONS, "--key")
-    files = [file for file in path.iterdir() if _is_text(file) or file.suffix.lower() in arrays.KINDS]
+@dataclass(frozen=True)
+class SavedPredictions:
+    """With rows in the order of the target's."""
+
+    predictions: np.ndarray  # (members, points[, outputs])
+    target: np.ndarray
+    clusters: np.ndarray | None
+    outputs: list[str]  # the names of the last axis, where it has them
+    notes: list[str]  # on what was taken for what
+
+
+def read_predictions(
+    path: Path, target_path: Path, keys: Keys, options: TextOptions, totals: bool | None
+) -> SavedPredictions:
+    """``path`` is one file, or a folder with a file for each member."""
+    truth = read_fields(target_path, keys.target or keys.id, options, totals)
+    paths = _member_files(path, target_path) if path.is_dir() else [path]
+    members = [
+        truth if file.samefile(target_path) else read_fields(file, keys.predictions or keys.id, options, totals)
+        for file in paths
+    ]
+    files = [*members, truth]
+    given = [_named(file, keys.predictions, "--key") for file in members] + [_named(truth, keys.target, "--target-key")]
+    reserved = {name for names in given for name in names}
+    cluster_fields = [file.get(keys.clusters) if keys.clusters else None for file in files]
+    ids = _find_ids(files, keys, reserved | set(filter(None, cluster_fields)))
+    orders, matched_by = ([None] * len(files), "position") if keys.by_position else match_rows(files, ids)
+
+    def free(at: int) -> list[str]:
+        return [name for name in files[at].by_name if name not in (*ids[at], cluster_fields[at])]
+
+    rest = [name for name in free(-1) if members[0] is not truth or name not in given[0]]
+    target_names = given[-1] or _choose_target(truth, rest, members[0] is truth)
+    target = _squeeze(truth.values(target_names))
+    chosen = [
+        given[at] or _choose_predictions(file, free(at), orders[at], truth, target_names, target)
+        for at, file in enumerate(members)
+    ]
+    if members[0] is truth and set(chosen[0]) & set(target_names):
+        raise ValueError(f"{path} cannot have {target_names} both as predictions and as the target")
+    if path.is_dir():
+        chosen = _align_outputs(members, chosen, target_names)
+        predictions = _stack(members, chosen, orders)
+    else:
+        predictions = members[0].values(chosen[0])
+        predictions = predictions if members[0].sheet is None else predictions.T
+        predictions = _reorder(predictions, orders[0], members[0], axis=1)
+
+    role = "predictions of each member" if path.is_dir() else "predictions" if members[0].sheet is None else "members"
+    notes = [f"{len(members):,} files in {path}, as {members[0].path.name}"] if path.is_dir() else []
+    notes += _describe(members[0], {role: chosen[0], "ids": ids[0], "clusters": cluster_fields[:1]})
+    notes += _describe(truth, {"target": target_names, "ids": ids[-1], "clusters": cluster_fields[-1:]})
+    if any(file.sheet is not None for file in files) or any(ids):
+        notes.append(f"rows are matched by {matched_by}")
+    clusters = None if keys.clusters is None else _read_clusters(keys.clusters, files, orders, options)
+    outputs = chosen[0] if path.is_dir() and members[0].sheet is not None and members[0].has_names else []
+    return SavedPredictions(predictions, target, clusters, outputs, notes)
+
+
+def _member_files(folder: Path, skip: Path) -> list[Path]:
+    files = [file for file in folder.iterdir() if is_readable(file)]
     files = [file for file in files if not file.name.startswith(".") and file.resolve() != skip.resolve()]
     files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
     if len({file.suffix.lower() for file in files}) != 1:
         names = [file.name for file in files[:8]]
-        raise ValueError(f"{path} must hold a file for each member, all of one kind, but of such files it has {names}")
-    limits.check_memory(3 * sum(map(arrays.unpacked_size, files)), f"reading {path}", "use an accumulator")
-    members = [_one(file, key, _PREDICTIONS, "--key", options) for file in files]
-    for file, member in zip(files, members, strict=True):
-        if member.shape != members[0].shape or member.ndim not in (1, 2):
+        raise ValueError(f"{folder} must hold a file for each member, all of one kind, but of those it has {names}")
+    limits.check_memory(3 * sum(map(arrays.unpacked_size, files)), f"reading {folder}", "use an accumulator")
+    return files
+
+
+def _named(file: Fields, key: str | None, flag: str) -> list[str]:
+    """Commas separate the names of several columns."""
+    if key is None:
+        return []
+    return [file.find(name, flag) for name in ([key] if file.get(key) or file.sheet is None else key.split(","))]
+
+
+def _find_ids(files: Sequence[Fields], keys: Keys, reserved: set[str]) -> list[list[str]]:
+    named = [named_ids(file, reserved) for file in files]
+    if keys.id is None:
+        return named if keys.by_position else unnamed_ids(files, named, reserved)
+    given = [file.get(keys.id) for file in files]
+    if not any(given):
+        files[-1].find(keys.id, "--id")
+    return [[name] if name else own for name, own in zip(given, named, strict=True)]
+
+
+def _plain(name: str) -> str:
+    return "".join(words_of(name))
+
+
+def _choose_target(file: Fields, free: list[str], beside_predictions: bool) -> list[str]:
+    free = [name for name in free if name != ROW_NAMES]
+    usual = [name for name in free if _plain(name) in _TARGETS]
+    if len(free) == 1 and not beside_predictions:
+        return free
+    if len(usual) == 1 and (file.sheet is None or "x" not in map(_plain, free)):  # x and y are two outputs
+        return usual
+    if file.sheet is None or beside_predictions or not free:
+        raise ValueError(f"{file.path} {file.show()}; choose one with --target-key")
+    return free
+
+
+def _choose_predictions(
+    file: Fields, free: list[str], order: np.ndarray | None, truth: Fields, target_names: list[str], target: np.ndarray
+) -> list[str]:
+    """A copy of the target is no member."""
+    free = [name for name in free if name != ROW_NAMES and not (file is truth and name in target_names)]
+    if file.sheet is None:
+        usual = free if len(free) == 1 else [name for name in free if _plain(name) in _PREDICTIONS]
+        if len(usual) != 1:
+            raise ValueError(f"{file.path} {file.show()}; choose one with --key")
+        return usual
+    if not free:
+        raise ValueError(f"{file.path} has no column left for predictions; it {file.show()}")
+    if len(free) == 1 or target.shape != (len(file.sheet.frame),):
+        return free
+    truth_names = _TARGETS | set(map(_plain, target_names if truth.has_names else ()))
+    chosen = []
+    for name in free:
+        column = _reorder(file.values([name])[:, 0], order, file)
+        if column.dtype.kind in "if" and target.dtype.kind in "biuf":
+            copied = np.allclose(column, target, rtol=1e-6, atol=0)
+        else:
+            copied = np.array_equal(as_texts(column), as_texts(target))
+        if copied and (_plain(name) in truth_names or column.dtype.kind == "f"):
+            continue
+        if _plain(name) in _SURELY_TRUTH:
             raise ValueError(
-                f"members must all be (points,) or (points, outputs), but {file} has shape {member.shape} and "
-                f"{files[0]} has {members[0].shape}"
+                f"column {name!r} of {file.path} is named like the target, but differs from that of {truth.path}; "
+                "check that the rows are in the same order, or name the columns of predictions with --key"
+            )
+        if copied:
+            warnings.warn(
+                f"column {name!r} of {file.path} equals the target; if it holds no predictions, name the columns "
+                "that do with --key",
+                stacklevel=1,
+            )
+        chosen.append(name)
+    return chosen or free
+
+
+def _align_outputs(members: Sequence[Fields], chosen: list[list[str]], target_names: list[str]) -> list[list[str]]:
+    """Columns of the same names are put in one order: that of the target, or else of the first member."""
+    first = target_names if _spellings(target_names) == _spellings(chosen[0]) else chosen[0]
+    aligned = []
+    for file, names in zip(members, chosen, strict=True):
+        if len(names) > 1 and _spellings(names) == _spellings(first):
+            names = [file.find(name, "--key") for name in first]
+        elif len(names) > 1 and file.has_names and members[0].has_names and set(names) & set(first):
+            raise ValueError(f"{file.path} has the columns {names[:20]}, but {members[0].path} has {first[:20]}")
+        aligned.append(names)
+    return aligned
+
+
+def _spellings(names: list[str]) -> list[str]:
+    return sorted(map(str.casefold, names))
+
+
+def _stack(files: Sequence[Fields], chosen: list[list[str]], orders: Sequence[np.ndarray | None]) -> np.ndarray:
+    members = [_reorder(_squeeze(file.values(chosen[at])), orders[at], file) for at, file in enumerate(files)]
+    for file, member in zip(files, members, strict=True):
+        if member.shape != members[0].shape or member.ndim == 0:
+            raise ValueError(
+                f"members must all be (points,) or (points, outputs), but {file.path} has shape {member.shape} and "
+                f"{files[0].path} has {members[0].shape}"
             )
     return np.stack(members)
 
 
-def read_target(path: Path, key: str | None, options: Options) -> np.ndarray:
-    return _one(path, key, _TARGETS, "--target-key", options)
-
-
-def _one(path: Path, key: str | None, usual: tuple[str, ...], flag: str, options: Options) -> np.ndarray:
-    values = _read_cells(path, key, options) if _is_text(path) else _choose(path, key, usual, flag)
+def _squeeze(values: np.ndarray) -> np.ndarray:
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
-def _is_text(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_TEXT)
+def _reorder(values: np.ndarray, order: np.ndarray | None, file: Fields, axis: int = 0) -> np.ndarray:
+    if order is not None and values.shape[axis : axis + 1] != order.shape:
+        raise ValueError(f"{file.path} has {len(order):,} ids, but its predictions have shape {values.shape}")
+    return values if order is None else values.take(order, axis)
 
 
-def _choose(path: Path, key: str | None, usual: tuple[str, ...], flag: str) -> np.ndarray:
-    if path.suffix.lower() not in arrays.KINDS:
-        path.stat()
-        raise ValueError(f"{path} must end in one of {', '.join([*arrays.KINDS, *_TEXT])}")
-    found = arrays.read_arrays(path)
-    names = [name for name in found if name.lower() in usual] if key is None else [key] * (key in found)
-    names = list(found) if key is None and len(found) == 1 else names
-    if len(names) != 1:
-        raise ValueError(f"{path} holds the arrays {list(found)[:20]}; choose one with {flag}")
-    return found[names[0]]
-
-
-def _read_cells(path: Path, column: str | None, options: Options) -> np.ndarray:
-    """``(rows, columns)`` of integers, floats or words."""
+def _read_clusters(
+    key: str, files: Sequence[Fields], orders: Sequence[np.ndarray | None], options: TextOptions
+) -> np.ndarray:
+    """From a field of the target's file or the predictions', or from a file of their own."""
     import pandas as pd
 
-    grid = read_delimited(path, options.separator, options.encoding)
-    sheet = lay_out(grid, column, options.header, options.decimal, MISSING)
-    names = [name.casefold() for name in sheet.frame.columns]
-    if column is not None and names.count(column.casefold()) != 1:
-        raise ValueError(f"{path} must have one column {column!r}, but has {list(sheet.frame.columns)[:20]}")
-    kept = [name == column.casefold() if column else name not in _ROW_NAMES or len(names) == 1 for name in names]
-    cells = sheet.frame.to_numpy()[:, kept]
-    codes, distinct = pd.factorize(cells.ravel())
-    codes, numbers = codes.reshape(cells.shape), [as_number(text, sheet.decimal) for text in distinct]
-    words = np.array([number is None for number in numbers])[codes]
-    absent = np.isin([text.casefold() for text in distinct], [mark.casefold() for mark in MISSING])[codes]
-    _refuse(sheet, cells, absent, "every cell needs a value")
-    if words.mean() > 0.5:
-        return cells
-    _refuse(sheet, cells, words, "the cells are numbers")
-    values = np.array(numbers)[codes]
-    if (
-        len(values) > 10
-        and values.shape[1] > 1
-        and (np.diff(values[:, 0]) == 1).all()
-        and (np.diff(values[:, 1]) != 1).any()
-    ):
-        raise ValueError(f"the first column of {path} counts the rows; remove it, or give it the header 'id'")
-    return values.astype(np.int64) if (values == values.round()).all() and np.abs(values).max() < 2**53 else values
+    holding = [at for at, file in enumerate(files) if file.get(key)]
+    if holding:
+        file = files[holding[-1]]
+        name = file.find(key, "--clusters")
+    elif not Path(key).expanduser().is_file():
+        raise ValueError(f"--clusters must be a file or a name in {files[-1].path}, which {files[-1].show()}")
+    else:
+        file = read_fields(Path(key).expanduser(), None, options, False)
+        if len(file.by_name) != 1:
+            raise ValueError(f"the file of --clusters must have one column or array, but {key} {file.show()}")
+        (name,) = file.by_name
+    values = _squeeze(
+        file.values([name]) if file.sheet is None or file.by_name[name].dtype != object else file.by_name[name]
+    )
+    if values.ndim != 1 or "" in (names := as_texts(values)):
+        raise ValueError(f"{file.path} must give each point one cluster in {name!r}")
+    return _reorder(pd.factorize(names)[0], orders[holding[-1]] if holding else None, file)
 
 
-def _refuse(sheet: Sheet, cells: np.ndarray, wrong: np.ndarray, rule: str) -> None:
-    for row, column in np.argwhere(wrong)[:1]:
-        raise ValueError(f"{rule}, but {sheet.where(row)} holds {cells[row, column]!r}")
+def _describe(file: Fields, roles: dict[str, Sequence[str | None]]) -> list[str]:
+    if file.sheet is None and not file.has_names:
+        return []
+    taken = {role: [name for name in names if name] for role, names in roles.items()}
+    taken["not used"] = [name for name in file.by_name if not any(name in names for names in taken.values())]
+    parts = [f"{role}: {_listing(names)}" for role, names in taken.items() if names]
+    return [f"{file.path}: {'; '.join([*parts, *(file.sheet.notes if file.sheet else ())])}"]
+
+
+def _listing(names: list[str]) -> str:
+    """Of many, the first and the last, which are the likeliest to be something else."""
+    shown = list(map(repr, names))
+    return ", ".join(shown if len(shown) <= 24 else [*shown[:12], f"{len(shown) - 18:,} more", *shown[-6:]])
