@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +24,7 @@ from ..training import CropFlip
 _GENERATED = ("digits", "mnist1d")
 _DOWNLOADED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 _OF_FILES = ("missing", "header", "separator", "decimal", "encoding", "sheet")
-_OF_TABLES = ("target", "pool", "task", "nominal", "drop", "drop_unlabelled")
+_OF_TABLES = ("target", "pool", "task", "nominal", "numeric", "drop", "drop_unlabelled", "totals")
 _OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 _PLANS: dict[str, Any] = {"subsample": Subsample, "disjoint": Disjoint, "bootstrap": Bootstrap}
 
@@ -48,6 +49,8 @@ def load_data(arguments: Namespace) -> Data:
     given = {flag: value for flag in _OF_TABLES + _OF_FILES if (value := getattr(arguments, flag)) is not None}
     if stray := [flag for flag in given if flag not in takes]:
         raise ValueError(f"--{stray[0].replace('_', '-')} does not apply to --data {arguments.data}")
+    if "--root" in arguments.given and name not in _DOWNLOADED and not name.startswith("openml:"):
+        warnings.warn(f"--root has no effect, as --data {arguments.data} is not downloaded", stacklevel=1)
     return load(**given)
 
 

@@ -12,6 +12,7 @@ from ..sweeps import sweep
 from ..sweeps.backends import dask_cluster
 from . import flags
 from .report import write_report
+from .unused_flags import warn_of_unused_flags
 
 
 def run(arguments: Namespace) -> int:
@@ -26,6 +27,7 @@ def run(arguments: Namespace) -> int:
     for name, values in grid.items():  # a flag that cannot work is refused now, and not after days
         for value in values:
             setup(**{axis: others[0] for axis, others in grid.items()} | {name: value})
+    warn_of_unused_flags(arguments, data, setup)
 
     shared = arguments.scheduler is not None or arguments.workers is not None
     workers = (
