@@ -108,3 +108,10 @@ def test_a_notebook_computes_only_the_rows_that_it_shows(monkeypatch):
     monkeypatch.setattr("bvd_torch.sweeps.result.NOTEBOOK_ROWS", 2)
     html = shifted()._repr_html_()
     assert html.count("<tr>") == len(computed) == 3 and "first 2 rows" in html
+
+
+def test_an_out_of_bag_table_says_how_many_points_are_left_out():
+    data = bvd.Data.out_of_bag(blobs().x, blobs().y)
+    result = bvd.sweep(lambda k: (bvd.KNN(k), data, bvd.Subsample(5, 30)), {"k": [1]}, progress=False)
+    unseen = sum(torch.isin(torch.arange(60), rows, invert=True).int() for rows in result.run(k=1).rows)
+    assert result.table("zero_one").caveat[0].endswith(f"left out: {int((unseen < 2).sum())}")
