@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 
 from . import reachable, torch_compat
-from .origin import is_user_code
 from .reachable import ATOMS, Parts
 
 # Larger tensors and arrays, such as a captured data set, are not copied.
@@ -95,12 +94,12 @@ def first_difference(first: Any, second: Any, same: Collection[tuple[Any, Any]] 
 
 def _alike(a: Any, b: Any) -> bool:
     """But for their parts."""
-    if type(a) is not type(b) and not (is_user_code(type(a)) and is_user_code(type(b))):
+    if type(a) is not type(b) and not (reachable.is_custom(type(a)) and reachable.is_custom(type(b))):
         return False
     if isinstance(a, ATOMS):
         return bool(a == b or (a != a and b != b))
     if isinstance(a, type):
-        return is_user_code(a) and is_user_code(b)
+        return reachable.is_custom(a) and reachable.is_custom(b)
     if isinstance(a, FunctionType):
         return bool(a.__code__ == b.__code__)
     if isinstance(a, Tensor | np.ndarray):

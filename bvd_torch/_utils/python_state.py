@@ -127,7 +127,7 @@ def _set_contents(value: Any, contents: Any) -> None:
 
 def own_copy(function: Any) -> Any:
     """A callable object, or the owner of a bound method, copied for one member. A plain function is shared."""
-    if not _holds_state(function.__self__ if isinstance(function, MethodType) else function):
+    if owner_of(function) is None:
         return function
     try:
         return copy.deepcopy(function)
@@ -137,5 +137,9 @@ def own_copy(function: Any) -> Any:
         return copy.copy(function)
 
 
-def _holds_state(owner: Any) -> bool:
-    return isinstance(owner, nn.Module) or (not isinstance(owner, type) and is_user_code(type(owner)))
+def owner_of(function: Any) -> Any:
+    """The module or the object of the user's that is called, or None for a plain function."""
+    owner = function.__self__ if isinstance(function, MethodType) else function
+    return (
+        owner if isinstance(owner, nn.Module) or (not isinstance(owner, type) and is_user_code(type(owner))) else None
+    )

@@ -6,6 +6,7 @@ import dis
 import functools
 import io
 import logging
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -41,7 +42,7 @@ def parts(value: Any, *, logs: bool = True) -> Parts:
     if isinstance(value, FunctionType):
         return _function_parts(value, logs)
     if isinstance(value, type):
-        return [*_attributes(value), ("(bases)", value.__bases__)] if is_user_code(value) else []
+        return [*_attributes(value), ("(bases)", value.__bases__)] if is_custom(value) else []
     if isinstance(value, MethodType):
         return [("(function)", value.__func__), ("self", value.__self__)]
     if isinstance(value, BuiltinMethodType):
@@ -57,6 +58,12 @@ def parts(value: Any, *, logs: bool = True) -> Parts:
     if is_opaque(value):
         return []
     return [*_items(value), *_attributes(value), ("(type)", type(value))]
+
+
+def is_custom(kind: type) -> bool:
+    """Whether a class is the user's, or was made for one module, as a parametrization's is."""
+    made_at_run_time = issubclass(kind, nn.Module) and not hasattr(sys.modules.get(kind.__module__), kind.__name__)
+    return made_at_run_time or is_user_code(kind)
 
 
 def is_opaque(value: Any) -> bool:

@@ -23,9 +23,11 @@ def child_slots(module: nn.Module) -> MutableMapping[str, Any]:
     return module._modules
 
 
-def is_hook_registry(attribute: object) -> bool:
-    """Whether an attribute of a module or optimizer with this name holds hooks, by a counter of the whole process."""
-    return isinstance(attribute, str) and attribute.startswith("_") and "hook" in attribute
+def is_registry(attribute: object) -> bool:
+    """Whether an attribute of a module or optimizer with this name is torch's list of tensors, layers or hooks."""
+    return attribute in _REGISTRIES or (
+        isinstance(attribute, str) and attribute.startswith("_") and "hook" in attribute
+    )
 
 
 def module_attributes(module: nn.Module) -> dict[str, Any]:
@@ -38,10 +40,12 @@ def module_attributes(module: nn.Module) -> dict[str, Any]:
         found = {name: getattr(module, name) for name in names}
     else:
         for name, value in vars(module).items():
-            if is_hook_registry(name) and isinstance(value, dict):
-                found |= {f"{name}.{position}": hook for position, hook in enumerate(value.values())}
-            elif name not in (*_REGISTRIES, "_non_persistent_buffers_set", "_compiled_call_impl"):
+            if name in (*_REGISTRIES, "_non_persistent_buffers_set", "_compiled_call_impl"):
+                continue
+            if not is_registry(name) or not isinstance(value, dict):
                 found[name] = value
+            elif value:  # hooks are keyed by a counter of the whole process, which says nothing of the module
+                found |= {f"{name}.{position}": hook for position, hook in enumerate(value.values())}
     for registry in _REGISTRIES:
         found.update(getattr(module, registry).items())
     return found

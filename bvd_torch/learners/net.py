@@ -30,9 +30,9 @@ class Net(TrainConfig):
     Args:
         model: a function without arguments that returns a new ``nn.Module``, which maps a batch to
             ``(batch, outputs)``. It is called a few more times than there are members.
-        epochs, steps: how long to train; give one. An epoch visits each of a member's rows once, the
-            last short batch included.
+        epochs, steps: how long to train; give one. An epoch visits each of a member's rows once.
         batch_size: rows a step.
+        drop_last: leave out each epoch's last batch if it is short, as ``DataLoader`` does.
         optimizer: maps a list of parameters or groups to a ``torch.optim.Optimizer``. Default: Adam.
         param_groups: maps a module to what ``optimizer`` is given, for rates by layer.
         scheduler: maps the optimizer to an ``LRScheduler``.
@@ -78,6 +78,8 @@ class Net(TrainConfig):
         if not isinstance(self.checkpoints, Iterable):
             raise ValueError(f"checkpoints must be a list of epochs, not {self.checkpoints!r}")
         object.__setattr__(self, "checkpoints", tuple(sorted({check_int(e, "a checkpoint") for e in self.checkpoints})))
+        if not isinstance(self.drop_last, bool):
+            raise ValueError(f"drop_last must be True or False, not {self.drop_last!r}")
         check_choice(self.precision, "precision", ("float32", "tf32", "bfloat16"))
         check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         check_choice(self.engine, "engine", ENGINE_NAMES)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._utils import seeds
+from .._utils.python_state import own_copy
 from ..data.features import Inputs, layout, map_inputs, tensors_in
 from .augment import CropFlip, crop_and_flip, variants
 from .device_dataset import DeviceDataset, send
@@ -38,8 +39,8 @@ class Batches:
         self._labels = block.labels.flatten(0, 1)
         augment = block.job.config.augment
         self._crop = augment if isinstance(augment, CropFlip) else None
-        self._function = augment if callable(augment) else None
-        self._gathers_early = block.job.pool.on_host or self._function is not None
+        self.augment = own_copy(augment) if callable(augment) else None
+        self._gathers_early = block.job.pool.on_host or self.augment is not None
         self.seek(0)
 
     def seek(self, step: int) -> None:
@@ -54,7 +55,7 @@ class Batches:
         if not self._gathers_early:
             return positions, *crops
         x, labels = self._gather(positions)
-        if self._function is not None:
+        if self.augment is not None:
             x = self._augment(x, self.step - 1)
         return *tensors_in(x), labels, *crops
 
@@ -77,12 +78,12 @@ class Batches:
 
     def _augment(self, x: Inputs, step: int) -> Inputs:
         """The user's function sees one member's batch at a time, under a seed of that member and step."""
-        assert self._function is not None
+        assert self.augment is not None
         results: list[Any] = []
         for place, seed in enumerate(self._block.seeds):
             seeds.seed_everything(seeds.derive(seed, "augment", step), self._job.device)
             batch = map_inputs(lambda tensor: tensor[place], x)  # noqa: B023
-            result = self._function(batch)
+            result = self.augment(batch)
             if not isinstance(result, type(batch)) or _outline(result) != _outline(batch):
                 found = layout(result) if isinstance(result, Tensor | dict) else type(result).__name__
                 raise ValueError(f"augment must return a batch with the rows of {layout(batch)}, but returns {found}")
@@ -140,7 +141,7 @@ def _per_step(
         for position, stream in enumerate(streams):
             fill(position, stream, numbers[position])
         for epoch in send(torch.from_numpy(numbers), device).unbind(1):
-            yield from epoch.split(timeline.batch_size, 1)
+            yield from epoch.split(timeline.batch_size, 1)[: timeline.steps_per_epoch]
 
 
 def _outline(x: Inputs) -> object:

@@ -22,6 +22,7 @@ class TrainConfig:
     epochs: int | None = None
     steps: int | None = None
     batch_size: int = 128
+    drop_last: bool = False
     optimizer: Callable[[Iterable[Any]], Optimizer] | None = None
     param_groups: Callable[[nn.Module], Iterable[Any]] | None = None
     scheduler: Callable[[Optimizer], LRScheduler] | None = None
@@ -33,6 +34,10 @@ class TrainConfig:
     precision: str = "float32"
     engine: str = "auto"
     block_size: int | None = None
+
+    def functions(self) -> list[tuple[str, Any]]:
+        """By name, the user's code that may run between or during steps."""
+        return [(name, getattr(self, name)) for name in ("loss", "augment", "optimizer", "param_groups", "scheduler")]
 
     @property
     def eval_batch_size(self) -> int:
@@ -54,7 +59,7 @@ class Timeline:
     @classmethod
     def of(cls, config: TrainConfig, size: int) -> Timeline:
         batch_size = min(config.batch_size, size)
-        steps_per_epoch = -(-size // batch_size)
+        steps_per_epoch = size // batch_size if config.drop_last else -(-size // batch_size)
         steps = config.steps or (config.epochs or 0) * steps_per_epoch
         period = steps_per_epoch if config.scheduler_step == "epoch" else 1
         return cls(
@@ -65,6 +70,10 @@ class Timeline:
             eval_steps=tuple(sorted({steps, *(epoch * steps_per_epoch for epoch in config.checkpoints)})),
             scheduler_period=None if config.scheduler is None else period,
         )
+
+    def batch_rows(self, step: int) -> int:
+        """The rows in the batch of step number ``step``."""
+        return min(self.batch_size, self.size - (step - 1) % self.steps_per_epoch * self.batch_size)
 
     def schedules_after(self, step: int) -> bool:
         """Whether the scheduler is stepped once ``step`` steps are done."""

@@ -7,29 +7,26 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from .._utils import seeds
 from ..data import Data
-from ..data.features import layout, map_inputs
+from ..data.features import map_inputs
 from ..data.lazy import LazyRows, example_of
 from ..plans import TrainingSets
 from ..results.checkpoints import Checkpoints
-from .augment import CropFlip
 from .blocks import footprint, load_dataset
 from .config import TrainConfig
 from .device_dataset import DeviceDataset
-from .engines.protocol import UnsupportedByEngine
 from .engines.stacked.dense import is_dense
-from .factory import ModelFactory, floating_type, try_rows
+from .factory import ModelFactory, floating_type
+from .fallback import train_with_fallback
 from .fit import FitContext, Fitted, Workload
 from .forward import Forward, float32_arithmetic
 from .job import Job
 from .lazy_dataset import dataset_of
 from .memory_format import prefers_channels_last
 from .prediction import Predictor
-from .selection import ENGINES, explain, select_engine
-from .trainer import Results, Trainer
+from .validation import check_job
 
 # The memory of a large GPU, and about the operations that repay starting a task of their own.
 _GPU_BYTES = 80 * 2**30
@@ -43,8 +40,9 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         points = dataset_of(data.x_eval, data._normalization, data._sections)
         points = load_dataset(points, job.device, job.pool.dtype)
         identical_start = job.factory.starts_equal(job.probe_model)
-        job = replace(job, channels_last=prefers_channels_last(job))
-        engine, passed_over, results = _train_with_fallback(job, points, context)
+        job = replace(job, channels_last=prefers_channels_last(job), resumable=context.saver is not None)
+        outcome = train_with_fallback(job, points, context)
+    results = outcome.results
     outputs, errors = results.tensors["outputs"], results.tensors["train_error"]
     epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
     predictor = Predictor(
@@ -61,32 +59,12 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1]) if config.checkpoints else None,
         logits=logits,
         parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
-        engine=engine,
-        passed_over=passed_over,
+        engine=outcome.engine,
+        passed_over=outcome.passed_over,
         identical_start=identical_start,
         modules=predictor.modules if context.keep_modules else None,
         predict=predictor if context.keep_modules else None,
     )
-
-
-def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -> tuple[str, dict[str, str], Results]:
-    """The engine that ran, why the faster ones did not, and the results."""
-    selection = select_engine(job, context)
-    reasons = selection.passed_over
-    for name in selection.engines:
-        reasons.pop(name, None)
-        try:
-            if reason := ENGINES[name].supports(job):
-                raise UnsupportedByEngine(reason)
-            return name, reasons, Trainer(ENGINES[name], job, points, context, reasons).fit()
-        # Whatever goes wrong in a fast engine, the loop either does it right or raises the user's own error.
-        except Exception as error:
-            if name == "loop":
-                raise
-            if job.config.engine != "auto":
-                raise ValueError(f"engine {name!r} cannot train this net: {explain(error)}; use 'auto'") from error
-            reasons[name] = explain(error)
-    raise AssertionError("the loop is always tried last")
 
 
 def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.device, cuda: bool) -> Workload:
@@ -113,23 +91,8 @@ def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: Trainin
     probe_model = factory.build(sets.seeds[0]).to(device)
     forward = Forward(data.outputs, data.task == "classification", config.precision)
     job = Job(config=config, pool=pool, sets=sets, forward=forward, factory=factory, probe_model=probe_model)
-    _check(job)
+    check_job(job)
     return replace(job, pool=load_dataset(pool, device, floating_type(probe_model)))
-
-
-def _check(job: Job) -> None:
-    config, timeline, x = job.config, job.timeline, job.pool.x
-    if isinstance(config.augment, CropFlip) and (not isinstance(x, Tensor) or x.ndim not in (3, 4) or job.pool.has_ids):
-        raise ValueError(f"CropFlip needs images (rows, channels, height, width), but x is {layout(x)}")
-    dtype = floating_type(job.probe_model)
-    if config.precision != "float32" and dtype != torch.float32:
-        raise ValueError(f"precision={config.precision!r} needs a float32 model, but this one is {dtype}")
-    if timeline.eval_steps[-1] > timeline.steps:
-        raise ValueError(
-            f"checkpoints must lie within the {timeline.epoch(timeline.steps):g} epochs of training, but "
-            f"one is {max(config.checkpoints)}"
-        )
-    job.forward.read(*try_rows(job.probe_model, job.pool))
 
 
 @contextmanager

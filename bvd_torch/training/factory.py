@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._utils import seeds
+from .._utils import seeds, torch_compat
 from ..data.features import layout
 from .config import TrainConfig
 from .device_dataset import DeviceDataset
@@ -96,13 +96,13 @@ class ModelFactory:
         copies: dict[int, object] = {}
 
         def visit(parent: nn.Module) -> None:
-            for holder in (parent._parameters, parent._buffers):
-                holder.update(
-                    {k: copy.deepcopy(t, copies) for k, t in holder.items() if t is not None and _address(t) in memory}  # type: ignore[misc]
-                )
-            for name, child in parent._modules.items():
+            for holder in torch_compat.tensor_slots(parent):
+                for name, tensor in list(holder.items()):
+                    if tensor is not None and _address(tensor) in memory:
+                        holder[name] = copy.deepcopy(tensor, copies)
+            for name, child in list(torch_compat.child_slots(parent).items()):
                 if id(child) in layers:
-                    parent._modules[name] = copy.deepcopy(child, copies)
+                    torch_compat.child_slots(parent)[name] = copy.deepcopy(child, copies)
                 elif child is not None:
                     visit(child)
 
@@ -129,7 +129,7 @@ def try_rows(module: nn.Module, pool: DeviceDataset) -> tuple[object, int]:
 
 
 def has_convolutions(module: nn.Module) -> bool:
-    return any(isinstance(layer, nn.modules.conv._ConvNd) for layer in module.modules())
+    return any(map(torch_compat.is_convolution, module.modules()))
 
 
 @dataclass(frozen=True)

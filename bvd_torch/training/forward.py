@@ -12,18 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._utils import torch_compat
 from ..data.features import Inputs, count_rows, tensors_in
 
 
 def invoke(module: nn.Module, x: Inputs) -> Any:
     """A dict is passed as keywords where ``forward`` takes those, and otherwise whole."""
-    if isinstance(x, dict) and _takes_keywords(type(module).forward, tuple(x)):
+    if isinstance(x, dict) and _takes_keywords(torch_compat.uncompiled(module), tuple(x)):
         return module(**x)
     return module(x)
 
 
+def _takes_keywords(module: nn.Module, names: tuple[str, ...]) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return set(names) <= {argument.name for argument in module.forward.schema.arguments}  # type: ignore[attr-defined]
+    return _binds(type(module).forward, names)
+
+
 @lru_cache(maxsize=64)
-def _takes_keywords(forward: Callable[..., Any], names: tuple[str, ...]) -> bool:
+def _binds(forward: Callable[..., Any], names: tuple[str, ...]) -> bool:
     try:
         inspect.signature(forward).bind(None, **dict.fromkeys(names))
     except TypeError:

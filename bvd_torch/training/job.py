@@ -12,9 +12,9 @@ from .._utils import seeds
 from ..plans import TrainingSets
 from .config import Timeline, TrainConfig
 from .device_dataset import DeviceDataset
-from .factory import MemberState, ModelFactory, configure_optimizers
+from .factory import MemberState, ModelFactory, configure_optimizers, floating_type
 from .forward import Forward
-from .losses import Loss
+from .losses import Loss, Randomness
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,6 +31,8 @@ class Job:
     factory: ModelFactory
     probe_model: nn.Module
     channels_last: bool = False
+    resumable: bool = False  # its runners may be asked for their state
+    trial: bool = False  # its members draw the same random numbers, so that engines can be compared
 
     @property
     def device(self) -> torch.device:
@@ -40,17 +42,24 @@ class Job:
     def members(self) -> int:
         return len(self.sets.seeds)
 
+    @property
+    def randomness(self) -> Randomness:
+        """As ``vmap`` takes it."""
+        return "same" if self.trial else "different"
+
     @cached_property
     def timeline(self) -> Timeline:
         return Timeline.of(self.config, self.sets.rows.shape[1])
 
     def make_loss(self) -> Loss:
-        return Loss(self.config.loss, self.forward.classifies, self.pool.dtype, self.device)
+        return Loss(self.config.loss, self.forward.classifies, self.pool.dtype, self.device, self.randomness)
 
     def make_member(self, member: int, *, stacked: bool = False) -> MemberState:
         """A member's module on the device, with its optimizer and scheduler. Stacking has its own memory format."""
         seed = self.sets.seeds[member]
         module = self.factory.build(seed).to(self.device)
+        if self.trial and floating_type(module) != self.pool.dtype:
+            module.to(self.pool.dtype)
         if self.channels_last and not stacked:
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return configure_optimizers(self.config, module, seed, self.device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Literal
 
@@ -10,21 +9,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._utils.python_state import own_copy
+from .checks.tensor_hooks import TensorHookGuard
+from .errors import refused_by_torch
+
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 Randomness = Literal["different", "same"]
 _NEGLIGIBLE = 1e-20
 
 
 class Loss:
-    """A config's loss, ready for ``device`` and ``dtype``."""
+    """A config's loss, ready for ``device`` and ``dtype``. One that is an object is this block's own copy."""
 
     def __init__(
-        self, loss: str | LossFunction | None, classifies: bool, dtype: torch.dtype, device: torch.device
+        self,
+        loss: str | LossFunction | None,
+        classifies: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+        randomness: Randomness = "different",
     ) -> None:
-        if isinstance(loss, nn.Module):  # it may hold class weights, and is the caller's object
-            loss = copy.deepcopy(loss).to(device, dtype)
+        loss = own_copy(loss)
+        if isinstance(loss, nn.Module):  # it may hold class weights
+            loss.to(device, dtype)
         self.custom: LossFunction | None = loss if callable(loss) else None
-        self.module = loss if isinstance(loss, nn.Module) else None
+        self._randomness = randomness
         self._squared = loss == "squared" or not classifies
 
     def of_member(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -39,10 +48,11 @@ class Loss:
             return squared_errors(outputs, labels).mean()
         return F.cross_entropy(outputs, labels)
 
-    def of_block(self, outputs: Tensor, labels: Tensor, randomness: Randomness = "different") -> Tensor:
+    def of_block(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Each member's loss ``(members,)``. The gradient of their sum is each one's own, undivided."""
         if self.custom is not None:
-            return torch.func.vmap(self.of_member, randomness=randomness)(outputs, labels)
+            with refused_by_torch(), TensorHookGuard():
+                return torch.func.vmap(self.of_member, randomness=self._randomness)(outputs, labels)
         if self._squared:
             return squared_errors(outputs, labels).sum(1) / outputs.shape[1]
         # With the batch last, the softmax over a few classes runs along whole vectors.
@@ -51,7 +61,7 @@ class Loss:
     def with_grad_output(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """``of_block``, and the gradient of its sum by the outputs in memory of its own."""
         if self.custom is not None:
-            with torch.enable_grad():
+            with torch.enable_grad(), refused_by_torch():
                 outputs = outputs.detach().requires_grad_()
                 losses = self.of_block(outputs, labels)
                 return losses.detach(), torch.autograd.grad(losses.sum(), outputs)[0].clone()

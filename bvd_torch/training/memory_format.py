@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .engines.optimizers import ELEMENTWISE
+from .._utils.python_state import preserved
+from .checks.optimizers import ELEMENTWISE
 from .job import Job
 
 
@@ -22,6 +23,11 @@ def prefers_channels_last(job: Job) -> bool:
         or not any(isinstance(m, nn.Conv2d) for m in job.probe_model.modules())
     ):
         return False
+    with preserved(job.config.model, job.config.functions()):
+        return _runs_channels_last(job)
+
+
+def _runs_channels_last(job: Job) -> bool:
     member = job.make_member(0)
     module = member.module
     if type(member.optimizer) not in ELEMENTWISE:

@@ -6,14 +6,17 @@ import time
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from . import blocks
 from .checkpointer import saved_choice
 from .engines import cuda_graphs
 from .engines.loop import LoopEngine
-from .engines.protocol import Engine, UnsupportedByEngine
+from .engines.protocol import Engine
 from .engines.stacked.dense import is_dense
 from .engines.stacked.engine import StackedEngine
 from .engines.streams import StreamsEngine
+from .errors import UnsupportedByEngine, explain
 from .factory import has_convolutions
 from .fit import FitContext
 from .job import Block, Job
@@ -34,6 +37,7 @@ class Selection:
 
     engines: list[str]
     passed_over: dict[str, str] = field(default_factory=dict)
+    unexpected: list[str] = field(default_factory=list)  # the engines that failed without refusing
 
 
 def select_engine(job: Job, context: FitContext) -> Selection:
@@ -88,17 +92,19 @@ def _on_cuda(job: Job, earlier_engine: str | None) -> Selection:
 
 
 def _by_timing(job: Job, engines: list[str]) -> Selection:
-    seconds, reasons = {}, {}
+    seconds, reasons, unexpected = {}, {}, []
     for name in engines:
         try:
             seconds[name] = time_step(ENGINES[name], job)
         except Exception as error:
             reasons[name] = explain(error)
+            if name != "loop" and not isinstance(error, UnsupportedByEngine | torch.OutOfMemoryError):
+                unexpected.append(name)
     ranked = sorted(seconds, key=seconds.__getitem__)
     for name in ranked[1:]:
         if name != "loop":
             reasons[name] = f"timed at {seconds[name] / seconds[ranked[0]]:.2f} times {ranked[0]!r}"
-    return Selection(ranked[: ranked.index("loop")] if "loop" in ranked else ranked, reasons)
+    return Selection(ranked[: ranked.index("loop")] if "loop" in ranked else ranked, reasons, unexpected)
 
 
 def time_step(engine: Engine, job: Job) -> float:
@@ -120,9 +126,3 @@ def _with_whole_batches(job: Job) -> Job:
     config = replace(job.config, checkpoints=(), epochs=None, steps=timeline.steps)
     sets = replace(job.sets, rows=job.sets.rows[:, :size], labels=job.sets.labels[:, :size])
     return replace(job, config=config, sets=sets)
-
-
-def explain(error: Exception) -> str:
-    """In one line, for ``Run.passed_over``."""
-    text = str(error) if isinstance(error, UnsupportedByEngine) else f"{type(error).__name__}: {error}"
-    return text.strip().partition("\n")[0]

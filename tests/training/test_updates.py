@@ -9,11 +9,12 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
+from bvd_torch.training.checks.optimizers import ELEMENTWISE
 from bvd_torch.training.engines import optimizers
 from tests.support import assert_same, curves, measure, net64
 from tests.training.modules import Two
 
-JOINT = [partial(kind, lr=0.02) for kind in sorted(optimizers.ELEMENTWISE, key=str)] + [
+JOINT = [partial(kind, lr=0.02) for kind in sorted(ELEMENTWISE, key=str)] + [
     partial(optim.SGD, lr=0.1, momentum=0.8, nesterov=True),
     partial(optim.SGD, lr=0.1, momentum=0.8, dampening=0.3, foreach=True),
     partial(optim.Adam, lr=0.02, amsgrad=True, weight_decay=0.1),

@@ -1,162 +1,216 @@
-"""A short trial that shows whether stacking gives the loop's outputs, gradients and buffers."""
+"""A short trial that holds whole steps of an engine to those of the loop."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..._utils import seeds
-from ...data.features import Inputs, map_inputs
-from ..device_dataset import CPU
-from ..engines.protocol import UnsupportedByEngine
-from ..engines.stacked.tensors import StackedTensors
-from ..engines.stacked.vmap import VmapEnsemble
-from ..factory import tensors_of
+from ..._utils.mutation import MutationWatch
+from ...plans import TrainingSets
+from ..device_dataset import DeviceDataset
+from ..engines.loop import LoopRunner
+from ..engines.protocol import Runner
+from ..errors import UnsupportedByEngine
+from ..forward import float32_arithmetic
 from ..job import Block, Job
-from ..losses import Loss
-from .python_state import MutationGuard, check_alike
 
-MEMBERS, ROWS, STEPS = 3, 8, 2
+# Each step is an epoch, so the scheduler acts between them.
+MEMBERS, STEPS = 3, 2
 
-Batch = tuple[Inputs, Tensor]
-Observed = dict[str, Tensor | None]
+
+class TrialRunner(Runner, Protocol):
+    def last_gradients(self) -> dict[str, Tensor | None]:
+        """Of the last step, ``(members, ...)`` by name, before any clipping."""
 
 
 class _Differs(UnsupportedByEngine):
     """Values differ, which rounding may explain."""
 
 
-class _DrawsInOrder(TorchFunctionMode):
-    """Dropout fills its mask in memory order, and vmap may lay a tensor out otherwise than the loop."""
+def check_against_loop(job: Job, start: Callable[[Block], TrialRunner]) -> None:
+    """Raise ``UnsupportedByEngine`` unless losses, gradients, weights, buffers and predictions are the loop's.
+
+    Probe models train on real batches with the user's loss, optimizer and scheduler, on the job's device. They run at
+    full precision, as bfloat16 would hide a fault. The caller puts back the Python state that this may change.
+    """
+    dtype = job.pool.dtype if job.pool.dtype.itemsize >= 4 else torch.float64
+    try:
+        _trial(job, start, dtype)
+    except _Differs as difference:
+        if dtype == torch.float64:
+            raise
+        try:  # in a deep net, rounding can flip a ReLU; float64 tells that from a fault
+            _trial(job, start, torch.float64)
+        except RuntimeError:  # the module works in float32 alone
+            raise difference from None
+
+
+def _trial(job: Job, start: Callable[[Block], TrialRunner], dtype: torch.dtype) -> None:
+    job = _trial_job(job, dtype)
+    block = Block(job, range(MEMBERS))
+    with _NoDropout(), float32_arithmetic(job.device, "float32"):
+        watch = MutationWatch(job.config.functions())
+        expected = [_in_the_loop(Block(job, range(member, member + 1))) for member in block.members]
+        if (path := watch.first_change()) is not None:
+            raise UnsupportedByEngine(f"a step changes {path!r}, which is not a parameter or buffer")
+        with closing(start(block)) as runner:
+            for step in range(STEPS):
+                # Each step starts from the loop's weights, as an optimizer may amplify rounding.
+                _load(runner, [member.weights[step] for member in expected])
+                losses = runner.run(1)
+                _compare_step(step, losses, runner, expected)
+            _load(runner, [member.weights[-1] for member in expected])
+            for outputs, member in zip(runner.predict(job.pool, block.rows), expected, strict=True):
+                _compare("outputs in evaluation mode", outputs, member.outputs)
+
+
+def _trial_job(job: Job, dtype: torch.dtype) -> Job:
+    """Other members than the job's, with one batch each of the first member's rows, and the same random draws."""
+    seed, timeline = job.sets.seeds[0], job.timeline
+    positions = torch.from_numpy(
+        seeds.stream(seed, "trial").integers(timeline.size, size=MEMBERS * timeline.batch_size)
+    )
+    x = job.pool.sample(job.sets.rows[0, positions], job.device, dtype)
+    sets = TrainingSets(
+        rows=torch.arange(len(positions)).view(MEMBERS, -1),
+        labels=job.sets.labels[0, positions].unflatten(0, (MEMBERS, -1)),
+        seeds=tuple(seeds.derive(seed, "trial", member) for member in range(MEMBERS)),
+        private_seeds=(seed,) * MEMBERS,
+    )
+    return replace(
+        job,
+        config=replace(job.config, epochs=None, steps=STEPS, checkpoints=(), precision="float32", augment=None),
+        pool=DeviceDataset(x, None).on(job.device, dtype),
+        sets=sets,
+        forward=replace(job.forward, precision="float32"),
+        channels_last=False,
+        resumable=False,
+        trial=True,
+    )
+
+
+@dataclass(frozen=True)
+class _Expected:
+    """One member in the loop, on the host. ``weights`` has those before the first step too."""
+
+    weights: list[dict[str, Tensor]]
+    gradients: list[dict[str, Tensor]]
+    losses: list[Tensor]
+    outputs: Tensor
+
+
+def _in_the_loop(block: Block) -> _Expected:
+    runner = LoopRunner(block)
+    trainable = {name for name, tensor in runner.weights()[0].items() if tensor.requires_grad}
+    weights, losses = [_jittered(_on_host(runner.weights()[0]), trainable, block.seeds[0])], []
+    _load(runner, weights)
+    gradients: list[dict[str, Tensor]] = []
+
+    def note(name: str, gradient: Tensor) -> None:
+        gradients[-1][name] = gradient.to_dense().to("cpu", copy=True)
+
+    for name in trainable:
+        runner.weights()[0][name].register_hook(partial(note, name))
+    for _ in range(STEPS):
+        gradients.append({})
+        losses.append(runner.run(1)[0])
+        weights.append(_on_host(runner.weights()[0]))
+    return _Expected(weights, gradients, losses, runner.predict(block.job.pool, block.rows)[0])
+
+
+def _on_host(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
+
+
+def _jittered(weights: dict[str, Tensor], trainable: set[str], seed: int) -> dict[str, Tensor]:
+    """Equal or zero weights would hide a member that reads another's, or a gradient that is lost."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in weights.items():
+        if name in trainable:
+            noise = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype) - 0.5
+            tensor += 0.1 * (float(tensor.abs().mean()) or 1.0) * noise
+    return weights
+
+
+@torch.no_grad()
+def _load(runner: Runner, weights: list[dict[str, Tensor]]) -> None:
+    for own, given in zip(runner.weights(), weights, strict=True):
+        if [(name, t.shape) for name, t in own.items()] != [(name, t.shape) for name, t in given.items()]:
+            raise UnsupportedByEngine("a step adds or reshapes a parameter or buffer")
+        for name, tensor in own.items():
+            tensor.copy_(given[name])
+
+
+@torch.no_grad()
+def _compare_step(step: int, losses: Tensor, runner: TrialRunner, expected: list[_Expected]) -> None:
+    when = f"at step {step + 1}"
+    gradients = runner.last_gradients()
+    for position, (weights, member) in enumerate(zip(runner.weights(), expected, strict=True)):
+        _compare(f"loss {when}", losses[position], member.losses[step], floor=1e-2)
+        wanted = member.gradients[step]
+        # A gradient that should be 0 (a bias before BatchNorm) is all rounding, on the scale of the others.
+        largest = max(map(_norm, wanted.values()), default=0.0)
+        for name, gradient in gradients.items():
+            if (gradient is None) != (name not in wanted):
+                raise _Differs(f"in a trial, stacking changed whether {name!r} has a gradient")
+            if gradient is not None:
+                _compare(f"gradient of {name!r} {when}", gradient[position], wanted[name], floor=1e-2 * largest)
+        for name, found in _on_host(weights).items():
+            before, after = member.weights[step][name], member.weights[step + 1][name]
+            if not after.is_floating_point() or name not in wanted:
+                _compare(f"value of {name!r} {when}", found, after)
+                continue
+            # Adam and its kin turn such rounding into a whole step, so those values are left out.
+            sound = torch.ones_like(after, dtype=torch.bool)
+            for earlier in member.gradients[: step + 1]:
+                if name in earlier:
+                    sound &= earlier[name].abs() > _tolerance(after) * largest / after.numel() ** 0.5
+            floor = _tolerance(after) * _norm(after)  # a small update is lost in the rounding of the weight
+            _compare(f"update of {name!r} {when}", (found - before)[sound], (after - before)[sound], floor=floor)
+
+
+def _compare(what: str, found: Tensor, expected: Tensor, floor: float = 0.0) -> None:
+    found, expected = found.cpu(), expected.cpu()
+    if expected.is_floating_point():
+        finite = expected.isfinite()  # a mask may hold -inf, and a probe model may diverge
+        scale = max(_norm(expected[finite]), floor)
+        same = _norm((found - expected)[finite]) <= _tolerance(expected) * scale
+        same = same and not found[~finite].isfinite().any()
+    else:
+        same = torch.equal(found, expected)
+    if not same:
+        raise _Differs(f"in a trial, stacking changed the {what}")
+
+
+def _tolerance(like: Tensor) -> float:
+    return float(3 * torch.finfo(like.dtype).eps ** 0.5)
+
+
+def _norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values))
+
+
+class _NoDropout(TorchFunctionMode):
+    """Each engine draws its masks in its own way, so only what lies around them can be compared."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if "dropout" in getattr(func, "__name__", "") and args and not kwargs.get("inplace"):
-            args = (args[0].contiguous(), *args[1:])
+        if "dropout" in getattr(func, "__name__", "") and "native" not in func.__name__:
+            return args[0] if args else kwargs["input"]
+        position = {F.multi_head_attention_forward: 10, F.scaled_dot_product_attention: 4}.get(func)
+        if position is not None and len(args) > position:
+            args = (*args[:position], 0.0, *args[position + 1 :])
+        elif position is not None:
+            kwargs = kwargs | {"dropout_p": 0.0}
         return func(*args, **kwargs)
-
-
-def check_stacking(job: Job) -> None:
-    """Raise ``UnsupportedByEngine`` unless stacked members behave as they do alone.
-
-    The trial runs on spare modules and on the CPU, where vmap can give every member the dropout masks
-    that it draws alone from the same seed. It runs at full precision, as bfloat16 would hide a fault.
-    """
-    job = replace(
-        job,
-        config=replace(job.config, precision="float32", augment=None),
-        forward=replace(job.forward, precision="float32"),
-    )
-    if job.pool.dtype.itemsize < 4:
-        return _trial(job, torch.float64)
-    try:
-        _trial(job, job.pool.dtype)
-    except _Differs as difference:
-        if job.pool.dtype == torch.float64:
-            raise
-        try:  # in a deep net, rounding can flip a ReLU; float64 tells that from a fault
-            _trial(job, torch.float64)
-        except RuntimeError:
-            raise difference from None
-
-
-def _trial(job: Job, dtype: torch.dtype) -> None:
-    modules = [job.factory.build(seeds.derive(job.sets.seeds[0], "trial", place)).cpu() for place in range(MEMBERS)]
-    if dtype != job.pool.dtype:
-        modules = [module.to(dtype) for module in modules]
-    check_alike(modules)
-    _jitter(modules)
-    batches, loss, stack = (
-        _batches(job, dtype),
-        Loss(job.config.loss, job.forward.classifies, dtype, CPU),
-        StackedTensors(modules, CPU),
-    )
-    mapped, guard = VmapEnsemble(job, stack), MutationGuard(job, modules[:1])
-
-    def together(x: Inputs, labels: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = mapped.outputs(x, "same")
-        return outputs, loss.of_block(outputs, labels, "same").sum()
-
-    found = _observe(stack.template, stack.tensors, together, batches)
-    guard.check()
-    for place, module in enumerate(modules):
-
-        def apart(x: Inputs, labels: Tensor, place: int = place, module: nn.Module = module) -> tuple[Tensor, Tensor]:
-            outputs = job.forward(module, map_inputs(lambda tensor: tensor[place], x))
-            return outputs, loss.of_member(outputs, labels[place])
-
-        ours = {name: None if value is None else value[place] for name, value in found.items()}
-        _compare(ours, _observe(module, tensors_of(module), apart, batches))
-
-
-@torch.no_grad()
-def _jitter(modules: Sequence[nn.Module]) -> None:
-    """Equal or zero weights would hide a member that reads another's, or a gradient that is lost."""
-    generator = torch.Generator().manual_seed(0)
-    for module in modules:
-        for p in module.parameters():
-            if p.requires_grad:
-                scale = float(p.abs().mean()) or 1.0
-                p.add_(torch.rand(p.shape, generator=generator, dtype=p.dtype) - 0.5, alpha=0.1 * scale)
-
-
-def _batches(job: Job, dtype: torch.dtype) -> list[Batch]:
-    """Real rows ``(MEMBERS, batch, ...)`` for each step and for the evaluation after them."""
-    shape = STEPS + 1, MEMBERS, min(ROWS, job.timeline.batch_size)
-    positions = torch.from_numpy(seeds.stream(job.sets.seeds[0], "trial").integers(job.timeline.size, size=shape))
-    block = Block(job, range(1))
-    rows, labels = block.rows.cpu(), block.labels.to(CPU, None if job.forward.classifies else dtype)
-    return [(job.pool.sample(rows[0, at], CPU, dtype), labels[0, at]) for at in positions]
-
-
-def _observe(
-    module: nn.Module,
-    tensors: dict[str, Tensor],
-    step: Callable[[Inputs, Tensor], tuple[Tensor, Tensor]],
-    batches: list[Batch],
-) -> Observed:
-    trainable = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-    seen: Observed = {}
-    for number, (x, labels) in enumerate(batches, 1):
-        torch.default_generator.manual_seed(number)
-        module.train(number <= STEPS)
-        with torch.set_grad_enabled(number <= STEPS), _DrawsInOrder():
-            outputs, value = step(map_inputs(torch.clone, x), labels)
-        when = f"at step {number}" if number <= STEPS else "in evaluation mode"
-        seen[f"outputs {when}"] = outputs
-        if number <= STEPS:
-            gradients = torch.autograd.grad(value, list(trainable.values()), allow_unused=True)
-            seen |= {f"gradient of {name!r} {when}": g for name, g in zip(trainable, gradients, strict=True)}
-    module.train()
-    return seen | {f"value of {name!r}": tensor for name, tensor in tensors.items()}
-
-
-@torch.no_grad()
-def _compare(found: Observed, expected: Observed) -> None:
-    # A gradient that should be 0 (a bias before BatchNorm) is all rounding, on the scale of the others.
-    gradients = [_norm(g) for name, g in expected.items() if name.startswith("gradient") and g is not None]
-    floor = 1e-2 * max(gradients, default=0.0)
-    for name, theirs in expected.items():
-        ours = found[name]
-        if ours is None or theirs is None:
-            same = ours is theirs
-        elif theirs.is_floating_point():
-            finite = theirs.isfinite()  # a mask may hold -inf
-            scale = max(_norm(theirs[finite]), floor if name.startswith("gradient") else 0.0)
-            same = _norm((ours - theirs)[finite]) <= 3 * torch.finfo(theirs.dtype).eps ** 0.5 * scale
-            same = same and torch.equal(ours[~finite], theirs[~finite])
-        else:
-            same = torch.equal(ours, theirs)
-        if not same:
-            raise _Differs(f"in a trial, stacking changed the {name}")
-
-
-def _norm(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values))

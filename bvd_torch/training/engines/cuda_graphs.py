@@ -82,7 +82,7 @@ class _Replay:
 class GraphedStep:
     """A step, with one graph for each batch shape. Call it on one side stream, and close it at the block's end.
 
-    The graphs hold the update too while that is capturable, and otherwise the gradients alone.
+    The graphs hold the update too if that is capturable, and otherwise the gradients alone.
     """
 
     def __init__(self, gradients: Callable[..., Gradients], update: Update, tensors: Sequence[Tensor]) -> None:
@@ -96,9 +96,6 @@ class GraphedStep:
         self._given_up = False
 
     def __call__(self, *indices: Tensor) -> None:
-        if self._holds_update != self._update.capturable:
-            self.close()
-            self._holds_update = self._update.capturable
         shapes = tuple(tensor.shape for tensor in indices)
         if replay := self._replays.get(shapes):
             for fixed, tensor in zip(replay.indices, indices, strict=True):

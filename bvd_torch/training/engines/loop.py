@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..._utils import seeds
+from ..._utils.python_state import owner_of
 from ...data.features import map_inputs
 from ..batches import Batches, BatchIndices
 from ..device_dataset import DeviceDataset
@@ -43,10 +44,11 @@ class LoopRunner:
         self._loss = job.make_loss()
         # Each batch's summed loss and its rows since the scheduler's last step, for ReduceLROnPlateau.
         self._recent: dict[str, list[tuple[Tensor, int]]] = {"losses": []}
+        functions = self._loss.custom, self._batches.augment
         self._state = TrainState(
             job=job,
             tensors=partial(tensors_of, member.module),
-            holders=(member.module, member.optimizer, member.scheduler, self._loss.module, self._recent),
+            holders=(member.module, member.optimizer, member.scheduler, self._recent, *map(owner_of, functions)),
         )
         self.eval_batch_size = job.config.eval_batch_size
         seeds.seed_everything(job.forward_seed(number), job.device)

@@ -8,122 +8,114 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ...fingerprint import Describer, Tree
+from ..._utils import torch_compat
+from ..checks.mutation_guard import no_torch_draws
+from ..checks.optimizers import plain_settings, record_schedule, why_not_joint, why_only_in_the_loop
+from ..errors import UnsupportedByEngine
 from ..factory import MemberState, tensors_of
 from ..job import Job
 from . import cuda_graphs
-from .protocol import Gradients, UnsupportedByEngine, Update
+from .protocol import Gradients, Update
 
 _FUSED = {optim.SGD, optim.Adam, optim.AdamW}
-# These treat each value alone, so they cannot tell a stacked tensor from a member's.
-ELEMENTWISE = _FUSED | {
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Adamax),
-    *(optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop),
-}
 
 
-def make_update(job: Job, tensors: dict[str, Tensor], members: Sequence[MemberState], *, stacked: bool) -> Update:
+def is_joint(members: Sequence[MemberState]) -> bool:
+    """Whether the members take one update together. Raises if they can take none outside the loop."""
+    for member in members:
+        if reason := why_only_in_the_loop(member):
+            raise UnsupportedByEngine(reason)
+    return why_not_joint(members) is None
+
+
+def make_update(
+    job: Job, tensors: dict[str, Tensor], members: Sequence[MemberState], *, joint: bool, stacked: bool
+) -> Update:
     """``tensors`` are the members' by name: stacked, or the one member's own."""
-    first = members[0]
-    if isinstance(first.optimizer, optim.LBFGS):
-        raise UnsupportedByEngine("LBFGS evaluates the loss several times a step")
-    if isinstance(first.scheduler, ReduceLROnPlateau):
-        raise UnsupportedByEngine("ReduceLROnPlateau follows each member's own loss")
-    settings = _settings(first)
-    if all(_is_elementwise(member.optimizer) and _settings(member) == settings for member in members):
-        return JointUpdate(tensors, first, graphed=cuda_graphs.available(job.device))
-    return SeparateUpdate(tensors, members, stacked=stacked)
-
-
-def _is_elementwise(optimizer: optim.Optimizer) -> bool:
-    # A scheduler wraps step to count its calls; any other wrapper may look at whole tensors.
-    step = vars(optimizer).get("step")
-    wrapped = step is not None and inspect.unwrap(step) is not inspect.unwrap(type(optimizer).step)
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    started = any(float(state.get("step", 1)) for state in optimizer.state.values())
-    return type(optimizer) in ELEMENTWISE and not (wrapped or hooked or started)
-
-
-def _settings(member: MemberState) -> Tree:
-    known = {id(p): name for name, p in member.module.named_parameters()} | {id(member.optimizer): "optimizer"}
-    return Describer(known)((type(member.optimizer), member.optimizer.param_groups, member.scheduler))
-
-
-def _trained_names(member: MemberState) -> list[list[str]]:
-    """For each of the optimizer's groups, the names of its trainable parameters."""
-    names = {id(p): name for name, p in member.module.named_parameters()}
-    return [[names[id(p)] for p in group["params"] if p.requires_grad] for group in member.optimizer.param_groups]
+    if joint:
+        return JointUpdate(job, tensors, members[0], stacked=stacked)
+    return SeparateUpdate(job, tensors, members, stacked=stacked)
 
 
 class JointUpdate:
-    """One optimizer over the stacked tensors.
+    """One optimizer over the stacked tensors, which follows the schedule that was recorded from one member.
 
     The user's functions only ever see a real member, so a rule by name or shape (no decay for vectors,
-    a rate by fan-in) means what it does in the loop. That member's scheduler guides the joint optimizer.
+    a rate by fan-in) means what it does in the loop.
     """
 
-    def __init__(self, tensors: dict[str, Tensor], guide: MemberState, *, graphed: bool) -> None:
-        self._guide, kind = guide, type(guide.optimizer)
-        grouped = [[tensors[name] for name in names] for names in _trained_names(guide)]
+    def __init__(self, job: Job, tensors: dict[str, Tensor], member: MemberState, *, stacked: bool) -> None:
+        self._max_norm = job.config.clip_norm
+        self._stacked = stacked
+        self._schedule = record_schedule(job, member)
+        names = {id(p): name for name, p in member.module.named_parameters()}
+        grouped = [
+            [tensors[names[id(p)]] for p in group["params"] if p.requires_grad]
+            for group in member.optimizer.param_groups
+        ]
         self.parameters = [p for group in grouped for p in group]
-        # The fused kernels read a rate on the device as float32, which would cost a float64 model digits.
-        exact_rate = guide.scheduler is None or all(p.dtype != torch.float64 for p in self.parameters)
-        self._mode = {"capturable": graphed and kind in _FUSED and exact_rate}
+        if not self.parameters:
+            raise UnsupportedByEngine("the optimizer holds no trainable parameter")
+
+        kind = type(member.optimizer)
+        self._scheduled = {
+            key
+            for groups in self._schedule
+            for group, first in zip(groups, self._schedule[0], strict=True)
+            for key in group.keys() & member.optimizer.defaults.keys()
+            if group[key] != first[key]
+        }
+        # A graph can follow only a rate on the device. The fused kernels read that as float32, which would cost a
+        # float64 model digits.
+        follows = self._scheduled <= ({"lr"} if job.pool.dtype != torch.float64 else set())
+        self.capturable = cuda_graphs.available(job.device) and not job.trial and kind in _FUSED and follows
 
         accepted = inspect.signature(kind).parameters
-        how = {"fused": kind in _FUSED, "foreach": None, "capturable": self.capturable, "differentiable": False}
+        how: dict[str, Any] = {"fused": kind in _FUSED or None, "foreach": None, "capturable": self.capturable}
         how = {key: value for key, value in how.items() if key in accepted}
-        how |= {"fused": None} if kind is optim.Adagrad else {}
-        self._current = [_hyperparameters(group) for group in guide.optimizer.param_groups]
-        groups = [{**values, **how, "params": params} for values, params in zip(self._current, grouped, strict=True)]
-        defaults = {key: value for key, value in _hyperparameters(guide.optimizer.defaults).items() if key in accepted}
-        defaults |= how
-        self._optimizer = kind(groups, **defaults)
-        # Eager steps before a capture are intended, so torch's warning of them is not due.
-        self._optimizer._warned_capturable_if_run_uncaptured = True
-        if guide.scheduler is not None:
-            guide.optimizer.step()  # changes nothing without gradients, and satisfies the scheduler's check of order
-            guide.optimizer.state = None  # type: ignore[assignment]
-            for own, joint in zip(guide.optimizer.param_groups, self._optimizer.param_groups, strict=True):
-                del own["params"]  # a scheduler that reads weights or their state must fail, not read stale ones
-                if self.capturable:  # a graph would keep a Python float for ever
-                    joint["lr"] = torch.tensor(joint["lr"], dtype=torch.float32, device=self.parameters[0].device)
+        groups = [{**values, **how, "params": own} for values, own in zip(self._schedule[0], grouped, strict=True)]
+        defaults = {key: value for key, value in plain_settings(member.optimizer.defaults).items() if key in accepted}
+        self._optimizer = kind(groups, **defaults | how)
+        torch_compat.allow_eager_steps(self._optimizer)  # those before a capture are intended
+        if self.capturable and self._scheduled:
+            for group in self._optimizer.param_groups:
+                group["lr"] = torch.tensor(group["lr"], dtype=torch.float32, device=job.device)
 
-    @property
-    def capturable(self) -> bool:
-        return self._mode["capturable"]
+    def zero_grad(self) -> None:
+        """``apply`` leaves no gradients behind."""
 
     def apply(self, gradients: Gradients) -> None:
+        if self._max_norm is not None:
+            gradients = _clip(gradients, self._max_norm, stacked=self._stacked)
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = _laid_out(gradient, parameter)
         self._optimizer.step()
         for parameter in self.parameters:
             parameter.grad = None
 
-    def schedule(self) -> None:
-        assert self._guide.scheduler is not None
-        try:
-            self._guide.scheduler.step()
-        except (KeyError, TypeError, AttributeError) as error:
-            raise UnsupportedByEngine(f"the scheduler needs more than the optimizer's settings ({error!r})") from error
-        groups = zip(self._guide.optimizer.param_groups, self._optimizer.param_groups, self._current, strict=True)
-        for own, joint, current in groups:
-            for key, value in _hyperparameters(own).items():
-                if value == current.get(key):
-                    continue
-                current[key] = value
-                if key == "lr" and isinstance(joint[key], Tensor):
-                    joint[key].fill_(value)
+    def schedule(self, count: int) -> None:
+        for group, values in zip(self._optimizer.param_groups, self._schedule[count], strict=True):
+            for key in self._scheduled:
+                if isinstance(group[key], Tensor):
+                    group[key].fill_(values[key])
                 else:
-                    joint[key], self._mode["capturable"] = value, False
+                    group[key] = values[key]
 
     def state(self) -> list[Tensor]:
         return [v for state in self._optimizer.state.values() for v in state.values() if isinstance(v, Tensor)]
 
     def holders(self) -> list[Any]:
-        return [self._optimizer, self._guide.optimizer, self._guide.scheduler, self._mode, *self._current]
+        return [self._optimizer]
+
+
+def _clip(gradients: Gradients, max_norm: float, *, stacked: bool) -> Gradients:
+    """What ``clip_grad_norm_`` gives each member."""
+    present = [gradient for gradient in gradients if gradient is not None]
+    members = len(present[0]) if stacked else 1
+    norms = torch.stack([torch.linalg.vector_norm(gradient.reshape(members, -1), dim=1) for gradient in present])
+    scale = (max_norm / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp(max=1.0)
+    return [None if g is None else g * scale.view(*g.shape[:stacked], *[1] * (g.ndim - stacked)) for g in gradients]
 
 
 def _laid_out(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
@@ -133,61 +125,58 @@ def _laid_out(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
     return torch.empty_like(parameter).copy_(gradient)
 
 
-def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value.item() if isinstance(value, Tensor) else value
-        for key, value in group.items()
-        if key not in ("params", "param_names")
-    }
-
-
 class SeparateUpdate:
-    """Each member's own optimizer and scheduler, on its views of the stacked tensors."""
+    """Each member's own optimizer and scheduler, called as the loop calls them, on its views of the stacked tensors."""
 
     capturable = False
 
-    def __init__(self, tensors: dict[str, Tensor], members: Sequence[MemberState], *, stacked: bool) -> None:
-        self._members, self._stacked = members, stacked
-        groups = _trained_names(members[0])
-        if any(_trained_names(member) != groups for member in members):
-            raise UnsupportedByEngine("the members' optimizers hold different parameters")
-        names = [name for group in groups for name in group]
+    def __init__(self, job: Job, tensors: dict[str, Tensor], members: Sequence[MemberState], *, stacked: bool) -> None:
+        self._job = job
+        self._members = members
+        self._stacked = stacked
+        names = [name for name, p in members[0].module.named_parameters() if p.requires_grad]
         self.parameters = [tensors[name] for name in names]
         own = [tensors_of(member.module) for member in members]
         self._views = [[views[name] for views in own] for name in names]
-        self._watched = list(members[-1].module.parameters())
+        self._watched = [tensor for views in own for tensor in views.values()]
         self._expected = self._layout()
 
-    def _layout(self) -> list[tuple[int, bool]]:
-        return [(p.data_ptr(), p.requires_grad) for p in self._watched]
+    def _layout(self) -> list[object]:
+        return [(t.data_ptr(), t.stride(), t.requires_grad, torch_compat.gradient_hooks(t)) for t in self._watched]
+
+    def _each_member(self, method: str, of: str) -> None:
+        with no_torch_draws(self._job.device, f"the {of}"):
+            for member in self._members:
+                getattr(getattr(member, of), method)()
+        if self._layout() != self._expected:
+            raise UnsupportedByEngine(f"the {of} replaces, hooks, freezes or thaws a parameter")
+
+    def zero_grad(self) -> None:
+        self._each_member("zero_grad", of="optimizer")
+
+    @torch.no_grad()
+    def _accumulate(self, gradients: Gradients) -> None:
+        """As ``backward`` does: into the gradient that is there, or into new memory, which the optimizer may keep."""
+        for views, gradient in zip(self._views, gradients, strict=True):
+            if gradient is None:
+                continue
+            for view, own in zip(views, gradient if self._stacked else [gradient], strict=True):
+                if view.grad is not None:
+                    view.grad += own
+                else:
+                    view.grad = own.clone() if own.is_sparse else torch.empty_like(view).copy_(own)
 
     def apply(self, gradients: Gradients) -> None:
-        for views, gradient in zip(self._views, gradients, strict=True):
-            for position, view in enumerate(views):
-                view.grad = _laid_out(gradient[position] if self._stacked and gradient is not None else gradient, view)
+        self._accumulate(gradients)
         for member in self._members:
-            member.optimizer.step()
-        if self._layout() != self._expected:
-            raise UnsupportedByEngine("the optimizer or scheduler replaces, freezes or thaws a parameter")
+            member.clip_gradients(self._job.config.clip_norm)
+        self._each_member("step", of="optimizer")
 
-    def schedule(self) -> None:
-        for member in self._members:
-            assert member.scheduler is not None
-            member.scheduler.step()
+    def schedule(self, count: int) -> None:
+        self._each_member("step", of="scheduler")
 
     def state(self) -> list[Tensor]:
         return []
 
     def holders(self) -> list[Any]:
         return [holder for member in self._members for holder in (member.optimizer, member.scheduler)]
-
-
-def clip_gradients(gradients: Gradients, max_norm: float | None, *, stacked: bool) -> Gradients:
-    """What ``clip_grad_norm_`` gives each member, without writing to the gradients."""
-    if max_norm is None:
-        return gradients
-    present = [gradient for gradient in gradients if gradient is not None]
-    members = len(present[0]) if stacked else 1
-    norms = torch.stack([torch.linalg.vector_norm(gradient.reshape(members, -1), dim=1) for gradient in present])
-    scale = (max_norm / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp(max=1.0)
-    return [None if g is None else g * scale.view(*g.shape[:stacked], *[1] * (g.ndim - stacked)) for g in gradients]

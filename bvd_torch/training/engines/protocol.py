@@ -8,14 +8,13 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from ..device_dataset import DeviceDataset
+from ..errors import UnsupportedByEngine
 from ..job import Block, Job
+
+__all__ = ["Engine", "Gradients", "Runner", "UnsupportedByEngine", "Update"]
 
 # For each trained tensor; None where the loss does not depend on it.
 Gradients = Sequence[Tensor | None]
-
-
-class UnsupportedByEngine(Exception):
-    """An engine cannot be shown to give the loop's result. The message says why."""
 
 
 class Update(Protocol):
@@ -27,15 +26,20 @@ class Update(Protocol):
     def capturable(self) -> bool:
         """Whether a CUDA graph may hold ``apply``."""
 
-    def apply(self, gradients: Gradients) -> None: ...
+    def zero_grad(self) -> None:
+        """Called before each step's forward pass."""
 
-    def schedule(self) -> None: ...
+    def apply(self, gradients: Gradients) -> None:
+        """Clip the gradients, and take the step."""
+
+    def schedule(self, count: int) -> None:
+        """Take the scheduler's step number ``count``."""
 
     def state(self) -> list[Tensor]:
         """What ``apply`` changes besides the parameters, if it is capturable."""
 
     def holders(self) -> list[Any]:
-        """The optimizers, schedulers and dicts whose contents a resumed training needs."""
+        """The optimizers and schedulers whose contents a resumed training needs."""
 
 
 class Runner(Protocol):

@@ -16,14 +16,16 @@ from torch import Tensor, nn
 from ...data.features import map_inputs
 from .. import blocks
 from ..batches import Batches
-from ..checks.python_state import MutationGuard, check_no_hooks
+from ..checks.modules import check_plain
+from ..checks.mutation_guard import MutationGuard
 from ..device_dataset import DeviceDataset
+from ..errors import refused_by_torch
 from ..evaluation import evaluation_mode
 from ..factory import tensors_of
 from ..job import Block, Job
 from ..train_state import TrainState
 from . import cuda_graphs
-from .optimizers import clip_gradients, make_update
+from .optimizers import is_joint, make_update
 from .protocol import Gradients
 
 # torch hands out streams from a pool of 32, and two members on one stream would take turns.
@@ -66,7 +68,8 @@ class StreamsRunner:
         self._watch()
 
     def _watch(self) -> None:
-        self._guard = MutationGuard(self._job, [lane.module for lane in self._lanes])
+        copies = [copy for lane in self._lanes for copy in lane.copies]
+        self._guard = MutationGuard(self._job, [lane.member for lane in self._lanes], copies)
         self._first_step = self._step + 1
 
     def run(self, n_steps: int) -> Tensor:
@@ -76,7 +79,7 @@ class StreamsRunner:
         with self._side_by_side():
             for _ in range(n_steps):
                 for position, lane in self._running.items():
-                    found[position].append(lane.step())
+                    found[position].append(lane.step(self._guard))
                 self._step += 1
                 # Before a capture would freeze a change, and for what came later.
                 if self._step in (self._first_step, job.timeline.steps):
@@ -137,23 +140,26 @@ class _Lane:
         self.stream = cuda_graphs.SideStream(job.device)
         self.generator = torch.Generator(job.device).manual_seed(job.forward_seed(number))
         with self.stream.between():
-            member = job.make_member(number)
+            self.member = member = job.make_member(number)
             self.module = member.module
-            check_no_hooks(self.module)
+            check_plain(self.module)
             tensors = tensors_of(self.module)
-            self.update = make_update(job, tensors, [member], stacked=False)
+            self.update = make_update(job, tensors, [member], joint=is_joint([member]), stacked=False)
             self.batches = Batches(Block(job, range(number, number + 1)))
             self._backward = _Backward(job, self.module, self.batches, self.update.parameters)
+        self.copies = [("loss", self._backward.loss.custom), ("augment", self.batches.augment)]
         self._graphed = cuda_graphs.GraphedStep(self._backward, self.update, list(tensors.values()))
         self._avoids_cudnn = _has_recurrent_dropout(self.module)
 
-    def step(self) -> Tensor:
+    def step(self, guard: MutationGuard) -> Tensor:
         with self.stream.use():
-            indices = self.batches.next_indices()
+            with nullcontext() if self.batches.augment is None else guard.allowing_draws():
+                indices = self.batches.next_indices()
             with _drawing_from(self.generator), _without_cudnn() if self._avoids_cudnn else nullcontext():
+                self.update.zero_grad()
                 self._graphed(*indices)
                 if self._job.timeline.schedules_after(self.batches.step):
-                    self.update.schedule()
+                    self.update.schedule(self._job.timeline.scheduler_steps(self.batches.step + 1))
             return self._backward.last_loss.clone()
 
     def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
@@ -173,16 +179,16 @@ class _Backward:
         self._module = module
         self._batches = batches
         self._parameters = parameters
-        self._loss = job.make_loss()
+        self.loss = job.make_loss()
         self.last_loss = torch.zeros((), dtype=job.pool.dtype, device=job.device)
 
     def __call__(self, *indices: Tensor) -> Gradients:
         x, labels = self._batches.load(*indices)
         outputs = self._job.forward(self._module, map_inputs(lambda tensor: tensor[0], x))
-        loss = self._loss.of_member(outputs, labels[0])
+        loss = self.loss.of_member(outputs, labels[0])
         self.last_loss.copy_(loss.detach())
-        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        return clip_gradients(gradients, self._job.config.clip_norm, stacked=False)
+        with refused_by_torch():
+            return torch.autograd.grad(loss, self._parameters, allow_unused=True)
 
 
 def _has_recurrent_dropout(module: nn.Module) -> bool:

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...._utils import torch_compat
 from ....data.features import Inputs, tensors_in
+from ...checks.modules import is_torchs_own
 from ...device_dataset import DeviceDataset
 from ...job import Job
 from ...losses import Loss
@@ -40,7 +42,8 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _untouched(module: nn.Module) -> bool:
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    replaced = any(callable(value) for value in vars(module).values())
+    return not (torch_compat.has_forward_hooks(module) or replaced)
 
 
 def _supported(layer: nn.Module) -> bool:
@@ -49,18 +52,18 @@ def _supported(layer: nn.Module) -> bool:
     if type(layer) in _OVER_FEATURES:
         return layer.dim in (1, -1)
     if type(layer) in (nn.Linear, nn.PReLU):
-        return "weight" in layer._parameters and "bias" not in vars(layer)
+        return "weight" in torch_compat.tensor_slots(layer)[0] and "bias" not in vars(layer)
     return type(layer) in _ELEMENTWISE
 
 
 def is_dense(module: nn.Module, pool: DeviceDataset) -> bool:
     """Whether ``DenseEnsemble`` computes exactly what this module does on this pool."""
     layers = list(_layers(module))
-    hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    plain = all(map(is_torchs_own, {nn.Sequential, *map(type, layers)}))
     flat = isinstance(pool.x, Tensor) and not pool.has_ids and (pool.x.ndim == 2 or type(layers[0]) is nn.Flatten)
     used = [id(p) for layer in layers for p in layer.parameters()]
     untied = sorted(used) == sorted(map(id, module.parameters()))
-    return flat and untied and not hooked and all(_untouched(layer) and _supported(layer) for layer in layers)
+    return flat and untied and plain and all(_untouched(layer) and _supported(layer) for layer in layers)
 
 
 class DenseEnsemble:
@@ -74,6 +77,7 @@ class DenseEnsemble:
         template, tensors = stack.template, stack.tensors
         self._dtype = torch.bfloat16 if job.config.precision == "bfloat16" else job.pool.dtype
         self._model_dtype = job.pool.dtype
+        self._dropout = F.dropout if job.trial else quick_dropout
         names = {id(p): name for name, p in template.named_parameters()}
         self._layers = [
             (layer, {key: tensors[names[id(p)]] for key, p in layer.named_parameters()})
@@ -138,7 +142,7 @@ class DenseEnsemble:
         if type(layer) is nn.ReLU:  # in place on a product, which nothing else reads
             return h.relu_() if depth and type(self._layers[depth - 1][0]) is nn.Linear else h.relu()
         if type(layer) is nn.Dropout:
-            return quick_dropout(h, layer.p, layer.training)
+            return self._dropout(h, layer.p, layer.training)
         if type(layer) is nn.PReLU:
             return torch.where(h > 0, h, own["weight"][:, :, None].to(h.dtype) * h)
         if type(layer) in _OVER_FEATURES:

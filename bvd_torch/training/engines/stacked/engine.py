@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +13,17 @@ from ...._utils import seeds
 from ....data.features import map_inputs
 from ... import blocks
 from ...batches import Batches
-from ...checks.python_state import MutationGuard, check_alike
-from ...checks.trial import check_stacking
+from ...checks.modules import check_alike
+from ...checks.mutation_guard import MutationGuard
+from ...checks.optimizers import check_no_views
+from ...checks.trial import check_against_loop
 from ...device_dataset import DeviceDataset
 from ...evaluation import evaluation_mode
 from ...factory import tensors_of
 from ...job import Block, Job
 from ...train_state import TrainState
 from .. import cuda_graphs
-from ..optimizers import clip_gradients, make_update
+from ..optimizers import is_joint, make_update
 from ..protocol import Gradients, UnsupportedByEngine
 from .dense import DenseEnsemble, is_dense
 from .tensors import StackedTensors
@@ -30,11 +34,13 @@ class StackedEngine:
     name = "stacked"
 
     def supports(self, job: Job) -> str | None:
-        # A dense stack with a built-in loss is right by construction; anything else must be shown to be.
-        if is_dense(job.probe_model, job.pool) and not callable(job.config.loss):
-            return None
         try:
-            check_stacking(job)
+            member = job.make_member(0, stacked=True)
+            check_alike([member.module])
+            # A dense stack with a built-in loss and a joint update is exact by construction. Anything else must be
+            # shown to be.
+            if not (is_joint([member]) and is_dense(member.module, job.pool) and not callable(job.config.loss)):
+                check_against_loop(job, self.start)
         except UnsupportedByEngine as reason:
             return str(reason)
         return None
@@ -44,7 +50,7 @@ class StackedEngine:
 
     def start(self, block: Block) -> StackedRunner:
         stream = cuda_graphs.SideStream(block.job.device)
-        with stream.use():
+        with stream.between():
             return StackedRunner(block, stream)
 
 
@@ -57,16 +63,22 @@ class StackedRunner:
         members = [job.make_member(number, stacked=True) for number in block.members]
         modules = [member.module for member in members]
         check_alike(modules)
-        self._stack = stack = StackedTensors(modules, job.device)
+        joint = is_joint(members)
+        if not joint:
+            for member in members:
+                check_no_views(member)
+        self._stack = stack = StackedTensors(modules, job.device, share_frozen=joint)
         stack.attach()
-        self._dense = is_dense(stack.template, job.pool)
-        self._net = DenseEnsemble(job, stack) if self._dense else VmapEnsemble(job, stack)
-        self._update = make_update(job, stack.tensors, members, stacked=True)
+        dense = is_dense(stack.template, job.pool)
+        self._net = DenseEnsemble(job, stack) if dense else VmapEnsemble(job, stack)
+        self._update = make_update(job, stack.tensors, members, joint=joint, stacked=True)
         self._batches = Batches(block)
         self._loss = job.make_loss()
         self._last_losses = torch.zeros(len(block), dtype=job.pool.dtype, device=job.device)
+        self._last_gradients: Gradients = ()
+        self._stopped: set[int] = set()
         self._graphed = None
-        if cuda_graphs.available(job.device):
+        if cuda_graphs.available(job.device) and not job.trial:
             self._graphed = cuda_graphs.GraphedStep(self._gradients, self._update, stack.changing())
         self._state = TrainState(
             job=job,
@@ -75,22 +87,29 @@ class StackedRunner:
         )
         self.eval_batch_size = job.config.eval_batch_size
         seeds.seed_everything(job.forward_seed(block.members.start), job.device)
-        self._guard = MutationGuard(job, [stack.template], dense=self._dense)
+        # Under a joint update no code sees any module but the first.
+        watched = members[:1] if joint else members
+        copies = [("loss", self._loss.custom), ("augment", self._batches.augment)]
+        user_code = not (dense and joint) or self._loss.custom is not None
+        self._make_guard = partial(MutationGuard, job, watched, copies, user_code=user_code)
+        self._guard = self._make_guard()
 
     def run(self, n_steps: int) -> Tensor:
         with self._stream.between():
             return torch.stack([self._step() for _ in range(n_steps)], 1)
 
     def _step(self) -> Tensor:
-        indices = self._batches.next_indices()
+        with nullcontext() if self._batches.augment is None else self._guard.allowing_draws():
+            indices = self._batches.next_indices()
+        self._update.zero_grad()
         if self._graphed is None:
             self._update.apply(self._gradients(*indices))
         else:
             self._graphed(*indices)
-        if self._job.timeline.schedules_after(self._batches.step):
-            self._update.schedule()
-        if self._batches.step == self._job.timeline.steps:
-            self._guard.check()  # the trial saw only the first steps
+        step, timeline = self._batches.step, self._job.timeline
+        if timeline.schedules_after(step):
+            self._update.schedule(timeline.scheduler_steps(step + 1))
+        self._guard.after_step(step)
         return self._last_losses.clone()
 
     def _gradients(self, *indices: Tensor) -> Gradients:
@@ -98,7 +117,13 @@ class StackedRunner:
         x, labels = self._batches.load(*indices)
         losses, gradients = self._net.losses_and_gradients(x, labels, self._loss, self._update.parameters)
         self._last_losses.copy_(losses)
-        return clip_gradients(gradients, self._job.config.clip_norm, stacked=True)
+        if self._job.trial:
+            self._last_gradients = [None if gradient is None else gradient.clone() for gradient in gradients]
+        return gradients
+
+    def last_gradients(self) -> dict[str, Tensor | None]:
+        names = {id(tensor): name for name, tensor in self._stack.tensors.items()}
+        return {names[id(p)]: g for p, g in zip(self._update.parameters, self._last_gradients, strict=True)}
 
     def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
         with self._stream.between(), evaluation_mode(self._stack.template):
@@ -112,6 +137,9 @@ class StackedRunner:
 
     def stop(self, member: int) -> None:
         """A batched step costs the same with it."""
+        self._stopped.add(member)
+        if len(self._stopped) == len(self._stack.modules):  # the last step, which is checked, will not come
+            self._guard.check()
 
     def state_dict(self) -> dict[str, Any]:
         self._guard.check()
@@ -120,11 +148,13 @@ class StackedRunner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state.load_state_dict(state["train_state"])
         self._batches.seek(state["step"])
-        self._guard = MutationGuard(self._job, [self._stack.template], dense=self._dense)
+        self._guard = self._make_guard()
 
     def modules(self) -> list[nn.Module]:
         return self._stack.release()
 
     def close(self) -> None:
         self._stream.finish()
+        if self._graphed is not None:
+            self._graphed.close()
         self._graphed = None

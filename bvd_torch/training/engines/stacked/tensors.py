@@ -14,16 +14,16 @@ class StackedTensors:
     """``tensors`` holds every parameter and buffer as ``(members, ...)``; ``template`` is the first module.
 
     ``common`` names the frozen parameters that are equal in all members, as a pretrained net's are. They are
-    stored once and expanded.
+    stored once and expanded, unless ``share_frozen`` is false because a member's optimizer might write to them.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device, *, share_frozen: bool = True) -> None:
         self.modules, self.template = modules, modules[0]
         self._own = [tensors_of(module) for module in modules]
         self.common = {
             name
             for name, first in self.template.named_parameters()
-            if not first.requires_grad and all(torch.equal(first, own[name]) for own in self._own[1:])
+            if share_frozen and not first.requires_grad and all(torch.equal(first, own[name]) for own in self._own[1:])
         }
         self.tensors = {name: self._stack(name, first, device) for name, first in self._own[0].items()}
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
-from ..protocol import UnsupportedByEngine
+from ...checks.tensor_hooks import TensorHookGuard
+from ...errors import UnsupportedByEngine
 
 _PRODUCTS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
 _NORMS = {F.batch_norm, F.instance_norm, F.group_norm, F.layer_norm}
 
 
-class VmapOverrides(TorchFunctionMode):
+class VmapOverrides(TensorHookGuard):
     """With ``bfloat16`` it also casts as autocast would, which under vmap sees only the pieces of a layer.
 
     ``own_masks`` allows dropout masks that torch's own function would not draw from the same seed.
@@ -43,7 +43,7 @@ class VmapOverrides(TorchFunctionMode):
                 return func(*map(_lower, args), **{name: _lower(value) for name, value in kwargs.items()})
             if func in _NORMS:
                 return func(x.float(), *args[1:], **kwargs).to(x.dtype)
-        return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
 
     def _self_attention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """torch's version spends much of its time on copies, and on guarding rows that a mask empties."""

@@ -1,0 +1,72 @@
+"""What a module must be like for an engine to run it in another way than the loop does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from types import FunctionType
+
+import torch
+from torch import nn
+
+from ..._utils import torch_compat
+from ..._utils.mutation import first_difference
+from ..errors import UnsupportedByEngine
+from ..factory import tensors_of
+
+_TORCH = ("torch.", "typing_extensions", "warnings", "_py_warnings")  # the last three wrap deprecated methods
+
+
+def is_torchs_own(kind: type) -> bool:
+    """Whether a class is torch's, and no method of it or of its bases has been replaced."""
+    bases = kind.__mro__[:-1]
+    methods = (value for base in bases for value in vars(base).values() if isinstance(value, FunctionType))
+    return all(base.__module__.startswith("torch.") for base in bases) and all(map(is_torchs_function, methods))
+
+
+@cache
+def is_torchs_function(function: object) -> bool:
+    """Through every wrapper, as ``functools.wraps`` gives the user's function the name of torch's."""
+    if not isinstance(function, FunctionType) or not str(function.__globals__.get("__name__")).startswith(_TORCH):
+        return False
+    return not hasattr(function, "__wrapped__") or is_torchs_function(function.__wrapped__)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """On any layer or parameter, forward or backward, or for all modules."""
+    layers = any(torch_compat.has_forward_hooks(m) or torch_compat.has_backward_hooks(m) for m in module.modules())
+    return layers or any(map(torch_compat.gradient_hooks, module.parameters()))
+
+
+def check_plain(module: nn.Module) -> None:
+    """Its gradients must be what ``autograd.grad`` returns, and its code plain Python."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule) or torch_compat.uncompiled(layer) is not layer:
+            raise UnsupportedByEngine(f"{name or 'the module'!r} is compiled, by TorchScript or torch.compile")
+        if torch_compat.has_backward_hooks(layer):
+            raise UnsupportedByEngine(f"{name or 'the module'!r} has a backward hook")
+    for name, tensor in tensors_of(module).items():
+        if torch_compat.gradient_hooks(tensor):
+            raise UnsupportedByEngine(f"{name!r} has a gradient hook")
+        if tensor.is_complex() or tensor.layout != torch.strided or type(tensor) not in (nn.Parameter, torch.Tensor):
+            raise UnsupportedByEngine(f"{name!r} is not a plain, dense, real tensor")
+
+
+def check_alike(modules: Sequence[nn.Module]) -> None:
+    """One module's code must be able to stand for all: they may differ only in the values of their tensors."""
+    first = tensors_of(modules[0])
+    for module in modules:
+        check_plain(module)
+        own = tensors_of(module)
+        memory = [tensor.untyped_storage().data_ptr() for tensor in own.values() if tensor.numel()]
+        if len(set(memory)) < len(memory):
+            raise UnsupportedByEngine("some parameters or buffers are views of the same memory")
+        if _outline(own) != _outline(first):
+            raise UnsupportedByEngine("members differ in the names, shapes or types of their parameters and buffers")
+        path = first_difference(modules[0], module, same=[(first[name], own[name]) for name in own])
+        if path is not None:
+            raise UnsupportedByEngine(f"members differ in {path!r}, which is not the value of a parameter or buffer")
+
+
+def _outline(tensors: dict[str, torch.Tensor]) -> list[object]:
+    return [(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors.items()]
