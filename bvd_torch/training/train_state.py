@@ -1,10 +1,9 @@
-"""Everything that a block's steps change: taking it down, and putting it back into a block that was just built."""
+"""Everything that a block's steps change: saving it, and loading it into a block that was just built."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,86 +11,167 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..fingerprint import Describer
-from ..fingerprint.trees import digest
+from .._utils import reachable, torch_compat
+from .._utils.mutation import MutationWatch, first_difference
 from .engines import cuda_graphs
 from .job import Job
-from .snapshots import can_pack
+from .snapshots import Snapshot, can_pack
 
 
 class NotResumable(Exception):
     """Training changes something that a snapshot cannot hold."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TrainState:
-    """``tensors`` are written in place. Of ``holders`` (modules, optimizers, schedulers and dicts), the plain
-    attributes are saved.
+    """Saves ``tensors``, the random generators, and those plain attributes of ``holders`` that have changed.
+
+    Holders are modules, optimizers, schedulers, callable objects and dicts. A change to anything else that they or
+    the user's functions can reach, such as a variable in a hook's closure, is noticed and makes the state unusable.
     """
 
-    job: Job
-    tensors: Callable[[], dict[str, Tensor]]
-    holders: Sequence[Any]
-    generators: Sequence[torch.Generator] = ()
+    def __init__(
+        self,
+        *,
+        job: Job,
+        tensors: Callable[[], dict[str, Tensor]],
+        holders: Sequence[Any],
+        generators: Sequence[torch.Generator] = (),
+    ) -> None:
+        self._device = job.device
+        self._tensors = tensors
+        self._holders = [holder for holder in holders if holder is not None]
+        self._generators = [torch.default_generator, *generators]
+        if job.device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[job.device.index])
+        if job.resumable:
+            self._roots = [*(("", holder) for holder in self._holders), *job.config.functions()]
+            self._initial = [
+                {key: (value, _copy(value, job.device)) for key, value in _plain(held)} for held in self._dicts()
+            ]
+            self._watch_the_rest()
 
     def state_dict(self) -> dict[str, Any]:
-        cuda_graphs.wait(self.job.device)
+        cuda_graphs.wait(self._device)
+        dicts = list(self._dicts())
+        self._find_saved()
+        states = [self._state_of(optimizer) for optimizer in self._optimizers()]
+        if len(dicts) != len(self._initial) or not can_pack(states) or self._watch.first_change() is not None:
+            return {}
         return {
-            "tensors": {name: (t.data, t.requires_grad) for name, t in self.tensors().items() if can_pack(t.data)},
-            "values": [{key: held[key] for key in _keys(held) if can_pack(held[key])} for held in self._dicts()],
-            "draws": ([g.get_state() for g in self._generators()], np.random.get_state(), random.getstate()),
-            "rest": self._describe(),
+            "tensors": {name: (t.data, t.requires_grad) for name, t in self._tensors().items() if can_pack(t.data)},
+            "optimizers": states,
+            # An optimizer may add gradients up over several steps.
+            "gradients": [p.grad if can_pack(p.grad) else None for p in self._optimized()],
+            "changes": [_changes(held, initial) for held, initial in zip(dicts, self._initial, strict=True)],
+            "draws": ([g.get_state() for g in self._generators], np.random.get_state(), random.getstate()),
         }
 
     @torch.no_grad()
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        tensors, values = saved["tensors"], saved["values"]
-        torch_draws, numpy_draws, python_draws = saved["draws"]
-        for name, tensor in self.tensors().items():
-            if name in tensors and tensors[name][0].shape == tensor.shape:
-                tensor.copy_(tensors[name][0])
-                if isinstance(tensor, nn.Parameter):
-                    tensor.requires_grad_(tensors[name][1])
+        tensors = {name: tensor for name, tensor in self._tensors().items() if can_pack(tensor.data)}
+        shapes = {name: values.shape for name, (values, _) in saved.get("tensors", {}).items()}
         dicts = list(self._dicts())
-        for held, found in zip(dicts, values, strict=False):
-            # What has not changed is left alone, as it may be shared.
-            held.update({k: v for k, v in found.items() if k not in held or Describer()(held[k]) != Describer()(v)})
-        if len(dicts) != len(values) or self._describe() != saved["rest"]:
+        if shapes != {name: tensor.shape for name, tensor in tensors.items()} or len(saved["changes"]) != len(dicts):
             raise NotResumable
-        for generator, state in zip(self._generators(), torch_draws, strict=True):
+        for name, (values, trainable) in saved["tensors"].items():
+            tensors[name].copy_(values)
+            if isinstance(tensors[name], nn.Parameter):
+                tensors[name].requires_grad_(trainable)
+        for parameter, gradient in zip(self._optimized(), saved["gradients"], strict=True):
+            parameter.grad = gradient
+        for optimizer, state in zip(self._optimizers(), saved["optimizers"], strict=True):
+            parameters = _parameters(optimizer)
+            optimizer.state.clear()
+            optimizer.state.update({parameters[key] if type(key) is int else key[0]: v for key, v in state.items()})
+        for held, changes in zip(dicts, saved["changes"], strict=True):
+            _apply(held, changes)
+        torch_draws, numpy_draws, python_draws = saved["draws"]
+        for generator, state in zip(self._generators, torch_draws, strict=True):
             generator.set_state(state)
         np.random.set_state(numpy_draws)
         random.setstate(python_draws)
-        cuda_graphs.wait(self.job.device)
-
-    def _generators(self) -> list[torch.Generator]:
-        own = [torch.cuda.default_generators[self.job.device.index]] if self.job.device.type == "cuda" else []
-        return [torch.default_generator, *own, *self.generators]
+        self._watch_the_rest()
+        cuda_graphs.wait(self._device)
 
     def _objects(self) -> Iterator[Any]:
-        waiting = [holder for holder in self.holders if holder is not None]
+        waiting = list(self._holders)
         while waiting:
             yield (holder := waiting.pop(0))
-            waiting += holder.children() if isinstance(holder, nn.Module) else getattr(holder, "_schedulers", ())
+            waiting += holder.children() if isinstance(holder, nn.Module) else torch_compat.inner_schedulers(holder)
 
-    def _dicts(self, *, modules: bool = True) -> Iterator[dict[Any, Any]]:
+    def _optimizers(self) -> list[Optimizer]:
+        return [holder for holder in self._objects() if isinstance(holder, Optimizer)]
+
+    def _optimized(self) -> list[Tensor]:
+        return [parameter for optimizer in self._optimizers() for parameter in _parameters(optimizer)]
+
+    @staticmethod
+    def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
+        """By each parameter's position. Any other key is wrapped in a tuple."""
+        positions = {id(parameter): position for position, parameter in enumerate(_parameters(optimizer))}
+        return {positions.get(id(key), (key,)): state for key, state in optimizer.state.items()}
+
+    def _dicts(self) -> Iterator[dict[Any, Any]]:
         for holder in self._objects():
-            if modules or not isinstance(holder, nn.Module):
-                yield holder if isinstance(holder, dict) else vars(holder)
-            for group in holder.param_groups if isinstance(holder, Optimizer) else ():
-                yield group
-                yield from (holder.state[parameter] for parameter in group.get("params", ()))
+            yield holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+            yield from holder.param_groups if isinstance(holder, Optimizer) else ()
 
-    def _describe(self) -> str:
-        """A digest of the modules, the user's functions and what cannot be packed, to see that nothing is lost."""
-        optimizers = [holder for holder in self._objects() if isinstance(holder, Optimizer)]
-        known = {id(holder): "saved" for holder in self._objects() if not isinstance(holder, nn.Module)}
-        known |= {id(part): "saved" for holder in optimizers for part in (holder.state, holder.param_groups)}
-        whole = [self.job.config.loss, self.job.config.augment, *(h for h in self.holders if isinstance(h, nn.Module))]
-        rest = [held[k] for held in self._dicts(modules=False) for k in _keys(held) if not can_pack(held[k])]
-        return digest([Describer(known, logs=False)(value) for value in whole + rest])
+    def _find_saved(self) -> None:
+        self._saved_dicts = {id(held): held for held in self._dicts()}
+        modules = [holder for holder in self._objects() if isinstance(holder, nn.Module)]
+        self._saved_buffers = {id(b) for module in modules for b in module.buffers(recurse=False) if can_pack(b.data)}
+
+    def _watch_the_rest(self) -> None:
+        self._find_saved()
+        tensors = [*self._tensors().values(), *self._optimized()]
+        saved = [tensor for tensor in tensors if can_pack(tensor.data)]
+        states = [optimizer.state for optimizer in self._optimizers()]
+        self._watch = MutationWatch(self._roots, ignored=[*saved, *states], parts_of=self._unsaved_parts)
+
+    def _unsaved_parts(self, value: Any) -> reachable.Parts:
+        """A list that a function only appends to is a log, which cannot act on a result."""
+        held = self._saved_dicts.get(id(value if isinstance(value, dict) else getattr(value, "__dict__", None)), {})
+        saved = {str(key) for key, _ in _plain(held)}
+        parts = reachable.parts(value, logs=False)
+        return [(name, part) for name, part in parts if name not in saved and id(part) not in self._saved_buffers]
 
 
-def _keys(held: dict[Any, Any]) -> list[Any]:
-    """Hooks are keyed by a counter of the whole process, and ``params`` are among the tensors."""
-    return [key for key in held if key != "params" and not (str(key).startswith("_") and "hook" in str(key))]
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _plain(held: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """The entries that can be saved. A module's buffers are among the tensors."""
+    return [(key, value) for key, value in held.items() if not torch_compat.is_registry(key) and can_pack((key, value))]
+
+
+def _copy(value: Any, device: torch.device) -> Any:
+    snapshot = Snapshot()
+    return snapshot.unpack(snapshot.pack(value), device)
+
+
+def _changes(held: dict[Any, Any], initial: dict[Any, tuple[Any, Any]]) -> dict[str, Any]:
+    """What is unchanged is not stored: it may be shared, and it may be something that the user would not publish."""
+    changes: dict[str, Any] = {"written": {}, "assigned": {}, "removed": [key for key in initial if key not in held]}
+    for key, value in _plain(held):
+        original, copied = initial.get(key, (None, None))
+        if key not in initial or first_difference(copied, value) is not None:
+            changes["written" if key in initial and value is original else "assigned"][key] = value
+    return changes
+
+
+def _apply(held: dict[Any, Any], changes: dict[str, Any]) -> None:
+    """What was changed in place is written in place, as something else may hold it too."""
+    for key in changes["removed"]:
+        del held[key]
+    held.update(changes["assigned"])
+    for key, value in changes["written"].items():
+        if isinstance(value, dict | set):
+            held[key].clear()
+            held[key].update(value)
+        elif isinstance(value, list):
+            held[key][:] = value
+        elif isinstance(value, Tensor | np.ndarray) and held[key].shape == value.shape:
+            held[key][...] = value
+        else:
+            held[key] = value

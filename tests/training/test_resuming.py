@@ -17,7 +17,7 @@ from bvd_torch.sweeps.backends.local import SaveTimer
 from bvd_torch.training import Snapshot
 from bvd_torch.training.engines.streams import StreamsRunner
 from tests.support import assert_same, blobs, measure, net64
-from tests.training import modules
+from tests.training import modules, research_code
 
 PLAN = bvd.Subsample(3, 17)
 
@@ -117,3 +117,33 @@ def test_state_that_cannot_be_saved_restarts_the_member_with_a_warning(stopping)
     whole = measure(net, plan=PLAN)
     with pytest.warns(UserWarning, match="cannot be saved"):
         assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
+
+
+@pytest.mark.parametrize("engine", ["loop", "stacked"])
+@pytest.mark.parametrize("name", ["its own zero_grad", "keeps a gradient"])
+def test_gradients_that_an_optimizer_keeps_are_saved(name, engine, stopping):
+    net = net64(optimizer=research_code.OPTIMIZERS[name], epochs=2, engine=engine)
+    whole = measure(net, plan=PLAN)
+    assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
+
+
+def test_a_loss_object_is_saved_and_a_log_is_no_obstacle(stopping):
+    log = []
+    logging = modules.two(middle=lambda self, h: log.append(len(h)) or h)
+    net = net64(logging, loss=research_code.WarmUpLoss(), epochs=2, engine="loop")
+    whole = measure(net, plan=PLAN)
+    assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
+
+
+@pytest.mark.parametrize("engine", ["loop", "stacked"])
+def test_state_in_a_hooks_closure_restarts_the_block(engine, stopping):
+    net = net64(optimizer=research_code.lookahead, engine=engine)
+    whole = measure(net, plan=PLAN)
+    with pytest.warns(UserWarning, match="cannot be saved"):
+        assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
+
+
+def test_attributes_that_training_leaves_alone_are_not_stored(stopping, tmp_path):
+    private = modules.two(modules.setting("options", lambda _: {"token": "not-a-real-secret"}))
+    stopping(measure, net64(private, epochs=1, engine="loop"), plan=PLAN)
+    assert b"not-a-real-secret" not in (tmp_path / "state").read_bytes()
