@@ -1,8 +1,10 @@
 """Each private name of torch is held to what its public API does."""
 
+import ast
 import inspect
 import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,13 +36,14 @@ def test_child_slots():
     assert compat.child_slots(nn.Sequential(layer, layer)) == {"0": layer, "1": layer}
 
 
-def test_is_hook_registry():
+def test_is_registry():
     layer, optimizer = nn.ReLU(), sgd()
     handles = layer.register_forward_hook(nothing), optimizer.register_step_post_hook(nothing)
     for holder, handle in zip((layer, optimizer), handles, strict=True):
         (name,) = [name for name, held in vars(holder).items() if held is handle.hooks_dict_ref()]
-        assert compat.is_hook_registry(name)
-    assert not compat.is_hook_registry("hook_scale")
+        assert compat.is_registry(name)
+    assert not compat.is_registry("hook_scale")
+    assert compat.is_registry(next(name for name, held in vars(layer).items() if held is compat.child_slots(layer)))
 
 
 class Scaled(nn.Module):
@@ -147,3 +150,19 @@ def test_outside_vmap():
 def test_each_function_has_a_test():
     functions = [name for name, f in inspect.getmembers(compat, inspect.isfunction) if f.__module__ == compat.__name__]
     assert [name for name in functions if f"test_{name}" not in globals()] == []
+
+
+def test_no_other_file_uses_a_private_name_of_torch():
+    optimizer = sgd()
+    holders = nn.Linear(1, 1), nn.modules.module, torch.ones(1), optimizer, schedulers.LinearLR(optimizer), torch
+    private = {name for holder in holders for name in dir(holder) if re.match("_[a-zA-Z]", name)}
+    private |= {"_orig_mod", "_schedulers", "_ConvNd"}
+    sources = {path: path.read_text(encoding="utf-8") for path in Path(compat.__file__).parents[1].rglob("*.py")}
+    found = [
+        f"{path.name}:{node.lineno} {node.attr}"
+        for path, source in sources.items()
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Attribute) and node.attr in private and ast.unparse(node.value) != "self"
+        if path.name != "torch_compat.py" and f"def {node.attr}(" not in source
+    ]
+    assert found == []
