@@ -144,11 +144,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "write the table, figures and page of a sweep, finished or running",
         "runs/digits --loss squared",
         "runs/houses --x lr --out figures",
+        "runs/houses --baseline lr=0.01",
     )
     report.add_argument("folder", metavar="DIR", type=Path, help="the --out of a sweep")
     _add_loss_flags(report)
     report.add_argument("--x", metavar="AXIS", help="the axis along the figure (default: width)")
     report.add_argument("--hue", metavar="AXIS", help="the axis that tells its curves apart")
+    baseline = "test every grid point's difference from this one; other axes are held equal"
+    report.add_argument("--baseline", metavar="AXIS=VALUE", action="append", help=baseline)
     report.add_argument("--terms", metavar="A,B", type=_names, help="to draw: loss, bias, variance, noise, train-error")
     report.add_argument("--xlabel", metavar="TEXT", help="(default: the axis's name)")
     report.add_argument("--ylabel", metavar="TEXT", help="(default: the loss's name)")

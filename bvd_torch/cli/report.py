@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import io
+import re
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
-from ..report import figures, heat_map, page, tables
+from ..report import comparison, figures, forest, heat_map, page, tables
 from ..report.display import as_text, of_results
 from ..report.latex import as_latex
 from ..report.rows import Row, axes_of
+from ..report.text import show
 from ..results import storage
 from ..sweeps import Sweep, load_sweep
 
@@ -37,6 +40,7 @@ def run(arguments: Namespace) -> int:
         terms=arguments.terms and [term.replace("-", "_") for term in arguments.terms],
         xlabel=arguments.xlabel,
         ylabel=arguments.ylabel,
+        baseline=arguments.baseline,
         **options,
     )
     return 0
@@ -61,8 +65,10 @@ def write_report(
     terms: Sequence[str] | None = None,
     xlabel: str | None = None,
     ylabel: str | None = None,
+    baseline: Sequence[str] | None = None,
     **options: Any,
 ) -> None:
+    """``baseline`` holds the texts of ``--baseline``."""
     import matplotlib
 
     matplotlib.use("Agg")
@@ -77,12 +83,22 @@ def write_report(
 
     # The table and the figures share their rows, which are most of the work.
     rows = result._figure_rows(decomposition, _LEVEL, **options)
+    reference = _read_baseline(baseline, axes_of(rows)) if baseline else None
     label = get_loss(decomposition).label
     drawn = {"figure": figures.plot(rows, label, x=x, hue=hue, terms=terms, xlabel=xlabel, ylabel=ylabel)}
     if sum(len(values) > 1 for values in axes_of(rows).values()) == 2 and _varies(rows, x) and _varies(rows, hue):
         drawn["heat_map"] = heat_map.plot(rows, label, x=x, y=hue, terms=terms, xlabel=xlabel)
     shown = {"Results": of_results(rows)}
     texts = {"table.csv": tables.as_csv(tables.frame(rows, tables.RESULTS)), "table.tex": as_latex(shown["Results"])}
+
+    if reference is not None:
+        differences = result._compare_rows(decomposition, reference, _LEVEL, **options)
+        compared = comparison.terms_of(differences, [term for term in terms or () if term != "train_error"] or None)
+        drawn["comparison"] = forest.plot(differences, label, reference, _LEVEL, compared)
+        by_term = comparison.by_term(differences, compared)
+        shown["Comparison"] = comparison.of_comparison(by_term, reference, _LEVEL)
+        texts["comparison.csv"] = tables.as_csv(comparison.table(by_term))
+        texts["comparison.tex"] = as_latex(shown["Comparison"])
 
     files = {f"{name}.{kind}": _render(figure, kind) for name, figure in drawn.items() for kind in ("png", "pdf")}
     title = f"{decomposition.replace('_', '-')} loss" + "".join(f", {name}={value}" for name, value in options.items())
@@ -97,6 +113,31 @@ def write_report(
 
 def _varies(rows: Sequence[Row], axis: str | None) -> bool:
     return axis is None or len(axes_of(rows)[axis]) > 1
+
+
+def _read_baseline(texts: Sequence[str], axes: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """From texts such as ``method=none,lr=0.1``. A comma that no axis follows is part of a value."""
+    names = "|".join(map(re.escape, axes))
+    baseline = {}
+    for part in (part for text in texts for part in re.split(rf",\s*(?=(?:{names})\s*=)", text)):
+        found = re.fullmatch(rf"({names})\s*=(.*)", part, re.DOTALL)
+        if found is None:
+            raise ValueError(f"--baseline must be AXIS=VALUE with one of the axes {list(axes)}, not {part!r}")
+        name, text = found.groups()
+        if name in baseline:
+            raise ValueError(f"--baseline names {name} twice")
+        baseline[name] = _find_value(name, text.strip(), axes[name])
+    return baseline
+
+
+def _find_value(name: str, text: str, values: Sequence[Any]) -> Any:
+    matches = [value for value in values if str(value) == text]
+    with suppress(ValueError):
+        matches += [value for value in values if value == float(text)]
+    matches += [value for value in values if show(value) == text]  # as a table rounds it
+    if not matches:
+        raise ValueError(f"--baseline has {name}={text}, but the values of {name} are {', '.join(map(show, values))}")
+    return matches[0]
 
 
 def _render(figure: Figure, kind: str) -> bytes:

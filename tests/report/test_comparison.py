@@ -1,13 +1,16 @@
 """A sweep against its baseline."""
 
 import pickle
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import bvd_torch as bvd
+from bvd_torch import cli
 from tests.report.test_appearance import family
 from tests.report.test_tables import page_cells, shifted
+from tests.support import blobs
 from tests.sweeps.test_figures import lines
 
 NONE = {"method": "none"}
@@ -83,3 +86,23 @@ def test_a_comparison_in_a_notebook_and_in_latex():
     assert type(table[["lr", "p_holm"]]) is pd.DataFrame
     latex = shifted().to_latex("squared", baseline={"lr": 0.01}, terms="loss")
     assert latex.count(r"\pm") == 4 and r"95\% interval & p & p (Holm)" in latex
+
+
+def test_bvd_report_with_a_baseline(tmp_path, capsys):
+    data = blobs()
+    ridges = {"=a,b": 1.0, "c": 30.0}
+    grid = {"kind": list(ridges), "scale": [1e-5, 1]}
+
+    def setup(kind, scale):
+        return bvd.LeastSquares(ridges[kind] * scale), data, bvd.Subsample(5, 27)
+
+    result = bvd.sweep(setup, grid, out=tmp_path, progress=False)
+    command = ["report", str(tmp_path), "--loss", "squared", "--terms", "variance", "--xlabel", "strength"]
+    assert cli.main([*command, "--baseline", "kind==a,b,scale=0.00001"]) == 0
+    assert "p (Holm)" in capsys.readouterr().out
+    expected = result.compare("squared", {"kind": "=a,b", "scale": 1e-5}, terms="variance")
+    written = pd.read_csv(tmp_path / "report/comparison.csv")
+    assert written.p_holm.tolist() == pytest.approx(expected.p_holm.tolist()) and written.kind[0] == "'=a,b"
+    assert Path(tmp_path, "report/report.html").read_text(encoding="utf-8").count("<img") == 3
+    for text, message in (("none", "AXIS=VALUE"), ("scale=2", "values of scale are 1e-05, 1")):
+        assert cli.main([*command, "--baseline", text]) == 1 and message in capsys.readouterr().err
