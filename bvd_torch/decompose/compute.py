@@ -12,7 +12,7 @@ from torch import Tensor
 from . import votes
 from .call import Call, read_call
 from .points import Points
-from .prepared import Inputs
+from .prepared import Inputs, Terms
 from .spec import LossSpec
 from .terms import Decomposition, average
 
@@ -26,15 +26,21 @@ def decompose(spec: LossSpec, predictions: Any, **arguments: Any) -> Decompositi
 
 
 def compute(spec: LossSpec, call: Call) -> Decomposition:
-    def evaluate(call: Call) -> Decomposition:
-        prepared, points = prepare(spec, call)
-        if prepared.vote_range is not None:
-            votes.check_against_labels(*prepared.vote_range, prepared.truth[0])
-        terms = prepared.terms(call.validate)
-        source = _COMPILED if torch.compiler.is_compiling() else prepared
-        return average(prepared.kind, terms, points, source, call.validate)
+    prepared, points, terms = evaluate(spec, call, whole=True)
+    source = _COMPILED if torch.compiler.is_compiling() else prepared
+    return average(prepared.kind, terms, points, source, call.validate)
 
-    return excusing_zero_weights(evaluate, call)
+
+def evaluate(spec: LossSpec, call: Call, *, whole: bool = False) -> tuple[Inputs, Points, Terms]:
+    """The terms at each point. Only the ``whole`` of the points can show that votes and labels are coded alike."""
+
+    def attempt(call: Call) -> tuple[Inputs, Points, Terms]:
+        prepared, points = prepare(spec, call)
+        if whole and prepared.vote_range is not None:
+            votes.check_against_labels(*prepared.vote_range, prepared.truth[0])
+        return prepared, points, prepared.terms(call.validate)
+
+    return excusing_zero_weights(attempt, call)
 
 
 def excusing_zero_weights(work: Callable[[Call], T], call: Call) -> T:

@@ -211,7 +211,8 @@ def average(
         weighted = weights > 0
         if validate and not weighted.any():
             raise ValueError(_NO_POINTS if points.counted is not None else "weights must not all be 0")
-        shares = (weights / weights.sum()).to(terms["loss"].dtype)
+        shares = weights.to(terms["loss"].dtype)
+        shares = shares / shares.sum()
         means = {name: (values.where(weighted, 0) * shares).sum() for name, values in per_point.items()}
     if points.counted is not None:
         per_point = {name: values.where(points.counted, torch.nan) for name, values in per_point.items()}

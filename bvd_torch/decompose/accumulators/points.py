@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import votes
-from ..call import Call, read_call
-from ..compute import excusing_zero_weights, prepare
+from ..call import read_call
+from ..compute import evaluate
 from ..points import Points, signature
-from ..prepared import Inputs, Kind, Terms
+from ..prepared import Inputs, Kind
 from ..spec import get_loss
 from ..stats import jackknife
 from ..stats.jackknife import MemberSums, NoErrorBar
@@ -64,7 +64,7 @@ class PointAccumulator:
         if unknown := set(batch) - set(_PER_BATCH):
             raise ValueError(f"update takes {', '.join(_PER_BATCH)}, not {sorted(unknown)}")
         call = read_call(predictions, {"target": target, **self._options, **batch}, text=self._spec.text)
-        prepared, points, terms = excusing_zero_weights(self._evaluate, call)
+        prepared, points, terms = evaluate(self._spec, call)
         named = batch.get("clusters") is not None
         columns = terms | _columns(points, terms["loss"], named)
         shape = prepared.predictions.shape
@@ -79,10 +79,6 @@ class PointAccumulator:
         sums, open_clusters = self._jackknife(prepared, points, columns["weights"] * columns["counted"], named)
         vote_ranges = [] if prepared.vote_range is None else [list(prepared.vote_range)]
         self._add(layout, columns, [list(points.shape)], vote_ranges, sums, open_clusters)
-
-    def _evaluate(self, call: Call) -> tuple[Inputs, Points, Terms]:
-        prepared, points = prepare(self._spec, call)
-        return prepared, points, prepared.terms(call.validate)
 
     def _jackknife(
         self, prepared: Inputs, points: Points, weights: Tensor, named: bool

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..points import Points
-from .jackknife import NAMES, MemberSums, NoErrorBar
+from .jackknife import NAMES, NOT_FINITE, MemberSums, NoErrorBar
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ def standard_errors(
         parts += [(over_points, clusters - 1), *shared]
         least = min(least, clusters - 1)
     if not variance.isfinite().all():
-        raise NoErrorBar("there are no error bars, as a term is infinite or NaN, or its square overflows float64")
+        raise NoErrorBar(NOT_FINITE)
     degrees = 1 / torch.stack([(part / variance) ** 2 / count for part, count in parts]).sum(0)
     return variance.sqrt().tolist(), degrees.nan_to_num(0.0).clamp(min=least).tolist()
 

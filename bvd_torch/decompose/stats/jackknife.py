@@ -13,6 +13,7 @@ from .groups import Groups
 
 NAMES = ("loss", "bias", "variance", "noise", "covariance")
 LEAST_UNITS = 3
+NOT_FINITE = "there are no error bars, as a term is infinite or NaN, or its square overflows float64"
 
 
 class NoErrorBar(ValueError):
@@ -167,6 +168,8 @@ class Jackknife:
         return self.prepared if same else None
 
     def sums(self, terms: Tensor, weights: Tensor, clusters: Tensor | None) -> MemberSums:
+        if not terms.isfinite().all():
+            raise NoErrorBar(NOT_FINITE)
         if self._sums is None:
             prepared = self.intact_inputs(terms, weights)
             if prepared is None:
