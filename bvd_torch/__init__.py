@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import datasets, models
+    from . import metrics as metrics
     from ._version import __version__
     from .data import Data
     from .decompose import (
@@ -133,7 +134,7 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     """torch takes seconds to import, so it waits for a name's first use. The command line can then answer at once."""
-    if name not in __all__:
+    if name not in __all__ and name != "metrics":  # it needs an extra, so ``import *`` leaves it out
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name not in _MODULES:  # a public submodule
         return importlib.import_module(f".{name}", __name__)

@@ -178,12 +178,17 @@ for accumulator in (points, members):
     states = [None, None]
     dist.all_gather_object(states, accumulator.state_dict())
     print(float(accumulator.merge(states[1 - rank]).compute().bias - bvd.cross_entropy(logits, labels).bias))
+metric = bvd.metrics.BiasVariance("cross_entropy").set_dtype(torch.float64)
+mine = slice(0, 7) if rank else slice(7, 20)
+metric.update(logits[:, mine], labels[mine])
+print(float(metric.compute()["bias"] - bvd.cross_entropy(logits, labels).bias))
 dist.destroy_process_group()
 """
 
 
 @needs_proc
-def test_two_ranks_combine_by_merge(tmp_path):
+def test_two_ranks_combine_by_merge_and_as_a_metric(tmp_path):
+    pytest.importorskip("torchmetrics")
     command, environment = [sys.executable, "-c", RANK], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     options = {"env": environment, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
     ranks = [subprocess.Popen([*command, str(rank), tmp_path / "meeting"], **options) for rank in range(2)]
@@ -192,4 +197,4 @@ def test_two_ranks_combine_by_merge(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    assert [float(line) for text in printed for line in text.splitlines()[-2:]] == close([0] * 4)
+    assert [float(line) for text in printed for line in text.splitlines()[-3:]] == close([0] * 6)
