@@ -1,0 +1,116 @@
+"""The cache of compiled code, and the kernel among other processes and threads."""
+
+import multiprocessing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+import torch
+from numba.core import caching
+
+from bvd_torch.training.engines.fused.cpu import compiler, target
+from bvd_torch.training.engines.fused.cpu.values import lanes
+from bvd_torch.training.engines.fused.spec import Spec
+from bvd_torch.training.engines.fused.threads import for_each_member
+from tests.training.fused.test_cpu_kernel import SIZE, chain_of, random_kernel, steps_of, training_sets
+
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+
+
+def add_lanes(words):
+    words[0] = words[0] + lanes()
+
+
+def load_and_run(vector_bytes):
+    """The lanes, and whether the code came from the disk."""
+    function = compiler.compiled.__wrapped__(add_lanes, target.Target(4, vector_bytes, 16))
+    record = np.zeros(1, np.int64)
+    function(record)
+    return record[0], bool(function.stats.cache_hits)
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@needs_fork
+def test_processes_that_compile_at_once_leave_each_variant_its_own_code(cache):
+    assert load_and_run(64) == (16, False)  # which also spares each child the loading of Numba
+    with multiprocessing.get_context("fork").Pool(4) as pool:
+        found = pool.map_async(load_and_run, [16, 32, 16, 32], chunksize=1).get(60)
+    assert [count for count, _ in found] == [4, 8, 4, 8]
+    assert [load_and_run(size) for size in (16, 32)] == [(4, True), (8, True)]
+
+
+def test_changed_sources_and_damaged_files_are_compiled_again(cache, monkeypatch):
+    assert [load_and_run(16) for _ in range(2)] == [(4, False), (4, True)]
+    (code,) = cache.rglob("*.nbc")
+    code.write_bytes(code.read_bytes()[:100])
+    assert load_and_run(16) == (4, False)
+
+    before = compiler._digest(target.native_target(4))
+    read = compiler.Path.read_bytes
+    monkeypatch.setattr(compiler.Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == "losses.py"))
+    assert compiler._digest(target.native_target(4)) != before
+
+
+def test_it_runs_where_no_folder_can_be_written(cache, monkeypatch):
+    def refuse(_):
+        raise PermissionError
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    assert load_and_run(16) == (4, False)
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "expected"),
+    [
+        ("x86_64-unknown-linux-gnu", "+avx,+avx2,+avx512f", (64, 32)),
+        ("x86_64-pc-windows-msvc", "+avx,+avx2,-avx512f,-avx512fp16", (32, 16)),
+        ("x86_64-unknown-linux-gnu", "", (16, 16)),
+        ("arm64-apple-darwin23", "+neon", (16, 32)),
+    ],
+)
+def test_vectors_are_sized_to_the_processor(monkeypatch, triple, features, expected):
+    monkeypatch.setattr(target, "processor", lambda: (triple, "", features))
+    assert target.vector_registers() == expected
+
+
+SPEC = Spec(chain_of(5, 9, 3, dropout=0.2), "cross_entropy", "sgd", SIZE)
+
+
+def losses_of(sets):
+    return random_kernel(SPEC, sets).run(steps_of([torch.arange(SIZE)] * 200)).tolist()
+
+
+@needs_fork
+def test_it_runs_from_several_threads_and_after_a_fork(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    sets = training_sets(SPEC)
+    expected = losses_of(sets)
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(losses_of, [sets] * 3)) == [expected] * 3
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(losses_of(sets) != expected))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_an_interrupt_stops_the_members_that_wait(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    started = []
+
+    def work(member, _):
+        started.append(member)
+        if member == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        for_each_member(range(9), work)
+    assert started == [0, 1, 2]
