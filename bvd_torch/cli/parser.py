@@ -103,7 +103,7 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
 
     running = parser.add_argument_group("running")
     running.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where there is one)")
-    running.add_argument("--engine", choices=["auto", "loop", "stacked", "streams"], default="auto")
+    running.add_argument("--engine", choices=["auto", "loop", "stacked", "fused", "streams"], default="auto")
     running.add_argument("--block-size", metavar="N", type=int, help="members trained, and stored, together")
     running.add_argument("--save-every", metavar="SECONDS", type=float, default=180.0, help="(default: 180)")
     running.add_argument("--quiet", action="store_true", help="show no progress")

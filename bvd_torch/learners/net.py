@@ -45,7 +45,7 @@ class Net(TrainConfig):
         augment: a ``CropFlip``, or a function of one member's batch of inputs, on the device.
         checkpoints: epochs after which members also predict; see ``Run.at``.
         precision: ``"float32"``, ``"tf32"`` (on CUDA) or ``"bfloat16"`` (as under autocast).
-        engine: ``"auto"``, ``"stacked"``, ``"streams"`` or ``"loop"``.
+        engine: ``"auto"``, ``"fused"``, ``"stacked"``, ``"streams"`` or ``"loop"``.
         block_size: how many members train at once. By default it follows from their size.
     """
 

@@ -35,6 +35,7 @@ class Loss:
         self.custom: LossFunction | None = loss if callable(loss) else None
         self._randomness = randomness
         self._squared = loss == "squared" or not classifies
+        self.name = None if self.custom is not None else "squared" if self._squared else "cross_entropy"
 
     def of_member(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The mean over a batch, for outputs ``(batch, outputs)``."""

@@ -11,6 +11,7 @@ import torch
 from . import blocks
 from .checkpointer import saved_choice
 from .engines import cuda_graphs
+from .engines.fused.engine import FusedEngine, repays
 from .engines.loop import LoopEngine
 from .engines.protocol import Engine
 from .engines.stacked.dense import is_dense
@@ -22,7 +23,9 @@ from .fit import FitContext
 from .job import Block, Job
 from .lazy_dataset import LazyDataset
 
-ENGINES: dict[str, Engine] = {engine.name: engine for engine in (LoopEngine(), StackedEngine(), StreamsEngine())}
+ENGINES: dict[str, Engine] = {
+    engine.name: engine for engine in (LoopEngine(), StackedEngine(), FusedEngine(), StreamsEngine())
+}
 ENGINE_NAMES = ("auto", *ENGINES)
 
 # A timing takes this many steps of one block under each engine, and counts the later half.
@@ -52,6 +55,8 @@ def select_engine(job: Job, context: FitContext) -> Selection:
         selection = _on_cuda(job, context.earlier_engine)
     else:
         selection = _on_cpu(job, context.total_members or job.members)
+        if repays(job):
+            selection.engines.insert(0, "fused")
     if "loop" not in selection.engines:
         selection.engines.append("loop")
     return selection

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from bvd_torch.training.engines.fused.spec import Layer
 from bvd_torch.training.engines.fused.tracing import confirm, recognise
-from bvd_torch.training.job import UnsupportedByEngine
+from bvd_torch.training.errors import UnsupportedByEngine
 
 CONSTANT = torch.ones(3, 6)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import optim
 
-from ..protocol import UnsupportedByEngine
+from ...errors import UnsupportedByEngine
 from .spec import Coefficients
 
 # Below this, squared gradients that the kernels round to zero would show beside it.
@@ -28,16 +28,16 @@ def kind_of(optimizer: optim.Optimizer) -> str:
 
 
 class OptimizerSteps:
-    """Follows an optimizer's settings, which a scheduler may change between steps. It is never stepped itself."""
+    """Counts the steps of an optimizer that is never stepped itself."""
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._of_group = _sgd if kind_of(optimizer) == "sgd" else _adam
         self._updates = [0] * len(optimizer.param_groups)  # of each group's moments
 
-    def next(self) -> list[Coefficients]:
-        """For each group."""
-        groups = self._optimizer.param_groups
+    def next(self, groups: list[dict[str, Any]] | None = None) -> list[Coefficients]:
+        """For each group, from its hyperparameters at this step. Those are the optimizer's own by default."""
+        groups = groups or self._optimizer.param_groups
         found = [self._of_group(group, updates) for group, updates in zip(groups, self._updates, strict=True)]
         self._updates = [
             updates + (group.get("momentum") != 0) for group, updates in zip(groups, self._updates, strict=True)

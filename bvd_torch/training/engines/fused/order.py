@@ -16,17 +16,18 @@ Permute = Callable[[int, int], np.ndarray]
 
 
 def batch_bounds(size: int, batch_size: int, first: int, steps: int) -> Tensor:
-    """Where each of these steps begins among all epochs' positions, and where the last ends."""
+    """Where each of these steps begins among the positions of epochs of ``size`` rows, and where the last ends."""
     epochs, batches = np.divmod(np.arange(first, first + steps + 1), -(-size // batch_size))
     return torch.from_numpy(epochs * size + batches * batch_size)
 
 
 class BatchOrder:
-    """One member's epochs end to end, as positions in its training set."""
+    """One member's epochs end to end, as positions in its training set. An epoch uses the first ``used`` of them."""
 
-    def __init__(self, seed: int, size: int, *, shuffled: bool) -> None:
+    def __init__(self, seed: int, size: int, used: int, *, shuffled: bool) -> None:
         self._seed = seed
         self._size = size
+        self._used = used
         self._shuffled = shuffled
         self._permute: Permute | None = None
         self._epochs = 0  # drawn so far
@@ -34,16 +35,16 @@ class BatchOrder:
 
     def between(self, start: int, stop: int) -> Tensor:
         """``start`` never lies before the last ``stop``. After a resume it may lie far beyond it."""
-        while self._epochs < start // self._size:
-            self._draw(min(start // self._size - self._epochs, max(1, (stop - start) // self._size)))
-        offset = self._epochs * self._size - len(self._latest)
-        positions = np.concatenate([self._latest, self._draw(-(-stop // self._size) - self._epochs)])
+        while self._epochs < start // self._used:
+            self._draw(min(start // self._used - self._epochs, max(1, (stop - start) // self._used)))
+        offset = self._epochs * self._used - len(self._latest)
+        positions = np.concatenate([self._latest, self._draw(-(-stop // self._used) - self._epochs)])
         return torch.from_numpy(positions[start - offset : stop - offset])
 
     def _draw(self, epochs: int) -> np.ndarray:
         if self._shuffled:
             self._permute = self._permute or _quickest_permutations()(seeds.stream(self._seed, "order"))
-            drawn = self._permute(epochs, self._size)
+            drawn = self._permute(epochs, self._size)[:, : self._used]
         else:
             drawn = np.tile(np.arange(self._size, dtype=np.int32), (epochs, 1))
         if epochs:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..protocol import UnsupportedByEngine
+from ...errors import UnsupportedByEngine
 from .chain import Chain
 from .spec import Layer
 
