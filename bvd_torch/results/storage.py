@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -36,32 +36,40 @@ def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any],
 
 def read_metadata(path: Path) -> dict[str, Any]:
     """The metadata alone, without reading the tensors."""
-    with _opened(path) as (_, metadata):
-        return metadata
+    with path.open("rb") as file:
+        return _read_header(path, file)
 
 
 def load(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    with _opened(path) as (file, metadata):
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    from safetensors import SafetensorError
+    from safetensors.torch import load as deserialise
+
+    with path.open("rb") as file:
+        metadata = _read_header(path, file)
+        file.seek(0)
+        try:
+            tensors = deserialise(file.read())
+        except (SafetensorError, KeyError) as error:  # the latter for a type that torch lacks
+            raise _damaged(path, str(error)) from error
     if {name: _sha256(tensor) for name, tensor in tensors.items()} != metadata["tensors"]:
         raise _damaged(path, "its tensors do not match their checksums")
     return tensors, metadata
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    from safetensors import SafetensorError, safe_open
-
-    path.open("rb").close()  # for the usual errors, which name the file
+def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
+    """Its length in 8 bytes, then JSON. safetensors gives metadata only by a path, which must be valid UTF-8."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > os.fstat(file.fileno()).st_size:
+        raise _damaged(path, "it is shorter than its header")
     try:
-        with safe_open(path, "pt") as file:
-            yield file, _parse(path, (file.metadata() or {}).get(_KEY))
-    except (SafetensorError, json.JSONDecodeError) as error:
-        raise _damaged(path, str(error)) from error
+        text = json.loads(file.read(length)).get("__metadata__", {}).get(_KEY)
+        record = None if text is None else json.loads(text)
+    except (ValueError, AttributeError, TypeError) as error:
+        raise _damaged(path, f"its header is not valid: {error}") from error
+    return _check_metadata(path, record)
 
 
-def _parse(path: Path, text: str | None) -> dict[str, Any]:
-    record = None if text is None else json.loads(text)
+def _check_metadata(path: Path, record: Any) -> dict[str, Any]:
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise Damaged(f"{path} is not a bvd_torch result: it lacks the metadata of one")
     checksum = record.pop("checksum", None)
