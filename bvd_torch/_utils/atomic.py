@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import uuid
 from pathlib import Path
@@ -33,7 +32,10 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.close(folder)
 
 
-def remove_leftovers(path: Path) -> None:
-    """The temporary files of processes that were killed while they wrote ``path``."""
-    for leftover in path.parent.glob(f".{glob.escape(path.name[:_NAME_LENGTH])}.*.tmp"):
-        leftover.unlink(missing_ok=True)
+def leftovers_in(folder: Path) -> dict[Path, list[Path]]:
+    """The temporary files in a folder, by the file that each was to become. Killed processes leave them."""
+    found: dict[Path, list[Path]] = {}
+    for leftover in folder.glob(".*.*.tmp"):
+        name = leftover.name[1:].rsplit(".", 2)[0]
+        found.setdefault(folder / name, []).append(leftover)
+    return found

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import TypeAlias
 
 from torch import Tensor
@@ -12,6 +14,27 @@ from torch import Tensor
 from .._utils.hashing import tensor_sha256, type_and_shape
 
 Tree: TypeAlias = "str | dict[str, Tree]"
+
+ABSENT = "absent"
+# It stands for state such as a counter of steps, and matches anything.
+CHANGED_BY_TRAINING = "(changed by training)"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A value that must not be shown, or has no short text, is given by a hash, which has a ``#``."""
+
+    path: tuple[str, ...]
+    stored: str
+    current: str
+
+    @property
+    def is_readable(self) -> bool:
+        return "#" not in self.stored + self.current
+
+    def __str__(self) -> str:
+        name = ".".join(takewhile(lambda key: not key.startswith("#"), self.path))
+        return f"{name} was {self.stored} and is now {self.current}" if self.is_readable else f"{name} differs"
 
 
 def digest(value: object) -> str:
@@ -24,6 +47,10 @@ def tensor_digest(tensor: Tensor) -> str:
     return f"{type_and_shape(tensor)} #{tensor_sha256(tensor)[:16]}"
 
 
+def as_text(tree: Tree) -> str:
+    return tree if isinstance(tree, str) else digest(tree)
+
+
 def shorten(tree: Tree, depth: int = 8) -> Tree:
     """Replace what is too deep, wide or long to be worth storing by its hash."""
     if isinstance(tree, str):
@@ -33,16 +60,22 @@ def shorten(tree: Tree, depth: int = 8) -> Tree:
     return {name: shorten(branch, depth - 1) for name, branch in tree.items()}
 
 
-def differences(first: Tree | None, second: Tree | None, path: str = "") -> Iterator[tuple[str, str, str]]:
-    """Each place where two descriptions differ, with what either has there."""
-    if first == second:
+def differences(stored: Tree, current: Tree, path: tuple[str, ...] = ()) -> Iterator[Difference]:
+    if stored == current or CHANGED_BY_TRAINING in (stored, current):
         return
-    if isinstance(first, dict) and isinstance(second, dict):
-        for name in first | second:
-            yield from differences(first.get(name), second.get(name), f"{path}.{name}" if path else name)
+    if isinstance(stored, dict) and isinstance(current, dict):
+        for name in stored | current:
+            yield from differences(stored.get(name, ABSENT), current.get(name, ABSENT), (*path, name))
     else:
-        yield path, _leaf(first), _leaf(second)
+        yield Difference(path, as_text(stored), as_text(current))
 
 
-def _leaf(tree: Tree | None) -> str:
-    return "absent" if tree is None else tree if isinstance(tree, str) else digest(tree)
+def without_changes(before: Tree, after: Tree) -> Tree:
+    """``before``, with ``CHANGED_BY_TRAINING`` for each value that differs and each collection that has grown."""
+    if before == after:
+        return before
+    if isinstance(before, str) or isinstance(after, str):
+        return CHANGED_BY_TRAINING
+    if not all(name.isidentifier() for name in before.keys() ^ after.keys()):
+        return CHANGED_BY_TRAINING
+    return {name: without_changes(before.get(name, ABSENT), after.get(name, ABSENT)) for name in before | after}

@@ -1,16 +1,17 @@
-"""A description of any Python value that is the same in every process."""
+"""A description of any Python value that is the same in every process, and shows none of what the value holds."""
 
 from __future__ import annotations
 
-import functools
 import io
 import logging
+import os
 import random
 import re
+import socket
 import sys
+import threading
 from collections import deque
 from collections.abc import Mapping
-from enum import Enum
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,169 +20,173 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .._utils import torch_compat
+from .._utils.hashing import type_and_shape
+from .._utils.origin import is_user_code
 from . import code
-from .trees import Tree, digest, tensor_digest
+from .captures import captured
+from .state import attributes, class_members, module_members, state_of
+from .trees import Tree, as_text, digest, tensor_digest
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, Enum, torch.dtype, torch.device)
-_OUTPUTS = (logging.Logger, io.IOBase, tqdm)
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
+_HANDLES = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()), type(threading.RLock()))
 # These are seeded anew for each member, so the state that they have now cannot act on a result.
-_GLOBAL_GENERATORS = {
-    id(random.getstate.__self__): "Python's generator",  # type: ignore[attr-defined]
-    id(np.random.get_state.__self__): "NumPy's generator",  # type: ignore[attr-defined]
-    id(torch.default_generator): "torch's generator",
-}
-_COLLECTING = {"append", "appendleft", "extend", "add"}
-_CLASS_NOISE = {"__module__", "__qualname__", "__doc__", "__dict__", "__weakref__", "__firstlineno__"}
-_CLASS_NOISE |= {"__annotations__", "__annotate_func__", "__annotations_cache__", "__slotnames__", "_abc_impl"}
-_CLASS_NOISE |= {"__dataclass_fields__", "__dataclass_params__"}
+_GLOBAL_GENERATORS = (random.getstate.__self__, np.random.get_state.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_JOB_ID = re.compile("JOB_?ID$")
+_DEEPEST = 60
+
+Path = tuple[str, ...]
 
 
-class Describer:
-    """Describes values by content. The user's code counts by bytecode and captured values, a library's by name.
+def describe(value: Any, *, without_values: Mapping[int, Tensor] | None = None) -> Tree:
+    """The user's code counts by its bytecode and the values that it captures, and a library's by its name.
 
-    ``known`` maps ``id(value)`` to the text that stands for it. With ``logs`` false, a list that a
-    function only appends to is left out, as it cannot act on a result.
+    Names in the code are readable. Values, and the keys of mappings, are hashed: any of them may be a secret.
+    The tensors in ``without_values``, by their ids, count by type and shape alone.
     """
-
-    def __init__(self, known: Mapping[int, str] | None = None, *, logs: bool = True) -> None:
-        self._known, self._logs = known or {}, logs
-        self._seen: dict[int, tuple[int, Any]] = {}
-
-    def __call__(self, value: Any) -> Tree:
-        if isinstance(value, _PLAIN) and not isinstance(value, np.generic):
-            return repr(value)
-        if id(value) in self._known:
-            return self._known[id(value)]
-        if id(value) in _GLOBAL_GENERATORS:
-            return _GLOBAL_GENERATORS[id(value)]
-        if isinstance(value, np.generic):
-            return repr(value.item())
-        if isinstance(value, tuple | frozenset):
-            return self._collection(value)
-        if isinstance(value, type) and _in_library(value):
-            return _name(value)
-        if id(value) in self._seen:
-            return f"object {self._seen[id(value)][0]} again"
-        self._seen[id(value)] = len(self._seen), value  # held, so that its id is not reused
-        if isinstance(value, list | set | deque | Mapping):
-            return self._collection(value)
-        if isinstance(value, type | ModuleType | FunctionType | MethodType | BuiltinMethodType):
-            return self._code(value)
-        return self._instance(value)
-
-    def _named(self, values: Mapping[Any, Any]) -> dict[str, Tree]:
-        return {name if isinstance(name, str) else _text(self(name)): self(value) for name, value in values.items()}
-
-    def _collection(self, value: Any) -> Tree:
-        if isinstance(value, Mapping):
-            named = self._named(value)
-            # Order can act, as in the layers of a Sequential.
-            return named | {"(order)": digest(list(named))} if len(named) > 1 else named
-        if isinstance(value, set | frozenset):
-            return repr(sorted(_text(Describer(self._known, logs=self._logs)(item)) for item in value))
-        items = [self(item) for item in value]
-        if all(isinstance(item, str) for item in items):
-            return f"[{', '.join(map(str, items))}]"
-        return {str(place): item for place, item in enumerate(items)}
-
-    def _code(self, value: Any) -> Tree:
-        if isinstance(value, ModuleType):
-            if code.is_library(getattr(value, "__file__", "<frozen>")):
-                return value.__name__
-            own = vars(value).items()
-            return self._named({k: v for k, v in own if getattr(v, "__module__", None) == value.__name__})
-        if isinstance(value, type):
-            members = {name: member for name, member in vars(value).items() if name not in _CLASS_NOISE}
-            return self._named({"bases": value.__bases__, **members})
-        if isinstance(value, FunctionType):
-            return self._function(value)
-        owner = value.__self__
-        collects = isinstance(owner, list | set | deque) and value.__name__ in _COLLECTING
-        if isinstance(owner, ModuleType) or (collects and not self._logs):
-            return value.__qualname__
-        return self._named({"method": getattr(value, "__func__", value.__name__), "of": owner})
-
-    def _function(self, function: FunctionType) -> Tree:
-        if code.is_library(function.__code__.co_filename):
-            if hasattr(function, "__wrapped__"):
-                return self(function.__wrapped__)
-            cells = code.closure(function) if "<locals>" in function.__qualname__ else {}
-            return {"function": _name(function), **self._named(cells)} if cells else _name(function)
-        defaults = {"defaults": function.__defaults__, "keyword defaults": function.__kwdefaults__}
-        values = code.captured(function) | {name: value for name, value in defaults.items() if value}
-        return {**self._named(values), "(code)": code.code_digest(function.__code__)}
-
-    def _instance(self, value: Any) -> Tree:
-        if isinstance(value, _OUTPUTS):
-            return "an output"
-        if isinstance(value, Tensor):
-            if nn.parameter.is_lazy(value) or value.is_meta:
-                return "a tensor without values"
-            return tensor_digest(value) + (" with a gradient" if value.requires_grad else "")
-        if isinstance(value, np.ndarray) or hasattr(type(value), "iloc"):
-            array = np.asarray(value)
-            if array.dtype == object:
-                return digest(self(array.tolist()))
-            content = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
-            return f"{array.dtype}{list(array.shape)} {tensor_digest(content).split()[-1]}"
-        state = _state(value)
-        if state is None:
-            return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-        return {"(type)": self(type(value)), **self._named(state)}
+    describer = _Describer(without_values or {})
+    tree = describer.visit(value, ())
+    if not isinstance(tree, dict) or describer.words.isdisjoint(("environ", "getenv")):
+        return tree
+    # However the code gets at a variable, its name is among the strings that the code holds.
+    names = sorted(name for name in describer.words & os.environ.keys() if name != "_" and not _JOB_ID.search(name))
+    return {**tree, "(environment)": {name: digest(os.environ[name]) for name in names}}
 
 
-def _state(value: Any) -> dict[str, Any] | None:
-    """What an object holds, or None where only its repr can tell."""
-    if isinstance(value, nn.Module):
-        return _module_state(value)
-    if isinstance(value, functools.partial):
-        return {"function": value.func, "arguments": value.args, **value.keywords}
-    if isinstance(value, staticmethod | classmethod):
-        return {"function": value.__func__}
-    if isinstance(value, property):
-        return {"function": value.fget}
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return {"state": value.get_state()}
-    if isinstance(value, np.random.Generator):
-        return {"state": value.bit_generator.state}
-    if isinstance(value, random.Random):
-        return {"state": value.getstate()}
-    if hasattr(value, "__fspath__"):
-        return None
-    slots = [] if _in_library(type(value)) else [n for c in type(value).__mro__ for n in vars(c).get("__slots__", ())]
-    if not slots and not hasattr(value, "__dict__"):
-        return None
-    state = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
-    return {name: held for name, held in state.items() if name not in _CLASS_NOISE}
-
-
-def _module_state(module: nn.Module) -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    for name, held in vars(module).items():
-        if name in ("_parameters", "_buffers", "_modules"):
-            state |= held
-        elif name.startswith("_") and "hook" in name:
-            # Hooks are keyed by a counter of the whole process, which says nothing of the module.
-            if held and isinstance(held, dict):
-                state[name] = list(held.values())
-        elif name != "_non_persistent_buffers_set":
-            state[name] = held
-    if len(module._modules) > 1:
-        state["(layers)"] = tuple(module._modules)
-    return state
-
-
-def _in_library(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    if kind.__module__ == "__main__" or module is None:
-        return False
-    return code.is_library(getattr(module, "__file__", None) or "<frozen>")
-
-
-def _name(value: Any) -> str:
+def library_name(value: Any) -> str:
     """Without the private path within the package, which moves between versions."""
     return f"{str(value.__module__).partition('.')[0]}.{value.__qualname__}"
 
 
-def _text(tree: Tree) -> str:
-    return tree if isinstance(tree, str) else digest(tree)
+class _Describer:
+    def __init__(self, without_values: Mapping[int, Tensor]) -> None:
+        self._without_values = without_values
+        self._seen: dict[int, tuple[Path, Any]] = {}
+        self._handles = 0
+        self.words: set[str] = set()
+
+    def visit(self, value: Any, path: Path) -> Tree:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if type(value) in _PLAIN:
+            if isinstance(value, str):
+                self.words.add(value)
+            return digest(repr(value))
+        if (name := self._name(value)) is not None:
+            return name
+        if len(path) > _DEEPEST:
+            return "too deep"
+        if type(value) not in (tuple, frozenset):  # whether two equal ones are one object is up to Python
+            if id(value) in self._seen:
+                return f"the same as {digest(self._seen[id(value)][0])}"
+            self._seen[id(value)] = path, value  # held, so that its id is not reused
+        if isinstance(value, type | ModuleType | FunctionType | MethodType | BuiltinMethodType):
+            return self._code(value, path)
+        if isinstance(value, (*_PLAIN, tuple, list, set, frozenset, deque, Mapping)):
+            return self._container(value, path)
+        return self._instance(value, path)
+
+    def _name(self, value: Any) -> str | None:
+        """For what counts by its name or its kind alone."""
+        if value is os.environ or value is os.getenv:
+            self.words.add("environ")
+            return "the environment"
+        if any(value is generator for generator in _GLOBAL_GENERATORS):
+            return "a global generator"
+        if isinstance(value, _HANDLES):
+            self._handles += 1
+        if isinstance(value, (*_HANDLES, logging.Logger, tqdm)):
+            return "an output"
+        if isinstance(value, type | ModuleType) and not is_user_code(value):
+            return library_name(value) if isinstance(value, type) else value.__name__
+        return None
+
+    def _named(self, values: Mapping[str, Any], path: Path) -> dict[str, Tree]:
+        return {name: self.visit(value, (*path, name)) for name, value in values.items()}
+
+    def _container(self, value: Any, path: Path) -> Tree:
+        items = self._items(value, path)
+        if not is_user_code(type(value)):
+            return items
+        return {"(items)": items, **self._named({"(type)": type(value), **attributes(value)}, path)}
+
+    def _items(self, value: Any, path: Path) -> Tree:
+        if isinstance(value, _PLAIN):  # such as a member of an IntEnum
+            return digest(repr(value))
+        if isinstance(value, Mapping):
+            named = {digest(self.visit(key, path)): item for key, item in list(value.items())}
+            # Order can act, as in the layers of a Sequential.
+            return {**self._named(named, path), "#order": digest(list(named))}
+        if isinstance(value, set | frozenset):
+            return digest(sorted(self._unordered(item, path) for item in value))
+        if all(type(item) in _PLAIN for item in value):
+            self.words.update(item for item in value if isinstance(item, str))
+            return digest(repr(list(value)))
+        return self._named({str(position): item for position, item in enumerate(value)}, path)
+
+    def _unordered(self, item: Any, path: Path) -> str:
+        """The same whichever items of its set came before it."""
+        seen = self._seen
+        self._seen = seen if type(item) in _PLAIN else dict(seen)
+        text = as_text(self.visit(item, path))
+        self._seen = seen
+        return text
+
+    def _code(self, value: Any, path: Path) -> Tree:
+        if isinstance(value, ModuleType):
+            return self._named(module_members(value), path)
+        if isinstance(value, type):
+            return self._named(class_members(value), path)
+        if isinstance(value, FunctionType):
+            return self._function(value, path)
+        if value.__self__ is None or isinstance(value.__self__, ModuleType):
+            return str(value.__qualname__)
+        method = self.visit(value.__func__, (*path, "method")) if isinstance(value, MethodType) else value.__name__
+        return {"method": method, "of": self.visit(value.__self__, (*path, "of"))}
+
+    def _function(self, function: FunctionType, path: Path) -> Tree:
+        if not is_user_code(function):
+            if hasattr(function, "__wrapped__"):
+                return self.visit(function.__wrapped__, path)
+            cells = code.closure(function) if "<locals>" in function.__qualname__ else {}
+            return {"function": library_name(function), **self._named(cells, path)} if cells else library_name(function)
+        self.words |= code.words(function.__code__)
+        values = captured(function)
+        values |= {f".{name}": value for name, value in vars(function).items() if not name.startswith("_")}
+        values |= {"defaults": function.__defaults__} if function.__defaults__ else {}
+        values |= {"keyword defaults": function.__kwdefaults__} if function.__kwdefaults__ else {}
+        return {**self._named(values, path), "(code)": code.code_digest(function.__code__)}
+
+    def _instance(self, value: Any, path: Path) -> Tree:
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        if isinstance(value, np.ndarray):
+            return self._array(value, path)
+        if isinstance(value, nn.Module):
+            return self._module(torch_compat.uncompiled(value), path)
+        handles_before = self._handles
+        state = self._named(state_of(value), path)
+        package = type(value).__module__.partition(".")[0]
+        if self._handles > handles_before and not (is_user_code(type(value)) or package in sys.stdlib_module_names):
+            return "an output"  # a library's writer or client, whose paths and ids differ in every run
+        return {"(type)": self.visit(type(value), (*path, "(type)")), **state}
+
+    def _module(self, module: nn.Module, path: Path) -> Tree:
+        state = state_of(module)
+        tree = self._named({"(type)": type(module), **state}, path)
+        if type(module).__module__.startswith("torch.nn."):  # these are the layer's arguments, such as Dropout's p
+            arguments = (name for name in getattr(module, "__constants__", ()) if name in state)
+            tree |= {name: repr(state[name]) for name in arguments if type(state[name]) in (bool, int, float)}
+        return tree
+
+    def _tensor(self, tensor: Tensor) -> str:
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            return "a tensor without values"
+        text = type_and_shape(tensor) if id(tensor) in self._without_values else tensor_digest(tensor)
+        return text + " with a gradient" * tensor.requires_grad
+
+    def _array(self, array: np.ndarray, path: Path) -> str:
+        if array.dtype.hasobject:
+            return digest(self.visit(array.tolist(), path))
+        content = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
+        return f"{array.dtype.name}{list(array.shape)} {tensor_digest(content).split()[-1]}"

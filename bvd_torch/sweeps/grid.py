@@ -1,36 +1,40 @@
-"""Grids, their points, and the labels by which points are stored."""
+"""Grids, their grid points, and the values by which those are stored."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import product
 from typing import Any
 
-Point = dict[str, Any]
+GridPoint = dict[str, Any]
+Axes = dict[str, list[Any]]
 
 
-def read_grid(grid: Any) -> dict[str, list[Any]]:
+def read_grid(grid: Any) -> Axes:
     if not isinstance(grid, Mapping) or not grid:
         raise ValueError(f"grid must map at least one name to its values, as {{'width': [2, 4]}} does, not {grid!r}")
-    axes = {}
-    for name, given in grid.items():
-        if not isinstance(name, str):
-            raise ValueError(f"the names of a grid must be text, not {name!r}")
-        values = given.tolist() if hasattr(given, "tolist") else given
-        if isinstance(values, str | bytes | Set | Mapping) or not isinstance(values, Iterable):
-            raise ValueError(f"the values of {name!r} must be a list, not {given!r}")
-        axes[name] = list(values)
-        if not axes[name]:
-            raise ValueError(f"the axis {name!r} has no values")
-        keys = [key({name: stored_value(value)}) for value in axes[name]]
-        for place, value in enumerate(axes[name]):
-            if keys[place] in keys[:place]:
-                raise ValueError(f"the values of {name!r} must differ, but {stored_value(value)!r} comes twice")
-    return axes
+    return {name: _read_axis(name, values) for name, values in grid.items()}
 
 
-def points(axes: Mapping[str, list[Any]]) -> list[Point]:
+def _read_axis(name: Any, given: Any) -> list[Any]:
+    if not isinstance(name, str):
+        raise ValueError(f"the names of a grid must be strings, not {name!r}")
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, str | bytes | Set | Mapping) or not isinstance(values, Iterable):
+        raise ValueError(f"the values of {name!r} must be a list, not {given!r}")
+    axis = {}
+    for value in values:
+        stored = stored_value(value)
+        if (value_key := key({name: stored})) in axis:
+            raise ValueError(f"the values of {name!r} must differ, but {stored!r} comes twice")
+        axis[value_key] = value
+    if not axis:
+        raise ValueError(f"the axis {name!r} has no values")
+    return list(axis.values())
+
+
+def grid_points(axes: Axes) -> list[GridPoint]:
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
@@ -52,34 +56,40 @@ def stored_value(value: Any) -> Any:
     return name
 
 
-def stored_point(point: Mapping[str, Any]) -> Point:
-    return {name: stored_value(value) for name, value in point.items()}
+def stored_point(grid_point: Mapping[str, Any]) -> GridPoint:
+    return {name: stored_value(value) for name, value in grid_point.items()}
 
 
-def key(point: Mapping[str, Any]) -> str:
-    """The same text for the same labels, whatever the order of the axes and whether 1 is written 1.0."""
+def key(grid_point: Mapping[str, Any]) -> str:
+    """The same text for the same stored values, whatever the order of the axes and whether 1 is written 1.0."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
-    return json.dumps({name: plain(value) for name, value in point.items()}, sort_keys=True)
+    return json.dumps({name: plain(value) for name, value in grid_point.items()}, sort_keys=True)
 
 
-def show(point: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in point.items())
+def show(grid_point: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in grid_point.items())
 
 
-def in_order(found: Iterable[Point], grids: Iterable[Mapping[str, list[Any]]]) -> list[Point]:
-    """Stored points in the order of the grid that holds them; numbers that no one grid holds are sorted."""
-    found, grids = list(found), list(grids)
-    ranks: dict[str, dict[str, int]] = {}
-    for name in grids[0]:
-        given = sorted(([stored_value(value) for value in grid[name]] for grid in grids), key=len, reverse=True)
-        values = list({key({name: value}): value for axis in given for value in axis}.values())
-        if len(values) > len(given[0]) and all(isinstance(value, int | float) for value in values):
-            values.sort()
-        ranks[name] = {key({name: value}): rank for rank, value in enumerate(values)}
-    found.sort(key=lambda point: [rank[key({name: point[name]})] for name, rank in ranks.items()])
-    return [{name: point[name] for name in ranks} for point in found]
+def in_order(found: Iterable[GridPoint], grids: Sequence[Axes]) -> list[GridPoint]:
+    """Stored grid points in the order of the grid that holds them; numbers that no one grid holds are sorted."""
+    ranks = {name: _rank_values(name, [grid[name] for grid in grids]) for name in grids[0]}
+
+    def position(grid_point: GridPoint) -> list[int]:
+        return [rank[key({name: grid_point[name]})] for name, rank in ranks.items()]
+
+    return [{name: grid_point[name] for name in ranks} for grid_point in sorted(found, key=position)]
+
+
+def _rank_values(name: str, axes: list[list[Any]]) -> dict[str, int]:
+    """The longest of ``axes`` sets the order."""
+    axes = sorted(axes, key=len, reverse=True)
+    values = {key({name: stored_value(value)}): value for axis in axes for value in axis}
+    keys = list(values)
+    if len(values) > len(axes[0]) and all(isinstance(value, int | float) for value in values.values()):
+        keys.sort(key=values.__getitem__)
+    return {value_key: rank for rank, value_key in enumerate(keys)}

@@ -2,73 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from .._utils.python_state import preserved
+from ..learners.protocol import Workload
 from ..measuring import check_fits_memory, run_bytes
 from ..plans import rows_each
-from . import grid
-from .grid import Point
-from .setups import Setups, at
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """Some members of one grid point. ``cost`` is about their operations, and ``size`` their stored bytes."""
-
-    label: Point
-    members: range
-    planned: int
-    cost: float
-    size: float
-
-    def __str__(self) -> str:
-        part = f", members {self.members.start} to {self.members.stop - 1}" * (len(self.members) < self.planned)
-        return grid.show(self.label) + part
+from .setups import Experiment, Experiments, naming
+from .store.protocol import ResultStore
+from .tasks import Task
 
 
 @dataclass
-class Survey:
-    """The tasks of each point in turn, up to a point that raised ``error``; and each point's members."""
+class Backlog:
+    """The tasks of each grid point in turn, up to one that raised ``error``; and each one's members, by its key."""
 
     tasks: list[list[Task]] = field(default_factory=list)
     members: dict[str, int] = field(default_factory=dict)
     error: Exception | None = None
 
 
-def survey(setups: Setups, missing: Callable[[Point, int], list[range]], cuda: bool | None) -> Survey:
-    """With ``cuda`` None, a point's members are not cut up. Raises if a point's run cannot fit in memory."""
-    found = Survey()
-    for key, point in setups.points.items():
-        label = grid.stored_point(point)
+def plan_tasks(experiments: Experiments, store: ResultStore, *, split: bool, cuda: bool) -> Backlog:
+    """Without ``split``, a grid point is one task. Raises if a grid point's run cannot fit in memory."""
+    backlog = Backlog()
+    for key, grid_point in experiments.grid_points.items():
         try:
-            with at(label):
-                built = setups.build(label)
+            with naming(grid_point):
+                experiment = experiments.build(grid_point)
         except Exception as error:
-            found.error = error
+            backlog.error = error
             break
-        learner, data, plan = built.learner, built.data, built.plan
-        with at(label):
-            check_fits_memory(learner, data, plan)
-        found.members[key], together, cost = plan.members, plan.members, 1.0
-        if not (ranges := missing(label, plan.members)):
-            continue
+        with naming(grid_point):
+            check_fits_memory(experiment.learner, experiment.data, experiment.plan)
+        backlog.members[key] = experiment.plan.members
         try:
-            with at(label):
-                if cuda is not None:
-                    plan._draw(data, built.seed, range(1))  # a size above the pool is refused here
-                    workload = learner._workload(data, rows_each(plan, data), cuda)
-                    together, cost = workload.together, workload.cost
+            with naming(grid_point):
+                missing = store.register(experiment)
+                if missing:
+                    workload = _workload(experiment, cuda) if split else Workload(experiment.plan.members, 1.0)
+                    backlog.tasks.append(list(_tasks(experiment, missing, workload)))
         except Exception as error:
-            found.error = error
+            backlog.error = error
             break
-        size = run_bytes(learner, data, plan) / plan.members
-        parts = (part for members in ranges for part in _cut(members, together))
-        found.tasks.append([Task(label, part, plan.members, len(part) * cost, len(part) * size) for part in parts])
-    return found
+    return backlog
 
 
-def _cut(members: range, together: int) -> Iterator[range]:
-    """At the multiples of ``together``, so that a resumed sweep makes the pieces of one that was never stopped."""
-    for start in range(members.start - members.start % together, members.stop, together):
-        yield range(max(start, members.start), min(start + together, members.stop))
+def _workload(experiment: Experiment, cuda: bool) -> Workload:
+    data = experiment.data
+    experiment.plan._draw(data, experiment.seed, range(1))  # a size above the pool is refused here
+    with preserved(experiment.learner):  # later grid points have no fingerprint yet
+        return experiment.learner._workload(data, rows_each(experiment.plan, data), cuda)
+
+
+def _tasks(experiment: Experiment, missing: list[range], workload: Workload) -> Iterator[Task]:
+    """Cut at the multiples of ``workload.together``, so that a resumed sweep makes the shards of an unbroken one."""
+    total = experiment.plan.members
+    bytes_each = run_bytes(experiment.learner, experiment.data, experiment.plan) / total
+    size = workload.together
+    for gap in missing:
+        for start in range(gap.start - gap.start % size, gap.stop, size):
+            members = range(max(start, gap.start), min(start + size, gap.stop))
+            yield Task(experiment.grid_point, members, total, len(members) * workload.cost, len(members) * bytes_each)

@@ -1,11 +1,10 @@
-"""``sweep``: measure every point of a grid that is not stored yet."""
+"""``sweep``: measure every grid point that is not stored yet."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,21 +14,23 @@ import torch
 
 from .._utils.arguments import check_positive, resolve_device
 from .._utils.atomic import write_atomically
-from .._utils.progress import Progress, progress_bar
+from .._utils.progress import progress_bar
 from ..report.tables import csv_text
-from ..results.entry import Entry
-from ..results.run import Run
-from ..training import Snapshot
-from . import grid as grids
-from .backends.executor import OnExecutor
-from .backends.local import Backend, ThisProcess
-from .planning import Task, survey
+from .backends.executor import ExecutorBackend
+from .backends.local import LocalBackend
+from .backends.protocol import Backend
+from .dispatch import Dispatcher
+from .grid import read_grid, show
+from .identity import Identities
+from .planning import plan_tasks
 from .result import Sweep
-from .setups import Setup, Setups, at
-from .stopping import Stop
+from .setups import Experiments, Setup
+from .stopping import StopSignal
 from .store.folder import read_entries
+from .store.in_memory import MemoryStore
+from .store.on_disk import FolderStore
+from .store.protocol import ResultStore
 from .store.shards import shard_files
-from .store.stores import InFolder, InMemory, ResultStore
 
 
 def sweep(
@@ -43,55 +44,64 @@ def sweep(
     progress: bool = True,
     version: Any = None,
     save_every: float = 180.0,
+    same_experiment: bool = False,
 ) -> Sweep:
     """Measure ``setup(**point)``, which returns ``(learner, data, plan)``, at every combination in ``grid``.
 
     With ``out``, predictions are stored a block of members at a time, and a ``Net`` in training saves its state every
     ``save_every`` seconds, on SIGTERM and on Ctrl-C. Running again trains only what is missing or damaged, and refuses
     a folder made with other data, plan, seed or learner. Change ``version`` to declare a change that the comparison
-    cannot see. Several processes may share a folder.
+    cannot see. ``same_experiment=True`` declares the opposite, that what it finds cannot change the results: they
+    are kept, and the folder remembers it. Several processes may share a folder.
 
     ``seed`` is a number, or the name of the axis that holds it. With ``executor``, ``setup`` runs here and the
     training there, where ``device`` is then looked for.
 
-    A point at which a member diverges is reported in a warning and in ``Sweep.failed``, and the sweep
-    goes on. Any other error ends it, once the points before it are done.
+    A grid point at which a member diverges, or a ``Custom`` ``fit`` raises, is reported in a warning and in
+    ``Sweep.failed``, and the sweep goes on. Any other error ends it, once the grid points before it are done.
     """
-    setups, stop = Setups(setup, grids.read_grid(grid), seed, version), Stop()
+    experiments = Experiments(setup, read_grid(grid), seed)
     save_every = check_positive(save_every, "save_every", or_zero=True)
-    found_device = resolve_device(device) if executor is None else torch.device("cpu")
-    ledger: ResultStore = InMemory() if out is None else InFolder(Path(out).expanduser().absolute(), setups)
+    folder = None if out is None else Path(out).expanduser().absolute()
+    stop = StopSignal()
     with ExitStack() as stack:
-        stack.callback(ledger.close)
-        pool: Backend = ThisProcess(found_device, None if out is None else save_every, stop)
-        if executor is not None:
-            pool = OnExecutor(executor, device, save_every)
-        if out is not None:
-            stack.enter_context(stop.listening())
-        work = survey(setups, ledger.missing, None if out is None and executor is None else pool.cuda)
+        backend: Backend
+        if executor is None:
+            local_device = resolve_device(device)
+            backend = LocalBackend(local_device, None if folder is None else save_every, stop)
+            if local_device.type == "cuda":  # so that nothing is tried out on another GPU
+                stack.enter_context(torch.cuda.device(local_device))
+        else:
+            backend = ExecutorBackend(executor, device, save_every)
+        store: ResultStore = MemoryStore()
+        if folder is not None:
+            store = FolderStore(folder, Identities(experiments, version), same_experiment)
+            stack.enter_context(stop.installed())
+        stack.callback(store.close)
+
+        backlog = plan_tasks(experiments, store, split=folder is not None or executor is not None, cuda=backend.cuda)
         if executor is not None:  # the largest first, so that no worker is left alone with one at the end
-            work.tasks.sort(key=lambda tasks: -tasks[0].cost)
-        tasks = [task for of_point in work.tasks for task in of_point]
-        if tasks:
-            ledger.check_room(sum(task.size for task in tasks))
+            backlog.tasks.sort(key=lambda tasks: -tasks[0].cost)
+        tasks = [task for of_grid_point in backlog.tasks for task in of_grid_point]
+        store.prepare(tasks)
         with progress_bar("sweep", 1, progress and bool(tasks)) as bar:
-            driver = _Driver(setups, ledger, pool, bar, tasks)
+            dispatcher = Dispatcher(experiments, store, backend, bar, tasks)
             try:
-                driver.run()
+                dispatcher.run()
             finally:
-                stop.patient = True
-                pool.close()
-                stop.patient = False
-        stop.obey()
-        if work.error is not None:
-            raise work.error
-        labels = {key: grids.stored_point(point) for key, point in setups.points.items()}
-        entries = [driver.failures.get(key) or ledger.entry(label, work.members[key]) for key, label in labels.items()]
-        if out is not None:
-            _write_table(Path(out).expanduser().absolute())
-    result = Sweep(entries)
-    for point, reason in result.failed:
-        warnings.warn(f"{grids.show(point)} failed: {reason}", stacklevel=2)
+                with stop.deferring():
+                    backend.close()
+        stop.raise_if_received()
+        if backlog.error is not None:
+            raise backlog.error
+        whole = {key: members for key, members in backlog.members.items() if key not in dispatcher.failures}
+        entries = store.finish(whole) | dispatcher.failures
+        if folder is not None:
+            _write_table(folder)
+
+    result = Sweep([entries[key] for key in experiments.grid_points])
+    for grid_point, reason in result.failed:
+        warnings.warn(f"{show(grid_point)} failed: {reason}", stacklevel=2)
     return result
 
 
@@ -100,64 +110,6 @@ def _write_table(folder: Path) -> None:
     path = folder / "results.csv"
     listed = None
     while listed != (listed := shard_files(folder)):
-        content = csv_text(read_entries(folder)).encode()
+        content = csv_text(read_entries(folder)).encode(errors="backslashreplace")
         if not path.exists() or path.read_bytes() != content:
             write_atomically(path, content)
-
-
-class _Driver:
-    """Hands tasks to the pool and their results to the ledger."""
-
-    def __init__(
-        self, setups: Setups, ledger: ResultStore, pool: Backend, bar: Progress, tasks: Sequence[Task]
-    ) -> None:
-        self._setups, self._ledger, self._pool, self._bar = setups, ledger, pool, bar
-        self._shares, self._ended = dict.fromkeys(tasks, 0.0), 0
-        # Small tasks take longer than their operations suggest, so each also counts as a part of the mean.
-        mean = sum(task.cost for task in tasks) / max(1, len(tasks))
-        self._weights = {task: (task.cost / mean + 0.25) / (1.25 * len(tasks)) for task in tasks}
-        self.failures: dict[str, Entry] = {}
-
-    def run(self) -> None:
-        queue, theirs, told = deque(self._shares), list[Task](), False
-        while queue or self._pool.busy:
-            while queue and self._pool.has_room():
-                if not self._start(task := queue.popleft()):
-                    theirs.append(task)
-            if theirs and not (queue or self._pool.busy or told):
-                told = True
-                self._bar.say(f"waiting for another process, which is training {theirs[0]}")
-            if theirs or self._pool.busy:
-                self._pool.wait(0.5)
-            if not queue:
-                queue, theirs = deque(theirs), []
-
-    def _start(self, task: Task) -> bool:
-        """False if another process is training it."""
-        claim = "done" if grids.key(task.label) in self.failures else self._ledger.claim(task)
-        if claim == "ours":
-            self._bar.label(f"{task} ({self._ended} of {len(self._shares)} done)")
-            with at(task.label):
-                state, engine = self._ledger.start_from(task)
-                self._pool.start(task, self._setups.build(task.label), state, engine, self)
-        elif claim == "done":
-            self._count(task)
-        return claim != "theirs"
-
-    def _count(self, task: Task) -> None:
-        self._ended += 1
-        self._bar.label(f"{task} ({self._ended} of {len(self._shares)} done)")
-        self.reached(task, 1.0)
-
-    def reached(self, task: Task, share: float) -> None:
-        self._bar.advance((share - self._shares[task]) * self._weights[task])
-        self._shares[task] = share
-
-    def paused(self, task: Task, state: Snapshot) -> None:
-        self._ledger.pause(task, state)
-
-    def ended(self, task: Task, result: Run | str) -> None:
-        self._ledger.keep(task, result)
-        if isinstance(result, str):
-            self.failures.setdefault(grids.key(task.label), Entry(task.label, None, result))
-        self._count(task)

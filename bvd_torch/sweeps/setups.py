@@ -5,78 +5,74 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from .._utils.arguments import check_int
 from ..data import Data
-from ..fingerprint import Tree
 from ..learners import Learner
 from ..measuring import check_setup
 from ..plans import Plan
 from . import grid
-from .grid import Point
-from .identity import fingerprint
+from .grid import Axes, GridPoint
 
 Setup = Callable[..., tuple[Learner, Data, Plan]]
 
 
 @dataclass(frozen=True, eq=False)
-class Built:
-    """What one grid point measures. ``label`` is the point as it is stored."""
+class Experiment:
+    """What one grid point measures. ``grid_point`` has the stored values."""
 
-    label: Point
+    grid_point: GridPoint
     learner: Learner
     data: Data
     plan: Plan
     seed: int
-    version: Any
-
-    @cached_property
-    def fingerprint(self) -> Tree:
-        return fingerprint(self.learner, self.data, self.plan, self.seed, self.version)
 
 
-class Setups:
-    """The points of a grid by their keys.
+class Experiments:
+    """Builds the experiment of each grid point.
 
-    ``setup`` may set state that its functions read, so only the point that was built last is kept.
+    ``setup`` may set state that its functions read, so only the one that was built last is kept.
     """
 
-    def __init__(self, setup: Setup, axes: dict[str, list[Any]], seed: int | str, version: Any) -> None:
+    def __init__(self, setup: Setup, axes: Axes, seed: int | str) -> None:
         if not callable(setup):
             raise ValueError(f"setup must be a function that returns (learner, data, plan), not {type(setup).__name__}")
         for value in axes[seed] if isinstance(seed, str) and seed in axes else [seed]:
             check_int(value, "seed", least=0)
-        self._setup, self._seed, self._version, self._last = setup, seed, version, dict[str, Built]()
-        self.points = {grid.key(grid.stored_point(point)): point for point in grid.points(axes)}
-        self.axes = {name: [grid.stored_value(value) for value in values] for name, values in axes.items()}
-
-    def build(self, label: Point) -> Built:
-        """A stored point may lie outside the grid; it then gets the grid's values where their labels are its own."""
-        key = grid.key(label)
-        if key not in self._last:
-            self._last = {}
-            point = self.points.get(key) or self._outside(label)
-            made = self._setup(**point)
-            if not isinstance(made, tuple | list) or len(made) != 3:
-                raise ValueError(f"setup must return (learner, data, plan), but returns {made!r:.100}")
-            check_setup(*made)
-            seed = int(point[self._seed] if isinstance(self._seed, str) else self._seed)
-            self._last = {key: Built(label, *made, seed, self._version)}
-        return self._last[key]
-
-    def _outside(self, label: Point) -> Point:
-        same = {
-            (name, grid.stored_value(value)): value for point in self.points.values() for name, value in point.items()
+        self._setup = setup
+        self._seed = seed
+        self._last: Experiment | None = None
+        self._originals = {
+            grid.key({name: grid.stored_value(value)}): value for name, values in axes.items() for value in values
         }
-        return {name: same.get((name, value), value) for name, value in label.items()}
+        self.axes = {name: [grid.stored_value(value) for value in values] for name, values in axes.items()}
+        self.grid_points = {grid.key(grid_point): grid_point for grid_point in grid.grid_points(self.axes)}
+
+    def build(self, grid_point: GridPoint) -> Experiment:
+        """``setup`` gets the user's own values, or the stored ones where they lie outside the grid."""
+        if self._last is not None and grid.key(self._last.grid_point) == grid.key(grid_point):
+            return self._last
+        self._last = None  # frees its data first
+        arguments = {name: self._original(name, value) for name, value in grid_point.items()}
+        returned = self._setup(**arguments)
+        if not isinstance(returned, tuple | list) or len(returned) != 3:
+            raise ValueError(f"setup must return (learner, data, plan), but returns {returned!r:.100}")
+        learner, data, plan = returned
+        check_setup(learner, data, plan)
+        seed = int(arguments[self._seed] if isinstance(self._seed, str) else self._seed)
+        self._last = Experiment(grid_point, learner, data, plan, seed)
+        return self._last
+
+    def _original(self, name: str, stored: Any) -> Any:
+        return self._originals.get(grid.key({name: stored}), stored)
 
 
 @contextmanager
-def at(label: Point) -> Iterator[None]:
+def naming(grid_point: GridPoint) -> Iterator[None]:
+    """Adds the grid point to any error."""
     try:
         yield
     except Exception as error:
-        error.add_note(f"at the grid point {grid.show(label)}")
+        error.add_note(f"at the grid point {grid.show(grid_point)}")
         raise

@@ -10,35 +10,44 @@ from types import FrameType
 from typing import Any
 
 
-class Stop:
-    """While ``patient``, the first signal is only noted, so that a training can save its state."""
+class StopSignal:
+    """While ``deferred``, the first signal is only recorded, so that a training can save its state."""
 
     def __init__(self) -> None:
-        self.patient = False
-        self.number: int | None = None
-        self._earlier: dict[int, Any] = {}
+        self.deferred = False
+        self.received: int | None = None
+        self._previous_handlers: dict[int, Any] = {}
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        repeated, self.number = self.number == number == signal.SIGINT, number
-        if repeated or not self.patient:
-            self.obey()
+        second_ctrl_c = self.received == number == signal.SIGINT
+        self.received = number
+        if second_ctrl_c or not self.deferred:
+            self.raise_if_received()
 
-    def obey(self) -> None:
-        """End the sweep if a signal came: through the caller's own handler, or with the usual exit status."""
-        if self.number is None:
+    def raise_if_received(self) -> None:
+        """End the sweep through the caller's own handler, or with the usual exit status."""
+        if self.received is None:
             return
-        if callable(earlier := self._earlier[self.number]):
-            earlier(self.number, None)
-        raise SystemExit(128 + self.number)
+        if callable(previous := self._previous_handlers[self.received]):
+            previous(self.received, None)
+        raise SystemExit(128 + self.received)
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._earlier[number] = signal.signal(number, self._handle)
+    def deferring(self) -> Iterator[None]:
+        self.deferred = True
         try:
             yield
         finally:
-            for caught, handler in self._earlier.items():
+            self.deferred = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous_handlers[number] = signal.signal(number, self._handle)
+        try:
+            yield
+        finally:
+            for caught, handler in self._previous_handlers.items():
                 signal.signal(caught, handler)

@@ -25,7 +25,9 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 def start():
     """Each process is forked from one that has imported torch, so it is at work within milliseconds."""
     context, started = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["tests.sweeps.job", "torch._dynamo", "bvd_torch.sweeps", "pandas", "scipy.special"])
+    context.set_forkserver_preload(
+        ["tests.sweeps.job", "torch._dynamo", "bvd_torch.sweeps.running", "pandas", "scipy.special"]
+    )
 
     def run(out, **options):
         started.append(context.Process(target=job.sweep, args=(out,), kwargs=options))
@@ -90,7 +92,7 @@ def test_a_frozen_process_is_passed_over_and_other_settings_are_refused(start, t
     until(lambda: log.exists() and log.read_text())
     with pytest.raises(ValueError, match="seed was 0 and is now 1"):
         job.sweep(out, seed=1)
-    monkeypatch.setattr(locks, "PATIENCE", 0.2)
+    monkeypatch.setattr(locks, "STALE_SECONDS", 0.2)
     assert_whole(job.sweep(out))
     os.kill(frozen.pid, signal.SIGCONT)
     assert finish(frozen) == 0
@@ -102,7 +104,7 @@ def flipped(at):
 
 
 @pytest.mark.parametrize("harm", [lambda c: c[:-10], lambda c: b"", flipped(-5), flipped(0), flipped(400)])
-def test_a_damaged_piece_is_named_and_it_alone_is_trained_again(harm, tmp_path):
+def test_a_damaged_shard_is_named_and_it_alone_is_trained_again(harm, tmp_path):
     job.sweep(tmp_path)
     path = next(tmp_path.glob("runs/width=3.*.2-4.*"))
     path.write_bytes(harm(path.read_bytes()))

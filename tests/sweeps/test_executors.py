@@ -3,14 +3,18 @@ import multiprocessing
 import os
 import pickle
 import random
+import sys
 import threading
+import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 import bvd_torch as bvd
-from bvd_torch.sweeps.backends import dask_cluster, executor, worker
+from bvd_torch.sweeps.backends import dask_cluster, dask_worker, executor, worker
 from tests.support import assert_same, blobs, measure, net64
 from tests.sweeps import job
 from tests.sweeps.job import assert_whole
@@ -29,14 +33,15 @@ def test_processes(tmp_path):
 
 
 def test_the_largest_goes_first_and_the_data_goes_once(monkeypatch):
-    generator, orders = torch.Generator().manual_seed(5), []
+    generator, sent = torch.Generator().manual_seed(5), []
     x = torch.randn(20_000, 6, generator=generator)
     data = bvd.Data(x, (x[:, 0] > 0) * 1, x[:10], [0, 1] * 5)
 
     class Noting(ThreadPoolExecutor):
-        def submit(self, function, argument):
-            orders.extend([argument] * isinstance(argument, worker.Order))
-            return super().submit(function, argument)
+        def submit(self, function, *arguments):
+            if function is worker.run_task:
+                sent.append(arguments)
+            return super().submit(function, *arguments)
 
     def setup(width):
         net = bvd.Net(lambda: bvd.models.mlp(data.inputs, [width], 2), steps=1, block_size=2)
@@ -44,8 +49,9 @@ def test_the_largest_goes_first_and_the_data_goes_once(monkeypatch):
 
     with Noting(1) as executor:
         bvd.sweep(setup, {"width": [2, 64, 8]}, executor=executor, progress=False)
-    assert [worker._unpack(order.built, data).label["width"] for order in orders] == [64, 64, 64, 8, 8, 2, 2]
-    assert [len(pickle.dumps(order)) > x.nbytes / 10 for order in orders] == [False, True] + [False] * 5
+    experiments = [worker.unpack(pickle.loads(task).experiment, data) for task, _ in sent]
+    assert [experiment.grid_point["width"] for experiment in experiments] == [64, 64, 64, 8, 8, 2, 2]
+    assert [len(pickle.dumps(arguments)) > x.nbytes / 10 for arguments in sent] == [False, True] + [False] * 5
 
 
 def test_what_cannot_be_sent_or_is_no_executor_is_refused():
@@ -71,9 +77,11 @@ def test_each_local_worker_gets_a_gpu_in_turn(monkeypatch):
 @pytest.fixture(scope="module")
 def dask():
     pytest.importorskip("distributed")
-    with dask_cluster.executor(None, 2, "cpu") as executor:
-        executor._client.run(torch.set_num_threads, 1)
-        yield executor
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: 2)  # one for each worker
+        with dask_cluster.executor(None, 2, "cpu") as executor:
+            patch.undo()
+            yield executor
 
 
 def test_dask_gives_the_serial_results_and_keeps_no_data(dask, tmp_path):
@@ -89,7 +97,7 @@ def test_dask_passes_an_error_on_with_its_point(dask):
         bvd.sweep(lambda n: (net64(loss=loss), blobs(), bvd.Fixed(n)), {"n": [2]}, executor=dask, progress=False)
 
 
-def test_dask_runs_an_estimator_though_workers_cannot_start_processes(dask):
+def test_dask_runs_an_estimator_with_jobs(dask):
     from sklearn.linear_model import LogisticRegression
 
     setup = bvd.Estimator(LogisticRegression(), jobs=2), blobs(), bvd.Subsample(4, 27)
@@ -97,15 +105,48 @@ def test_dask_runs_an_estimator_though_workers_cannot_start_processes(dask):
     assert_same(result.run(n=1), measure(bvd.Estimator(LogisticRegression(), jobs=1)))
 
 
-def test_dasks_own_draws_do_not_reach_a_member(dask):
+def test_dasks_own_draws_do_not_reach_a_member_and_its_modules_are_left_alone(dask, tmp_path):
+    def keep_drawing(stop=tmp_path / "stop"):
+        def draw():  # as a worker does for each heartbeat, when it samples a long list
+            while not stop.exists():
+                importlib.import_module("dask.sizeof").sizeof([0] * 100)
+                time.sleep(0.001)
+
+        threading.Thread(target=draw).start()
+
     def augment(x):
-        if multiprocessing.parent_process():  # it samples a long list, and a worker calls it for each heartbeat
-            importlib.import_module("dask.sizeof").sizeof([0] * 100)
+        time.sleep(0.003)
         return x + random.random()
 
     setup = net64(augment=augment), blobs(), bvd.Subsample(4, 27)
-    result = bvd.sweep(lambda n: setup, {"n": [1]}, executor=dask, progress=False)
+    dask._client.run(keep_drawing)
+    try:
+        result = bvd.sweep(lambda n: setup, {"n": [1]}, executor=dask, progress=False)
+    finally:
+        (tmp_path / "stop").touch()
     assert_same(result.run(n=1), measure(*setup))
+    assert all(dask._client.run(lambda: sys.modules["dask.sizeof"].random is sys.modules["random"]).values())
+
+
+def test_dask_runs_a_custom_fit_on_lazy_rows_and_passes_its_warnings_on(dask, tmp_path):
+    rows = blobs()
+    pool, points = TensorDataset(rows.x, rows.y), TensorDataset(rows.x_eval, rows.y_eval)
+    fog = TensorDataset(rows.x_eval + 1, rows.y_eval)
+    data = bvd.Data.from_torch(pool, points, lazy=True, num_workers=0, eval_sets={"fog": fog})
+
+    def fit(dataset, seed, device):
+        print("this must not reach the pipe to the worker")
+        warnings.warn("from fit", stacklevel=1)
+        layer = torch.nn.Linear(6, 3).double()
+        layer.bias.data += dataset[0][0].sum()
+        return layer
+
+    setup = bvd.Custom(fit), data, bvd.Indices(torch.arange(30).view(3, 10))
+    with pytest.warns(UserWarning, match="from fit"):
+        result = bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, executor=dask, progress=False)
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(result.run(n=1).on("fog"), measure(*setup).on("fog"))
+    assert bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, progress=False).run(n=1).members == 3
 
 
 def test_a_scheduler_is_reached_by_its_address(dask, tmp_path):
@@ -113,19 +154,25 @@ def test_a_scheduler_is_reached_by_its_address(dask, tmp_path):
         assert_whole(job.sweep(tmp_path, executor=executor))
 
 
-def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path, monkeypatch):
-    sent, submit = [], executor.OnExecutor._submit
+def test_dask_survives_a_training_process_and_a_worker_that_are_killed_in_a_task(dask, tmp_path, monkeypatch):
+    sent, submit = [], executor.ExecutorBackend._submit
 
-    def dying_once(order, mark=tmp_path / "killed"):
-        if not mark.exists():
-            mark.touch()
+    def child_dies(*arguments):
+        for child in dask_worker._children:
+            child._process.kill()
+        (tmp_path / "child killed").touch()
+        return dask_worker.run_task(*arguments)
+
+    def worker_dies_once(*arguments):
+        if not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
             os.kill(os.getpid(), 9)
-        return worker.run_task(order)
+        return dask_worker.run_task(*arguments)
 
-    def sending(self, function, argument):
+    def sending(self, function, *arguments):
         sent.append(function)
-        return submit(self, dying_once if len(sent) == 8 else function, argument)
+        return submit(self, {7: child_dies, 8: worker_dies_once}.get(len(sent), function), *arguments)
 
-    monkeypatch.setattr(executor.OnExecutor, "_submit", sending)
+    monkeypatch.setattr(executor.ExecutorBackend, "_submit", sending)
     assert_whole(job.sweep(tmp_path / "out", executor=dask, save_every=0))
-    assert (tmp_path / "killed").exists()
+    assert (tmp_path / "killed").exists() and (tmp_path / "child killed").exists()

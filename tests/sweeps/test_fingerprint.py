@@ -2,11 +2,14 @@
 
 import json
 import random
+from functools import cache
 
 import numpy as np
 import pytest
 
-from bvd_torch.sweeps.identity import explain, fingerprint
+from bvd_torch.fingerprint.record import Fingerprint, explain
+from bvd_torch.sweeps.identity import fingerprint
+from bvd_torch.sweeps.setups import Experiment
 from tests.support import PLAN, blobs, net64
 
 SCRIPT = '''
@@ -48,7 +51,21 @@ plan = bvd.Subsample(20, 2, label_noise=0.0)
 def take(text, file="/somewhere/train.py"):
     scope = {"__name__": "__main__", "__file__": file}
     exec(compile(text, file, "exec"), scope)
-    return json.loads(json.dumps(fingerprint(scope["net"], scope["data"], scope["plan"], 0, None)))
+    return stored(scope["net"], scope["data"], scope["plan"])
+
+
+def stored(learner, data=None, plan=PLAN):
+    return json.loads(json.dumps(fingerprint(Experiment({}, learner, data or blobs(), plan, 0)).to_json()))
+
+
+@cache
+def original():
+    return take(SCRIPT)
+
+
+def changes(before, after):
+    found = Fingerprint.from_json(before).differences(Fingerprint.from_json(after))
+    return "; ".join(explain([difference], before["python"]) for difference in found)
 
 
 @pytest.mark.parametrize(
@@ -66,14 +83,16 @@ def take(text, file="/somewhere/train.py"):
     ],
 )
 def test_what_cannot_act_is_no_change(old, new):
-    assert old in SCRIPT and take(SCRIPT.replace(old, new), "/moved/other.py") == take(SCRIPT)
+    assert old in SCRIPT and take(SCRIPT.replace(old, new), "/moved/other.py") == original()
 
 
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("lr=0.1", "lr=0.2", "args.lr was 0.1 and is now 0.2"),
-        ("0.9", "0.8", "config['momentum'] was 0.9"),
+        ("lr=0.1", "lr=0.2", "args.lr differs"),
+        ("lr=0.1", "lr=0.2", "optimizer.lr was 0.1 and is now 0.2"),
+        ("0.9", "0.8", "config['momentum'] differs"),
+        ("0.9", "0.8", "optimizer.momentum was 0.9 and is now 0.8"),
         ("1e-4", "1e-3", "optimizer.(code) differs"),
         ("weight_decay=", "dampening=", "optimizer.(code) differs"),
         ("optim.SGD", "optim.RMSprop", "optimizer"),
@@ -81,7 +100,7 @@ def test_what_cannot_act_is_no_change(old, new):
         ("by=1.0", "by=2.0", "defaults"),
         ("min=-by", "max=-by", "squash"),
         ("torch.ones(3)", "torch.zeros(3)", "SCALE differs"),
-        ("gain = 2", "gain = 3", "gain was 2"),
+        ("gain = 2", "gain = 3", "gain differs"),
         ("0.25", "0.35", "drop.p was 0.25"),
         ("bias, 0.5", "bias, 0.6", "layer.bias differs"),
         ('"b", "c"', '"b"', "KINDS"),
@@ -92,7 +111,7 @@ def test_what_cannot_act_is_no_change(old, new):
     ],
 )
 def test_what_can_act_is_named(old, new, named):
-    assert old in SCRIPT and named in explain(take(SCRIPT), take(SCRIPT.replace(old, new)), "3.0")
+    assert old in SCRIPT and named in changes(original(), take(SCRIPT.replace(old, new)))
 
 
 def test_it_is_the_same_in_another_process(python):
@@ -102,9 +121,9 @@ def test_it_is_the_same_in_another_process(python):
 
 def test_the_state_of_the_global_generators_is_no_part_of_it():
     net = net64(augment=lambda x: x + random.random() + np.random.rand())
-    before = fingerprint(net, blobs(), PLAN, 0, None)
+    before = stored(net)
     net.augment(0)
-    assert fingerprint(net, blobs(), PLAN, 0, None) == before
+    assert stored(net) == before
 
 
 def test_an_attribute_that_raises_is_not_read():
@@ -115,4 +134,4 @@ def test_an_attribute_that_raises_is_not_read():
 
     options = Options()
     net = net64(augment=lambda x: x if x.ndim else options.scale)
-    assert "options" in fingerprint(net, blobs(), PLAN, 0, None)["learner"]["augment"]
+    assert "options" in stored(net)["fingerprint"]["learner"]["augment"]

@@ -130,7 +130,7 @@ def test_a_folder_that_is_not_this_sweeps_is_refused(tmp_path):
         bvd.load_sweep(tmp_path)
 
 
-def test_a_deleted_piece_is_trained_again(tmp_path, trained):
+def test_a_deleted_shard_is_trained_again(tmp_path, trained):
     sweep({"width": [2]}, tmp_path)
     whole = sweep({"width": [2]}, tmp_path, members=6).run(width=2)
     next(tmp_path.glob("runs/*.0-4.safetensors")).unlink()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..._utils.arguments import check_int, resolve_device
+from .dask_worker import start_child
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # By default a worker that restarts slowly is dropped for good, and repeated crashes would leave none.
@@ -40,7 +41,7 @@ def executor(address: str | None, workers: int | None, device: str | None) -> It
         except OSError as error:
             raise OSError(f"no Dask scheduler answers at {address}: {error}") from error
         if address is None:
-            client.register_plugin(_preparation(max(1, torch.get_num_threads() // check_int(workers, "--workers"))))
+            client.register_plugin(_preparation())
         yield client.get_executor()
 
 
@@ -48,7 +49,8 @@ def visible_gpus(workers: int, device: str | None) -> list[str | None]:
     """Each worker's ``CUDA_VISIBLE_DEVICES``: a GPU each, in turn, unless ``device`` names one."""
     if resolve_device(device).type != "cuda" or (device is not None and torch.device(device).index is not None):
         return [None] * workers
-    count, allowed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = allowed.split(",") if allowed else list(map(str, range(count)))
     return [names[number % count] for number in range(workers)]
 
@@ -57,10 +59,13 @@ def _local(workers: int, device: str | None) -> Any:
     from distributed import Nanny, Scheduler, SpecCluster
 
     options = {**_LOOPBACK, "nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
-    specs = {
-        number: {"cls": Nanny, "options": options | {"env": {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}}}
-        for number, gpu in enumerate(visible_gpus(workers, device))
-    }
+    threads = str(max(1, torch.get_num_threads() // workers))
+    specs = {}
+    for number, gpu in enumerate(visible_gpus(workers, device)):
+        environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        if gpu is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = gpu
+        specs[number] = {"cls": Nanny, "options": options | {"env": environment}}
     scheduler = {"cls": Scheduler, "options": {**_LOOPBACK, "port": 0}}
     return SpecCluster(workers=specs, scheduler=scheduler, silence_logs=logging.CRITICAL)
 
@@ -79,14 +84,12 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _preparation(threads: int) -> Any:
+def _preparation() -> Any:
     from distributed import WorkerPlugin
 
     class Preparation(WorkerPlugin):
         def setup(self, worker: Any) -> None:
-            import bvd_torch.sweeps.backends.worker  # noqa: F401
-
-            torch.set_num_threads(threads)
+            start_child()
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to all; a worker ends with its parent
 
     return Preparation()

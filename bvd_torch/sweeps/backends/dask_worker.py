@@ -1,45 +1,150 @@
-"""What a Dask worker needs before it trains: the data, and two of Dask's habits undone."""
+"""A Dask worker trains in a child process, which it keeps between tasks.
+
+Dask's threads draw from Python's global generator, at each heartbeat for one. In the worker's own process that would
+change a member's draws. The child also escapes Dask's setting that hands freed memory back at once, with which every
+step would fault its tensors in again.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import os
-import platform
-import random
+import pickle
+import queue
+import signal
+import subprocess
 import sys
-from types import ModuleType
+import threading
+import traceback
+from contextlib import suppress
+from typing import IO, Any
 
-# glibc's numbers for these settings, and the most that it would raise them to by itself.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _MMAP_BYTES = -1, -3, 32 * 2**20
+_ATTEMPTS = 3
+
+_children: list[_Child] = []
+_idle: queue.SimpleQueue[_Child] = queue.SimpleQueue()
 
 
-def fetch(name: str) -> bytes:
-    """The data set that the scheduler holds under ``name``."""
+class _Child:
+    """Calls the functions of ``backends.worker`` by name. It ends when its standard input does."""
+
+    def __init__(self) -> None:
+        environment = {name: value for name, value in os.environ.items() if name != "MALLOC_TRIM_THRESHOLD_"}
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
+        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        self._sending = threading.Lock()
+        _children.append(self)
+
+    def send(self, *request: object) -> None:
+        with self._sending:
+            pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+
+    def call(self, name: str, *arguments: object) -> tuple[Any, BaseException | None]:
+        """The result or the error. Raises ``ChildProcessError`` if the child dies."""
+        threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
+        try:
+            self.send(name, arguments, (sys.path, dict(os.environ), threads))
+            reply: tuple[Any, BaseException | None] = pickle.load(self._process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            _children.remove(self)
+            self._process.kill()
+            self._process.communicate()
+            raise ChildProcessError(f"a worker's training process died, status {self._process.returncode}") from None
+        return reply
+
+
+def start_child() -> None:
+    """Ahead of the first task, so that the workers import torch side by side."""
+    _idle.put(_Child())
+
+
+def _call(name: str, *arguments: object, attempts: int = _ATTEMPTS) -> Any:
+    try:
+        child = _idle.get_nowait()
+    except queue.Empty:
+        child = _Child()
+    try:
+        result, error = child.call(name, *arguments)
+    except ChildProcessError:  # killed for its memory, say. Dask would try again too.
+        if attempts == 1:
+            raise
+        return _call(name, *arguments, attempts=attempts - 1)
+    _idle.put(child)
+    if error is not None:
+        raise error
+    return result
+
+
+def run_task(packed_task: bytes, dataset: str) -> Any:
+    """``worker.run_task``, with the data that the scheduler holds under the name ``dataset`` if the child lacks it."""
     from distributed import get_client
 
-    _part_generators()
-    _keep_freed_memory()
-    content: bytes = get_client().get_dataset(name)
-    return content
+    return _call("run_task", packed_task) or _call("run_task", packed_task, get_client().get_dataset(dataset))
 
 
-def _part_generators() -> None:
-    """Dask's threads draw from Python's generator while a member trains, which would change the member's own draws
-    or pass for one of them. So Dask's modules get a copy of ``random``, with a generator of its own.
-    """
-    private = ModuleType("random")
-    random.__loader__.exec_module(private)  # type: ignore[union-attr]
-    copies = {id(random): private, id(random.randint): private.randint}
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("dask.", "distributed.", "tornado.")):
-            vars(module).update({key: copies[id(old)] for key, old in list(vars(module).items()) if id(old) in copies})
+def has_cuda(device: str | None) -> Any:
+    return _call("has_cuda", device)
 
 
-def _keep_freed_memory() -> None:
-    """Dask starts a worker so that freed memory goes back to the system at once, and every step would then fault
-    its tensors in again.
-    """
-    if os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MMAP_BYTES)
+def ask_to_stop(sweep_id: str) -> None:
+    for child in list(_children):
+        with suppress(OSError, ValueError):  # it has died
+            child.send("ask_to_stop", (sweep_id,), None)
+
+
+def serve() -> None:
+    """The child's main function."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or Slurm signals all; the sweep stops its tasks
+        signal.signal(number, signal.SIG_IGN)
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # what the user's code prints must not get among the replies
+
+    import torch
+
+    from . import worker
+
+    calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+    threading.Thread(target=_read_requests, args=(requests, calls), daemon=True).start()
+    while True:
+        name, arguments, (search_path, environment, threads) = calls.get()
+        sys.path[:] = search_path
+        os.environ.update(environment)
+        if threads is not None:
+            torch.set_num_threads(threads)
+        try:
+            reply = pickle.dumps((getattr(worker, name)(*arguments), None))
+        except Exception as error:
+            reply = _pickled_error(error)
+        sys.stdout.flush()
+        replies.write(reply)
+        replies.flush()
+
+
+def _read_requests(requests: IO[bytes], calls: queue.SimpleQueue[tuple[Any, ...]]) -> None:
+    """Beside the training, so that a request to stop and the worker's end both reach it."""
+    from . import worker
+
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            name, arguments, settings = pickle.load(requests)
+            if name == "ask_to_stop":
+                worker.ask_to_stop(*arguments)
+            else:
+                calls.put((name, arguments, settings))
+    os._exit(0)
+
+
+def _pickled_error(error: Exception) -> bytes:
+    import cloudpickle
+
+    trace = "".join(traceback.format_exception(error))
+    error.add_note(f"on the worker:\n{trace}")
+    try:
+        reply: bytes = cloudpickle.dumps((None, error))
+        pickle.loads(reply)
+    except Exception:  # it holds a lock, say, or its constructor takes other arguments
+        return pickle.dumps((None, RuntimeError(trace)))
+    return reply

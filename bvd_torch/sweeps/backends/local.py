@@ -1,121 +1,114 @@
-"""What a sweep needs of whatever trains its tasks, and the pool that is this process."""
+"""Training a task in this process, which every backend does in the end."""
 
 from __future__ import annotations
 
 import time
+import traceback
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass, field
 
 import torch
 
-from ...learners import FitContext
+from ..._utils.origin import is_library_file
+from ...learners import FitContext, MemberError
 from ...measuring import DivergenceError, measure_members
-from ...results.run import Run
 from ...training import Snapshot
-from ..planning import Task
-from ..setups import Built
-from ..stopping import Stop
+from ..setups import Experiment
+from ..stopping import StopSignal
+from ..tasks import Failed, Finished, Paused, Resume, Task
+from .protocol import Listener
 
 
-class Listener(Protocol):
-    def reached(self, task: Task, share: float) -> None:
-        """``share`` of the task is done."""
-
-    def paused(self, task: Task, state: Snapshot) -> None: ...
-
-    def ended(self, task: Task, result: Run | str) -> None:
-        """With a run, or with why its members diverged."""
-
-
-class Backend(Protocol):
-    cuda: bool
-
-    @property
-    def busy(self) -> bool: ...
-
-    def has_room(self) -> bool: ...
-
-    def start(
-        self, task: Task, built: Built, state: Snapshot | None, engine: str | None, listener: Listener
-    ) -> None: ...
-
-    def wait(self, seconds: float) -> None:
-        """Until a task reports, or for ``seconds``."""
-
-    def close(self) -> None: ...
-
-
+@dataclass
 class SaveTimer:
-    """A ``Saver`` that is due every ``seconds`` of training, and when ``stopping`` says so."""
+    """A ``Saver`` that is due every ``seconds`` of training, and when ``is_stopping`` says so."""
 
-    def __init__(
-        self,
-        state: Snapshot | None,
-        seconds: float,
-        stopping: Callable[[], bool],
-        save: Callable[[Snapshot], None],
-        started: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.state, self._seconds, self._stopping, self._save, self._started = state, seconds, stopping, save, started
-        self._deadline: float | None = None
+    state: Snapshot | None
+    seconds: float
+    is_stopping: Callable[[], bool]
+    on_save: Callable[[Snapshot], None]
+    on_first_step: Callable[[], None] = field(default=lambda: None)
+    _deadline: float | None = field(default=None, init=False)
 
     @property
     def stopping(self) -> bool:
-        return self._stopping()
+        return self.is_stopping()
 
     def due(self) -> bool:
         if self._deadline is None:
-            self._deadline = time.monotonic() + self._seconds
-            self._started()
-        return time.monotonic() >= self._deadline or self._stopping()
+            self._deadline = time.monotonic() + self.seconds
+            self.on_first_step()
+        return time.monotonic() >= self._deadline or self.stopping
 
     def save(self, state: Snapshot) -> None:
-        self._save(state)
-        self._deadline = time.monotonic() + self._seconds
+        self.on_save(state)
+        self._deadline = time.monotonic() + self.seconds
 
 
-def train(built: Built, members: range, context: FitContext) -> Run | str:
+def train(
+    experiment: Experiment,
+    members: range,
+    device: torch.device,
+    advance: Callable[[float], object],
+    earlier_engine: str | None,
+    saver: SaveTimer | None,
+) -> Finished | Failed:
+    plan = experiment.plan
+    context = FitContext(
+        device=device, advance=advance, earlier_engine=earlier_engine, saver=saver, total_members=plan.members
+    )
     try:
-        return measure_members(built.learner, built.data, built.plan, members, built.seed, context)
+        return Finished(measure_members(experiment.learner, experiment.data, plan, members, experiment.seed, context))
     except DivergenceError as error:
-        return str(error)
+        return Failed(reason=str(error), stored_reason=str(error))
+    except MemberError as error:
+        return Failed(reason=f"{error}{_where(error.__cause__)}", stored_reason=": ".join(str(error).split(": ")[:2]))
 
 
-class ThisProcess:
+def _where(error: BaseException | None) -> str:
+    """The last line of the user's own code in a traceback, as a warning shows none."""
+    frames = traceback.extract_tb(None if error is None else error.__traceback__)
+    own = [frame for frame in frames if not is_library_file(frame.filename)]
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+class LocalBackend:
     """Trains a task within ``start``. With ``save_every`` None, no state is saved."""
 
     busy = False
 
-    def __init__(self, device: torch.device, save_every: float | None, stop: Stop) -> None:
-        self._device, self._save_every, self._stop, self.cuda = device, save_every, stop, device.type == "cuda"
+    def __init__(self, device: torch.device, save_every: float | None, stop: StopSignal) -> None:
+        self._device = device
+        self._save_every = save_every
+        self._stop = stop
+        self.cuda = device.type == "cuda"
 
     def has_room(self) -> bool:
         return True
 
-    def start(self, task: Task, built: Built, state: Snapshot | None, engine: str | None, listener: Listener) -> None:
-        stop, done, saver = self._stop, 0.0, None
+    def start(self, task: Task, experiment: Experiment, resume: Resume, listener: Listener) -> None:
+        stop = self._stop
+        progress = 0.0
 
         def advance(share: float) -> None:
-            nonlocal done
-            listener.reached(task, done := done + share)
+            nonlocal progress
+            progress += share
+            listener.on_progress(task, progress)
 
-        def save(now: Snapshot) -> None:
-            listener.paused(task, now)
-            stop.obey()
+        def save(state: Snapshot) -> None:
+            listener.on_result(task, Paused(state, progress))
+            stop.raise_if_received()
 
-        def started() -> None:
-            stop.patient = True
+        def defer_signals() -> None:
+            stop.deferred = True
 
+        saver = None
         if self._save_every is not None:
-            saver = SaveTimer(state, self._save_every, lambda: stop.number is not None, save, started)
-        context = FitContext(
-            device=self._device, advance=advance, earlier_engine=engine, saver=saver, total_members=task.planned
-        )
-        result = train(built, task.members, context)
-        stop.patient = True  # what is trained is stored first
-        listener.ended(task, result)
-        stop.patient = False
-        stop.obey()
+            saver = SaveTimer(resume.state, self._save_every, lambda: stop.received is not None, save, defer_signals)
+        result = train(experiment, task.members, self._device, advance, resume.engine, saver)
+        with stop.deferring():  # what is trained is stored first
+            listener.on_result(task, result)
+        stop.raise_if_received()
 
     def wait(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -1,45 +1,96 @@
-"""Reading a whole folder, finished or not."""
+"""A folder's notes on its grids and failures, and its entries, finished or not."""
 
 from __future__ import annotations
 
+import json
 import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
+from ..._utils.atomic import write_atomically
+from ...fingerprint.trees import digest
 from ...results.entry import Entry
 from .. import grid
-from ..grid import Point
-from .shards import Shard, ShardIndex, _read_failures, cover, load_run
+from ..grid import Axes, GridPoint
+from .index import ShardIndex
+from .shards import Shard, file_stem, load_run, missing_members, place_in_grid, visible_files
+
+T = TypeVar("T")
 
 
-def read_entries(folder: Path, stock: ShardIndex | None = None) -> list[Entry]:
+@dataclass(frozen=True)
+class _Failure:
+    grid_point: GridPoint
+    axes: Axes
+    reason: str
+
+
+def write_note(path: Path, note: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format": 1, **note}).encode())
+
+
+def read_notes(folder: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    for path in visible_files(folder, ".json"):
+        try:
+            yield parse(json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            continue
+        except (ValueError, KeyError, TypeError, AttributeError):
+            warnings.warn(f"{path} is damaged and is left out; it holds no results", stacklevel=2)
+
+
+def write_grid(folder: Path, axes: Axes) -> Path:
+    """It gives ``load_sweep`` the order of the grid points."""
+    path = folder / "grids" / f"{digest(axes)[1:]}.json"
+    write_note(path, {"grid": axes})
+    return path
+
+
+def failure_path(folder: Path, grid_point: GridPoint) -> Path:
+    return folder / "failed" / f"{file_stem(grid_point)}.json"
+
+
+def write_failure(folder: Path, grid_point: GridPoint, reason: str) -> None:
+    write_note(failure_path(folder, grid_point), {**place_in_grid(grid_point), "failure": reason})
+
+
+def _parse_failure(note: dict[str, Any]) -> _Failure:
+    return _Failure(grid.stored_point(note["point"]), dict(note["grid"]), note["failure"])
+
+
+def read_entries(folder: Path, index: ShardIndex | None = None) -> list[Entry]:
     """Everything in the folder, in the order of its grid."""
-    if stock is None:
-        stock = ShardIndex(folder)
-        stock.refresh()
-        for fault in stock.damaged.values():
+    if index is None:
+        index = ShardIndex(folder)
+        index.refresh()
+        for fault in index.damaged.values():
             warnings.warn(fault, stacklevel=3)
-    pieces, notes = {key: held for key, held in stock.pieces.items() if held}, list(_read_failures(folder))
-    found = {grid.key(point): (point, axes) for point, axes, _ in notes}
-    found |= {key: (held[0].point, held[0].axes) for key, held in pieces.items()}
+    failures = {grid.key(failure.grid_point): failure for failure in read_notes(folder / "failed", _parse_failure)}
+    found: dict[str, _Failure | Shard] = {**failures, **{key: held[0] for key, held in index.shards.items() if held}}
     if not found:
         return []
-    if len(names := {tuple(sorted(point)) for point, _ in found.values()}) > 1:
+    if len(names := {tuple(sorted(item.grid_point)) for item in found.values()}) > 1:
         raise ValueError(f"{folder} mixes sweeps over different axes: {sorted(names)}")
-    reasons = {grid.key(point): reason for point, _, reason in notes}
-    points = grid.in_order((point for point, _ in found.values()), (axes for _, axes in found.values()))
-    return [_entry(point, pieces.get(grid.key(point), []), reasons.get(grid.key(point))) for point in points]
+    noted_grids = read_notes(folder / "grids", lambda note: dict(note["grid"]))
+    grids = [axes for axes in noted_grids if tuple(sorted(axes)) in names]
+    grids += {json.dumps(item.axes): item.axes for item in found.values()}.values()
+    grid_points = grid.in_order((item.grid_point for item in found.values()), grids)
+    return [_entry(grid_point, index.at(grid_point), failures.get(grid.key(grid_point))) for grid_point in grid_points]
 
 
-def _entry(point: Point, pieces: list[Shard], failure: str | None) -> Entry:
+def _entry(grid_point: GridPoint, shards: list[Shard], failure: _Failure | None) -> Entry:
     """With the members up to the first that is missing."""
-    if not pieces:
-        return Entry(point, None, failure)
-    planned = min(piece.planned for piece in pieces)
-    end = max(planned, *(piece.members.stop for piece in pieces))
-    gap = next((members for members, piece in cover(pieces, end) if piece is None), range(end, end))
+    reason = None if failure is None else failure.reason
+    if not shards:
+        return Entry(grid_point, None, reason)
+    planned = min(shard.total_members for shard in shards)
+    end = max(planned, *(shard.members.stop for shard in shards))
+    gap = next(iter(missing_members(shards, end)), range(end, end))
     # The members before one that diverged are no fair sample, nor is a part of a crossed plan.
-    if gap.start < planned and (failure or gap.start < 2 or pieces[0].crossed):
-        unfinished = f"members {gap.start} to {gap.stop - 1} of {grid.show(point)} are missing; the sweep is unfinished"
-        return Entry(point, None, failure or unfinished)
-    return Entry(point, partial(load_run, pieces, gap.start))
+    if gap.start < planned and (reason or gap.start < 2 or shards[0].crossed):
+        which = f"members {gap.start} to {gap.stop - 1} of {grid.show(grid_point)}"
+        return Entry(grid_point, None, reason or f"{which} are missing; the sweep is unfinished")
+    return Entry(grid_point, partial(load_run, shards, gap.start))

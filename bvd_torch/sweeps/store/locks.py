@@ -1,7 +1,7 @@
-"""Which process trains which piece of a folder.
+"""Which process trains which shard of a folder.
 
-A claim is a file under a POSIX lock, which dies with its process. Claims only save work: pieces are written whole
-and are the same whoever trains them, so a file system without locks costs time and no results.
+A task's lock is the operating system's, so it ends with its process. Locks only save work: a shard is written whole
+and is the same whoever trains it, so a file system without locks costs time and no results.
 """
 
 from __future__ import annotations
@@ -14,110 +14,126 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-# A holder touches its claims this often, and one that is silent for PATIENCE seconds is passed over.
-HEARTBEAT, PATIENCE = 10.0, 120.0
+from filelock import BaseFileLock, FileLock, Timeout
+
+# A holder touches its notes this often, and a lock with no heartbeat for STALE_SECONDS is taken over.
+HEARTBEAT_SECONDS = 10.0
+STALE_SECONDS = 120.0
 _GATE_SECONDS = 10.0
+_NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
-# A process never waits for its own POSIX lock, and loses it by closing any handle on the file.
-_HELD: dict[Path, tuple[IO[str], dict[str, Any]]] = {}
-_THREADS = threading.Lock()
-
-
-def _lock(file: IO[str]) -> bool:
-    """False if another process has it."""
-    if os.name != "posix":
-        return True
-    import fcntl
-
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return error.errno not in (errno.EACCES, errno.EAGAIN)
-    return True
+Note = dict[str, Any]
 
 
 class TaskLocks:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._own = folder.resolve() / "locks", set[Path]()
-        self._silent: dict[Path, tuple[int, float]] = {}
-        self._closed, self._beating = threading.Event(), False
+    """``NAME.lock`` is the lock. Its holder's note is in ``NAME.json``, as Windows cannot read a locked file."""
 
-    def take(self, name: str, note: dict[str, Any]) -> tuple[bool, list[dict[str, Any]]]:
-        """Whether to train the piece ``name``, and the notes on the claims that others held before."""
-        path = self._folder / f"{name}.lock"
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "locks"
+        self._held: dict[str, BaseFileLock] = {}
+        self._last_heartbeats: dict[str, tuple[int, float]] = {}
+        self._closed = threading.Event()
+        self._heartbeat: threading.Thread | None = None
+
+    def acquire(self, name: str, note: Note) -> tuple[bool, list[Note]]:
+        """Whether to train the shard ``name``, and the notes of the locks that other sweeps hold."""
+        self._folder.mkdir(exist_ok=True)
         with self._gate():
-            others = self._living()
-            if path in others:
-                return self._has_been_silent(path), list(others.values())
-            file = path.open("w")
-            _HELD[path] = file, note
-            self._own.add(path)
-            _lock(file)
-            json.dump(note, file)
-            file.flush()
-        if not self._beating:
-            self._beating = True
-            threading.Thread(target=self._beat, daemon=True).start()
-        return True, list(others.values())
+            others = self._held_by_others()
+            notes = [other for other in map(self._read_note, others) if other is not None]
+            lock = None if name in others else self._try_lock(f"{name}.lock")
+            if lock is None:
+                return self._is_stale(name), notes
+            self._held[name] = lock
+            self._note_path(name).write_text(json.dumps(note))
+        if self._heartbeat is None:
+            self._heartbeat = threading.Thread(target=self._beat, daemon=True)
+            self._heartbeat.start()
+        return True, notes
 
     def holds(self, name: str) -> bool:
-        return self._folder / f"{name}.lock" in self._own
+        return name in self._held
 
     def release(self, name: str) -> None:
-        if self.holds(name):
-            with self._gate():
-                self._drop(self._folder / f"{name}.lock")
+        if name not in self._held:
+            return
+        lock = self._held.pop(name)
+        try:
+            with suppress(OSError), self._gate():  # the folder may be gone, or its disk full
+                self._remove(name, lock)
+        finally:
+            lock.release()
 
     def close(self) -> None:
         self._closed.set()
-        with _THREADS:
-            for path in list(self._own):
-                self._drop(path)
+        for name in list(self._held):
+            self.release(name)
 
-    def _drop(self, path: Path) -> None:
-        self._own.remove(path)
-        path.unlink(missing_ok=True)
-        with suppress(OSError):  # a full disk fails the flush again
-            _HELD.pop(path)[0].close()
+    def _try_lock(self, file_name: str, seconds: float = 0.0) -> BaseFileLock | None:
+        """None if another sweep holds it. Whoever may write the folder may take its locks."""
+        mode = self._folder.stat().st_mode & 0o666
+        lock = FileLock(self._folder / file_name, mode=mode, thread_local=False)
+        try:
+            lock.acquire(timeout=seconds, poll_interval=0.005)
+        except Timeout:
+            return None
+        except NotImplementedError:  # how filelock reports a file system without locks
+            pass
+        except OSError as error:
+            if error.errno not in _NO_LOCKS_HERE:
+                raise
+        return lock
 
     @contextmanager
     def _gate(self) -> Iterator[None]:
-        """Keeps the reading and making of claims apart. Nothing waits long for a process that stopped in here."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with _THREADS, (self._folder / "gate").open("a") as gate:
-            deadline = time.monotonic() + _GATE_SECONDS
-            while not _lock(gate) and time.monotonic() < deadline:
-                time.sleep(0.005)
+        """One process at a time reads, makes or removes locks. None waits long for one that froze in here."""
+        gate = self._try_lock("gate", _GATE_SECONDS)
+        try:
             yield
+        finally:
+            if gate is not None:
+                gate.release()
 
-    def _living(self) -> dict[Path, dict[str, Any]]:
-        """Removes the claims of the dead."""
-        found = {}
-        for path in set(self._folder.glob("*.lock")) - self._own:
-            if path in _HELD:
-                found[path] = _HELD[path][1]
-                continue
-            with suppress(FileNotFoundError, ValueError), path.open("r+") as file:
-                if _lock(file):
-                    path.unlink()
-                else:
-                    found[path] = {}
-                    found[path] = json.load(file)
-        return found
+    def _held_by_others(self) -> list[str]:
+        """Removes the files that dead processes left."""
+        names = {path.stem for path in self._folder.iterdir() if path.suffix in (".lock", ".json")}
+        held = []
+        for name in names - self._held.keys():
+            if (lock := self._try_lock(f"{name}.lock")) is None:
+                held.append(name)
+            else:
+                self._remove(name, lock)
+        return held
 
-    def _has_been_silent(self, path: Path) -> bool:
+    def _remove(self, name: str, lock: BaseFileLock) -> None:
+        lock.release()  # first, as Windows cannot remove an open file
+        for path in (self._note_path(name), Path(lock.lock_file)):
+            with suppress(OSError):
+                path.unlink()
+
+    def _note_path(self, name: str) -> Path:
+        return self._folder / f"{name}.json"
+
+    def _read_note(self, name: str) -> Note | None:
+        with suppress(FileNotFoundError, ValueError):
+            note: Note = json.loads(self._note_path(name).read_bytes())
+            return note
+        return None
+
+    def _is_stale(self, name: str) -> bool:
         """By this process's own clock, as another machine's may differ."""
-        with suppress(FileNotFoundError):
-            touched = path.stat().st_mtime_ns
-            if path not in self._silent or self._silent[path][0] != touched:
-                self._silent[path] = touched, time.monotonic()
-            return time.monotonic() - self._silent[path][1] > PATIENCE
-        return False
+        try:
+            heartbeat = self._note_path(name).stat().st_mtime_ns
+        except FileNotFoundError:
+            heartbeat = 0
+        if name not in self._last_heartbeats or self._last_heartbeats[name][0] != heartbeat:
+            self._last_heartbeats[name] = heartbeat, time.monotonic()
+        return time.monotonic() - self._last_heartbeats[name][1] > STALE_SECONDS
 
     def _beat(self) -> None:
-        while not self._closed.wait(HEARTBEAT):
-            for path in list(self._own):
+        while not self._closed.wait(HEARTBEAT_SECONDS):
+            for name in list(self._held):
                 with suppress(OSError):
-                    os.utime(path)
+                    os.utime(self._note_path(name))

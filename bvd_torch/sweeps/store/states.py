@@ -1,0 +1,67 @@
+"""The saved states of trainings that are under way."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...fingerprint.record import Fingerprint, explain
+from ...results import storage
+from ...training import Snapshot
+from ..identity import cannot_be_same
+from ..tasks import Task
+from .shards import shard_name, visible_files
+
+_STATE_NAME = re.compile(r"(?P<stem>.*)\.\d+-(?P<stop>\d+)\.\w+\.safetensors")
+
+
+class SavedStates:
+    """A state is named by its fingerprint too, so that a sweep with other settings does not replace it."""
+
+    def __init__(self, folder: Path, same_experiment: bool) -> None:
+        self._folder = folder / "partial"
+        self._same_experiment = same_experiment
+
+    def path(self, task: Task, fingerprint: Fingerprint) -> Path:
+        return self._folder / f"{shard_name(task.grid_point, task.members)}.{fingerprint.digest[:8]}.safetensors"
+
+    def _paths(self, task: Task) -> list[Path]:
+        return sorted(self._folder.glob(f"{shard_name(task.grid_point, task.members)}.*.safetensors"))
+
+    def load(self, task: Task, fingerprint: Fingerprint) -> Snapshot | None:
+        changes = []
+        for path in self._paths(task):
+            try:
+                tensors, metadata = storage.load(path)
+            except FileNotFoundError:  # another process has finished the task
+                continue
+            except storage.Damaged:
+                warnings.warn(f"{path} is damaged, so the training of {task} starts again", stacklevel=2)
+                continue
+            if "fingerprint" not in metadata:  # an older release's, in another layout
+                continue
+            theirs = Fingerprint.from_json(metadata)
+            found = theirs.differences(fingerprint)
+            if not found or (self._same_experiment and not any(map(cannot_be_same, found))):
+                return Snapshot(metadata["state"], tensors)
+            changes.append(explain(found, theirs.python))
+        if changes:
+            warnings.warn(f"the training of {task} starts again: since its state was saved, {changes[0]}", stacklevel=2)
+        return None
+
+    def save(self, task: Task, fingerprint: Fingerprint, state: Snapshot) -> None:
+        try:
+            storage.save(self.path(task, fingerprint), state.tensors, {"state": state.tree, **fingerprint.to_json()})
+        except OSError as error:
+            warnings.warn(f"the state of {task} is not saved: {error}", stacklevel=2)
+
+    def remove(self, task: Task, fingerprint: Fingerprint) -> None:
+        self.path(task, fingerprint).unlink(missing_ok=True)
+
+    def remove_finished(self, members: Mapping[str, int]) -> None:
+        """``members`` has, by file stem, how many of a grid point's members are stored."""
+        for path in visible_files(self._folder, ".safetensors"):
+            if (name := _STATE_NAME.fullmatch(path.name)) and int(name["stop"]) <= members.get(name["stem"], 0):
+                path.unlink(missing_ok=True)

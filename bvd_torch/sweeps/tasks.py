@@ -1,0 +1,58 @@
+"""A sweep's unit of work, and the ways in which one can end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..results.run import Run
+from ..training import Snapshot
+from . import grid
+from .grid import GridPoint
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Some members of one grid point."""
+
+    grid_point: GridPoint
+    members: range
+    total_members: int
+    cost: float  # about its operations
+    stored_bytes: float
+
+    def __str__(self) -> str:
+        if len(self.members) == self.total_members:
+            return grid.show(self.grid_point)
+        return f"{grid.show(self.grid_point)}, members {self.members.start} to {self.members.stop - 1}"
+
+
+@dataclass(frozen=True)
+class Resume:
+    """What is stored for a task: its saved state, and the engine that trained its grid point's other members."""
+
+    state: Snapshot | None = None
+    engine: str | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    run: Run
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A member failed, which costs its grid point and no other."""
+
+    reason: str
+    stored_reason: str  # without the text of the user's exception, which may hold any value
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The state to resume from, after the share ``progress`` of the task."""
+
+    state: Snapshot
+    progress: float
+
+
+TaskResult = Finished | Failed | Paused
