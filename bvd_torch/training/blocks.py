@@ -51,6 +51,10 @@ class Footprint:
         """On a CPU, and unless it is dense."""
         return 4 * self.on_cpu > CPU_BYTES
 
+    def operations(self, batch_size: int) -> float:
+        """Of a step, roughly."""
+        return 1.5 * self.weights * batch_size + 100 * self.activations
+
     def gpu_block(self, free: int) -> int:
         # A graph's check holds the state three times over, each batch shape has a graph with memory of its
         # own, and points are predicted in larger batches.

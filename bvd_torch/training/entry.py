@@ -21,10 +21,11 @@ from .engines.stacked.dense import is_dense
 from .factory import ModelFactory, floating_type
 from .fallback import train_with_fallback
 from .fit import FitContext, Fitted, Workload
-from .forward import Forward, float32_arithmetic
+from .forward import Forward
 from .job import Job
 from .lazy_dataset import dataset_of
 from .memory_format import prefers_channels_last
+from .precision import float32_arithmetic
 from .prediction import Predictor
 from .validation import check_job
 
@@ -75,7 +76,7 @@ def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.
     with isolated(device, config.precision):
         job = make_job(config, data, few_rows, sets, device)
         member = footprint(job)
-    cost = job.timeline.steps * (1.5 * member.weights * job.timeline.batch_size + 100 * member.activations)
+    cost = job.timeline.steps * member.operations(job.timeline.batch_size)
     if config.block_size is not None or isinstance(data.x, LazyRows):
         return Workload(config.block_size or 1, cost)
     if cuda:

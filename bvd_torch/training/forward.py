@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -70,23 +69,3 @@ class Forward:
             f"{need}, so for {batch} rows the model must return shape ({batch}, {self.outputs}), but it "
             f"returns {tuple(output.shape)}"
         )
-
-
-@contextmanager
-def float32_arithmetic(device: torch.device, precision: str) -> Iterator[None]:
-    """Make float32 products exact or TF32 as ``precision`` says. torch's default is TF32 in cuDNN alone."""
-    backends: Any = torch.backends
-    if device.type == "cuda":
-        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-        wanted = "ieee" if precision == "float32" else "tf32"
-    else:
-        switches, wanted = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn], "ieee"
-    found = [(switch, switch.fp32_precision) for switch in switches]
-    changed = [(switch, value) for switch, value in found if value.replace("none", "ieee") != wanted]
-    try:
-        for switch, _ in changed:
-            switch.fp32_precision = wanted
-        yield
-    finally:
-        for switch, value in changed:
-            switch.fp32_precision = value

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from .._utils import seeds
 from ..data.features import Normalization
 from .device_dataset import DeviceDataset
-from .forward import Forward, float32_arithmetic
+from .forward import Forward
 from .lazy_dataset import dataset_of
+from .precision import float32_arithmetic
 
 
 def outputs_in_batches(

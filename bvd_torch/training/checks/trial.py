@@ -20,8 +20,8 @@ from ..device_dataset import DeviceDataset
 from ..engines.loop import LoopRunner
 from ..engines.protocol import Runner
 from ..errors import UnsupportedByEngine
-from ..forward import float32_arithmetic
 from ..job import Block, Job
+from ..precision import float32_arithmetic
 
 # Each step is an epoch, so the scheduler acts between them.
 MEMBERS, STEPS = 3, 2

@@ -1,0 +1,68 @@
+"""torch's switches for TF32, of which it has an older and a newer set."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_backends: Any = torch.backends
+
+
+@contextmanager
+def float32_arithmetic(device: torch.device, precision: str) -> Iterator[None]:
+    """Make float32 products exact or TF32 as ``precision`` says. torch's default is TF32 in cuDNN alone."""
+    if device.type == "cuda":
+        with _on_cuda(tf32=precision != "float32"):
+            yield
+    else:
+        with _switched([_backends.mkldnn.matmul, _backends.mkldnn.conv, _backends.mkldnn.rnn], "ieee"):
+            yield
+
+
+@contextmanager
+def _switched(switches: list[Any], value: str) -> Iterator[None]:
+    """Set those of the newer switches that differ. One that is "none" follows its backend's, and ends as "ieee"."""
+    found = [(switch, switch.fp32_precision) for switch in switches]
+    try:
+        for switch, before in found:
+            if before.replace("none", "ieee") != value:
+                switch.fp32_precision = value
+        yield
+    finally:
+        for switch, before in found:
+            if switch.fp32_precision != before:
+                switch.fp32_precision = "none"
+            if switch.fp32_precision != before:
+                switch.fp32_precision = before
+
+
+@contextmanager
+def _on_cuda(*, tf32: bool) -> Iterator[None]:
+    """Both sets must agree: reading the older one raises otherwise, and Inductor and ``cudnn.flags`` read it.
+
+    The caller's may disagree, so the newer ones are first given values under which the older can be read.
+    """
+    products = [_backends.cuda.matmul, _backends.mkldnn.matmul]
+    cudnn = [_backends.cudnn.conv, _backends.cudnn.rnn]
+    with _switched(products, "ieee"), _switched(cudnn, "tf32"):
+        matmul_precision = torch.get_float32_matmul_precision()
+        cudnn_tf32 = _cudnn_allows_tf32()
+        try:
+            torch.set_float32_matmul_precision("high" if tf32 else "highest")
+            _backends.cudnn.allow_tf32 = tf32
+            with _switched(cudnn, "tf32" if tf32 else "ieee"):  # turned off, they would follow the backend's
+                yield
+        finally:
+            torch.set_float32_matmul_precision(matmul_precision)
+            _backends.cudnn.allow_tf32 = cudnn_tf32
+
+
+def _cudnn_allows_tf32() -> bool:
+    """The older switch, while the newer ones say "tf32"."""
+    try:
+        return bool(_backends.cudnn.allow_tf32)
+    except RuntimeError:
+        return False
