@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice, repeat
 from typing import Any
 
@@ -136,12 +137,29 @@ def _per_step(
     timeline = block.job.timeline
     streams = [seeds.stream(seed, purpose) for seed in block.seeds]
     epochs = max(1, _POSITIONS_PER_DRAW // timeline.size)
-    while True:
+
+    def draw() -> np.ndarray:
         numbers = np.empty((len(block), epochs, timeline.size), dtype=np.int64)
         for position, stream in enumerate(streams):
             fill(position, stream, numbers[position])
+        return numbers
+
+    for numbers in _one_ahead(draw) if device.type == "cuda" else (draw() for _ in count()):
         for epoch in send(torch.from_numpy(numbers), device).unbind(1):
             yield from epoch.split(timeline.batch_size, 1)[: timeline.steps_per_epoch]
+
+
+def _one_ahead(draw: Callable[[], np.ndarray]) -> Iterator[np.ndarray]:
+    """NumPy draws without the GIL, so a thread makes the next numbers while this one keeps the GPU busy."""
+    thread = ThreadPoolExecutor(1)
+    try:
+        upcoming = thread.submit(draw)
+        while True:
+            numbers = upcoming.result()
+            upcoming = thread.submit(draw)
+            yield numbers
+    finally:
+        thread.shutdown(wait=False)
 
 
 def _outline(x: Inputs) -> object:

@@ -12,18 +12,19 @@ from .tensors import tensors_in
 class Recording(TorchDispatchMode):
     """The kernels do run, to give their results a shape and memory; ``undo`` takes back what they overwrote."""
 
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
+        self._device = device
         self._calls = []
         self._overwritten = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default:
+            self._device.wait_for({}, "reading a value")
         with torch._C.DisableTorchFunction():
             return self._record(func, args, kwargs or {})
 
     def _record(self, func, args, kwargs):
-        if func is torch.ops.aten._local_scalar_dense.default:
-            raise RuntimeError("operation not permitted when stream is capturing")
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         for argument in func._schema.arguments:
             if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
@@ -65,7 +66,7 @@ class Graph:
         self._stream = device.stream
         self._generator = device.generator.state
         self._draws = self._generator.get_state()
-        self._recording = Recording().__enter__()
+        self._recording = Recording(device).__enter__()
         device.capturing = self
 
     def note(self, reads, writes):
