@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from ..plans import TrainingSets
 from ..training import DeviceDataset
 from ..training.losses import squared_errors
 from .protocol import FitContext, Fitted
+from .readable import readable
 
 # Far too little to change a loss, and enough to show in float32.
 _NUDGE = 1e-6
@@ -107,16 +107,3 @@ def chosen_fields(learner: Any) -> dict[str, Any]:
 
 def readable_fields(learner: Any) -> dict[str, Any]:
     return {f.name: readable(value) for f in fields(learner) if (value := getattr(learner, f.name)) is not None}
-
-
-def readable(value: Any) -> Any:
-    """A setting as JSON, for people."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, list | tuple):
-        return [readable(item) for item in value]
-    if isinstance(value, partial):
-        given = [str(readable(item)) for item in value.args] + [f"{k}={readable(v)}" for k, v in value.keywords.items()]
-        return f"{readable(value.func)}({', '.join(given)})"
-    text = getattr(value, "__name__", None) or " ".join(repr(value).split())
-    return text if len(text) <= 300 and " at 0x" not in text else type(value).__name__
