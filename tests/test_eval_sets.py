@@ -111,6 +111,7 @@ def test_a_stored_sweep_extends_every_set_and_knows_them(tmp_path):
         (lambda: curves(2).with_eval_sets({"fog": (FOG[0], FOG[0])}), "outputs differ"),
         (lambda: TABLE.with_eval_sets({"fog": (FRAME.drop(columns="u"), CLASSES)}), "0 named 'u'"),
         (lambda: TABLE.with_eval_sets({"fog": (FRAME.assign(u="big"), CLASSES)}), "'u' is numeric.*'big'"),
+        (lambda: TABLE.with_eval_sets({"fog": (FRAME.assign(a="P"), CLASSES)}), "'P', which the pool spells 'p'"),
         (lambda: TABLE.with_eval_sets({"fog": (TABLE.x, TABLE.y)}), "must be a data frame"),
         (lambda: measure(bvd.KNN(1), BOTH).on("snow"), "'main', 'fog', 'one', not 'snow'"),
         (lambda: measure(net64()).predict(DATA.x), "keep_modules=True"),

@@ -87,31 +87,51 @@ def _torchvision(name: str, root: StrPath, normalize: Any) -> Data:
 
 
 def npz(
-    path: StrPath, *, pool: int | None = None, seed: int = 0, task: str | None = None, normalize: Any = "pool"
+    path: StrPath,
+    *,
+    pool: int | None = None,
+    seed: int = 0,
+    task: str | None = None,
+    normalize: Any = "pool",
+    clusters: str | None = None,
+    out_of_bag: bool = False,
 ) -> Data:
-    """The arrays ``x``, ``y``, ``x_eval`` and ``y_eval`` of a ``.npz`` file; or ``x``, ``y`` and ``pool``.
+    """The arrays ``x``, ``y``, ``x_eval`` and ``y_eval`` of a ``.npz`` file; or ``x`` and ``y``, to split.
 
-    Names may be in any letter case. ``normalize`` applies to uint8 images; other arrays are left
-    as they are.
+    Names may be in any letter case. ``normalize`` applies to uint8 images; other arrays are left as they are.
+
+    Args:
+        pool, out_of_bag: for ``x`` and ``y`` alone, give one; see ``Data.split`` and ``Data.out_of_bag``.
+        clusters: the name of the array with each row's cluster. That of ``x_eval``'s has ``_eval`` after it.
     """
-    arrays = _read_npz(Path(path).expanduser())
+    rows = ["x", "y"] if clusters is None else ["x", "y", clusters.lower()]
+    arrays = read_npz(Path(path).expanduser(), rows, [*rows, *(f"{name}_eval" for name in rows)])
     if isinstance(normalize, str) and normalize == "pool":
         normalize = "pool" if arrays["x"].dtype == np.uint8 and arrays["x"].ndim > 2 else None
+    options: dict[str, Any] = {"task": task, "normalize": normalize, "clusters": clusters and arrays[rows[-1]]}
     if "x_eval" in arrays:
+        if pool is not None or out_of_bag:
+            given = "out_of_bag" if out_of_bag else f"pool={pool}"
+            raise ValueError(f"{path} has its own points (x_eval), so {given} cannot apply")
+        eval_clusters = clusters and arrays[f"{rows[-1]}_eval"]
+        return Data(
+            arrays["x"], arrays["y"], arrays["x_eval"], arrays["y_eval"], eval_clusters=eval_clusters, **options
+        )
+    if out_of_bag:
         if pool is not None:
-            raise ValueError(f"{path} has its own points (x_eval), so pool={pool} cannot apply")
-        return Data(**arrays, task=task, normalize=normalize)
+            raise ValueError(f"pool={pool} cannot apply with out_of_bag, which puts every row in the pool")
+        return Data.out_of_bag(arrays["x"], arrays["y"], **options)
     if pool is None:
         raise ValueError(f"{path} has no x_eval and y_eval, so pass pool= (--pool), the number of rows to train on")
-    return Data.split(arrays["x"], arrays["y"], pool=pool, seed=seed, task=task, normalize=normalize)
+    return Data.split(arrays["x"], arrays["y"], pool=pool, seed=seed, **options)
 
 
-def _read_npz(path: Path) -> dict[str, Any]:
-    wanted = ("x", "y", "x_eval", "y_eval")
+def read_npz(path: Path, *choices: list[str]) -> dict[str, Any]:
+    """The arrays of one of ``choices``, by their names in lower case."""
+    wanted = {name for choice in choices for name in choice}
     arrays = read_arrays(path, wanted, suffix=".npz")
     names = [name for name in arrays if name.lower() in wanted]
-    if sorted(map(str.lower, names)) not in (["x", "y"], sorted(wanted)):
-        raise ValueError(
-            f"{path} must hold x, y, x_eval and y_eval, or x and y alone, once each; it holds {list(arrays)}"
-        )
+    if sorted(map(str.lower, names)) not in map(sorted, choices):
+        listings = (f"{', '.join(choice[:-1])} and {choice[-1]}" for choice in reversed(choices))
+        raise ValueError(f"{path} must hold {', or '.join(listings)} alone, once each; it holds {list(arrays)}")
     return {name.lower(): arrays[name] for name in names}

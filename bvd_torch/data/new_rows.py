@@ -13,6 +13,7 @@ from . import columns, features
 from .cells import Reading, read_column
 from .columns import Columns
 from .lazy import LazyRows, example_of
+from .numerals import as_number
 
 
 def match_rows(pool: Any, x: Any, name: str) -> Any:
@@ -83,8 +84,22 @@ def _nominal(column: Any, known: tuple[str, ...], reading: Reading) -> tuple[np.
     reading = replace(reading, missing=[mark for mark in reading.missing if mark.casefold() not in taken])
     read = read_column(column, column.name, reading, nominal=True)
     levels = tuple(dict.fromkeys([*known, *read.categories]))
+    _check_not_respelt(known, levels[len(known) :], column.name)
     codes = read.set_categories(levels).codes
     return np.where(codes < 0, np.nan, codes), levels
+
+
+def _check_not_respelt(known: tuple[str, ...], new: tuple[str, ...], name: object) -> None:
+    """A known level in another spelling, such as 1 for 01, would be encoded as one that was never seen."""
+
+    def meaning(level: str) -> object:
+        number = as_number(level)
+        return level.casefold() if number is None else number
+
+    spellings = {meaning(level): level for level in known}
+    for level in new:
+        if meaning(level) in spellings:
+            raise ValueError(f"column {name!r} holds {level!r}, which the pool spells {spellings[meaning(level)]!r}")
 
 
 def _numeric(column: Any, name: str, reading: Reading) -> np.ndarray:

@@ -64,17 +64,17 @@ def as_data(
     nominal = [position for position in nominal if position not in numeric]
     sheet = remove_totals(sheet.with_text(nominal), selection.totals)
 
-    columns = _read_columns(sheet, selection, targets, inputs, set(nominal), set(numeric))
+    columns = read_sheet_columns(sheet, selection, targets, inputs, set(nominal), set(numeric))
     if not inputs:
         raise ValueError(f"{sheet.source} has no columns left as inputs; {sheet.show_columns()}")
     y = join_columns([columns[position] for position in targets], names[targets])
-    rows = np.flatnonzero(_labelled_rows(y, sheet, selection))
+    rows = np.flatnonzero(labelled_rows(y, sheet, selection))
     notes = [f"target: {', '.join(map(repr, y.columns))}", *sheet.notes]
     if len(rows) < len(y):
         notes.append(f"left out {len(y) - len(rows)} row(s) without a target")
     labels, task = _read_target(y.iloc[rows], task, sheet.declared.get(targets[0]), notes)
     clusters = (
-        None if selection.clusters is None else _read_clusters(sheet, selection.clusters, rows, selection.missing)
+        None if selection.clusters is None else read_cluster_column(sheet, selection.clusters, rows, selection.missing)
     )
 
     # Only the rows' positions are split, so that the columns are copied once.
@@ -87,7 +87,7 @@ def as_data(
     order = torch.cat([data.x, data.x_eval])[:, 0].numpy()
     table = gather(names[inputs], [columns[position] for position in inputs], order, len(data.y))
     x, x_eval = map(read_rows, encode(table), ("x", "x_eval"))
-    origin = _origin(sheet, columns, numeric, order[len(data.y) :])
+    origin = sheet_origin(sheet, columns, numeric, order[len(data.y) :])
     return data._with(x=x, x_eval=x if out_of_bag else x_eval, _columns=table, _origin=origin, _notes=tuple(notes))
 
 
@@ -106,7 +106,7 @@ def _check_shape(sheet: Sheet, selection: Selection) -> None:
         )
 
 
-def _read_columns(
+def read_sheet_columns(
     sheet: Sheet, selection: Selection, targets: list[int], inputs: list[int], nominal: set[int], numeric: set[int]
 ) -> dict[int, Any]:
     """By position. All the unusable ones are refused at once."""
@@ -150,7 +150,7 @@ def _drop_advice(sheet: Sheet, selection: Selection, positions: list[int]) -> st
     return f"To go on without: drop={drop} (--drop={shlex.quote(','.join(map(str, drop)))})"
 
 
-def _origin(sheet: Sheet, read: dict[int, Any], numeric: list[int], points: np.ndarray) -> Origin:
+def sheet_origin(sheet: Sheet, read: dict[int, Any], numeric: list[int], points: np.ndarray) -> Origin:
     """With all of the file's columns. A format without types gives whole numbers as integers, as pandas would."""
     named = list(sheet.frame.items())
     if sheet.row_names is not None:
@@ -170,7 +170,7 @@ def _are_whole(values: np.ndarray) -> bool:
     return bool(values[0].is_integer() and (values == values.round()).all() and np.abs(values).max() < 2**53)
 
 
-def _labelled_rows(y: Any, sheet: Sheet, selection: Selection) -> np.ndarray:
+def labelled_rows(y: Any, sheet: Sheet, selection: Selection) -> np.ndarray:
     missing = y.isna().to_numpy()
     labelled: np.ndarray = ~missing.any(1)
     if not labelled.all() and not (selection.drop_unlabelled and labelled.any()):
@@ -204,7 +204,7 @@ def _read_target(y: Any, task: str | None, declared: str | None, notes: list[str
     return values.astype(np.int64) if task == "classification" and _are_whole(values) else values, task
 
 
-def _read_clusters(sheet: Sheet, name: str | int, rows: np.ndarray, missing: Sequence[str]) -> np.ndarray:
+def read_cluster_column(sheet: Sheet, name: str | int, rows: np.ndarray, missing: Sequence[str]) -> np.ndarray:
     column = sheet.frame.iloc[rows, sheet.find(name)]
     marks = {mark.casefold() for mark in missing} if column.dtype == object else set()
     absent = column.isna() | column.isin([cell for cell in column.unique() if str(cell).casefold() in marks])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..._utils.arguments import check_choice, check_int
@@ -13,8 +13,9 @@ from ..data import Data
 from . import formats
 from .arff import read_arff
 from .delimited import TextOptions, read_delimited
+from .eval_files import with_eval_sheet
 from .selection import Names, Selection, as_data, listed
-from .sheet import POSITION
+from .sheet import POSITION, Sheet
 
 
 def table(
@@ -30,6 +31,7 @@ def table(
     drop_unlabelled: bool = False,
     clusters: str | int | None = None,
     out_of_bag: bool = False,
+    eval_sets: Mapping[str, str | os.PathLike[str]] | None = None,
     totals: bool | None = None,
     missing: str | Sequence[str] = MISSING,
     header: bool | None = None,
@@ -51,31 +53,43 @@ def table(
         drop_unlabelled: leave out the rows without a target, which are otherwise refused.
         clusters: the column, such as a patient's id, that says which rows belong together. It is no input.
         out_of_bag: in place of a split, put all rows in the pool, as ``Data.out_of_bag`` does.
+        eval_sets: by name, further files with the same columns to evaluate at; see ``Run.on``.
         missing: the cells that mean a missing value, in any letter case. An empty one always does.
         totals: whether the table has a row of totals, which is left out; for where the file does not show it.
         header, separator, decimal, encoding, sheet: for where the file does not show them.
     """
-    file = Path(path).expanduser()
     marks = ("", *map(str, listed(missing)))
     if decimal is not None:
         check_choice(decimal, "decimal", (".", ","))
-    name = next((name for name in listed(target) if isinstance(name, str) and not POSITION.fullmatch(name)), None)
-    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
-    if suffix == ".arff":
-        _warn_of_unused(file, header=header, separator=separator, decimal=decimal, sheet=sheet)
-        found = read_arff(file, encoding)
-        target = -1 if target is None else target
-    elif suffix in (".parquet", ".pq"):
-        _warn_of_unused(file, header=header, separator=separator, decimal=decimal, encoding=encoding, sheet=sheet)
-        found = formats.read_parquet(file)
-    elif suffix in (".xlsx", ".xlsm", ".xls"):
-        _warn_of_unused(file, separator=separator, encoding=encoding)
-        found = formats.read_excel(file, sheet, name, header, decimal or ".", marks)
-    else:
-        _warn_of_unused(file, sheet=sheet)
-        found = read_delimited(file, name, TextOptions(header, separator, decimal, encoding, marks))
+    options = TextOptions(header, separator, decimal, encoding, marks)
+    found = _read_sheet(Path(path).expanduser(), target, options, sheet)
+    if target is None and _suffix(Path(path)) == ".arff":
+        target = -1
     selection = Selection(target, nominal, numeric, drop, clusters, drop_unlabelled, totals, marks)
-    return as_data(found, selection, pool=pool, seed=seed, task=task, out_of_bag=out_of_bag)
+    data = as_data(found, selection, pool=pool, seed=seed, task=task, out_of_bag=out_of_bag)
+    for name, other in (eval_sets or {}).items():
+        data = with_eval_sheet(data, name, _read_sheet(Path(other).expanduser(), target, options, sheet), selection)
+    return data
+
+
+def _suffix(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def _read_sheet(file: Path, target: Names | None, options: TextOptions, sheet: str | int | None) -> Sheet:
+    name = next((name for name in listed(target) if isinstance(name, str) and not POSITION.fullmatch(name)), None)
+    layout = {"header": options.header, "separator": options.separator, "decimal": options.decimal}
+    if _suffix(file) == ".arff":
+        _warn_of_unused(file, **layout, sheet=sheet)
+        return read_arff(file, options.encoding)
+    if _suffix(file) in (".parquet", ".pq"):
+        _warn_of_unused(file, **layout, encoding=options.encoding, sheet=sheet)
+        return formats.read_parquet(file)
+    if _suffix(file) in (".xlsx", ".xlsm", ".xls"):
+        _warn_of_unused(file, separator=options.separator, encoding=options.encoding)
+        return formats.read_excel(file, sheet, name, options.header, options.decimal or ".", options.missing)
+    _warn_of_unused(file, sheet=sheet)
+    return read_delimited(file, name, options)
 
 
 def openml(
@@ -104,4 +118,4 @@ def openml(
 def _warn_of_unused(file: Path, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
-            warnings.warn(f"{name}= (--{name}) has no effect on a file of the format of {file}", stacklevel=3)
+            warnings.warn(f"{name}= (--{name}) has no effect on a file of the format of {file}", stacklevel=4)
