@@ -17,20 +17,33 @@ from torch import Tensor, nn
 
 from .. import datasets, models
 from ..data import Data
+from ..data.loaders import read_npz
 from ..learners import Net
-from ..plans import Bootstrap, Disjoint, Fixed, Plan, Subsample, rows_each
+from ..plans import Plan
 from ..training import CropFlip
+from .plan_flags import make_plan
 
 _GENERATED = ("digits", "mnist1d")
 _DOWNLOADED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 _OF_FILES = ("missing", "header", "separator", "decimal", "encoding", "sheet")
-_OF_TABLES = ("target", "pool", "task", "nominal", "numeric", "drop", "drop_unlabelled", "totals")
+_OF_TABLES = (
+    "target",
+    "pool",
+    "task",
+    "nominal",
+    "numeric",
+    "drop",
+    "drop_unlabelled",
+    "totals",
+    "clusters",
+    "out_of_bag",
+)
 _OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
-_PLANS: dict[str, Any] = {"subsample": Subsample, "disjoint": Disjoint, "bootstrap": Bootstrap}
 
 
 def load_data(arguments: Namespace) -> Data:
     name, path = arguments.data.lower().replace("-", "_"), Path(arguments.data).expanduser()
+    eval_files = _name_eval_files(arguments.eval_set)
     load: Callable[..., Data]
     takes: tuple[str, ...]
     if name in _GENERATED:
@@ -39,19 +52,37 @@ def load_data(arguments: Namespace) -> Data:
         load, takes = partial(getattr(datasets, name), arguments.root), ()
     elif name.startswith("openml:") and name[7:].isdigit():
         load, takes = partial(datasets.openml, int(name[7:]), root=arguments.root.expanduser()), _OF_TABLES
+        if eval_files:
+            raise ValueError(f"--eval-set does not apply to --data {arguments.data}; give its ARFF file as --data")
     elif not path.is_file():
         known = ", ".join([*_GENERATED, *_DOWNLOADED, "openml:ID"])
         raise ValueError(f"--data must be one of {known} or a file, but there is no file {path}")
     elif path.suffix.lower() == ".npz":
-        load, takes = partial(datasets.npz, path), ("pool", "task")
+        load, takes = partial(datasets.npz, path), ("pool", "task", "clusters", "out_of_bag")
     else:
-        load, takes = partial(datasets.table, path), _OF_TABLES + _OF_FILES
+        load, takes = partial(datasets.table, path, eval_sets=eval_files), _OF_TABLES + _OF_FILES
+        eval_files = {}
     given = {flag: value for flag in _OF_TABLES + _OF_FILES if (value := getattr(arguments, flag)) is not None}
     if stray := [flag for flag in given if flag not in takes]:
         raise ValueError(f"--{stray[0].replace('_', '-')} does not apply to --data {arguments.data}")
     if "--root" in arguments.given and name not in _DOWNLOADED and not name.startswith("openml:"):
         warnings.warn(f"--root has no effect, as --data {arguments.data} is not downloaded", stacklevel=1)
-    return load(**given)
+    return load(**given).with_eval_sets({name: _read_eval_arrays(file) for name, file in eval_files.items()})
+
+
+def _name_eval_files(given: list[str]) -> dict[str, Path]:
+    files = {}
+    for text in given:
+        name, _, file = text.partition("=")
+        if not file or name in files:
+            raise ValueError(f"--eval-set must be NAME=FILE, with a name of its own, not {text!r}")
+        files[name] = Path(file).expanduser()
+    return files
+
+
+def _read_eval_arrays(path: Path) -> list[Any]:
+    arrays = read_npz(path, ["x", "y"], ["x", "y", "clusters"])
+    return [arrays[name] for name in ("x", "y", "clusters") if name in arrays]
 
 
 def load_model(spec: str, data: Data) -> Callable[..., Callable[[], nn.Module]]:
@@ -110,11 +141,10 @@ def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Calla
         if data.task == "regression" and loss != "cross_entropy":
             centre, spread = _scale_of(data)
             model, loss = partial(_in_units, model, centre, spread), partial(_standard_loss, spread)
-        plan, batch = _plan(arguments.plan, values, len(data.y)), values.batch_size
         net = Net(
             model,
             epochs=values.epochs,
-            batch_size=batch,
+            batch_size=values.batch_size,
             optimizer=_optimizer(arguments.optimizer, values),
             loss=loss,
             clip_norm=values.clip_norm,
@@ -124,23 +154,9 @@ def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Calla
             engine=arguments.engine,
             block_size=arguments.block_size,
         )
-        if rows_each(plan, data) > len(data.y) and not isinstance(plan, Bootstrap):
-            raise ValueError(f"--size must not exceed the pool of {len(data.y)} rows, but is {values.size}")
-        return net, data, plan
+        return net, data, make_plan(arguments, values, len(data.y))
 
     return setup
-
-
-def _plan(name: str, values: Namespace, pool: int) -> Plan:
-    if values.members < 2:
-        raise ValueError(f"--members must be at least 2 to tell bias from variance, not {values.members}")
-    if name == "fixed":
-        if values.size is not None:
-            raise ValueError("--size does not apply to --plan fixed, which gives each member the whole pool")
-        return Fixed(values.members, label_noise=values.label_noise)
-    usual = pool if name == "bootstrap" else max(1, pool // 2)
-    plan: Plan = _PLANS[name](values.members, values.size or usual, label_noise=values.label_noise)
-    return plan
 
 
 def _optimizer(name: str, values: Namespace) -> Callable[..., torch.optim.Optimizer]:

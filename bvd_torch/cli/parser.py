@@ -18,7 +18,7 @@ _NUMBERS: dict[str, tuple[type, float, Any, str]] = {
     "depth": (int, 0, "1", "hidden layers of mlp (default: 1)"),
     "members": (int, 1, "20", "models trained at each point (default: 20)"),
     "size": (int, 1, None, "rows for each member (default: half the pool; all of it for bootstrap)"),
-    "label_noise": (float, 0, "0", "the probability that a training label is changed (default: 0)"),
+    "label_noise": (float, 0, "0", "the probability of a wrong class, or the std of noise on a value (default: 0)"),
     "epochs": (int, 1, "100", "(default: 100)"),
     "batch_size": (int, 1, "128", "(default: 128)"),
     "lr": (float, 0, None, "learning rate (default: 0.001, or 0.01 for sgd)"),
@@ -84,12 +84,18 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--drop-unlabelled", action="store_true", default=None, help="leave out rows without a target")
     data.add_argument("--missing", metavar="A,B", type=_names, help="marks of a missing value (default: ?,NA,NaN,...)")
     data.add_argument("--sheet", metavar="NAME", help="of an Excel file")
+    data.add_argument("--clusters", metavar="NAME", help="the column or array, such as a patient's id, of each cluster")
+    data.add_argument("--out-of-bag", action="store_true", default=None, help="evaluate each row by the other members")
+    further = "a further test set: a table like --data, or else an .npz file with x and y; may be repeated"
+    data.add_argument("--eval-set", metavar="NAME=FILE", action="append", default=[], help=further)
     _add_text_flags(data)
 
     training = parser.add_argument_group("training")
     training.add_argument("--model", default="mlp", help="mlp (default), cnn, resnet18 or FILE.py:FUNCTION")
     plans = ["subsample", "disjoint", "bootstrap", "fixed"]
     training.add_argument("--plan", choices=plans, default="subsample", help="(default: subsample)")
+    training.add_argument("--stratify", action="store_true", help="give each member the pool's class proportions")
+    training.add_argument("--indices", metavar="FILE", type=Path, help="in place of a plan: .npy, (members, size) rows")
     training.add_argument("--optimizer", choices=["adam", "adamw", "sgd"], default="adam", help="(default: adam)")
     training.add_argument("--train-loss", choices=["cross-entropy", "squared"], help="(default: by the task)")
     training.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
