@@ -57,7 +57,7 @@ def check_against_loop(job: Job, start: Callable[[Block], TrialRunner]) -> None:
 def _trial(job: Job, start: Callable[[Block], TrialRunner], dtype: torch.dtype) -> None:
     job = _trial_job(job, dtype)
     block = Block(job, range(MEMBERS))
-    with _NoDropout(), float32_arithmetic(job.device, "float32"):
+    with NoDropout(), float32_arithmetic(job.device, "float32"):
         watch = MutationWatch(job.config.functions())
         expected = [_in_the_loop(Block(job, range(member, member + 1))) for member in block.members]
         if (path := watch.first_change()) is not None:
@@ -199,7 +199,7 @@ def _norm(values: Tensor) -> float:
     return float(torch.linalg.vector_norm(values))
 
 
-class _NoDropout(TorchFunctionMode):
+class NoDropout(TorchFunctionMode):
     """Each engine draws its masks in its own way, so only what lies around them can be compared."""
 
     def __torch_function__(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 
 from ...errors import UnsupportedByEngine
@@ -11,7 +9,7 @@ from ...job import Block, Job
 from . import cpu, triton
 from .describe import describe, examine, why_not_these_settings
 from .runner import FusedRunner
-from .spec import Kernel, Spec, TrainingSets
+from .spec import Spec
 
 # A member of this many steps or operations repays loading the kernel, which takes about a second in each process.
 WORTH_STEPS = 200
@@ -28,6 +26,14 @@ def repays(job: Job) -> bool:
     return steps >= WORTH_STEPS or 6 * parameters * job.timeline.batch_size * steps >= WORTH_OPERATIONS
 
 
+def spec_of(job: Job) -> Spec:
+    """From a probe member. Raises ``UnsupportedByEngine`` if there is none."""
+    probe = job.make_member(0)
+    examine(job, probe)
+    spec, _ = describe(job, [probe])
+    return spec
+
+
 class FusedEngine:
     name = "fused"
 
@@ -35,12 +41,10 @@ class FusedEngine:
         if reason := why_not_these_settings(job):
             return reason
         try:
-            probe = job.make_member(0)
-            examine(job, probe)
-            spec, _ = describe(job, [probe])
+            spec = spec_of(job)
+            return _why_not_on_cuda(job, spec) if job.device.type == "cuda" else cpu.why_not()
         except UnsupportedByEngine as refusal:
             return str(refusal)
-        return triton.why_not(spec, job.device) if job.device.type == "cuda" else cpu.why_not()
 
     def block_size(self, job: Job) -> int:
         """No result depends on it, so on a CPU it may follow the number of threads."""
@@ -57,14 +61,19 @@ class FusedEngine:
         return min(job.members, threads * max(1, _CPU_BLOCK_BYTES // (member_bytes * threads)))
 
     def start(self, block: Block) -> FusedRunner:
-        return FusedRunner(block, partial(_make_kernel, block.job.device))
+        if block.job.device.type == "cuda":
+            from .triton.runner import GpuRunner
+
+            return GpuRunner(block)
+        from .cpu.kernel import CpuKernel
+
+        return FusedRunner(block, CpuKernel)
 
 
-def _make_kernel(device: torch.device, spec: Spec, sets: TrainingSets) -> Kernel:
-    if device.type == "cuda":
-        from .triton.kernel import TritonKernel
+def _why_not_on_cuda(job: Job, spec: Spec) -> str | None:
+    if reason := triton.why_not(spec, job.device):
+        return reason
+    from .triton import trial
 
-        return TritonKernel(spec, sets)
-    from .cpu.kernel import CpuKernel
-
-    return CpuKernel(spec, sets)
+    trial.check_against_stacked(job, spec)
+    return None

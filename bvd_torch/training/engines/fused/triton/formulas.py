@@ -63,7 +63,7 @@ def dropout_scale(probability, seed, step, site, places, units):
     places, units = tl.broadcast(places, units)
     zero = tl.zeros_like(units)
     bits, _, _, _ = tl.philox(seed, units, places, zero + site, zero + step)
-    uniform = (bits >> 8).to(tl.float32) * (1 / 2**24)
+    uniform = ((bits >> 9).to(tl.float32) + 0.5) * (1 / 2**23)
     return tl.where(uniform < probability, 0.0, 1 / (1 - probability))
 
 

@@ -1,0 +1,34 @@
+"""Keeping a GPU busy: the host prepares each call's batches while the kernel takes the steps of the call before."""
+
+from __future__ import annotations
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from ....job import Block
+from ..runner import FusedRunner
+from .kernel import TritonKernel
+
+# The GPU waits for the first call's shuffling, so that call is short, and each later one is twice as long.
+_FIRST_STEPS = 128
+# One call runs while one waits. With more, progress and Ctrl-C would lag, and batches would pile up in memory.
+_CALLS_QUEUED = 2
+
+
+class GpuRunner(FusedRunner):
+    def __init__(self, block: Block) -> None:
+        super().__init__(block, TritonKernel)
+        self._most_steps = self.steps_per_call
+        self.steps_per_call = min(_FIRST_STEPS, self._most_steps)
+        self._queued: deque[torch.cuda.Event] = deque()
+
+    def run(self, n_steps: int) -> Tensor:
+        if len(self._queued) == _CALLS_QUEUED:
+            self._queued.popleft().synchronize()
+        losses = super().run(n_steps)
+        self._queued.append(torch.cuda.Event())
+        self._queued[-1].record()
+        self.steps_per_call = min(2 * self.steps_per_call, self._most_steps)
+        return losses
