@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Hashable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +12,7 @@ import torch
 from . import blocks
 from .checkpointer import saved_choice
 from .engines import cuda_graphs
-from .engines.fused.engine import FusedEngine, repays
+from .engines.fused.engine import FusedEngine, repays, spec_of
 from .engines.loop import LoopEngine
 from .engines.protocol import Engine
 from .engines.stacked.dense import is_dense
@@ -32,6 +33,11 @@ ENGINE_NAMES = ("auto", *ENGINES)
 TIMED_STEPS = 12
 # It is made only for a job with this many times as many steps.
 WORTH_TIMING = 50
+# An engine that takes many steps in a call is timed on a call of up to this many.
+_TIMED_STEPS_PER_CALL = 128
+
+# The fused engine's time as a multiple of its rival's. A timing can cost more than the job, so a process keeps it.
+_fused_timings: dict[Hashable, float] = {}
 
 
 @dataclass
@@ -41,6 +47,11 @@ class Selection:
     engines: list[str]
     passed_over: dict[str, str] = field(default_factory=dict)
     unexpected: list[str] = field(default_factory=list)  # the engines that failed without refusing
+
+    def note_failure(self, engine: str, error: Exception) -> None:
+        self.passed_over[engine] = explain(error)
+        if engine != "loop" and not isinstance(error, UnsupportedByEngine | torch.OutOfMemoryError):
+            self.unexpected.append(engine)
 
 
 def select_engine(job: Job, context: FitContext) -> Selection:
@@ -53,6 +64,8 @@ def select_engine(job: Job, context: FitContext) -> Selection:
         selection = Selection([saved[0]], saved[1])
     elif cuda_graphs.available(job.device):
         selection = _on_cuda(job, context.earlier_engine)
+        if context.earlier_engine is None and _worth_timing(job):
+            _put_fused_first_if_faster(job, selection)
     else:
         selection = _on_cpu(job, context.total_members or job.members)
         if repays(job):
@@ -88,7 +101,7 @@ def _on_cuda(job: Job, earlier_engine: str | None) -> Selection:
         )
     if is_dense(job.probe_model, job.pool):
         return Selection(engines)
-    if job.timeline.steps >= WORTH_TIMING * TIMED_STEPS:
+    if _worth_timing(job):
         return _by_timing(job, [*engines, "loop"])
     if has_convolutions(job.probe_model):
         reason = "grouped convolutions are often slower, and the job is too short to time"
@@ -96,32 +109,56 @@ def _on_cuda(job: Job, earlier_engine: str | None) -> Selection:
     return Selection(engines)
 
 
+def _worth_timing(job: Job) -> bool:
+    return job.timeline.steps >= WORTH_TIMING * TIMED_STEPS
+
+
 def _by_timing(job: Job, engines: list[str]) -> Selection:
-    seconds, reasons, unexpected = {}, {}, []
+    selection = Selection([])
+    seconds = {}
     for name in engines:
         try:
             seconds[name] = time_step(ENGINES[name], job)
         except Exception as error:
-            reasons[name] = explain(error)
-            if name != "loop" and not isinstance(error, UnsupportedByEngine | torch.OutOfMemoryError):
-                unexpected.append(name)
+            selection.note_failure(name, error)
     ranked = sorted(seconds, key=seconds.__getitem__)
     for name in ranked[1:]:
         if name != "loop":
-            reasons[name] = f"timed at {seconds[name] / seconds[ranked[0]]:.2f} times {ranked[0]!r}"
-    return Selection(ranked[: ranked.index("loop")] if "loop" in ranked else ranked, reasons, unexpected)
+            selection.passed_over[name] = f"timed at {seconds[name] / seconds[ranked[0]]:.2f} times {ranked[0]!r}"
+    selection.engines = ranked[: ranked.index("loop")] if "loop" in ranked else ranked
+    return selection
+
+
+def _put_fused_first_if_faster(job: Job, selection: Selection) -> None:
+    """On a GPU it gives each member one multiprocessor, which loses where members are few and batches large."""
+    fused = ENGINES["fused"]
+    rival = selection.engines[0] if selection.engines else "loop"
+    try:
+        if reason := fused.supports(job):
+            raise UnsupportedByEngine(reason)
+        key = spec_of(job), fused.block_size(job), job.device, rival
+        if key not in _fused_timings:
+            _fused_timings[key] = time_step(fused, job) / time_step(ENGINES[rival], job)
+    except Exception as error:
+        selection.note_failure("fused", error)
+        return
+    if _fused_timings[key] < 1:
+        selection.engines.insert(0, "fused")
+    else:
+        selection.passed_over["fused"] = f"timed at {_fused_timings[key]:.2f} times {rival!r}"
 
 
 def time_step(engine: Engine, job: Job) -> float:
     """Seconds for a step of one member, on a block that is then thrown away."""
     block = Block(_with_whole_batches(job), range(engine.block_size(job)))
     with closing(engine.start(block)) as runner:
+        steps = max(TIMED_STEPS // 2, min(runner.steps_per_call, _TIMED_STEPS_PER_CALL))
         runner.run(TIMED_STEPS // 2)
         cuda_graphs.wait(job.device)
         start = time.perf_counter()
-        runner.run(TIMED_STEPS // 2)
+        runner.run(steps)
         cuda_graphs.wait(job.device)
-        return (time.perf_counter() - start) / (len(block) * TIMED_STEPS / 2)
+        return (time.perf_counter() - start) / (len(block) * steps)
 
 
 def _with_whole_batches(job: Job) -> Job:

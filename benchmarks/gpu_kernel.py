@@ -1,0 +1,58 @@
+"""What the compiler reports of the fused engine's GPU kernel. It needs no GPU: python -m benchmarks.gpu_kernel"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+
+from bvd_torch.training.engines.fused.spec import Layer, Spec
+from bvd_torch.training.engines.fused.triton import compiler
+from tests.training.fused.triton_simulator import absent_gpu, triton
+
+ARCHITECTURES = (80, 90)
+
+
+def net(widths: list[int], optimizer: str, activation: str = "relu", dropout: float = 0.0) -> Spec:
+    hidden = [Layer(*pair, activation=activation, dropout=dropout) for pair in pairwise(widths[:-1])]
+    return Spec((*hidden, Layer(widths[-2], widths[-1])), "cross_entropy", optimizer, batch_size=100)
+
+
+NETS = {
+    "SGD": [net([40, width, width, 10], "sgd") for width in (16, 32, 64)] + [net([40, 64, 64, 64, 10], "sgd")],
+    "Adam": [
+        net(widths, "adam") for widths in ([40, 16, 16, 10], [64, 32, 10], [40, 64, 64, 10], [40, 64, 64, 64, 10])
+    ],
+    "Adam, GELU, dropout, clipping": [replace(net([40, 64, 64, 10], "adam", "gelu", 0.1), clip_norm=1.0)],
+    "SGD, TF32 allowed": [replace(net([40, width, width, 10], "sgd"), tf32=True) for width in (16, 64)],
+}
+
+
+def report(spec: Spec, architecture: int) -> list[object]:
+    with absent_gpu(architecture):
+        tiling = compiler.choose_tiling(spec, torch.device("cpu"))
+        used = compiler.resources(tiling, spec.dtype, triton.runtime.driver.active.get_current_target())
+    return [
+        "exact" if tiling.precision == "ieee" else "TF32",
+        tiling.rows,
+        used.registers,
+        used.spilled,
+        used.shared // 1024,
+    ]
+
+
+def main() -> None:
+    print(f"Triton {triton.__version__}; each cell is {' / '.join(f'sm_{number}' for number in ARCHITECTURES)}.\n")
+    print("| Widths | Training | Products | Rows of a part | Registers | Spilled bytes | Shared KiB |")
+    print("|---|---|---|---|---|---|---|")
+    for training, specs in NETS.items():
+        for spec in specs:
+            widths = "-".join(map(str, [spec.layers[0].inputs, *(layer.outputs for layer in spec.layers)]))
+            columns = zip(*(report(spec, architecture) for architecture in ARCHITECTURES), strict=True)
+            cells = [" / ".join(map(str, column)) for column in columns]
+            print(f"| {widths} | {training} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
