@@ -37,9 +37,12 @@ class BatchOrder:
         """``start`` never lies before the last ``stop``. After a resume it may lie far beyond it."""
         while self._epochs < start // self._used:
             self._draw(min(start // self._used - self._epochs, max(1, (stop - start) // self._used)))
-        offset = self._epochs * self._used - len(self._latest)
-        positions = np.concatenate([self._latest, self._draw(-(-stop // self._used) - self._epochs)])
-        return torch.from_numpy(positions[start - offset : stop - offset])
+        drawn = self._epochs * self._used
+        left_over = self._latest[len(self._latest) - max(0, drawn - start) :]
+        positions = self._draw(-(-stop // self._used) - self._epochs)[max(0, start - drawn) :]
+        if len(left_over):
+            positions = np.concatenate([left_over, positions])
+        return torch.from_numpy(positions[: stop - start])
 
     def _draw(self, epochs: int) -> np.ndarray:
         if self._shuffled:

@@ -7,7 +7,6 @@ one of a known few, or ask only for a shape. So a branch on values, a skip conne
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,8 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ...errors import UnsupportedByEngine
-from .chain import Chain
-from .spec import Layer
+from .chain import Activation, Call, Chain, Dropout, Linear, chain_of
 
 _ACTIVATIONS: dict[Callable[..., Any], str] = {
     **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], "relu"),
@@ -57,7 +55,7 @@ def recognise(module: nn.Module, row_shape: Sequence[int], batch_sizes: Iterable
     chain, *others = {_trace(module, names, batch) for batch in batches}
     if others:
         raise UnsupportedByEngine("forward depends on the size of the batch")
-    if evaluated != {chain.without_dropout()}:
+    if evaluated != {chain.without_dropout}:
         raise UnsupportedByEngine("in evaluation mode, forward is not the same layers without dropout")
     used = [parameters[name] for names in chain.names for name in names if name is not None]
     if len({parameter.untyped_storage().data_ptr() for parameter in used}) < len(used):
@@ -95,15 +93,16 @@ def _trace(module: nn.Module, names: dict[int, str], batch: Tensor) -> Chain:
         raise UnsupportedByEngine(tracer.refusal or failure) from error
     if tracer.refusal is not None:
         raise UnsupportedByEngine(tracer.refusal)
-    if not tracer.chain.layers or not tracer.is_latest(output):
+    chain = chain_of(tuple(tracer.calls))
+    if not chain.layers or not tracer.is_latest(output):
         raise UnsupportedByEngine("forward does not return the result of a chain of linear layers")
-    return tracer.chain
+    return chain
 
 
 class _Tracer(TorchFunctionMode):
     def __init__(self, names: dict[int, str], batch: Tensor) -> None:
         super().__init__()
-        self.chain = Chain()
+        self.calls: list[Call] = []
         self.refusal: str | None = None  # kept, as forward might catch the exception
         self._names = names
         self._batch_size = len(batch)
@@ -139,47 +138,32 @@ class _Tracer(TorchFunctionMode):
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if func is F.linear:
-            self._linear(*args, **kwargs)
+            self.calls.append(self._linear(*args, **kwargs))
         elif func is F.dropout:
-            self._dropout(*args, **kwargs)
+            self.calls.append(_dropout(*args, **kwargs))
         elif func in _ACTIVATIONS:
-            self._activation(_ACTIVATIONS[func], *args, **kwargs)
+            self.calls.append(_activation(_ACTIVATIONS[func], *args, **kwargs))
         elif func not in _RESHAPES:
             name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", func)
             raise UnsupportedByEngine(
                 f"forward calls {name}, which is not a linear layer, dropout or a known activation"
             )
 
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: Any) -> None:
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: Any) -> Linear:
         if id(weight) not in self._names or (bias is not None and id(bias) not in self._names):
             raise UnsupportedByEngine("a linear layer's weight or bias is not a parameter of the module")
-        whole_rows = weight.ndim == 2 and weight.numel() and input.numel() == self._batch_size * weight.shape[1]
-        if not whole_rows or (bias is not None and bias.shape != weight.shape[:1]):
+        shape = weight.shape
+        whole_rows = len(shape) == 2 and 0 not in shape and input.numel() == self._batch_size * shape[1]
+        if not whole_rows or (bias is not None and bias.shape != shape[:1]):
             raise UnsupportedByEngine("a linear layer does not map each whole row to a vector")
-        layer = Layer(inputs=weight.shape[1], outputs=weight.shape[0])
-        names = self._names[id(weight)], None if bias is None else self._names[id(bias)]
-        self.chain = Chain((*self.chain.layers, layer), (*self.chain.names, names), self.chain.input_dropout)
+        return Linear(shape[1], shape[0], self._names[id(weight)], None if bias is None else self._names[id(bias)])
 
-    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> None:
-        if not training or p == 0:
-            return
-        if p == 1 or (self.chain.layers[-1].dropout if self.chain.layers else self.chain.input_dropout):
-            raise UnsupportedByEngine("dropout follows dropout, or drops everything")
-        if self.chain.layers:
-            self._change_last(dropout=float(p))
-        else:
-            self.chain = Chain(input_dropout=float(p))
 
-    def _activation(self, name: str, input: Tensor, negative_slope: float = 0.01, **options: Any) -> None:
-        if not self.chain.layers or self.chain.layers[-1].activation != "identity":
-            raise UnsupportedByEngine(f"{name} does not follow a linear layer")
-        if self.chain.layers[-1].dropout and name not in ("relu", "leaky_relu"):  # those two commute with it
-            raise UnsupportedByEngine(f"dropout comes before {name}")
-        self._change_last(
-            activation="gelu_tanh" if options.get("approximate") == "tanh" else name,
-            negative_slope=float(negative_slope) if name == "leaky_relu" else 0.0,
-        )
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Dropout:
+    return Dropout(float(p) if training else 0.0)
 
-    def _change_last(self, **changes: Any) -> None:
-        *earlier, last = self.chain.layers
-        self.chain = Chain((*earlier, replace(last, **changes)), self.chain.names, self.chain.input_dropout)
+
+def _activation(name: str, input: Tensor, negative_slope: float = 0.01, **options: Any) -> Activation:
+    if name == "leaky_relu":
+        return Activation(name, float(negative_slope))
+    return Activation("gelu_tanh" if options.get("approximate") == "tanh" else name)

@@ -11,7 +11,7 @@ from .compiler import compiled
 from .emit import Variable, loop, repeat_while, when
 from .records import Int, Int32s, Int64s, pack, unpack
 from .target import native_target
-from .values import INT32, INT64, Pointer, Value, where
+from .values import INT32, INT64, Pointer, Value
 
 _INT128 = ir.IntType(128)
 _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
@@ -20,6 +20,7 @@ _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 class _Call(NamedTuple):
     generator: Int64s  # the halves of the state and of the increment, then a spare 32-bit draw or -1
     out: Int32s
+    picks: Int32s  # working memory for one permutation
     count: Int
     size: Int
 
@@ -34,8 +35,9 @@ class Permutations:
         self._permute = compiled(_permute, native_target(4))
 
     def __call__(self, count: int, size: int) -> np.ndarray:
-        out = np.tile(np.arange(size, dtype=np.int32), (count, 1))
-        self._permute(pack(_Call(self._generator, out, count, size)))
+        out = np.empty((count, size), np.int32)
+        call = _Call(self._generator, out, np.empty(size, np.int32), count, size)
+        self._permute(pack(call))
         return out
 
 
@@ -61,18 +63,23 @@ def _permute(words: Pointer) -> None:
         return result.value
 
     for permutation in loop(call.count):
-        out = call.out + permutation * call.size
         # Fisher and Yates from the end. A draw is cut to the bits of the place, and rejected if it is beyond it.
         place = Variable(call.size - 1)
         mask = Variable(2**31 - 1)
         with repeat_while(lambda: mask.value > 0):  # noqa: B023
             with repeat_while(lambda: place.value > mask.value >> 1):  # noqa: B023
                 pick = draw() & mask.value
-                accepted = pick <= place.value
-                other = where(accepted, pick, place.value)
-                out[place.value], out[other] = out[other], out[place.value]
-                place.value -= accepted.to(INT64)
+                call.picks[place.value] = pick.to(INT32)
+                place.value -= (pick <= place.value).to(INT64)
             mask.value >>= 1
+        # Swapping afterwards, with every address known, keeps the processor from guessing which accesses overlap.
+        out = call.out + permutation * call.size
+        for position in loop(call.size):
+            out[position] = position.to(INT32)
+        for done in loop(call.size - 1):
+            last = call.size - 1 - done
+            other = call.picks[last].to(INT64)
+            out[last], out[other] = out[other], out[last]
     saved[0] = (state.value >> 64).to(INT64)
     saved[1] = state.value.to(INT64)
     saved[4] = spare.value
