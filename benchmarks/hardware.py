@@ -58,9 +58,16 @@ def ceilings(device: torch.device, precision: str) -> dict[str, float]:
 
 
 def least_work(case: Case) -> dict[str, float]:
-    """The training's operations in products, and the bytes of its batches, weights and momentum."""
-    model, batch = case.model(), case.data.x[: case.batch_size]
+    """The operations in the products of training and predicting, and the bytes of batches, weights and momentum."""
+    model = case.model()
+    batch = case.data.x[: case.batch_size]
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(batch).sum().backward()
-    weights, steps = sum(p.nbytes for p in model.parameters()), case.steps * case.members
-    return {"arithmetic": counter.get_total_flops() * steps, "bandwidth": (batch.nbytes + 4 * weights) * steps}
+        outputs = model(batch)
+        forward = counter.get_total_flops()
+        outputs.sum().backward()
+    predicted_batches = (len(case.data.y_eval) + case.size) / case.batch_size
+    weights = sum(p.nbytes for p in model.parameters())
+    return {
+        "arithmetic": case.members * (case.steps * counter.get_total_flops() + predicted_batches * forward),
+        "bandwidth": case.members * case.steps * (batch.nbytes + 4 * weights),
+    }
