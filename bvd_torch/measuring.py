@@ -85,8 +85,9 @@ def check_setup(learner: object, data: object, plan: object) -> None:
 def run_bytes(learner: Learner, data: Data, plan: Plan) -> int:
     """About what a run's predictions, rows and labels take."""
     stops = 1 + len(getattr(getattr(learner, "learner", learner), "checkpoints", ()))
+    outputs = data.y[0].numel() * len(data.classes or (1,))
     row_bytes = 8 + data.y[0].nbytes
-    return plan.members * (4 * stops * _count_points(data) * data.outputs + row_bytes * rows_each(plan, data))
+    return plan.members * (4 * stops * _count_points(data) * outputs + row_bytes * rows_each(plan, data))
 
 
 def _count_points(data: Data) -> int:
@@ -121,6 +122,8 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
         _checkpoints=checkpoints,
         train_error=fitted.train_error,
         logits=fitted.logits,
+        _head=fitted.head,
+        ignore_index=data.ignore_index,
         parameters=fitted.parameters,
         engine=fitted.engine,
         passed_over=fitted.passed_over,

@@ -13,7 +13,7 @@ PACKAGE = Path(bvd.__file__).parent
 
 # Each may import only from those before it.
 LAYERS = [
-    *("_version", "_utils", "fingerprint", "heads", "decompose", "metrics", "data", "datasets", "plans", "models"),
+    *("_version", "_utils", "fingerprint", "decompose", "metrics", "data", "datasets", "plans", "models"),
     *("results", "training", "learners", "measuring", "report", "sweeps", "cli", "__main__"),
 ]
 HEAVY = {"pandas", "matplotlib", "sklearn", "scipy", "torchvision", "safetensors", "mnist1d"}

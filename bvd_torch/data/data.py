@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int
-from . import columns, description, features, labels
+from . import columns, dense_labels, description, features, labels
 from .clusters import read_clusters, split_by_cluster, warn_of_shared_clusters
 from .columns import Columns
 from .eval_sets import EvalSet, join, read_eval_set
@@ -31,7 +31,8 @@ class Data:
         x, x_eval: ``(rows, ...)`` tensors or arrays, or dicts of them, which are left as they are; or
             data frames, whose numeric columns are standardised and nominal ones one-hot encoded, on the pool.
         y, y_eval: labels ``(rows,)`` of any sortable type, or values ``(rows,)`` or ``(rows, outputs)``.
-            Labels are stored as positions in ``classes``.
+            Labels are stored as positions in ``classes``. Dense targets, for pixels, tokens or several binary
+            labels, are class numbers or values ``(rows, ...)``.
         task: ``"classification"`` or ``"regression"``. By default a float ``y`` means regression.
         expected: the expected label or the class distribution at the points, where it is known.
         noise: a regression label's variance, one number or ``(points,)``. Without it, that is
@@ -41,6 +42,10 @@ class Data:
         eval_sets: further sets of points by name, each ``(x, y)`` or ``(x, y, clusters)``; see ``Run.on``.
         clusters: the cluster, such as a patient, of each row of the pool. Members then draw whole clusters.
         eval_clusters: the cluster of each point. Error bars then take clusters, not points, as independent.
+        ignore_index: a label that counts for nothing, in training and in the terms. In dense class labels it is
+            -100 by default, as in torch.
+        num_classes: how many classes a model scores, such as its vocabulary, where the labels may not reach it.
+            With this or ``ignore_index``, as with dense targets, labels are the class numbers themselves.
 
     >>> Data(torch.zeros(3, 2), ["cat", "dog", "cat"], torch.zeros(1, 2), ["emu"]).classes
     ('cat', 'dog', 'emu')
@@ -60,6 +65,7 @@ class Data:
     _normalization: features.Normalization | None
     _columns: Columns | None  # of a table, before their encoding
     _origin: Origin  # of the points
+    ignore_index: int | None = None
     _notes: tuple[str, ...] = ()  # on how a file was read
     _out_of_bag: bool = False
     _sections: tuple[int, ...] = ()  # the sizes of joined sets of points, which no batch may straddle
@@ -78,6 +84,8 @@ class Data:
         eval_sets: Mapping[str, Any] | None = None,
         clusters: Any = None,
         eval_clusters: Any = None,
+        ignore_index: int | None = None,
+        num_classes: int | None = None,
     ) -> None:
         table = None
         origin = Origin()
@@ -91,13 +99,22 @@ class Data:
         pool = count_rows(x)
         points = count_rows(x_eval)
         task = _read_task(task, y, table is not None)
-        y = _read_y(y, "y", task, pool)
-        y_eval = _read_y(y_eval, "y_eval", task, points)
+        numbered = _are_class_numbers(y, task, ignore_index, num_classes)
+        y = _read_y(y, "y", task, pool, numbered)
+        y_eval = _read_y(y_eval, "y_eval", task, points, numbered)
         classes = None
         if task == "regression":
             if y.shape[1:] != y_eval.shape[1:]:
                 raise ValueError(f"y has shape {tuple(y.shape)} but y_eval {tuple(y_eval.shape)}: outputs differ")
+            if num_classes is not None:
+                raise ValueError("num_classes is for classification, but the task is regression")
             expected, noise = labels.read_truth(expected, noise, y_eval)
+            ignore_index = dense_labels.find_ignore_index(ignore_index)
+        elif numbered:
+            if expected is not None or noise is not None:
+                raise ValueError("expected and noise do not go with dense labels, ignore_index or num_classes")
+            ignore_index = dense_labels.find_ignore_index(ignore_index, y, y_eval)
+            classes = tuple(range(dense_labels.count_classes(y, y_eval, ignore_index, num_classes)))
         else:
             if noise is not None:
                 raise ValueError("noise is for regression; in classification it follows from expected")
@@ -112,6 +129,7 @@ class Data:
             classes=classes,
             expected=expected,
             noise=noise,
+            ignore_index=ignore_index,
             eval_sets={},
             clusters=read_clusters(clusters, "clusters", pool),
             eval_clusters=read_clusters(eval_clusters, "eval_clusters", points),
@@ -136,6 +154,8 @@ class Data:
         normalize: Any = None,
         clusters: Any = None,
         eval_sets: Mapping[str, Any] | None = None,
+        ignore_index: int | None = None,
+        num_classes: int | None = None,
     ) -> Data:
         """Take ``pool`` rows at random for training; the rest are the points.
 
@@ -146,7 +166,7 @@ class Data:
         x = features.read_columns(x, "x") if frame is None else columns.typed(x)
         rows = features.count_rows(x) if frame is None else len(x)
         task = _read_task(task, y, frame is not None)
-        y = _read_y(y, "y", task, rows)
+        y = _read_y(y, "y", task, rows, _are_class_numbers(y, task, ignore_index, num_classes))
         y = y if isinstance(y, Tensor) else np.array(y, dtype=object)
         if check_int(pool, "pool") >= rows:
             raise ValueError(f"pool must be below the {rows} rows so that points are left, but is {pool}")
@@ -168,6 +188,8 @@ class Data:
             normalize=normalize,
             clusters=None if numbers is None else numbers[first],
             eval_clusters=None if numbers is None else numbers[rest],
+            ignore_index=ignore_index,
+            num_classes=num_classes,
         )
         origin = Origin(torch.from_numpy(rest)) if frame is None else origin_of(frame, rest)
         return data._with(_origin=origin).with_eval_sets(eval_sets or {})
@@ -182,12 +204,25 @@ class Data:
         normalize: Any = None,
         clusters: Any = None,
         eval_sets: Mapping[str, Any] | None = None,
+        ignore_index: int | None = None,
+        num_classes: int | None = None,
     ) -> Data:
         """Every row is in the pool, and is evaluated by the members that did not train on it: see ``Run.mask``.
 
         With ``clusters``, a member is not evaluated on any cluster that it has a row of.
         """
-        data = cls(x, y, x, y, task=task, normalize=normalize, clusters=clusters, eval_sets=eval_sets)
+        data = cls(
+            x,
+            y,
+            x,
+            y,
+            task=task,
+            normalize=normalize,
+            clusters=clusters,
+            eval_sets=eval_sets,
+            ignore_index=ignore_index,
+            num_classes=num_classes,
+        )
         origin = replace(data._origin, row_numbers=torch.arange(len(data.y)))
         return data._with(x_eval=data.x, eval_clusters=data.clusters, _origin=origin, _out_of_bag=True)
 
@@ -206,6 +241,8 @@ class Data:
         num_workers: int | None = None,
         y: Any = None,
         y_eval: Any = None,
+        ignore_index: int | None = None,
+        num_classes: int | None = None,
     ) -> Data:
         """From datasets of ``(input, label)`` pairs. PIL images become uint8 ``(channels, height, width)``.
 
@@ -236,6 +273,8 @@ class Data:
             eval_sets={name: (*pair, others[name][1]) for name, pair in zip(others, read[2:], strict=True)},
             clusters=clusters,
             eval_clusters=eval_clusters,
+            ignore_index=ignore_index,
+            num_classes=num_classes,
         )
 
     def with_eval_sets(self, eval_sets: Mapping[str, Any]) -> Data:
@@ -246,15 +285,30 @@ class Data:
 
     def _add_eval_sets(self, eval_sets: Mapping[str, Any]) -> None:
         for name, given in _check_mapping(eval_sets).items():
-            own, table = read_eval_set(name, given, self._preprocessing, self.y_eval, self.classes)
+            own, table = read_eval_set(name, given, self._preprocessing, self._read_further_labels)
             vars(self).update(eval_sets={**self.eval_sets, name: own})
             if self._columns is not None and table is not None:
                 vars(self).update(_columns=replace(self._columns, levels=table.levels))
 
+    def _read_further_labels(self, y: Any, name: str) -> Tensor:
+        if not self.classes or self._is_plain:
+            return labels.read_like(y, name, self.y_eval, self.classes)
+        numbers = dense_labels.read_class_numbers(y, name)
+        dense_labels.check_shape(numbers, name, self.y)
+        dense_labels.check_class_numbers(numbers, name, len(self.classes), self.ignore_index)
+        return numbers
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether each row has one class or one vector of values, which counts."""
+        return self.y.ndim <= (1 if self.classes else 2) and self.ignore_index is None
+
     @property
     def outputs(self) -> int:
-        """How many outputs a model for this data has."""
-        return len(self.classes) if self.classes else self.y[0].numel()
+        """How many outputs a model for this data has; with dense targets, at each position."""
+        if self.classes:
+            return len(self.classes)
+        return self.y.shape[1] if self.y.ndim == 2 else 1
 
     @property
     def inputs(self) -> int:
@@ -307,6 +361,7 @@ class Data:
         if (table := self._columns) is not None:  # some learners read these, and not their encoding
             identity["columns"] = {"nominal": table.nominal, "pool": table.pool, "points": table.points}
         identity["classes"] = self.classes
+        identity["ignore_index"] = self.ignore_index
         identity["clusters"] = self.clusters
         identity["eval_clusters"] = self.eval_clusters
         identity["out_of_bag"] = self._out_of_bag or None
@@ -333,8 +388,18 @@ def _read_task(task: str | None, y: Any, beside_frame: bool) -> str:
     return task
 
 
-def _read_y(y: Any, name: str, task: str, rows: int) -> Any:
-    read = labels.read_values(y, name) if task == "regression" else labels.read_labels(y, name)
+def _are_class_numbers(y: Any, task: str, ignore_index: int | None, num_classes: int | None) -> bool:
+    return task == "classification" and (
+        ignore_index is not None or num_classes is not None or dense_labels.is_dense(y)
+    )
+
+
+def _read_y(y: Any, name: str, task: str, rows: int, numbered: bool) -> Any:
+    read: Any
+    if task == "regression":
+        read = labels.read_values(y, name)
+    else:
+        read = dense_labels.read_class_numbers(y, name) if numbered else labels.read_labels(y, name)
     if len(read) != rows:
         raise ValueError(f"{name} has {len(read)} rows but {name.replace('y', 'x')} has {rows}")
     return read

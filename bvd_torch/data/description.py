@@ -32,6 +32,9 @@ def describe(data: Data) -> str:
         lines.append(f"classification, {_listing('classes', list(map(repr, data.classes)))}")
     else:
         lines.append(f"regression, {data.outputs} output(s) from {data.y.min():g} to {data.y.max():g} in the pool")
+    if not data._is_plain:
+        ignored = "" if data.ignore_index is None else f"; labels of {data.ignore_index} are ignored"
+        lines.append(f"a row's target has shape {tuple(data.y.shape[1:])}{ignored}")
     for clusters, where in ((data.clusters, "in the pool"), (data.eval_clusters, "among the points")):
         if clusters is not None:
             lines.append(f"{int(clusters.max()) + 1:,} clusters {where}")

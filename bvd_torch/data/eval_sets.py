@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import columns, labels, lazy
+from . import columns, lazy
 from .clusters import read_clusters
 from .columns import Columns
 from .new_rows import Preprocessing
@@ -31,7 +31,7 @@ class EvalSet:
 
 
 def read_eval_set(
-    name: Any, given: Any, preprocessing: Preprocessing, y_eval: Tensor, classes: tuple[Any, ...] | None
+    name: Any, given: Any, preprocessing: Preprocessing, read_labels: Callable[[Any, str], Tensor]
 ) -> tuple[EvalSet, Columns | None]:
     """The set, and the table with any nominal levels that only this set has."""
     if not isinstance(name, str) or name in ("", MAIN):
@@ -43,7 +43,7 @@ def read_eval_set(
         raise ValueError(f"x of {what} must be a data frame, as the pool is a table, not a {type(given[0]).__name__}")
     x, table = preprocessing.read(given[0], f"x of {what}")
     rows = lazy.count_rows(x)
-    y = labels.read_like(given[1], f"y of {what}", y_eval, classes)
+    y = read_labels(given[1], f"y of {what}")
     if len(y) != rows:
         raise ValueError(f"{what} has {rows} rows of x but {len(y)} of y")
     clusters = read_clusters(given[2], f"the clusters of {what}", rows) if len(given) == 3 else None

@@ -21,8 +21,11 @@ def noisy_labels(data: Data, rows: Tensor, noise: float, seed: int, draws: Seque
     if not noise:
         return labels
     corrupt = _flip_classes if data.task == "classification" else _add_gaussian
+    counted = torch.ones_like(data.y, dtype=torch.bool) if data.ignore_index is None else data.y != data.ignore_index
+    clean = data.y[counted]
     for member, draw in enumerate(draws):
-        labels[member] = corrupt(data.y, noise, seeds.stream(seed, "noise", draw))[rows[member]]
+        noisy = data.y.masked_scatter(counted, corrupt(clean, noise, seeds.stream(seed, "noise", draw)))
+        labels[member] = noisy[rows[member]]
     return labels
 
 

@@ -59,10 +59,10 @@ def task_of_numbers(values: np.ndarray, name: str, choice: str) -> str:
 
 
 def read_values(y: Any, name: str) -> Tensor:
-    """Regression labels as floats, ``(rows,)`` or ``(rows, outputs)``."""
+    """Regression labels as floats, ``(rows,)``, ``(rows, outputs)`` or dense ``(rows, ...)``."""
     values = inputs.as_tensor(y, name).detach().cpu()
-    if values.ndim not in (1, 2) or 0 in values.shape[1:]:
-        raise ValueError(f"{name} must be (rows,) or (rows, outputs), but has shape {tuple(values.shape)}")
+    if values.ndim == 0 or 0 in values.shape[1:]:
+        raise ValueError(f"{name} must be (rows,), (rows, outputs) or (rows, ...), but has shape {tuple(values.shape)}")
     inputs.check_finite(values, name, "row")
     values = values.to(inputs.working_dtype(values))
     return values[:, 0] if values.shape[1:] == (1,) else values
@@ -127,6 +127,8 @@ def absent_classes(
 ) -> str | None:
     """Says how many members' ``labels`` ``(members, size)`` lack a class that is among ``others``, if any do."""
     if classes is None or labels.ndim != 2 or labels.is_floating_point():
+        return None
+    if min(labels.min(), others.min()) < 0 or max(labels.max(), others.max()) >= len(classes):  # some are ignored
         return None
     seen = torch.zeros(len(labels), len(classes), dtype=torch.bool).scatter_(1, labels, True)
     lacking = ~seen & (others.bincount(minlength=len(classes)) > 0)

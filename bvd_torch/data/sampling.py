@@ -116,7 +116,7 @@ class Sampler:
 
 
 def _classes(data: Data, clusters: np.ndarray) -> np.ndarray:
-    if data.classes is None or data.y.ndim != 1:
+    if data.classes is None or not data._is_plain:
         raise ValueError(
             f"stratify=True needs one class for each row, but the task is {data.task} and y has shape "
             f"{tuple(data.y.shape)}"

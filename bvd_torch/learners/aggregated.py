@@ -17,6 +17,7 @@ from ..data.eval_sets import EvalSet
 from ..data.lazy import take_rows
 from ..plans import TrainingSets
 from ..results.checkpoints import Checkpoints
+from ..training.heads import Head
 from . import common
 from .protocol import FitContext, Fitted, Learner, Workload, scaled
 
@@ -31,6 +32,7 @@ class Aggregated:
     Those are drawn without replacement, as by Kohavi and Wolpert, or with ``replacement=True`` as in Breiman's bagging.
     Values are averaged. For classes, ``combine="vote"`` gives each class's share of the copies' votes, with a tie
     broken at random, and ``"average"`` the mean of their outputs, or of their softmax if those are logits.
+    Other output heads are combined as the probabilities, rates or means that they predict.
     With ``keep_modules``, a member's module is a ``ModuleList`` of its copies.
     """
 
@@ -53,6 +55,7 @@ class Aggregated:
         return max(1, round(self.fraction * size))
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
+        common.check_plain_targets(self, data)
         parts = []
         quiet = replace(context, advance=lambda _: None)
         for block in common.blocks_of(sets, _COPIES_AT_ONCE // self.copies, quiet):
@@ -84,7 +87,7 @@ class Aggregated:
     def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> _Part:
         used, places = sets.rows.unique(return_inverse=True)
         inner = self.learner._fit(data._also_at([_pool_rows(data, used)]), self._copy_sets(sets), context)
-        combiner = _Combiner(sets.seeds, self.combine, classifies=bool(data.classes), logits=inner.logits)
+        combiner = _Combiner(sets.seeds, self.combine, bool(data.classes), Head.of(inner.output, data))
         points = len(data.y_eval)
         outputs = []
         errors = []
@@ -133,13 +136,15 @@ class _Combiner:
     seeds: tuple[int, ...]
     rule: str
     classifies: bool
-    logits: bool
+    head: Head  # the copies'
 
     def combine(self, outputs: Tensor) -> Tensor:
         """From ``(members × copies, rows, outputs)``."""
         outputs = outputs.unflatten(0, (len(self.seeds), -1))
+        if self.classifies and self.head.name == "binary_logits":
+            outputs = torch.cat([-outputs, outputs], -1)  # their sigmoids are the two classes' probabilities
         if not self.classifies or self.rule == "average":
-            return (outputs.softmax(-1) if self.logits else outputs).mean(1)
+            return self.head.means(outputs).mean(1)
         top, votes = outputs.max(-1)
         counts = torch.zeros_like(outputs[:, 0]).scatter_add_(2, votes.mT, torch.ones_like(top).mT)
         return (counts / outputs.shape[1]).where(top.isfinite().all(1)[..., None], torch.nan)  # a NaN is no vote

@@ -16,7 +16,7 @@ from ..data.features import layout
 from ..data.lazy import LazyRows
 from ..plans import TrainingSets
 from ..training import DeviceDataset
-from ..training.losses import squared_errors
+from ..training.heads import Head
 from .protocol import FitContext, Fitted
 from .readable import readable
 
@@ -32,7 +32,21 @@ def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
     return x.to(device, torch.float64).reshape(len(x), -1)
 
 
+def check_class_dim(class_dim: object) -> None:
+    if class_dim not in (None, 1, -1):
+        raise ValueError(f"class_dim must be 1 or -1, not {class_dim!r}")
+
+
+def check_plain_targets(learner: object, data: Data) -> None:
+    if not data._is_plain:
+        raise ValueError(
+            f"{type(learner).__name__} needs one class or one vector of values a row, but y has shape "
+            f"{tuple(data.y.shape)} and ignore_index is {data.ignore_index}; only Net and Custom take that"
+        )
+
+
 def check_tensor_inputs(learner: object, data: Data) -> None:
+    check_plain_targets(learner, data)
     if isinstance(data.x, LazyRows):
         raise ValueError(
             f"{type(learner).__name__} needs its rows in memory, but the data is lazy; only Net and Custom take that"
@@ -57,11 +71,9 @@ def label_rows(data: Data, labels: Tensor) -> Tensor:
 
 def error_of(outputs: Tensor, labels: Tensor) -> Tensor:
     """Each member's share of wrong labels or mean squared error; NaN where an output is not finite."""
-    if labels.is_floating_point():
-        errors = squared_errors(outputs.double(), labels.reshape(outputs.shape))
-    else:
-        errors = outputs.argmax(-1) != labels
-    return errors.double().mean(1).where(outputs.isfinite().flatten(1).all(1), torch.nan)
+    head = Head("values", outputs.shape[-1], classifies=not labels.is_floating_point())
+    errors, counts = head.errors(outputs, head.shape_labels(labels, labels.dtype))
+    return errors / counts
 
 
 def nudged(shares: Tensor, winners: Tensor) -> Tensor:

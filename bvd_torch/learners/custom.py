@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from .._utils import seeds
-from .._utils.arguments import check_int
+from .._utils.arguments import check_choice, check_int
 from ..data import Data
 from ..plans import TrainingSets
 from ..training.entry import isolated
 from ..training.forward import Forward
+from ..training.heads import DEFAULT_LOSSES, Head
 from ..training.lazy_dataset import dataset_of
 from ..training.prediction import Predictor, outputs_in_batches
 from . import common
@@ -38,6 +39,7 @@ class Custom:
         fit: ``fit(dataset, seed, device)`` trains a new model and returns it, as a module or as a function of a
             batch of inputs. ``dataset`` is a torch ``Dataset`` of the member's ``(input, label)`` pairs, normalised
             and with any label noise. The global generators of torch, NumPy and Python are seeded for the member.
+        output, class_dim: what the model's outputs mean, and their axis for dense targets, as for ``Net``.
         batch_size: rows at a time when the library predicts with the model.
         label_key: make each item one dict, with the label under this key, as the Hugging Face ``Trainer`` needs
             with ``"labels"``. Inputs that are no dict go under ``"x"``.
@@ -45,7 +47,9 @@ class Custom:
 
     fit: Callable[[Any, int, torch.device], Any]
     _: KW_ONLY
+    output: str | None = None
     batch_size: int = 256
+    class_dim: int | None = None
     label_key: str | None = None
 
     def __post_init__(self) -> None:
@@ -56,11 +60,15 @@ class Custom:
         except TypeError as error:
             raise ValueError(f"fit must take the three arguments (dataset, seed, device): {error}") from None
         object.__setattr__(self, "batch_size", check_int(self.batch_size, "batch_size"))
+        if self.output is not None:
+            check_choice(self.output, "output", tuple(DEFAULT_LOSSES))
+        common.check_class_dim(self.class_dim)
         if not isinstance(self.label_key, str | None):
             raise ValueError(f"label_key must be text, such as 'labels', not {self.label_key!r}")
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        forward = Forward(data.outputs, data.task == "classification", "float32")
+        forward = Forward(Head.of(self.output, data), "float32", self.class_dim)
+        head = forward.head
         outputs = []
         errors = []
         modules = []
@@ -76,14 +84,17 @@ class Custom:
                     torch.cat([*outputs_in_batches(module, forward, points, points.in_order(self.batch_size))])
                 )
                 seen = torch.cat([*outputs_in_batches(module, forward, pool, own_rows)])
-            errors.append(common.error_of(seen[None], sets.labels[place, None]))
+            error, count = head.errors(seen[None], head.shape_labels(sets.labels[place, None], seen.dtype))
+            errors.append(error / count.clamp(min=1))
             parameters = count_parameters(module)
             if context.keep_modules:
                 modules.append(module.cpu())
             del module  # so that two are never on the device at once
             context.advance(1 / len(sets.rows))
-        if data.task == "classification":
+        if self.output is None and data.task == "classification":
             _warn_of_probabilities(outputs[0])
+        elif self.output is None:
+            _warn_of_logits(outputs[0], data)
         predictor = Predictor(
             modules=tuple(modules),
             forward=forward,
@@ -95,7 +106,8 @@ class Custom:
         return Fitted(
             outputs=torch.stack(outputs),
             train_error=torch.cat(errors),
-            logits=data.task == "classification",
+            logits=head.name == "logits",
+            head=head.name,
             parameters=parameters,
             engine="custom",
             modules=predictor.modules or None,
@@ -141,5 +153,14 @@ def _warn_of_probabilities(outputs: Tensor) -> None:
         warnings.warn(
             "the outputs of what fit returned look like probabilities, but are taken as logits; if they are "
             "probabilities, give Custom output='values'",
+            stacklevel=2,
+        )
+
+
+def _warn_of_logits(outputs: Tensor, data: Data) -> None:
+    if ((data.y == 0) | (data.y == 1)).all() and (outputs.min() < -1 or outputs.max() > 2):
+        warnings.warn(
+            "the labels are 0 and 1, and the outputs of what fit returned look like logits, but are taken as "
+            "values; give Custom output='binary_logits', or output='values' if they are values",
             stacklevel=2,
         )

@@ -15,6 +15,7 @@ from .._utils.arguments import check_choice, check_int, resolve_device
 from ..data import Data
 from ..plans import TrainingSets
 from ..training import ENGINE_NAMES, CropFlip, ModelFactory, TrainConfig, estimate_workload, train
+from ..training.heads import DEFAULT_LOSSES, Head
 from ..training.lazy_dataset import dataset_of
 from . import common
 from .protocol import FitContext, Fitted, Workload
@@ -37,9 +38,15 @@ class Net(TrainConfig):
         param_groups: maps a module to what ``optimizer`` is given, for rates by layer.
         scheduler: maps the optimizer to an ``LRScheduler``.
         scheduler_step: step it after each ``"epoch"`` or each ``"step"``.
-        loss: ``"cross_entropy"`` (the default for classes), ``"squared"`` (summed over outputs; the
-            default for regression), or a function of one member's outputs ``(batch, outputs)`` and
-            labels (class numbers ``(batch,)``, or values ``(batch, outputs)``) that returns a scalar.
+        output: what the outputs mean: ``"logits"`` (the default for classes), ``"values"`` (for regression),
+            ``"binary_logits"`` (one for each binary label), ``"log_rate"`` (of counts) or ``"gaussian"`` (the means,
+            then the log variances). It sets the default loss, the training error and what a run decomposes.
+        loss: ``"cross_entropy"``, ``"squared"``, ``"binary_cross_entropy"``, ``"poisson"`` or ``"gaussian_nll"``,
+            each summed over outputs; or a function of one member's outputs ``(batch, outputs)`` and labels (class
+            numbers ``(batch,)``, or values ``(batch, outputs)``) that returns a scalar. For dense targets it gets
+            labels as ``y`` has them, and the model's own layout. One that is an object is copied for each member.
+        class_dim: for dense targets, the axis of the model's outputs that holds the classes: 1 or -1. It is needed
+            only where the shape fits both.
         logits: whether a classifier's outputs are logits. By default they are, unless ``loss="squared"``.
         clip_norm: the largest norm of a member's gradient.
         augment: a ``CropFlip``, or a function of one member's batch of inputs, on the device.
@@ -68,7 +75,9 @@ class Net(TrainConfig):
         if isinstance(self.loss, type):
             raise ValueError(f"loss must be a function or an instance, not the class {self.loss.__name__}")
         if self.loss is not None and not callable(self.loss):
-            check_choice(self.loss, "loss", ("cross_entropy", "squared"))
+            check_choice(self.loss, "loss", tuple(DEFAULT_LOSSES.values()))
+        self._check_output()
+        common.check_class_dim(self.class_dim)
         if self.clip_norm is not None and not (isinstance(self.clip_norm, Real) and float(self.clip_norm) > 0):
             raise ValueError(f"clip_norm must be a number above 0, not {self.clip_norm!r}")
         if self.clip_norm is not None:
@@ -84,20 +93,29 @@ class Net(TrainConfig):
         check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         check_choice(self.engine, "engine", ENGINE_NAMES)
 
-    def _check_task(self, data: Data) -> None:
-        if data.task != "classification" and (self.loss == "cross_entropy" or self.logits):
-            raise ValueError(
-                f"{'logits=True' if self.logits else 'cross_entropy'} needs classes, but the task is "
-                "regression; for float labels that are classes, give Data task='classification'"
-            )
+    def _check_output(self) -> None:
+        if self.output is None:
+            return
+        check_choice(self.output, "output", tuple(DEFAULT_LOSSES))
+        suitable = (
+            ("cross_entropy", "squared") if self.output in ("logits", "values") else [DEFAULT_LOSSES[self.output]]
+        )
+        if isinstance(self.loss, str) and self.loss not in suitable:
+            raise ValueError(f"loss={self.loss!r} does not go with output={self.output!r}; leave loss out")
+        if self.logits is not None and self.logits != (self.output == "logits"):
+            raise ValueError(f"logits={self.logits} contradicts output={self.output!r}; leave logits out")
+
+    def _gives_logits(self, data: Data) -> bool:
+        if self.logits or self.loss == "cross_entropy":
+            Head.of("logits", data)
+        if self.output is not None or self.head_name not in (None, "logits"):
+            return self.output == "logits"
+        return bool(data.classes) and self.loss != "squared" if self.logits is None else bool(self.logits)
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        self._check_task(data)
-        logits = data.task == "classification" and self.loss != "squared" if self.logits is None else bool(self.logits)
-        return train(self, data, sets, context, logits=logits)
+        return train(self, data, sets, context, logits=self._gives_logits(data))
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
-        self._check_task(data)
         # The process that hands out a sweep's work may lack the GPU that does it.
         return estimate_workload(self, data, size, resolve_device(None if cuda else "cpu"), cuda)
 

@@ -19,7 +19,7 @@ def figure_rows(entries: Sequence[Entry], decomposition: Any, level: float | Non
 
     def compute(run: Run) -> list[dict[str, Any]]:
         values = results(run, decomposition, level=level, **options)
-        error_loss = get_loss("zero_one" if run.task == "classification" else "squared")
+        error_loss = get_loss("zero_one" if "zero_one" in run.losses else "squared")
         values["error_label"] = None if error_loss == get_loss(decomposition) else error_loss.label
         values["interpolates"] = interpolates(run)
         return [values]
@@ -29,7 +29,7 @@ def figure_rows(entries: Sequence[Entry], decomposition: Any, level: float | Non
 
 def interpolates(run: Run) -> bool:
     """Whether the median member gets at most 0.1% of its labels wrong, or leaves 0.1% of their variance."""
-    scale = 1.0 if run.task == "classification" else float(run.target.var(0, correction=0).sum())
+    scale = 1.0 if "zero_one" in run.losses else float(run.target.var(0, correction=0).sum())
     return float(run.train_error.median()) <= _INTERPOLATION * scale
 
 

@@ -32,18 +32,18 @@ class Run:
     """What ``measure`` returns. Its tensors are on the host.
 
     Attributes:
-        outputs: ``(members, points, outputs)``.
+        outputs: ``(members, points, outputs)``, or ``(members, points, ..., outputs)`` for dense targets.
         target: the points' class numbers ``(points,)``, or values ``(points,)`` or ``(points, outputs)``.
         rows: each member's rows of the pool, ``(members, size)``.
         labels: the labels that it trained on, with any noise, in the form of ``target``. None in older files.
         train_error: ``(members,)``, the share of its own, possibly noisy, labels that a member gets
-            wrong, or its mean squared error on them.
+            wrong, or the mean squared error of its predicted means on them.
         groups: each member's group, where the plan has groups.
         clusters: each point's cluster, where the data has ``eval_clusters``.
         mask: for ``Data.out_of_bag``, ``(members, points)``: true where the member did not train on the point.
         row_numbers: each point's row in the table, or in the array that was split, from 0.
-        task, classes, expected, noise: as on ``Data``.
-        logits: whether ``outputs`` are logits.
+        task, classes, expected, noise, ignore_index: as on ``Data``.
+        logits: whether ``outputs`` are logits over classes; see ``output``.
         parameters: the trainable parameters of one member.
         engine: the engine that ran.
         passed_over: for each faster engine that did not run, why.
@@ -63,6 +63,7 @@ class Run:
     row_numbers: Tensor | None = None
     expected: Tensor | None = None
     noise: Tensor | None = None
+    ignore_index: int | None = None
     task: str
     classes: tuple[Any, ...] | None
     logits: bool
@@ -75,6 +76,7 @@ class Run:
     provenance: Mapping[str, Any]
     modules: tuple[nn.Module, ...] | None = None
     _checkpoints: Checkpoints | None = None
+    _head: str | None = None
     _levels: tuple[int, ...] = ()  # of a crossed plan
     _columns: Tensor | None = None  # packed
     _evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
@@ -83,6 +85,11 @@ class Run:
     @property
     def members(self) -> int:
         return len(self.outputs)
+
+    @property
+    def output(self) -> str:
+        """What the outputs mean: ``"logits"``, ``"values"``, ``"binary_logits"``, ``"log_rate"`` or ``"gaussian"``."""
+        return run_file.output_name(self._head, self.logits)
 
     @property
     def epochs(self) -> tuple[float, ...]:
@@ -237,14 +244,14 @@ class Run:
             target=self.target,
             task=self.task,
             classes=self.classes,
-            output="logits" if self.logits else "values",
+            output=self.output,
             expected=self.expected,
             noise=self.noise,
             groups=Crossing(self._levels) if self._levels else self.groups,
             plan=self.settings["plan"]["type"],
             clusters=self.clusters,
             mask=self.mask,
-            ignore_index=None,
+            ignore_index=self.ignore_index,
             row_numbers=self.row_numbers,
         )
 

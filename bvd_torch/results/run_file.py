@@ -30,6 +30,13 @@ _METADATA = (
 _SINCE_VERSION_2 = ("mask", "clusters")
 
 
+def output_name(head: str | None, logits: bool) -> str:
+    """``logits`` alone tells the two heads of format version 1 apart."""
+    if head is None or head in ("logits", "values"):
+        return "logits" if logits else "values"
+    return head
+
+
 def save_run(run: Any, path: Path, **more: Any) -> None:
     """``more`` is further metadata, such as a run's place in a sweep."""
     metadata = {name: getattr(run, name) for name in _METADATA}
@@ -46,7 +53,10 @@ def save_run(run: Any, path: Path, **more: Any) -> None:
     metadata["eval_sets"] = list(run._evaluations)
     for place, own in enumerate(run._evaluations.values()):
         tensors |= {f"eval_sets.{place}.{name}": tensor for name, tensor in vars(own).items() if tensor is not None}
-    version = 2 if any(name.rpartition(".")[2] in _SINCE_VERSION_2 for name in tensors) else 1
+    metadata["output"] = run.output
+    metadata["ignore_index"] = run.ignore_index
+    plain = run.output in ("logits", "values") and run.ignore_index is None and run.outputs.ndim == 3
+    version = 1 if plain and not any(name.rpartition(".")[2] in _SINCE_VERSION_2 for name in tensors) else 2
     storage.save(path, tensors, {"run": metadata, **more}, version=version)
 
 
@@ -57,6 +67,8 @@ def load_fields(path: Path) -> dict[str, Any]:
     fields = {name: metadata[name] for name in _METADATA if name in metadata}
     fields |= {name: tensors[name] for name in _TENSORS if name in tensors}
     fields["classes"] = metadata["classes"] and tuple(metadata["classes"])
+    fields["_head"] = metadata.get("output")
+    fields["ignore_index"] = metadata.get("ignore_index")
     fields["_levels"] = tuple(metadata["levels"])
     if metadata["epochs"]:
         fields["_checkpoints"] = Checkpoints(

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .augment import CropFlip
+from .heads import DEFAULT_LOSSES
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,20 @@ class TrainConfig:
     scheduler: Callable[[Optimizer], LRScheduler] | None = None
     scheduler_step: str = "epoch"
     loss: str | Callable[[Tensor, Tensor], Tensor] | None = None
+    output: str | None = None
+    class_dim: int | None = None
     clip_norm: float | None = None
     augment: CropFlip | Callable[[Any], Any] | None = None
     checkpoints: Sequence[int] = ()
     precision: str = "float32"
     engine: str = "auto"
     block_size: int | None = None
+
+    @property
+    def head_name(self) -> str | None:
+        """``output``, or the head that a built-in loss is for. Squared loss leaves that to the task."""
+        implied = [head for head, loss in DEFAULT_LOSSES.items() if self.loss == loss != "squared"]
+        return self.output or next(iter(implied), None)
 
     def functions(self) -> list[tuple[str, Any]]:
         """By name, the user's code that may run between or during steps."""

@@ -18,16 +18,17 @@ from .blocks import footprint, load_dataset
 from .config import TrainConfig
 from .device_dataset import DeviceDataset
 from .engines.stacked.dense import is_dense
-from .factory import ModelFactory, floating_type
+from .factory import ModelFactory, floating_type, try_rows
 from .fallback import train_with_fallback
 from .fit import FitContext, Fitted, Workload
 from .forward import Forward
+from .heads import Head
 from .job import Job
 from .lazy_dataset import dataset_of
 from .memory_format import prefers_channels_last
 from .precision import float32_arithmetic
 from .prediction import Predictor
-from .validation import check_job
+from .validation import check_job, check_labels
 
 # The memory of a large GPU, and about the operations that repay starting a task of their own.
 _GPU_BYTES = 80 * 2**30
@@ -40,6 +41,7 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         job = make_job(config, data, pool, sets, context.device)
         points = dataset_of(data.x_eval, data._normalization, data._sections)
         points = load_dataset(points, job.device, job.pool.dtype)
+        check_labels(job)
         identical_start = job.factory.starts_equal(job.probe_model)
         job = replace(job, channels_last=prefers_channels_last(job), resumable=context.saver is not None)
         outcome = train_with_fallback(job, points, context)
@@ -59,6 +61,7 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         train_error=errors[:, -1].contiguous(),
         checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1]) if config.checkpoints else None,
         logits=logits,
+        head=job.forward.head.name,
         parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
         engine=outcome.engine,
         passed_over=outcome.passed_over,
@@ -90,8 +93,11 @@ def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: Trainin
     """Call it within ``isolated``. It refuses what does not fit together, before anything is trained."""
     factory = ModelFactory(config, pool, device)
     probe_model = factory.build(sets.seeds[0]).to(device)
-    forward = Forward(data.outputs, data.task == "classification", config.precision)
+    forward = Forward(Head.of(config.head_name, data), config.precision, config.class_dim)
     job = Job(config=config, pool=pool, sets=sets, forward=forward, factory=factory, probe_model=probe_model)
+    output, rows = try_rows(probe_model, pool)
+    if forward.read(output, rows).ndim > 2 and forward.outputs > 1:
+        job = replace(job, forward=replace(forward, class_dim=forward.find_class_dim(output, rows)))
     check_job(job)
     return replace(job, pool=load_dataset(pool, device, floating_type(probe_model)))
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..results.checkpoints import Checkpoints
+from ..results.run_file import output_name
 from .snapshots import Snapshot
 
 
@@ -59,9 +60,14 @@ class Fitted:
     train_error: Tensor
     checkpoints: Checkpoints | None = None
     logits: bool
+    head: str | None = None
     parameters: int
     engine: str
     passed_over: dict[str, str] = field(default_factory=dict)
     identical_start: bool = False
     modules: tuple[nn.Module, ...] | None = None
     predict: Callable[[Any], Tensor] | None = None  # what the modules output for inputs in the form of the data's
+
+    @property
+    def output(self) -> str:
+        return output_name(self.head, self.logits)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .._utils import torch_compat
 from ..data.features import Inputs, count_rows, tensors_in
+from .heads import Head
 
 
 def invoke(module: nn.Module, x: Inputs) -> Any:
@@ -39,11 +40,18 @@ def _binds(forward: Callable[..., Any], names: tuple[str, ...]) -> bool:
 
 @dataclass(frozen=True)
 class Forward:
-    """Calls one member on a batch, and returns its outputs ``(batch, outputs)``."""
+    """Calls one member on a batch, and returns its outputs ``(batch, *positions, outputs)``.
 
-    outputs: int
-    classifies: bool
+    ``class_dim`` is the axis that holds the outputs in what the model returns for dense targets: 1 or -1.
+    """
+
+    head: Head
     precision: str
+    class_dim: int | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.head.outputs
 
     def __call__(self, module: nn.Module, x: Inputs) -> Tensor:
         if self.precision != "bfloat16":
@@ -53,19 +61,58 @@ class Forward:
             return self.read(invoke(module, x), count_rows(x)).float()
 
     def read(self, output: Any, batch: int) -> Tensor:
-        if not isinstance(output, Tensor):
-            logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-            if not isinstance(logits, Tensor):
-                raise ValueError(f"the model must return a tensor or have .logits, but returns {type(output).__name__}")
-            output = logits
-        if not output.is_floating_point():
-            raise ValueError(f"the model must return floating-point outputs, but returns {output.dtype}")
-        if output.shape == (batch, self.outputs):
+        output = _as_tensor(output)
+        shape = (batch, *self.head.positions, self.outputs)
+        if self.head.positions and self.outputs > 1:
+            return output.movedim(self.find_class_dim(output, batch), -1)
+        if output.shape == shape:
             return output
-        if self.outputs == 1 and output.ndim < 2 and output.numel() == batch:
-            return output.reshape(batch, 1)
-        need = f"the data has {self.outputs} classes" if self.classifies else f"y has {self.outputs} output(s)"
-        raise ValueError(
-            f"{need}, so for {batch} rows the model must return shape ({batch}, {self.outputs}), but it "
-            f"returns {tuple(output.shape)}"
+        if self.outputs == 1 and _squeezed(output.shape) == _squeezed(shape):
+            return output.reshape(shape)
+        raise self._wrong_shape(output, batch, str(shape))
+
+    def find_class_dim(self, output: Any, batch: int) -> int:
+        """Convolutions put the classes after the batch, and sequence models last. A shape that fits both is refused."""
+        output, positions = _as_tensor(output), self.head.positions
+        layouts = {1: (batch, self.outputs, *positions), -1: (batch, *positions, self.outputs)}
+        layouts = {dim: shape for dim, shape in layouts.items() if self.class_dim in (None, dim)}
+        fitting = [dim for dim, shape in layouts.items() if output.shape == shape]
+        if not fitting:
+            raise self._wrong_shape(output, batch, " or ".join(map(str, layouts.values())))
+        if len(fitting) > 1:
+            raise ValueError(
+                f"the model returns shape {tuple(output.shape)}, in which the {self.outputs} outputs could be on "
+                "either axis; say which with class_dim=1 or class_dim=-1"
+            )
+        return fitting[0]
+
+    def _wrong_shape(self, output: Tensor, batch: int, wanted: str) -> ValueError:
+        head = self.head
+        need = f"the data has {self.outputs} classes" if head.classifies else f"y has {self.outputs} output(s)"
+        hint = ""
+        if head.name not in ("logits", "values"):
+            need = f"output={head.name!r} has {self.outputs} output(s) for this y"
+        elif head.classifies and self.outputs == 2 and _squeezed(output.shape) == _squeezed((batch, *head.positions)):
+            hint = "; for one logit a label, give output='binary_logits'"
+            hint += ", and for one-hot rows pass y.argmax(1)" if head.positions else ""
+        elif head.classifies and head.positions:
+            hint = "; Data takes num_classes and ignore_index"
+        return ValueError(
+            f"{need}, so for {batch} rows the model must return shape {wanted}, but it returns "
+            f"{tuple(output.shape)}{hint}"
         )
+
+
+def _as_tensor(output: Any) -> Tensor:
+    if not isinstance(output, Tensor):
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        if not isinstance(logits, Tensor):
+            raise ValueError(f"the model must return a tensor or have .logits, but returns {type(output).__name__}")
+        output = logits
+    if not output.is_floating_point():
+        raise ValueError(f"the model must return floating-point outputs, but returns {output.dtype}")
+    return output  # type: ignore[no-any-return]
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]

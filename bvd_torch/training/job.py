@@ -52,7 +52,7 @@ class Job:
         return Timeline.of(self.config, self.sets.rows.shape[1])
 
     def make_loss(self) -> Loss:
-        return Loss(self.config.loss, self.forward.classifies, self.pool.dtype, self.device, self.randomness)
+        return Loss(self.config.loss, self.forward, self.pool.dtype, self.device, self.randomness)
 
     def make_member(self, member: int, *, stacked: bool = False) -> MemberState:
         """A member's module on the device, with its optimizer and scheduler. Stacking has its own memory format."""
@@ -90,8 +90,6 @@ class Block:
 
     @cached_property
     def labels(self) -> Tensor:
-        """Class numbers ``(members, size)``, or values ``(members, size, outputs)`` in the model's type."""
+        """``(members, size, ...)``, as the head takes them."""
         labels = self.job.sets.labels[self.members.start : self.members.stop].to(self.job.pool.storage_device)
-        if self.job.forward.classifies:
-            return labels
-        return labels.reshape(*self.rows.shape, -1).to(self.job.pool.dtype)
+        return self.job.forward.head.shape_labels(labels, self.job.pool.dtype)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
 from .._utils.python_state import preserved
 from ..data.features import layout
 from .augment import CropFlip
-from .factory import floating_type, try_rows
+from .factory import floating_type
 from .forward import invoke
 from .job import Job
 
@@ -25,7 +28,6 @@ def check_job(job: Job) -> None:
             f"checkpoints must lie within the {timeline.epoch(timeline.steps):g} epochs of training, but "
             f"one is {max(config.checkpoints)}"
         )
-    job.forward.read(*try_rows(job.probe_model, job.pool))
     if timeline.batch_rows(min(timeline.steps, timeline.steps_per_epoch)) == 1:
         _check_one_row(job)
 
@@ -43,3 +45,35 @@ def _check_one_row(job: Job) -> None:
                 f"{size} rows in batches of {batch_size} leave a batch of one row, which the model cannot train on "
                 f"({error}); {advice}"
             ) from error
+
+
+def check_labels(job: Job) -> None:
+    head = job.forward.head
+    head.check_labels(job.sets.labels, "a training set with Gaussian label noise (integer labels are flipped instead)")
+    if job.config.output is None and callable(job.config.loss) and not head.classifies:
+        # A loss that cannot be probed raises its own error in training, or means no harm.
+        name = None
+        with preserved(job.config.loss), suppress(Exception):
+            name = _head_that_the_loss_implies(job)
+        if name is not None:
+            warnings.warn(
+                f"the loss is least where the outputs are the labels' {name.replace('_', ' ')}, but they are "
+                f"decomposed as predicted values, which gives wrong terms; give Net output={name!r}",
+                stacklevel=2,
+            )
+
+
+def _head_that_the_loss_implies(job: Job) -> str | None:
+    """By what the loss does, as it may be any function: whether it prefers logits or logs to the labels themselves."""
+    labels = job.forward.head.shape_labels(job.sets.labels[:1, : job.timeline.batch_size], job.pool.dtype)
+    labels = labels[0].to(job.device)
+    if (labels < 0).any():
+        return None
+    candidates = {"values": labels, "log_rate": labels.clamp(min=1e-4).log()}
+    if (labels <= 1).all():
+        candidates["binary_logits"] = labels.logit(1e-4)
+    loss = job.make_loss()
+    with torch.no_grad():
+        losses = {name: float(loss.of_member(outputs.clone(), labels)) for name, outputs in candidates.items()}
+    best = min(losses, key=losses.__getitem__)
+    return None if best == "values" else best

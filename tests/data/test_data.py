@@ -92,7 +92,7 @@ def test_images_stay_uint8_and_are_normalised_by_batch():
         (lambda: bvd.Data({"a": X}, Y, {"b": X}, Y), "same inputs"),
         (lambda: bvd.Data({"a": X, "b": X[:2]}, Y, {"a": X}, Y), "equally many rows"),
         (lambda: bvd.Data(X, [1] * 6, X, [1] * 6), "at least 2 classes"),
-        (lambda: bvd.Data(X, np.eye(6, dtype=int), X, Y), "one label a row"),
+        (lambda: bvd.Data(X, np.eye(6, dtype=int), X, Y), r"a row of y has shape \(6,\) but one of y_eval \(\)"),
         (lambda: bvd.Data(X, Y, X, Y, task="ranking"), "'ranking'"),
         (lambda: bvd.Data(X, X, X, X, noise=1.0), "noise needs expected"),
         (lambda: bvd.Data(X, Y, X, Y, expected=torch.ones(6, 2)), "must be probabilities"),

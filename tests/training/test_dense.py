@@ -6,6 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import bvd_torch as bvd
 from bvd_torch.training.engines.stacked import dense
 from bvd_torch.training.engines.stacked import engine as stacked
+from bvd_torch.training.forward import Forward
+from bvd_torch.training.heads import Head
 from bvd_torch.training.losses import Loss
 from tests.support import assert_same, blobs, curves, measure, net64
 
@@ -79,9 +81,9 @@ def test_a_step_is_a_handful_of_products_and_one_update_whatever_the_members():
 def test_a_confident_nets_slope_is_autograds_without_subnormals():
     logits, labels = (40 * torch.randn(3, 200, 10)).requires_grad_(), torch.randint(10, (3, 200))
     (expected,) = torch.autograd.grad(sum(map(nn.functional.cross_entropy, logits, labels)), logits)
-    losses, grad_output = Loss("cross_entropy", True, torch.float32, torch.device("cpu")).with_grad_output(
-        logits.detach(), labels
-    )
+    losses, grad_output = Loss(
+        None, Forward(Head("logits", 10, True), "float32"), torch.float32, torch.device("cpu")
+    ).with_grad_output(logits.detach(), labels)
     torch.testing.assert_close(losses, torch.stack(list(map(nn.functional.cross_entropy, logits, labels))))
     subnormals = [((g != 0) & (g.abs() < torch.finfo().tiny)).sum() for g in (expected, grad_output)]
     assert subnormals[0] > 0 and subnormals[1] == 0

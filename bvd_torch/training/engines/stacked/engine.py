@@ -39,7 +39,7 @@ class StackedEngine:
             check_alike([member.module])
             # A dense stack with a built-in loss and a joint update is exact by construction. Anything else must be
             # shown to be.
-            if not (is_joint([member]) and is_dense(member.module, job.pool) and not callable(job.config.loss)):
+            if not (is_joint([member]) and is_dense(member.module, job.pool) and job.make_loss().name is not None):
                 check_against_loop(job, self.start)
         except UnsupportedByEngine as reason:
             return str(reason)
@@ -69,7 +69,7 @@ class StackedRunner:
                 check_no_views(member)
         self._stack = stack = StackedTensors(modules, job.device, share_frozen=joint)
         stack.attach()
-        dense = is_dense(stack.template, job.pool)
+        dense = is_dense(stack.template, job.pool) and not job.forward.head.positions
         self._net = DenseEnsemble(job, stack) if dense else VmapEnsemble(job, stack)
         self._update = make_update(job, stack.tensors, members, joint=joint, stacked=True)
         self._batches = Batches(block)
