@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from .plans import Bootstrap, Crossed, Disjoint, Fixed, Indices, Subsample
     from .results.run import Run
     from .sweeps import Sweep, load_sweep, sweep
-    from .training import CropFlip
+    from .training import CropFlip, EarlyStopping, Interpolation
 
 __all__ = [
     "ID3",
@@ -55,9 +55,11 @@ __all__ = [
     "Decomposition",
     "Disjoint",
     "DivergenceError",
+    "EarlyStopping",
     "Estimator",
     "Fixed",
     "Indices",
+    "Interpolation",
     "LeastSquares",
     "MemberAccumulator",
     "MemberError",
@@ -112,6 +114,8 @@ _MODULES = {
     "Subsample": "plans",
     "Run": "results.run",
     "CropFlip": "training",
+    "EarlyStopping": "training",
+    "Interpolation": "training",
     "Aggregated": "learners",
     "Custom": "learners",
     "Estimator": "learners",

@@ -121,6 +121,8 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
         _evaluations=dict(zip(data.eval_sets, others, strict=True)),
         _checkpoints=checkpoints,
         train_error=fitted.train_error,
+        history=fitted.history,
+        stopped_at=fitted.stopped_at,
         logits=fitted.logits,
         _head=fitted.head,
         ignore_index=data.ignore_index,

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int
+from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
 from ..plans import TrainingSets
 from ..training.entry import isolated
 from ..training.forward import Forward
-from ..training.heads import DEFAULT_LOSSES, Head
+from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
 from ..training.prediction import Predictor, outputs_in_batches
 from . import common

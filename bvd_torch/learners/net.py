@@ -12,11 +12,13 @@ from torch import nn
 
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int, resolve_device
+from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
 from ..plans import TrainingSets
 from ..training import ENGINE_NAMES, CropFlip, ModelFactory, TrainConfig, estimate_workload, train
-from ..training.heads import DEFAULT_LOSSES, Head
+from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
+from ..training.stopping import EarlyStopping, Interpolation
 from . import common
 from .protocol import FitContext, Fitted, Workload
 
@@ -50,7 +52,8 @@ class Net(TrainConfig):
         logits: whether a classifier's outputs are logits. By default they are, unless ``loss="squared"``.
         clip_norm: the largest norm of a member's gradient.
         augment: a ``CropFlip``, or a function of one member's batch of inputs, on the device.
-        checkpoints: epochs after which members also predict; see ``Run.at``.
+        checkpoints: epochs after which members also predict; see ``Run.at``. Epoch 0 is before training.
+        stop: an ``EarlyStopping`` or an ``Interpolation``, which ends each member's training by itself.
         precision: ``"float32"``, ``"tf32"`` (on CUDA) or ``"bfloat16"`` (as under autocast).
         engine: ``"auto"``, ``"fused"``, ``"stacked"``, ``"streams"`` or ``"loop"``.
         block_size: how many members train at once. By default it follows from their size.
@@ -86,9 +89,13 @@ class Net(TrainConfig):
             raise ValueError(f"augment must be bvd.CropFlip() or a function of a batch, not {self.augment!r}")
         if not isinstance(self.checkpoints, Iterable):
             raise ValueError(f"checkpoints must be a list of epochs, not {self.checkpoints!r}")
-        object.__setattr__(self, "checkpoints", tuple(sorted({check_int(e, "a checkpoint") for e in self.checkpoints})))
+        object.__setattr__(
+            self, "checkpoints", tuple(sorted({check_int(e, "a checkpoint", least=0) for e in self.checkpoints}))
+        )
         if not isinstance(self.drop_last, bool):
             raise ValueError(f"drop_last must be True or False, not {self.drop_last!r}")
+        if not isinstance(self.stop, EarlyStopping | Interpolation | None):
+            raise ValueError(f"stop must be bvd.EarlyStopping() or bvd.Interpolation(), not {self.stop!r}")
         check_choice(self.precision, "precision", ("float32", "tf32", "bfloat16"))
         check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         check_choice(self.engine, "engine", ENGINE_NAMES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,8 @@ class Run:
         labels: the labels that it trained on, with any noise, in the form of ``target``. None in older files.
         train_error: ``(members,)``, the share of its own, possibly noisy, labels that a member gets
             wrong, or the mean squared error of its predicted means on them.
+        history: for a ``Net``, ``(members, epochs)``: each epoch's mean training loss, NaN after a member's end.
+        stopped_at: for a ``Net``, ``(members,)``: the epochs that each member trained for.
         groups: each member's group, where the plan has groups.
         clusters: each point's cluster, where the data has ``eval_clusters``.
         mask: for ``Data.out_of_bag``, ``(members, points)``: true where the member did not train on the point.
@@ -57,6 +60,8 @@ class Run:
     rows: Tensor
     train_error: Tensor
     labels: Tensor | None = None
+    history: Tensor | None = None
+    stopped_at: Tensor | None = None
     groups: Tensor | None = None
     clusters: Tensor | None = None
     mask: Tensor | None = None
@@ -109,6 +114,8 @@ class Run:
             run,
             outputs=self._checkpoints.outputs[:, place].contiguous(),
             train_error=self._checkpoints.train_error[:, place].contiguous(),
+            history=None if self.history is None else self.history[:, : math.ceil(epoch)],
+            stopped_at=None if self.stopped_at is None else self.stopped_at.clamp(max=epoch),
             modules=None,
         )
 

@@ -12,7 +12,7 @@ from .checkpoints import Checkpoints
 from .evaluation import Evaluation
 
 # A field that is None is left out of the tensors, and one that a file lacks keeps its default.
-MEMBER_TENSORS = ("outputs", "rows", "labels", "train_error", "groups", "mask")
+MEMBER_TENSORS = ("outputs", "rows", "labels", "train_error", "groups", "mask", "history", "stopped_at")
 _TENSORS = (*MEMBER_TENSORS, "target", "expected", "noise", "clusters", "row_numbers")
 _METADATA = (
     "task",

@@ -8,13 +8,16 @@ from .factory import ModelFactory
 from .fit import FitContext, Fitted, Saver, Workload
 from .selection import ENGINE_NAMES
 from .snapshots import Snapshot
+from .stopping import EarlyStopping, Interpolation
 
 __all__ = [
     "ENGINE_NAMES",
     "CropFlip",
     "DeviceDataset",
+    "EarlyStopping",
     "FitContext",
     "Fitted",
+    "Interpolation",
     "ModelFactory",
     "Saver",
     "Snapshot",

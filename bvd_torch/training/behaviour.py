@@ -76,15 +76,18 @@ def observe(config: TrainConfig, data: Data, size: int) -> Behaviour:
 
 
 def _observations(config: TrainConfig, data: Data, size: int, device: torch.device) -> Iterator[Behaviour]:
-    with preserved(config):
+    with preserved(config.model, config.functions()):
         job = _probe_job(config, data, device)
         yield _initial_weights(job.probe_model)
         member = job.make_member(0)
         yield _optimizer_settings(member)
         if config.scheduler is not None:
-            yield _schedule(configure_optimizers(config, job.probe_model, 0, device), Timeline.of(config, size))
+            yield _schedule(
+                configure_optimizers(config, job.probe_model, 0, device),
+                Timeline.of(config, config.training_rows(size)),
+            )
         trace = _train(job, member)
-    with preserved(config):
+    with preserved(config.model, config.functions()):
         nudged = _train(job, _nudge(job.make_member(0)))
     yield _trained_member(trace, nudged, "a probe member" if device.type == "cpu" else "a CUDA probe member")
 
@@ -96,7 +99,14 @@ def _probe_job(config: TrainConfig, data: Data, device: torch.device) -> Job:
     pool = dataset_of(take_rows(data.x, rows), data._normalization)
     sets = TrainingSets(torch.arange(count)[None], data.y[rows][None], seeds=(0,), private_seeds=(0,))
     plain = replace(
-        config, epochs=1, steps=None, batch_size=count // _STEPS, scheduler=None, checkpoints=(), precision="float32"
+        config,
+        epochs=1,
+        steps=None,
+        batch_size=count // _STEPS,
+        scheduler=None,
+        checkpoints=(),
+        stop=None,
+        precision="float32",
     )
     return make_job(plain, data, pool, sets, device)
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._utils.choices import DEFAULT_LOSSES
 from .augment import CropFlip
-from .heads import DEFAULT_LOSSES
+from .stopping import EarlyStopping, Interpolation, held_out_rows
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class TrainConfig:
     clip_norm: float | None = None
     augment: CropFlip | Callable[[Any], Any] | None = None
     checkpoints: Sequence[int] = ()
+    stop: EarlyStopping | Interpolation | None = None
     precision: str = "float32"
     engine: str = "auto"
     block_size: int | None = None
@@ -43,6 +45,11 @@ class TrainConfig:
         """``output``, or the head that a built-in loss is for. Squared loss leaves that to the task."""
         implied = [head for head, loss in DEFAULT_LOSSES.items() if self.loss == loss != "squared"]
         return self.output or next(iter(implied), None)
+
+    def training_rows(self, size: int) -> int:
+        """How many of a member's ``size`` rows early stopping leaves it to train on."""
+        held = held_out_rows(self.stop.validation, size) if isinstance(self.stop, EarlyStopping) else 0
+        return max(1, size - held)
 
     def functions(self) -> list[tuple[str, Any]]:
         """By name, the user's code that may run between or during steps."""

@@ -28,6 +28,7 @@ from .lazy_dataset import dataset_of
 from .memory_format import prefers_channels_last
 from .precision import float32_arithmetic
 from .prediction import Predictor
+from .stopping import EarlyStopping, hold_out
 from .validation import check_job, check_labels
 
 # The memory of a large GPU, and about the operations that repay starting a task of their own.
@@ -60,6 +61,8 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         outputs=outputs[:, -1].contiguous(),
         train_error=errors[:, -1].contiguous(),
         checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1]) if config.checkpoints else None,
+        history=results.tensors["history"],
+        stopped_at=results.tensors["stopped_at"],
         logits=logits,
         head=job.forward.head.name,
         parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
@@ -73,8 +76,9 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
 
 def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.device, cuda: bool) -> Workload:
     """For members of ``size`` rows that train on CUDA or not. The probe model runs on ``device``."""
-    rows = torch.zeros(1, size, dtype=torch.int64)
+    rows = torch.zeros(1, config.training_rows(size), dtype=torch.int64)
     sets = TrainingSets(rows, data.y[rows], seeds=(0,), private_seeds=(0,))
+    config = replace(config, stop=None)
     few_rows = DeviceDataset(map_inputs(lambda x: x[:4], example_of(data.x)), data._normalization)
     with isolated(device, config.precision):
         job = make_job(config, data, few_rows, sets, device)
@@ -94,7 +98,18 @@ def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: Trainin
     factory = ModelFactory(config, pool, device)
     probe_model = factory.build(sets.seeds[0]).to(device)
     forward = Forward(Head.of(config.head_name, data), config.precision, config.class_dim)
-    job = Job(config=config, pool=pool, sets=sets, forward=forward, factory=factory, probe_model=probe_model)
+    validation = None
+    if isinstance(config.stop, EarlyStopping):
+        sets, validation = hold_out(sets, config.stop.validation, data.clusters)
+    job = Job(
+        config=config,
+        pool=pool,
+        sets=sets,
+        validation=validation,
+        forward=forward,
+        factory=factory,
+        probe_model=probe_model,
+    )
     output, rows = try_rows(probe_model, pool)
     if forward.read(output, rows).ndim > 2 and forward.outputs > 1:
         job = replace(job, forward=replace(forward, class_dim=forward.find_class_dim(output, rows)))

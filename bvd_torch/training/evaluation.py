@@ -44,5 +44,24 @@ def train_error(runner: Runner, block: Block) -> Tensor:
     return (total / count.clamp(min=1)).cpu()
 
 
+def validation_loss(runner: Runner, block: Block) -> Tensor:
+    """Each member's training loss, in evaluation mode, on its held-out rows."""
+    job, validation = block.job, block.job.validation
+    assert validation is not None
+    own = slice(block.members.start, block.members.stop)
+    rows = validation.rows[own].to(job.pool.storage_device)
+    batches = job.pool.read_ahead(rows.split(runner.eval_batch_size, 1))
+    outputs = torch.cat([_widen(runner.predict(source, part)) for source, part in batches], 1)
+    labels = job.forward.head.shape_labels(validation.labels[own].to(job.device), outputs.dtype)
+    counted = validation.counted[own].to(job.device)
+    loss = job.make_loss()
+    with torch.no_grad():
+        if loss.custom is not None:
+            members = zip(outputs, labels, counted, strict=True)
+            return torch.stack([job.make_loss().of_member(z[keep], y[keep]) for z, y, keep in members]).cpu()
+        losses, counts = loss.of_rows(outputs, labels)
+    return (losses.where(counted, 0).sum(1) / counts.where(counted, 0).sum(1)).cpu()
+
+
 def _widen(outputs: Tensor) -> Tensor:
     return outputs.to(torch.promote_types(outputs.dtype, torch.float32))

@@ -59,6 +59,8 @@ class Fitted:
     outputs: Tensor
     train_error: Tensor
     checkpoints: Checkpoints | None = None
+    history: Tensor | None = None
+    stopped_at: Tensor | None = None
     logits: bool
     head: str | None = None
     parameters: int

@@ -9,15 +9,6 @@ from torch import Tensor
 
 from ..data import Data
 
-# The built-in training loss of each head.
-DEFAULT_LOSSES = {
-    "logits": "cross_entropy",
-    "values": "squared",
-    "binary_logits": "binary_cross_entropy",
-    "log_rate": "poisson",
-    "gaussian": "gaussian_nll",
-}
-
 
 @dataclass(frozen=True)
 class Head:

@@ -15,6 +15,7 @@ from .device_dataset import DeviceDataset
 from .factory import MemberState, ModelFactory, configure_optimizers, floating_type
 from .forward import Forward
 from .losses import Loss, Randomness
+from .stopping import ValidationSets
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,6 +31,7 @@ class Job:
     forward: Forward
     factory: ModelFactory
     probe_model: nn.Module
+    validation: ValidationSets | None = None  # the rows that early stopping holds out of ``sets``
     channels_last: bool = False
     resumable: bool = False  # its runners may be asked for their state
     trial: bool = False  # its members draw the same random numbers, so that engines can be compared

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._utils.choices import DEFAULT_LOSSES
 from .._utils.python_state import own_copy
 from .checks.tensor_hooks import TensorHookGuard
 from .errors import refused_by_torch
 from .forward import Forward
-from .heads import DEFAULT_LOSSES
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 Randomness = Literal["different", "same"]

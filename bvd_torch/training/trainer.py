@@ -1,7 +1,8 @@
-"""The one step loop: blocks, evaluation, progress and saving, for every engine."""
+"""The one step loop: blocks, evaluation, stopping, progress and saving, for every engine."""
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from contextlib import closing, nullcontext
 from typing import Any
 
@@ -15,6 +16,7 @@ from .engines.protocol import Engine, Runner
 from .evaluation import predict_points, train_error
 from .fit import FitContext
 from .job import Block, Job
+from .monitors import History, Stopper
 from .train_state import NotResumable
 
 
@@ -53,29 +55,52 @@ class BlockTraining:
         self._timeline = block.job.timeline
         self._outputs: list[Tensor] = []
         self._train_errors: list[Tensor] = []
+        self._history = History(block)
+        rule = block.job.config.stop
+        self._stopper = None if rule is None else Stopper(rule, runner, block)
 
     @property
     def finished(self) -> bool:
         return self.step == self._timeline.steps
 
     def advance(self) -> None:
-        """Take as many steps as the runner likes, up to the next evaluation."""
-        next_evaluation = self._timeline.eval_steps[len(self._outputs)]
-        n_steps = min(self.runner.steps_per_call, next_evaluation - self.step)
-        self.runner.run(n_steps)
-        self.step += n_steps
-        if self.step == next_evaluation:
-            self._evaluate()
+        """Take as many steps as the runner likes, up to the next evaluation or the next chance to stop."""
+        timeline = self._timeline
+        until = timeline.eval_steps[len(self._outputs)]
+        end_of_epoch = min(timeline.steps, (self.step // timeline.steps_per_epoch + 1) * timeline.steps_per_epoch)
+        if self._stopper is not None:
+            until = min(until, end_of_epoch)
+        if n_steps := min(self.runner.steps_per_call, until - self.step):
+            self._history.add(self.runner.run(n_steps))
+            self.step += n_steps
+        if self._stopper is not None and self.step == end_of_epoch:
+            with seeds.fork_rng(self.block.job.device):
+                self._stopper.after_epoch(self.step)
+            if len(self._stopper.stopped) == len(self.block):
+                self.step = timeline.steps
+        if due := bisect_right(timeline.eval_steps, self.step) - len(self._outputs):
+            self._evaluate(times=due)
 
-    def _evaluate(self) -> None:
-        # A module that draws in evaluation mode must train the same with and without checkpoints.
+    def _evaluate(self, times: int) -> None:
+        """Once all members have stopped, one evaluation serves every checkpoint that is left."""
+        if self._stopper is not None:
+            self._stopper.restore_stopped()
+        # A module that draws in evaluation mode must train the same with and without evaluations.
         with nullcontext() if self.finished else seeds.fork_rng(self.block.job.device):
-            self._outputs.append(predict_points(self.runner, self._points))
-            self._train_errors.append(train_error(self.runner, self.block))
+            self._outputs += [predict_points(self.runner, self._points)] * times
+            self._train_errors += [train_error(self.runner, self.block)] * times
 
     def results(self) -> dict[str, Tensor]:
         """``outputs`` is ``(members, evaluations, points, outputs)``, ``train_error`` ``(members, evaluations)``."""
-        return {"outputs": torch.stack(self._outputs, 1), "train_error": torch.stack(self._train_errors, 1)}
+        stopped = {} if self._stopper is None else self._stopper.stopped
+        last_steps = [stopped.get(member, self.step) for member in range(len(self.block))]
+        ends = torch.tensor(last_steps, dtype=torch.float64) / self._timeline.steps_per_epoch
+        return {
+            "outputs": torch.stack(self._outputs, 1),
+            "train_error": torch.stack(self._train_errors, 1),
+            "history": self._history.means(ends),
+            "stopped_at": ends,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -83,6 +108,8 @@ class BlockTraining:
             "runner": self.runner.state_dict(),
             "outputs": self._outputs,
             "train_errors": self._train_errors,
+            "history": self._history.state_dict(),
+            "stopper": self._stopper and self._stopper.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -90,6 +117,9 @@ class BlockTraining:
         self.step = state["step"]
         self._outputs = state["outputs"]
         self._train_errors = state["train_errors"]
+        self._history.load_state_dict(state["history"])
+        if self._stopper is not None:
+            self._stopper.load_state_dict(state["stopper"])
 
 
 class Trainer:

@@ -147,3 +147,14 @@ def test_attributes_that_training_leaves_alone_are_not_stored(stopping, tmp_path
     private = modules.two(modules.setting("options", lambda _: {"token": "not-a-real-secret"}))
     stopping(measure, net64(private, epochs=1, engine="loop"), plan=PLAN)
     assert b"not-a-real-secret" not in (tmp_path / "state").read_bytes()
+
+
+@pytest.mark.parametrize("engine", ["loop", "stacked", "fused"])
+def test_history_and_early_stopping_resume(engine, stopping):
+    net = net64(epochs=8, scheduler=None, stop=bvd.EarlyStopping(0.3, 1), checkpoints=[0, 2], engine=engine)
+    whole, broken = measure(net, plan=PLAN), stopping(measure, net, plan=PLAN)
+    assert stopping.count > 2 and whole.stopped_at.min() < 8
+    assert_same(broken, whole, tolerance=0)
+    torch.testing.assert_close(
+        (broken.history, broken.stopped_at), (whole.history, whole.stopped_at), rtol=0, atol=0, equal_nan=True
+    )
