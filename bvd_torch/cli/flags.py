@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import math
 import sys
 import warnings
 from argparse import Namespace
@@ -20,7 +21,8 @@ from ..data import Data
 from ..data.loaders import read_npz
 from ..learners import Net
 from ..plans import Plan
-from ..training import CropFlip
+from ..training import CropFlip, EarlyStopping, Interpolation
+from ..training.heads import Head
 from .plan_flags import make_plan
 
 _GENERATED = ("digits", "mnist1d")
@@ -85,17 +87,17 @@ def _read_eval_arrays(path: Path) -> list[Any]:
     return [arrays[name] for name in ("x", "y", "clusters") if name in arrays]
 
 
-def load_model(spec: str, data: Data) -> Callable[..., Callable[[], nn.Module]]:
+def load_model(spec: str, data: Data, outputs: int) -> Callable[..., Callable[[], nn.Module]]:
     """A function from ``width`` and ``depth`` to a factory."""
     if spec == "mlp":
-        return lambda width, depth: partial(models.mlp, data.inputs, [width] * depth, data.outputs)
-    sizes = {"inputs": data.inputs, "outputs": data.outputs, "channels": data.x.shape[1] if data.x.ndim > 1 else 1}
+        return lambda width, depth: partial(models.mlp, data.inputs, [width] * depth, outputs)
+    sizes = {"inputs": data.inputs, "outputs": outputs, "channels": data.x.shape[1] if data.x.ndim > 1 else 1}
     if spec in ("cnn", "resnet18"):
         if data.x.ndim != 4:
             raise ValueError(
                 f"--model {spec} needs images (channels, height, width), but a row has shape {tuple(data.x.shape[1:])}"
             )
-        return lambda width, depth: partial(getattr(models, spec), width, sizes["channels"], data.outputs)
+        return lambda width, depth: partial(getattr(models, spec), width, sizes["channels"], outputs)
     function = _import_function(spec)
     signature = inspect.signature(function)
 
@@ -130,23 +132,28 @@ def _import_function(spec: str) -> Callable[..., nn.Module]:
 
 def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Callable[..., tuple[Net, Data, Plan]]:
     """``fixed`` has the numeric flags that are not axes."""
-    model_of = load_model(arguments.model, data)
+    output = arguments.output and arguments.output.replace("-", "_")
+    head = Head.of(output, data)
+    model_of = load_model(arguments.model, data, head.outputs)
 
     def setup(**point: Any) -> tuple[Net, Data, Plan]:
         values = Namespace(**fixed | point)
-        model, loss = (
-            model_of(values.width, values.depth),
-            arguments.train_loss and arguments.train_loss.replace("-", "_"),
-        )
-        if data.task == "regression" and loss != "cross_entropy":
-            centre, spread = _scale_of(data)
-            model, loss = partial(_in_units, model, centre, spread), partial(_standard_loss, spread)
+        model = model_of(values.width, values.depth)
+        loss = arguments.train_loss and arguments.train_loss.replace("-", "_")
+        if data.task == "regression" and data._is_plain and head.name != "binary_logits" and loss != "cross_entropy":
+            centre, spread = _scale_of(data, head.name)
+            model = partial(_in_units, model, centre, spread)
+            if head.name == "values":
+                loss = partial(_standard_loss, spread)
         net = Net(
             model,
             epochs=values.epochs,
             batch_size=values.batch_size,
             optimizer=_optimizer(arguments.optimizer, values),
             loss=loss,
+            output=output,
+            stop=_stopping_rule(arguments.stop, values),
+            drop_last=arguments.drop_last,
             clip_norm=values.clip_norm,
             augment=CropFlip() if arguments.augment else None,
             checkpoints=[epoch for epoch in arguments.checkpoints if epoch < values.epochs],
@@ -170,9 +177,25 @@ def _optimizer(name: str, values: Namespace) -> Callable[..., torch.optim.Optimi
     return partial(_OPTIMIZERS[name], **settings)
 
 
-def _scale_of(data: Data) -> tuple[list[float], list[float]]:
+def _stopping_rule(name: str | None, values: Namespace) -> EarlyStopping | Interpolation | None:
+    given = {flag: value for flag in ("validation", "patience") if (value := getattr(values, flag)) is not None}
+    if name == "early":
+        return EarlyStopping(**given)
+    if given:
+        raise ValueError(f"--{next(iter(given))} applies only with --stop early")
+    return None if name is None else Interpolation()
+
+
+def _scale_of(data: Data, head: str) -> tuple[list[float], list[float]]:
+    """The shift and the scale that take each output from about 0 ± 1 to the target's units."""
     values = data.y.reshape(len(data.y), -1).numpy().astype(float)
-    return values.mean(0).tolist(), [spread or 1.0 for spread in values.std(0).tolist()]
+    centre = values.mean(0).tolist()
+    spread = [std or 1.0 for std in values.std(0).tolist()]
+    if head == "log_rate":
+        return [math.log(mean or 1.0) for mean in centre], [1.0] * len(centre)
+    if head == "gaussian":
+        return centre + [2 * math.log(std) for std in spread], spread + [1.0] * len(spread)
+    return centre, spread
 
 
 def _in_units(model: Callable[[], nn.Module], centre: list[float], spread: list[float]) -> nn.Module:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._utils.choices import DEFINITIONS, LOSSES
+from .._utils.choices import DEFAULT_LOSSES, DEFINITIONS, LOSSES
 from .._version import __version__
 
 # The numeric flags of a sweep, each with its type, least value, default and help.
@@ -25,6 +25,8 @@ _NUMBERS: dict[str, tuple[type, float, Any, str]] = {
     "momentum": (float, 0, None, "for sgd (default: 0.9)"),
     "weight_decay": (float, 0, None, "(default: the optimizer's own)"),
     "clip_norm": (float, 0, None, "the largest norm of a member's gradient"),
+    "validation": (float, 0, None, "for --stop early, the fraction of a member's rows to hold out (default: 0.1)"),
+    "patience": (int, 1, None, "for --stop early, the epochs to wait for a lower validation loss (default: 10)"),
     "seed": (int, 0, "0", "(default: 0)"),
 }
 
@@ -98,9 +100,13 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     training.add_argument("--indices", metavar="FILE", type=Path, help="in place of a plan: .npy, (members, size) rows")
     training.add_argument("--optimizer", choices=["adam", "adamw", "sgd"], default="adam", help="(default: adam)")
     training.add_argument("--train-loss", choices=["cross-entropy", "squared"], help="(default: by the task)")
+    outputs = [name.replace("_", "-") for name in DEFAULT_LOSSES]
+    training.add_argument("--output", choices=outputs, help="what the model's outputs mean (default: by the task)")
+    training.add_argument("--stop", choices=["early", "interpolation"], help="end each member's training by itself")
+    training.add_argument("--drop-last", action="store_true", help="leave out each epoch's short last batch")
     training.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
     training.add_argument("--augment", action="store_true", help="crop and flip images at random")
-    epochs = _numbers(int, 1, listed=True)
+    epochs = _numbers(int, 0, listed=True)
     training.add_argument("--checkpoints", metavar="N,N", type=epochs, default=[], help="epochs to predict at too")
     numbers = parser.add_argument_group("numbers", "A list, such as 0.1,0.01 or just 0.1, with a comma, is an axis.")
     for name, (kind, least, default, text) in _NUMBERS.items():
@@ -109,7 +115,7 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
 
     running = parser.add_argument_group("running")
     running.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where there is one)")
-    running.add_argument("--engine", choices=["auto", "loop", "stacked", "fused", "streams"], default="auto")
+    running.add_argument("--engine", metavar="NAME", default="auto", help="how members are trained (default: auto)")
     running.add_argument("--block-size", metavar="N", type=int, help="members trained, and stored, together")
     running.add_argument("--save-every", metavar="SECONDS", type=float, default=180.0, help="(default: 180)")
     running.add_argument("--quiet", action="store_true", help="show no progress")
