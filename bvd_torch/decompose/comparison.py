@@ -153,8 +153,8 @@ def compare(a: Decomposition, b: Decomposition) -> Comparison:
 
     >>> from bvd_torch import squared
     >>> h, y = torch.tensor([[0.0, 1.0], [1.0, 3.0], [2.0, 2.0]]), torch.zeros(2)
-    >>> compare(squared(h, y), squared(2 * h, y)).variance
-    tensor(3.)
+    >>> round(float(compare(squared(h, y), squared(2 * h, y)).variance), 3)
+    3.0
     """
     for name, terms in (("a", a), ("b", b)):
         if not isinstance(terms, Decomposition):

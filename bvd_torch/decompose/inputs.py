@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,6 +50,11 @@ def name_members(members: Sequence[int]) -> str:
     return f"member{'s' if len(members) > 1 else ''} {', '.join(map(str, members[:20]))}{more}"
 
 
+def is_finite(scalar: Tensor) -> bool:
+    """Tested on the host, as torch's ``isfinite`` is several operations."""
+    return math.isfinite(scalar.item())
+
+
 def first_where(mask: Tensor) -> tuple[int, ...] | None:
     """The index of the first true entry, if there is one."""
     return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
@@ -78,7 +84,7 @@ class NotFinite(ValueError):
 def check_members_finite(predictions: Tensor, *, logits: bool = False) -> None:
     """Refuse NaN and infinity by member. A logit may be -inf, which rules out its class."""
     values = predictions.detach()
-    if not values.is_floating_point() or (values.amax().isfinite() and values.amin().isfinite()):
+    if not values.is_floating_point() or (is_finite(values.amax()) and is_finite(values.amin())):
         return
     values = (values.amax(-1) if logits else values).flatten(1)
     bad = ~(values.amax(1).isfinite() & values.amin(1).isfinite())
@@ -92,20 +98,22 @@ def check_whole(values: Tensor, rule: str) -> None:
 
 
 def check_finite(values: Tensor, name: str, unit: str = "point") -> None:
-    if not values.is_floating_point() or values.sum().isfinite():
+    if not values.is_floating_point() or is_finite(values.sum()):
         return
     if at := first_where(~values.isfinite()):
         raise ValueError(f"{name} must be finite, but holds {values[at].item()} at {unit} {at[0]}")
 
 
 def check_not_negative(values: Tensor, name: str) -> None:
+    if values.numel() and is_finite(values.sqrt().sum()):
+        return
     check_finite(values, name)
     if at := first_where(values < 0):
         raise ValueError(f"{name} must not be negative, but holds {values[at].item():g} at point {at[0]}")
 
 
 def check_labels(labels: Tensor, classes: int, name: str) -> None:
-    if at := first_where((labels < 0) | (labels >= classes)):
+    if at := first_where(labels.clamp(0, classes - 1) != labels):
         raise ValueError(
             f"labels must be class numbers from 0 to {classes - 1}, as predictions have {classes} "
             f"outputs, but {name} holds {labels[at].item()} at point {at[0]}"

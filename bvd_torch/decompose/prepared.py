@@ -114,7 +114,7 @@ class Inputs:
                         terms[name] = values.new_empty(self.predictions.shape[1])
                     terms[name][at] = values
         # Every formula passes NaN on, so the predictions need a pass of their own only to name the member.
-        if validate and not (terms["loss"] + terms["variance"] + terms["bias"]).sum().isfinite():
+        if validate and not inputs.is_finite((terms["loss"] + terms["variance"]).sum()):
             inputs.check_members_finite(self.predictions, logits=self.logits)
             least = self.predictions.detach().amin(0).reshape(self.predictions.shape[1], -1).amin(1)
             check_overflow(terms, least.isfinite())

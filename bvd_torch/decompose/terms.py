@@ -116,6 +116,7 @@ class Decomposition(PointTerms):
                 degrees=degrees[at],
                 limits=self._kind.limits_of(name),
                 log_scale=name in ("loss", "variance") and self._kind.limits_of(name)[0] == 0,
+                skewness=sample.skewness(name, errors[at]) if name == "bias" and over != "members" else 0.0,
                 constant=self._varies(name, over) and errors[at] <= sample.rounding * sizes[at],
                 draws=members[0].degrees + 1 if over == "members" else clusters,
                 largest_loss=sizes[0],
@@ -201,19 +202,22 @@ def average(
     kind: Kind, terms: Terms, points: Points, source: Inputs | MemberSums | str, validate: bool
 ) -> Decomposition:
     """Average the terms, each ``(points,)``. ``source`` gives error bars over members, or says why there are none."""
-    per_point = {"covariance": torch.zeros_like(terms["loss"]), **terms}
     if points.weights is not None:
         points = replace(points, weights=points.weights / points.weights.max())  # a copy whose sum cannot overflow
     weights = points.net_weights()
     if weights is None:
-        means = {name: values.mean() for name, values in per_point.items()}
+        means = {name: values.mean() for name, values in terms.items()}
     else:
         weighted = weights > 0
         if validate and not weighted.any():
             raise ValueError(_NO_POINTS if points.counted is not None else "weights must not all be 0")
         shares = weights.to(terms["loss"].dtype)
         shares = shares / shares.sum()
-        means = {name: (values.where(weighted, 0) * shares).sum() for name, values in per_point.items()}
+        means = {name: (values.where(weighted, 0) * shares).sum() for name, values in terms.items()}
+    per_point = terms
+    if "covariance" not in terms:
+        per_point = terms | {"covariance": torch.zeros_like(terms["loss"])}
+        means["covariance"] = torch.zeros_like(means["loss"])
     if points.counted is not None:
         per_point = {name: values.where(points.counted, torch.nan) for name, values in per_point.items()}
     if len(points.shape) > 1:

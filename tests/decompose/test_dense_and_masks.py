@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch.nn import functional as F
 
 import bvd_torch as bvd
@@ -119,6 +120,14 @@ def test_copies_of_a_point_in_its_cluster_add_no_evidence():
     index = np.repeat(np.arange(12), np.arange(1, 13))
     copies = bvd.squared(SCORES[:, index], TRUTH[index], clusters=index)
     assert everything(copies) == close(everything(bvd.squared(SCORES, TRUTH, weights=np.arange(1, 13))))
+
+
+def test_the_bias_interval_of_clusters_leans_towards_the_long_tail():
+    """An Edgeworth expansion shifts Student's interval by γ (2t² + 1) / (6 √n) standard errors; this is the t² part."""
+    errors = torch.empty(400, 1, dtype=torch.float64).exponential_(generator=torch.Generator().manual_seed(0))
+    terms = bvd.squared(errors.sqrt().expand(3, 400, 2), torch.zeros(400, 2), class_dim=None)
+    shift = (np.mean(terms.interval().bias) - float(terms.bias)) / float(terms.stderr.bias)
+    assert shift == pytest.approx(stats.skew(errors[:, 0].numpy()) * 2 * stats.t.ppf(0.975, 399) ** 2 / 120, rel=0.02)
 
 
 def point_by_point(call, mask, groups=None):

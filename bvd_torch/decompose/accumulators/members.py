@@ -21,7 +21,8 @@ from ..terms import Decomposition, average
 from .state import read_settings, state_of
 
 _ONLY_MEANS = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
-# A group's "count" (points,), "mean" (points, values) and sum of squares "scatter" (points,), in float64.
+# A group's "mean" (points, values) and sum of squares "scatter" (points,) in float64, and its "count": one number,
+# or (points,) once a member has not counted everywhere.
 Running = dict[str, Any]
 
 
@@ -86,8 +87,8 @@ class MemberAccumulator:
             self._kept.append(prepared.compress(prepared.predictions)[0])
         else:
             mean = running_mean.summarize(prepared.predictions[0].double(), *prepared.truth).clone()
-            count = torch.ones_like(mean[:, 0]) if points.counted is None else points.counted.double()
-            self._join(group, {"count": count, "mean": mean, "scatter": torch.zeros_like(count)})
+            count = 1 if points.counted is None else points.counted.double()
+            self._join(group, {"count": count, "mean": mean, "scatter": torch.zeros_like(mean[:, 0])})
         self._groups.append(group)
         self._masks.append(points.counted if excused or mask is not None else None)
         self._first = member.new_zeros(()).expand_as(member) if self._first is None else self._first
@@ -138,7 +139,7 @@ class MemberAccumulator:
         device = prepared.predictions.device
         total = reduce(_combine, self._running.values())
         mean = total["mean"].to(device)
-        plug_in = (total["scatter"] / total["count"].clamp(min=1)).to(device)
+        plug_in = total["scatter"].to(device) / prepared.groups.count(mean).clamp(min=1)
         within = torch.stack([running["scatter"].to(device) for running in self._running.values()]).sum(0)
         variance = within / prepared.groups.degrees(within).clamp(min=1)
         return running_mean.terms(Moments(mean, torch.zeros_like(mean), plug_in, variance), *prepared.truth)
@@ -155,7 +156,7 @@ class MemberAccumulator:
         self._groups += state["groups"]
         self._kept += state["votes"]
         for group, running in state["running"].items():
-            self._join(group, running | {"count": running["count"] + torch.zeros_like(running["scatter"])})
+            self._join(group, running)
         return self
 
     def _checked(self, other: Any) -> Mapping[str, Any]:
@@ -191,11 +192,16 @@ class MemberAccumulator:
 
 def _combine(a: Running, b: Running) -> Running:
     """Chan, Golub and LeVeque's update, which never subtracts large sums of squares."""
-    b = {key: values.to(a["mean"].device) for key, values in b.items()}
+    b = {key: value.to(a["mean"].device) if isinstance(value, Tensor) else value for key, value in b.items()}
     count = a["count"] + b["count"]
-    share = b["count"] / count.clamp(min=1)
+    if isinstance(count, Tensor):
+        share = b["count"] / count.clamp(min=1)
+        # A side with no members at a point may hold -inf there, which a share of 0 would turn into NaN.
+        ours = a["mean"].where(share[:, None] < 1, 0) * (1 - share[:, None])
+        mean = ours + b["mean"].where(share[:, None] > 0, 0) * share[:, None]
+        mean = mean.where(count[:, None] > 0, a["mean"])
+    else:
+        share = b["count"] / count
+        mean = torch.add(a["mean"] * (1 - share), b["mean"], alpha=share)
     between = squared_norm(b["mean"] - a["mean"]) * (a["count"] * share)
-    mean = a["mean"] * (1 - share[:, None]) + b["mean"] * share[:, None]
-    # A side with no members at a point may hold -inf there, which a share of 0 would turn into NaN.
-    mean = torch.where((b["count"] == 0)[:, None], a["mean"], mean.where((a["count"] > 0)[:, None], b["mean"]))
     return {"count": count, "mean": mean, "scatter": a["scatter"] + b["scatter"] + between}

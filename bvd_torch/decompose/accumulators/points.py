@@ -22,6 +22,7 @@ from ..terms import Decomposition, average
 from .state import read_settings, state_of
 
 _PER_BATCH = ("weights", "clusters", "mask", "noise", "repeats", "member_targets")
+_DEFAULTS = {"weights": 1.0, "counted": True, "too_few": False}  # for a batch without such a column
 _NO_ERROR_BARS = "this accumulator has error_bars=False, so it has them only over='points'"
 
 
@@ -66,22 +67,22 @@ class PointAccumulator:
         call = read_call(predictions, {"target": target, **self._options, **batch}, text=self._spec.text)
         prepared, points, terms = evaluate(self._spec, call)
         named = batch.get("clusters") is not None
-        columns = terms | _columns(points, terms["loss"], named)
+        columns = terms | _columns(points, named)
         shape = prepared.predictions.shape
         layout = {
             "members": shape[0],
             "outputs": list(shape[2:]),
             "use of clusters": named,
             "terms": sorted(terms),
-            "kind": asdict(prepared.kind),
+            "kind": vars(prepared.kind),
         }
         self._check_layout(layout)
-        sums, open_clusters = self._jackknife(prepared, points, columns["weights"] * columns["counted"], named)
+        sums, open_clusters = self._jackknife(prepared, points, named)
         vote_ranges = [] if prepared.vote_range is None else [list(prepared.vote_range)]
         self._add(layout, columns, [list(points.shape)], vote_ranges, sums, open_clusters)
 
     def _jackknife(
-        self, prepared: Inputs, points: Points, weights: Tensor, named: bool
+        self, prepared: Inputs, points: Points, named: bool
     ) -> tuple[MemberSums | str, list[dict[str, Tensor]]]:
         if not self._settings["error_bars"]:
             return _NO_ERROR_BARS, []
@@ -89,6 +90,7 @@ class PointAccumulator:
             sums = jackknife.no_sums(prepared.groups)
         except NoErrorBar as refusal:
             return str(refusal), []
+        weights = _net_weights(points, prepared.predictions)
         if not named:
             return jackknife.member_sums(prepared, weights, points.clusters), []
         assert points.clusters is not None
@@ -124,8 +126,13 @@ class PointAccumulator:
         self._layout = layout
 
     def _joined(self) -> dict[str, Tensor]:
-        names = [name for name in self._batches[0] if all(name in batch for batch in self._batches)]
-        return {name: torch.cat([batch[name] for batch in self._batches]) for name in names}
+        joined = {}
+        for name in dict.fromkeys(name for batch in self._batches for name in batch):
+            if name in _DEFAULTS:
+                joined[name] = torch.cat([_column_or_default(batch, name) for batch in self._batches])
+            elif all(name in batch for batch in self._batches):
+                joined[name] = torch.cat([batch[name] for batch in self._batches])
+        return joined
 
     def compute(self) -> Decomposition:
         if self._layout is None or self._sums is None:
@@ -135,19 +142,21 @@ class PointAccumulator:
         items = sum(shape[0] for shape in self._shapes)
         points = Points(
             shape=(items, *trailing.pop()) if len(trailing) == 1 else (len(columns["loss"]),),
-            weights=columns["weights"],
-            counted=columns["counted"],
-            too_few=columns["too_few"],
+            weights=columns.get("weights"),
+            counted=columns.get("counted"),
+            too_few=columns.get("too_few"),
             clusters=columns["clusters"] if "clusters" in columns else self._items(columns["loss"].device),
             target=columns.get("target"),
         )
-        weights = columns["weights"] * columns["counted"]
         if self._vote_ranges and points.target is not None:
+            weights = _net_weights(points, points.target)
             lows, highs = zip(*self._vote_ranges, strict=True)
             votes.check_against_labels(min(lows), max(highs), points.target.where(weights > 0, 1))
         terms = {name: columns[name] for name in self._layout["terms"]}
         kind = Kind(**self._layout["kind"])
-        return average(kind, terms, points, self._closed_sums(points, weights), self._settings.get("validate", True))
+        return average(
+            kind, terms, points, self._closed_sums(points, columns["loss"]), self._settings.get("validate", True)
+        )
 
     def _items(self, device: torch.device) -> Tensor | None:
         """Each point's item, where outputs are dense."""
@@ -156,11 +165,11 @@ class PointAccumulator:
         sizes = torch.tensor([prod(shape[1:]) for shape in self._shapes for _ in range(shape[0])], device="cpu")
         return torch.repeat_interleave(sizes).to(device)
 
-    def _closed_sums(self, points: Points, weights: Tensor) -> MemberSums | str:
+    def _closed_sums(self, points: Points, like: Tensor) -> MemberSums | str:
         sums = self._sums
         if not isinstance(sums, MemberSums):
             return str(sums)
-        weights = weights.cpu().double()
+        weights = _net_weights(points, like).cpu().double()
         if self._open_clusters and points.clusters is not None:
             names, index = points.clusters.cpu().unique(return_inverse=True)
             table = weights.new_zeros(*self._open_clusters[0]["deviations"].shape[:2], len(names))
@@ -175,11 +184,10 @@ class PointAccumulator:
         if state["layout"] is None:
             return self
         self._check_layout(state["layout"])
-        loss = state["points"]["loss"]
         self._add(
             state["layout"],
-            _columns(Points(shape=loss.shape), loss, named=False) | state["points"],
-            state.get("shapes", [[len(loss)]]),
+            state["points"],
+            state.get("shapes", [[len(state["points"]["loss"])]]),
             state.get("vote_ranges", []),
             state["sums"] if isinstance(state["sums"], str) else MemberSums(**state["sums"]),
             state.get("open_clusters", []),
@@ -204,19 +212,27 @@ class PointAccumulator:
         self.merge(state)
 
 
-def _columns(points: Points, like: Tensor, named: bool) -> dict[str, Tensor]:
+def _columns(points: Points, named: bool) -> dict[str, Tensor]:
     """What is kept of each point, beside its terms."""
-    yes = torch.ones_like(like, dtype=torch.bool)
     columns = {
-        "weights": torch.ones_like(like) if points.weights is None else points.weights.clone(),
-        "counted": yes if points.counted is None else points.counted,
-        "too_few": ~yes if points.too_few is None else points.too_few,
+        "weights": None if points.weights is None else points.weights.clone(),
+        "counted": points.counted,
+        "too_few": points.too_few,
+        "clusters": points.clusters if named else None,
+        "target": None if points.target is None else signature(points.target),
     }
-    if points.target is not None:
-        columns["target"] = signature(points.target)
-    if named and points.clusters is not None:
-        columns["clusters"] = points.clusters
-    return columns
+    return {name: values for name, values in columns.items() if values is not None}
+
+
+def _column_or_default(batch: Mapping[str, Tensor], name: str) -> Tensor:
+    return (
+        batch[name] if name in batch else torch.full(batch["loss"].shape, _DEFAULTS[name], device=batch["loss"].device)
+    )
+
+
+def _net_weights(points: Points, like: Tensor) -> Tensor:
+    weights = points.net_weights()
+    return torch.ones(prod(points.shape), device=like.device) if weights is None else weights
 
 
 def _comparable(layout: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,8 @@ class Family:
         log_partition: A(θ).
         loss: of the prediction with parameter θ, given the target.
         noise: the part of the loss that no prediction can remove, or None where the target cannot tell.
-        normalized: whether A is 0 at every member's θ.
+        mean_loss: where A is 0 at every member's θ, the members' mean loss from their mean θ. It stays defined
+            where members rule out every class between them, and q* does not exist.
         float64: whether A is so much larger than the variance that float32 would lose it.
     """
 
@@ -38,8 +39,12 @@ class Family:
     log_partition: Callable[[Tensor], Tensor]
     loss: Callable[[Tensor, Tensor], Tensor]
     noise: Callable[[Tensor], Tensor | None] | None = None
-    normalized: bool = False
+    mean_loss: Callable[[Tensor, Tensor], Tensor] | None = None
     float64: bool = False
+
+    @property
+    def normalized(self) -> bool:
+        return self.mean_loss is not None
 
     def parameters(self, outputs: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
         """Each member's θ."""
@@ -55,8 +60,9 @@ class Family:
 def bregman_inputs(
     family: Family, kind: Kind, outputs: Tensor, truth: Tensor, groups: Any, unbiased: bool, dtype: torch.dtype
 ) -> Inputs:
+    """``kind`` is that of the plug-in estimate."""
     return Inputs(
-        kind=replace(kind, estimate="jackknife" if unbiased else "plug-in"),
+        kind=replace(kind, estimate="jackknife") if unbiased else kind,
         formula=partial(_formula, family),
         predictions=outputs,
         truth=(truth,),
@@ -86,8 +92,8 @@ def read_values(outputs: Tensor, target: Tensor, validate: bool, per_target: int
 def _terms(family: Family, center: Tensor, variance: Tensor, truth: Tensor) -> Terms:
     """``center`` is the members' mean θ."""
     central_loss = family.loss(center, truth)
-    # Where members rule out every class between them, q* does not exist, but the loss is infinite.
-    terms = {"loss": variance.where(variance == torch.inf, central_loss + variance), "variance": variance}
+    loss = central_loss + variance if family.mean_loss is None else family.mean_loss(center, truth)
+    terms = {"loss": loss, "variance": variance}
     noise = None if family.noise is None else family.noise(truth)
     if noise is None:
         return terms | {"bias": central_loss}
@@ -104,7 +110,7 @@ def _formula(family: Family, groups: Groups, dtype: torch.dtype, outputs: Tensor
     if groups.unbiased:
         corrected = _corrected_variance(family, groups, theta, variance)
         terms |= {"variance": corrected, "bias": terms["bias"] + (variance - corrected)}
-    return {name: values.to(dtype) for name, values in terms.items()}
+    return terms if theta.dtype == dtype else {name: values.to(dtype) for name, values in terms.items()}
 
 
 def _corrected_variance(family: Family, groups: Groups, theta: Tensor, plug_in: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def prepare(
 ) -> Inputs:
     dtype = inputs.working_dtype(logits, target)
     truth = targets.read_classes("target", target, targets.count_classes(logits), validate)
-    kind = Kind("cross-entropy", noise_known=truth.is_floating_point())
+    kind = Kind("cross-entropy", estimate="plug-in", noise_known=truth.is_floating_point())
     return bregman_inputs(CATEGORICAL, kind, logits, truth, groups, unbiased, dtype)
 
 
@@ -83,7 +83,10 @@ def _log_partition(logits: Tensor) -> Tensor:
 
 
 def _loss(logits: Tensor, truth: Tensor) -> Tensor:
-    log_q = logits.log_softmax(-1)
+    return _cross_entropy(logits.log_softmax(-1), truth)
+
+
+def _cross_entropy(log_q: Tensor, truth: Tensor) -> Tensor:
     if truth.is_floating_point():
         return -(truth * log_q.where(truth > 0, 0)).sum(-1).to(log_q.dtype)
     return -log_q.gather(-1, truth.expand(*log_q.shape[:-1], 1))[..., 0]
@@ -104,7 +107,7 @@ def _why_not(run: Predictions) -> str | None:
 
 
 CATEGORICAL = Family(
-    natural=_log_probabilities, log_partition=_log_partition, loss=_loss, noise=_entropy, normalized=True
+    natural=_log_probabilities, log_partition=_log_partition, loss=_loss, noise=_entropy, mean_loss=_cross_entropy
 )
 SPEC = LossSpec(
     name="cross_entropy",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,19 +29,25 @@ class Sample:
     clusters: Tensor | None
     rounding: float
 
-    @property
+    @cached_property
     def values(self) -> Tensor:
         return self.terms @ self.weights
 
-    @property
+    @cached_property
     def shares(self) -> Tensor:
         """Each cluster's weight."""
         return self._by_cluster(self.weights)
 
-    @property
+    @cached_property
     def influence(self) -> Tensor:
         """How far each cluster pulls each term from its mean, ``(terms, clusters)``."""
         return self._by_cluster((self.terms - self.values[:, None]) * self.weights)
+
+    def skewness(self, name: str, error: float) -> float:
+        """Of a term's estimate, given its standard error. It matters where clusters leave few independent draws."""
+        if self.clusters is None or error == 0:
+            return 0.0
+        return float((self.influence[NAMES.index(name)] / error).pow(3).sum())
 
     def _by_cluster(self, values: Tensor) -> Tensor:
         if self.clusters is None:

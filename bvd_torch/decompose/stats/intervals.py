@@ -51,6 +51,7 @@ class Estimate:
         value, error, degrees: the estimate, its standard error and their degrees of freedom.
         limits: what the true value can be.
         log_scale: whether its interval is taken on a log scale.
+        skewness: of its sampling distribution, where the interval should allow for that.
         constant: whether the sample shows no variability beyond rounding, though the term could have some.
         draws: the independent draws behind it: clusters, or members where the points are held fixed.
         largest_loss: at any point. It stands in for a limit that is infinite.
@@ -61,6 +62,7 @@ class Estimate:
     degrees: float
     limits: Range
     log_scale: bool
+    skewness: float = 0.0
     constant: bool
     draws: int
     largest_loss: float
@@ -82,6 +84,11 @@ class Estimate:
             factor = math.exp(min(reach / center, 700))
             low = center / factor
             high = center * factor
+        elif self.skewness:
+            # A log scale whose origin is placed to cancel the skewness of Student's statistic, to first order.
+            scale = 1.5 * self.error / self.skewness
+            low = center + scale * math.expm1(min(-reach / scale, 700))
+            high = center + scale * math.expm1(min(reach / scale, 700))
         else:
             low = center - reach
             high = center + reach

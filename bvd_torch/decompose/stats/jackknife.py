@@ -138,7 +138,7 @@ def member_sums(
     deviations = deviations or (lambda at: weighted_deviations(prepared, weights, at))
     if clusters is not None:
         table = sum_by_cluster(deviations, prepared.slices(more=8), clusters)
-        return add_clusters(sums, table, clusters.bincount(weights.to(clusters.device)))
+        return add_clusters(sums, table, clusters.cpu().bincount(weights.cpu().double()))
     for at in prepared.slices(more=8):
         sums = add_clusters(sums, deviations(at), weights[at])
     return sums
@@ -183,4 +183,4 @@ class Jackknife:
 def _mark(predictions: Tensor) -> Tensor:
     """A sample of the values, which changes if members trade places at some points and leave the terms alone."""
     step = max(1, predictions.shape[1] // 64)
-    return predictions.detach()[:, ::step].reshape(len(predictions), -1)[:, :256].nan_to_num()
+    return predictions.detach()[:, ::step].flatten(1)[:, :256].nan_to_num()

@@ -98,8 +98,12 @@ def _variance(
     def deviations(sets: Partition) -> Tensor:
         dots, norms = products(sets)
         dots = groups.hide(dots.to(dtype))
-        count = sets.total(groups.visible(dots)).clamp(min=1)
-        return (norms * count - 2 * dots + sets.total(dots) / count) / count
+        count = sets.sum(groups.visible(dots)).clamp(min=1)
+        return (
+            sets.to_members(sets.sum(dots) / count.square())
+            .add_(norms)
+            .addcdiv_(dots, sets.to_members(count), value=-2)
+        )
 
     def plug_in() -> Tensor:
         if not groups.plain:
