@@ -1,6 +1,6 @@
-"""How often the 95% intervals cover a known truth.
+"""How often the 95% intervals cover a known truth, and how often a difference is significant at 5%.
 
-Each repeat draws new members and new points from a population whose loss, bias and variance have a closed form.
+Each repeat draws new members and new points from a population whose bias and variance are known.
 """
 
 import argparse
@@ -10,14 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
+from scipy.special import ndtr, xlogy
+from scipy.stats import hypergeom, poisson
 from tqdm import tqdm
 
 import bvd_torch as bvd
 
 POINTS = 200
-# One repeat's decomposition, and the true bias and variance (the noise is 0).
-Repeat = tuple[bvd.Decomposition, float, float]
+# One repeat's decomposition or comparison, and the true bias and variance (any noise is inside the bias).
+Repeat = tuple[bvd.Decomposition | bvd.Comparison, float, float]
 
 
 def least_squares(draws: np.random.Generator, members: int, n: int, d: int) -> Repeat:
@@ -58,30 +59,152 @@ def disjoint_means(draws: np.random.Generator, members: int, parts: int) -> Repe
     return terms, (1 - shrink) ** 2, shrink**2 * 0.09 * d / 10
 
 
+def log_rates(draws: np.random.Generator, members: int) -> Repeat:
+    """Members are random linear functions, so each log rate is N(0, s²). Counts are Poisson with rate 1."""
+    d = 20
+    s = 0.6
+    points = draws.normal(size=(d, POINTS))
+    outputs = s * draws.normal(size=(members, d)) @ (points / np.linalg.norm(points, axis=0))
+    terms = bvd.poisson(outputs, draws.poisson(size=POINTS), unbiased=True)
+    counts = np.arange(30)
+    return terms, float(poisson.pmf(counts, 1) @ xlogy(counts, counts)), np.expm1(s**2 / 2)
+
+
+def shrinkage(draws: np.random.Generator, members: int, factor: float, shared: bool = True, fewer: int = 0) -> Repeat:
+    """Least squares on 20 rows of 60 features, against the same times ``factor``. Seeds add noise to both.
+
+    ``shared`` gives both the same training sets. The second has ``fewer`` members.
+    """
+    n = 20
+    d = 60
+    beta = np.ones(d) / d**0.5
+    points = draws.normal(size=(d, POINTS))
+
+    def fit() -> np.ndarray:
+        x = draws.normal(size=(members, n, d))
+        y = x @ beta + 0.5 * draws.normal(size=(members, n))
+        return (x.swapaxes(1, 2) @ np.linalg.solve(x @ x.swapaxes(1, 2), y[..., None]))[..., 0]
+
+    def terms(fits: np.ndarray) -> bvd.Decomposition:
+        return bvd.squared((fits + 0.02 * draws.normal(size=fits.shape)) @ points, beta @ points)
+
+    first = fit()
+    second = first if shared else fit()
+    bias = (1 - factor * n / d) ** 2 - (1 - n / d) ** 2
+    variance = (factor**2 - 1) * (n / d * (1 - n / d) + 0.25 * n / (d - n - 1))
+    return bvd.compare(terms(first), terms(factor * second[fewer:])), bias, variance
+
+
+def two_classifiers(draws: np.random.Generator, members: int, strength: float) -> Repeat:
+    """``linear_classifier`` against one of another strength, whose members share 80% of their noise with it."""
+    d = 20
+    slant = 0.6
+    points = draws.normal(size=(d, POINTS))
+    labels = np.cos(slant) * points[0] + np.sin(slant) * points[1] > 0
+    shared = draws.normal(size=(members, d))
+    results = []
+    for own in (1.5, strength):
+        noise = 0.8**0.5 * shared + 0.2**0.5 * draws.normal(size=(members, d))
+        results.append(bvd.zero_one((np.eye(d)[0] * own + noise / d**0.5) @ points > 0, labels))
+    return bvd.compare(*results), *np.subtract(_classifier_truth(d, strength, slant), _classifier_truth(d, 1.5, slant))
+
+
+def images(draws: np.random.Generator, members: int, count: int, loss: str, flatten: bool = False) -> Repeat:
+    """The 64 pixels of an image share an offset from N(1, 1). Members err by image and by pixel, with variance ¼."""
+    offsets = 1 + draws.normal(size=(count, 1))
+    errors = 0.3 * draws.normal(size=(members, count, 1)) + 0.4 * draws.normal(size=(members, count, 64))
+    outputs = (offsets + errors).reshape(members, -1) if flatten else offsets + errors
+    if loss == "squared":
+        return bvd.squared(outputs, np.zeros(outputs.shape[1:]), class_dim=None), 2.0, 0.25
+    nodes, weights = np.polynomial.hermite_e.hermegauss(100)
+    wrong = ndtr(-(1 + nodes) / 0.5)
+    terms = bvd.zero_one(outputs > 0, np.ones(outputs.shape[1:]), class_dim=None)
+    return terms, np.average(wrong**2, weights=weights), np.average(wrong * (1 - wrong), weights=weights)
+
+
+def _half_samples(draws: np.random.Generator, members: int) -> np.ndarray:
+    """``(members, rows)``: true where a member trains on a row of the pool."""
+    return draws.permuted(np.tile(np.arange(POINTS) < POINTS // 2, (members, 1)), axis=1)
+
+
+def out_of_bag_ridge(draws: np.random.Generator, members: int) -> Repeat:
+    """Ridge on halves of a new pool. The truth is that pool's, at fresh points, from 1,000 more members."""
+    d = 10
+    beta = np.ones(d) / d**0.5
+    x = draws.normal(size=(POINTS, d))
+    y = x @ beta + 0.5 * draws.normal(size=POINTS)
+    used = _half_samples(draws, members + 1000)
+    grams = (used @ (x[:, :, None] * x[:, None]).reshape(POINTS, -1)).reshape(-1, d, d) + 4 * np.eye(d)
+    fits = np.linalg.solve(grams, (used @ (x * y[:, None]))[..., None])[..., 0]
+    terms = bvd.squared(fits[:members] @ x.T, y, mask=~used[:members])
+    return terms, ((fits[members:].mean(0) - beta) ** 2).sum() + 0.25, fits[members:].var(0, ddof=1).sum()
+
+
+def out_of_bag_neighbour(draws: np.random.Generator, members: int) -> Repeat:
+    """The nearest neighbour in halves of a new pool on a line. The truth is that pool's, on a fine grid."""
+    x = draws.random(POINTS)
+    y = draws.random(POINTS) < x
+    used = _half_samples(draws, members)
+    nearest = np.abs(x[:, None] - x).argsort(1)[:, :30]
+    votes = y[nearest[np.arange(POINTS), used[:, nearest].argmax(2)]]
+    grid = (np.arange(1000) + 0.5) / 1000
+    p = y[np.abs(grid[:, None] - x).argsort(1)[:, :30]] @ _chance_of_being_nearest()
+    return bvd.zero_one(votes, y, mask=~used), (p**2 - 2 * p * grid + grid).mean(), (p * (1 - p)).mean()
+
+
+@cache
+def _chance_of_being_nearest() -> np.ndarray:
+    """That the j-th nearest row of the pool is the nearest of a member's half."""
+    return -np.diff(hypergeom.pmf(0, POINTS, np.arange(31), POINTS // 2))
+
+
 CASES: list[tuple[str, Callable[[np.random.Generator, int], Repeat], tuple[int, ...]]] = [
     ("squared: least squares, n = 20, d = 60", partial(least_squares, n=20, d=60), (5, 20, 50)),
     ("zero-one: linear classifier", linear_classifier, (5, 20, 50)),
+    ("Poisson: jackknife", log_rates, (5, 20)),
     ("zero bias: least squares, n = 40, d = 10", partial(least_squares, n=40, d=10), (20,)),
     ("near the threshold: n = 20, d = 16", partial(least_squares, n=20, d=16), (20,)),
     ("at the threshold: n = 20, d = 18", partial(least_squares, n=20, d=18), (20,)),
     ("disjoint: one cut into 20 parts", partial(disjoint_means, parts=20), (20,)),
     ("disjoint: 4 cuts into 5 parts", partial(disjoint_means, parts=5), (20,)),
+    ("difference: squared", partial(shrinkage, factor=0.9), (20,)),
+    ("difference: squared, 20 against 10 members", partial(shrinkage, factor=0.9, shared=False, fewer=10), (20,)),
+    ("difference: zero-one", partial(two_classifiers, strength=1.2), (20,)),
+    ("no difference: squared, same training sets", partial(shrinkage, factor=1), (20,)),
+    ("no difference: squared, other training sets", partial(shrinkage, factor=1, shared=False), (20,)),
+    ("no difference: zero-one", partial(two_classifiers, strength=1.5), (20,)),
+    ("clusters: squared, 30 images", partial(images, count=30, loss="squared"), (20,)),
+    ("clusters: squared, 100 images", partial(images, count=100, loss="squared"), (20,)),
+    ("clusters: zero-one, 30 images", partial(images, count=30, loss="zero_one"), (20,)),
+    ("clusters: zero-one, 100 images", partial(images, count=100, loss="zero_one"), (20,)),
+    ("clusters ignored: squared, 30 images", partial(images, count=30, loss="squared", flatten=True), (20,)),
+    ("out of bag: ridge", out_of_bag_ridge, (20,)),
+    ("out of bag: nearest neighbour", out_of_bag_neighbour, (20,)),
 ]
+
+
+def one_repeat(result: bvd.Decomposition | bvd.Comparison, bias: float, variance: float) -> dict[str, bool]:
+    """A difference is significant at 5% where its interval lacks 0, so with no difference that is a miss."""
+    intervals = result.interval()
+    row = {}
+    for term, truth in {"loss": bias + variance, "bias": bias, "variance": variance}.items():
+        low, high = getattr(intervals, term)
+        row[term] = low <= truth <= high
+    return row | {"flagged too narrow": intervals.too_narrow}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=2000)
+    parser.add_argument("--cases", default="", help="only those whose name contains this")
     parser.add_argument("--out", type=Path, default="runs/coverage")
     arguments = parser.parse_args()
+    cases = [(name, repeat, members) for name, repeat, sizes in CASES for members in sizes if arguments.cases in name]
     rows = []
-    for name, repeat, members in tqdm([(n, r, m) for n, r, sizes in CASES for m in sizes], disable=None):
+    for name, repeat, members in tqdm(cases, disable=None):
         draws = np.random.default_rng(0)
         for _ in range(arguments.repeats):
-            terms, bias, variance = repeat(draws, members)
-            found, truths = terms.interval(), {"loss": bias + variance, "bias": bias, "variance": variance}
-            hits = {term: getattr(found, term)[0] <= truth <= getattr(found, term)[1] for term, truth in truths.items()}
-            rows.append({"case": name, "members": members, **hits, "flagged too narrow": found.too_narrow})
+            rows.append({"case": name, "members": members, **one_repeat(*repeat(draws, members))})
     table = pd.DataFrame(rows).groupby(["case", "members"], sort=False).mean()
     arguments.out.mkdir(parents=True, exist_ok=True)
     table.to_csv(arguments.out / "coverage.csv")
