@@ -117,6 +117,7 @@ def test_clusters_on_both_sides_get_a_warning():
         (lambda: rows_of(bvd.Subsample(2, 9), bvd.Data(X, X, X, X, clusters=X // 10)), "smallest one's 10 rows"),
         (lambda: rows_of(bvd.Subsample(2, 9, stratify=True), RARE._with(clusters=VISITS.clusters)), "has several"),
         (lambda: bvd.Data(X, X, X, X, clusters=[1, 2]), "each of the 200 rows"),
+        (lambda: bvd.Data.split(X, X, pool=9, clusters="patient"), "not its name"),
         (lambda: bvd.Data(X, X, X, X, eval_clusters=[7] * 200), "at least 2 clusters.*7"),
         (lambda: bvd.Data(X, X, X, X, clusters=["a", None] * 100), "none at row 1"),
         (lambda: bvd.Data.split(X, X, pool=100, clusters=X // 100), "at least 4 clusters"),

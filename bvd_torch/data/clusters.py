@@ -16,6 +16,8 @@ def read_ids(values: Any, name: str, rows: int) -> np.ndarray:
     """Each row's cluster, as the caller names it."""
     import pandas as pd
 
+    if isinstance(values, str):
+        raise ValueError(f"{name} must be a column itself, such as frame[{values!r}], not its name")
     ids = label_array(values)
     if ids.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"{name} must give the cluster of each of the {rows} rows, but has shape {ids.shape}")

@@ -24,10 +24,11 @@ class Origin:
         """The raw columns as the bytes of a Parquet file, which is how a run holds them."""
         if self.frame is None:
             return None
-        columns = self.frame.set_axis(_distinct(map(str, self.frame.columns)), axis=1)
-        # Parquet has no column of mixed types.
-        mixed = {name: "string" for name, column in columns.items() if _is_mixed(column)}
-        content = columns.astype(mixed).to_parquet(index=False, compression="zstd")
+        import pandas as pd
+
+        names = _distinct(map(str, self.frame.columns))
+        columns = pd.DataFrame(dict(zip(names, (_storable(column) for _, column in self.frame.items()), strict=True)))
+        content = columns.to_parquet(index=False, compression="zstd")
         return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
 
 
@@ -46,11 +47,17 @@ def unpack_columns(packed: Tensor) -> Any:
     return pd.read_parquet(io.BytesIO(packed.numpy().tobytes()))
 
 
-def _is_mixed(column: Any) -> bool:
-    from pandas.api.types import infer_dtype
+def _storable(column: Any) -> Any:
+    """Numbers, truth values, times and text stay what they are. Anything else, such as intervals, becomes text."""
+    import pandas as pd
 
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
+    column = column.infer_objects()
     values = column.cat.categories if column.dtype == "category" else column
-    return values.dtype == object and infer_dtype(values) not in ("string", "boolean", "date", "floating")
+    if values.dtype.kind in "biufmM" or pd.api.types.infer_dtype(values) in ("string", "boolean", "date"):
+        return column
+    return column.astype(object).map(str, na_action="ignore").astype("string")
 
 
 def _distinct(names: Any) -> list[str]:

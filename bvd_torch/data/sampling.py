@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from .data import Data
 
 def read_indices(rows: Any) -> Tensor:
     """The caller's own training sets, as int64 ``(members, size)`` on the host."""
+    rows = list(rows) if isinstance(rows, Iterator) else rows
     sizes = {len(own) for own in rows if np.ndim(own)} if isinstance(rows, list | tuple) else set()
     if len(sizes) > 1:
         raise ValueError(

@@ -53,7 +53,8 @@ def as_module(model: Any) -> nn.Module:
         return model
     if isinstance(model, type) or not callable(model):
         found = "nothing" if model is None else f"a {type(model).__name__}"
-        raise ValueError(f"fit must return the trained module, or a function of a batch, but returns {found}")
+        advice = "; return its predict_proba or predict, or use bvd.Estimator" if hasattr(model, "predict") else ""
+        raise ValueError(f"fit must return the trained module, or a function of a batch, but returns {found}{advice}")
     return BatchFunction(model)
 
 

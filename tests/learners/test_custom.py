@@ -112,6 +112,17 @@ def test_an_error_inside_fit_names_the_member():
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
+def test_a_sweep_keeps_its_other_results_after_an_error_inside_fit(tmp_path):
+    def setup(scale):
+        return bvd.Custom(lambda *given: 1 / scale and descend(*given)), DATA, NOISY
+
+    with pytest.warns(UserWarning, match="scale=0 failed: member 0: fit raised ZeroDivisionError"):
+        bvd.sweep(setup, {"scale": [0, 1]}, out=tmp_path, progress=False)
+    stored = bvd.load_sweep(tmp_path)
+    assert [point for point, _ in stored.failed] == [{"scale": 0}]
+    assert_same(stored.run(scale=1), measure(*setup(1)))
+
+
 def test_probabilities_that_would_pass_for_logits_get_a_warning():
     with pytest.warns(UserWarning, match="look like probabilities"):
         measure(bvd.Custom(lambda *_: nn.Sequential(linear(), nn.Softmax(1))))
