@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .._utils import seeds
-from .._utils.python_state import preserved
 from ..data import Data
 from ..data.lazy import LazyRows
 from ..fingerprint.behaviour import Behaviour, behaviour_differences
@@ -82,7 +78,7 @@ class Identities:
         if first.experiment() is experiment:
             return False
         self._identities[key] = replace(first, experiment=weakref.ref(experiment))
-        with _leaving_no_trace(experiment):
+        with experiment.untouched():
             if shorten(_describe(_settings(experiment, self._version))) == first.tree:
                 return False
         second = _identify(experiment, self._version)
@@ -117,13 +113,6 @@ def data_key(data: Data) -> str:
     return uuid.uuid4().hex if isinstance(data.x, LazyRows) else digest(describe(vars(data)))[1:]
 
 
-@contextmanager
-def _leaving_no_trace(experiment: Experiment) -> Iterator[None]:
-    """Building and probing a member runs the user's functions."""
-    with seeds.fork_rng(torch.device("cpu")), preserved(experiment.learner):
-        yield
-
-
 def _settings(experiment: Experiment, version: Any) -> dict[str, Any]:
     """The number of members is no part of them, as more members extend a run."""
     return {
@@ -148,7 +137,7 @@ def _initial_weights(settings: dict[str, Any]) -> dict[int, Tensor]:
 
 
 def _identify(experiment: Experiment, version: Any) -> _Identity:
-    with _leaving_no_trace(experiment):
+    with experiment.untouched():
         settings = _settings(experiment, version)
         before = _describe(settings)
         after = before
@@ -169,7 +158,7 @@ def _observe(experiment: Experiment) -> Behaviour:
 
 
 def _release_tree(experiment: Experiment, version: Any) -> Tree:
-    with _leaving_no_trace(experiment):
+    with experiment.untouched():
         return release_tree(_settings(experiment, version))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .._utils.python_state import preserved
 from ..learners.protocol import Workload
 from ..measuring import check_fits_memory, run_bytes
 from ..plans import rows_each
@@ -51,7 +50,7 @@ def plan_tasks(experiments: Experiments, store: ResultStore, *, split: bool, cud
 def _workload(experiment: Experiment, cuda: bool) -> Workload:
     data = experiment.data
     experiment.plan._draw(data, experiment.seed, range(1))  # a size above the pool is refused here
-    with preserved(experiment.learner):  # later grid points have no fingerprint yet
+    with experiment.untouched():  # later grid points have no fingerprint yet
         return experiment.learner._workload(data, rows_each(experiment.plan, data), cuda)
 
 

@@ -7,9 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from .._utils import seeds
 from .._utils.arguments import check_int
+from .._utils.python_state import preserved
 from ..data import Data
-from ..learners import Learner
+from ..learners import Aggregated, Learner
 from ..measuring import check_setup
 from ..plans import Plan
 from . import grid
@@ -27,6 +31,16 @@ class Experiment:
     data: Data
     plan: Plan
     seed: int
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        """For trying the learner out: the global generators, and what the user's functions capture, are put back."""
+        learners = [self.learner]
+        while isinstance(learners[-1], Aggregated):
+            learners.append(learners[-1].learner)
+        settings = [setting for learner in learners for setting in vars(learner).values()]
+        with seeds.fork_rng(torch.device("cpu")), preserved(*settings):
+            yield
 
 
 class Experiments:

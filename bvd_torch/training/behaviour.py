@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .._utils import seeds
 from .._utils.arguments import resolve_device
-from .._utils.python_state import preserved
+from .._utils.python_state import restorer
 from ..data import Data
 from ..data.lazy import take_rows
 from ..fingerprint.behaviour import Behaviour, Observation, observation
@@ -59,6 +59,7 @@ def observe(config: TrainConfig, data: Data, size: int) -> Behaviour:
     """For members of ``size`` rows. On the CPU where that works, so that every machine draws the same dropout masks.
 
     An error is left for the training to raise. What was seen until then is returned, with ``PROBE_FAILED``.
+    What the user's functions capture is left as the steps changed it, for the caller to look at and to restore.
     """
     behaviour: Behaviour = {}
     failure = ""
@@ -76,19 +77,17 @@ def observe(config: TrainConfig, data: Data, size: int) -> Behaviour:
 
 
 def _observations(config: TrainConfig, data: Data, size: int, device: torch.device) -> Iterator[Behaviour]:
-    with preserved(config.model, config.functions()):
-        job = _probe_job(config, data, device)
-        yield _initial_weights(job.probe_model)
-        member = job.make_member(0)
-        yield _optimizer_settings(member)
-        if config.scheduler is not None:
-            yield _schedule(
-                configure_optimizers(config, job.probe_model, 0, device),
-                Timeline.of(config, config.training_rows(size)),
-            )
-        trace = _train(job, member)
-    with preserved(config.model, config.functions()):
-        nudged = _train(job, _nudge(job.make_member(0)))
+    job = _probe_job(config, data, device)
+    yield _initial_weights(job.probe_model)
+    if config.scheduler is not None:
+        timeline = Timeline.of(config, config.training_rows(size))
+        yield _schedule(configure_optimizers(config, job.probe_model, 0, device), timeline)
+    restore = restorer(config.model, config.functions())
+    member = job.make_member(0)
+    yield _optimizer_settings(member)
+    trace = _train(job, member)
+    restore()
+    nudged = _train(job, _nudge(job.make_member(0)))
     yield _trained_member(trace, nudged, "a probe member" if device.type == "cpu" else "a CUDA probe member")
 
 
