@@ -123,8 +123,13 @@ class Net(TrainConfig):
         return train(self, data, sets, context, logits=self._gives_logits(data))
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
-        # The process that hands out a sweep's work may lack the GPU that does it.
-        return estimate_workload(self, data, size, resolve_device(None if cuda else "cpu"), cuda)
+        """On the CPU where the model runs there: this process's current GPU need not be the one that trains."""
+        try:
+            return estimate_workload(self, data, size, torch.device("cpu"), cuda)
+        except Exception:
+            if not (cuda and torch.cuda.is_available()):
+                raise
+        return estimate_workload(self, data, size, resolve_device(None), cuda)
 
     def _identity(self, data: Data) -> dict[str, Any]:
         cpu = torch.device("cpu")

@@ -16,7 +16,7 @@ import bvd_torch as bvd
 from bvd_torch.sweeps.store import index
 from bvd_torch.sweeps.store.locks import TaskLocks
 from tests import release
-from tests.support import PLAN, blobs
+from tests.support import PLAN, blobs, net64
 from tests.sweeps.test_sweep import DATA, contents, sweep
 from tests.test_release import FIXTURES, same_python
 
@@ -158,3 +158,9 @@ def test_a_file_system_without_locks(error, tmp_path, monkeypatch):
 
     monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
     assert len(quick(tmp_path, [1, 2]).table("squared")) == 2
+
+
+def test_sizing_work_for_a_gpu_does_not_use_the_current_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: pytest.fail("the current GPU was used"))
+    assert net64()._workload(DATA, 27, cuda=True).together > 1
