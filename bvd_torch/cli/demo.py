@@ -16,7 +16,7 @@ from ..report.display import as_text, of_results
 from ..sweeps import Sweep, sweep
 
 WIDTHS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 40, 64, 128)
-PLAN = Subsample(members=12, size=500, label_noise=0.2)
+PLAN = Subsample(members=50, size=500, label_noise=0.2)
 _TITLES = {"squared": "Squared loss of the softmax", "zero_one": "Zero-one loss (Kohavi and Wolpert)"}
 
 
@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
     def setup(width: int) -> tuple[Net, Data, Subsample]:
         model = partial(models.mlp, 64, [width], 10)
         adam = partial(torch.optim.Adam, lr=0.03)
-        return Net(model, steps=1000, batch_size=PLAN.size, optimizer=adam, engine="stacked"), data, PLAN
+        return Net(model, steps=1000, batch_size=PLAN.size, optimizer=adam), data, PLAN
 
     result = sweep(setup, {"width": WIDTHS}, out=out, device=arguments.device)
     _draw(result, out / "double_descent.png")
