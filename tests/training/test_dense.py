@@ -42,6 +42,25 @@ def test_a_users_own_sequential(model):
     assert_matches(net64(model))
 
 
+class Written(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.head = nn.Linear(4, 3, bias=False)
+        self.body = nn.Linear(6, 4)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x):
+        return self.head(self.dropout(self.body(x.flatten(1)).tanh()))
+
+
+def test_an_mlp_written_as_a_class():
+    assert_matches(net64(Written), blobs((2, 3)))
+    data = blobs()
+    run = measure(net64(lambda: Written(0.5)), data, engine="stacked", keep_modules=True)
+    torch.testing.assert_close(run.outputs[1], run.modules[1](data.x_eval))
+    assert (run.outputs - measure(net64(Written), data, engine="stacked").outputs).abs().max() > 1e-3
+
+
 @pytest.mark.parametrize("frozen", range(4))
 def test_frozen_tensors(frozen):
     def model():

@@ -29,6 +29,11 @@ def row_shape(job: Job) -> tuple[int, ...]:
     return tuple(job.pool.x.shape[1:])
 
 
+def is_matrix(dataset: DeviceDataset) -> bool:
+    """Whether the rows are one tensor of numbers in memory."""
+    return type(dataset) is DeviceDataset and isinstance(dataset.x, Tensor) and not dataset.has_ids
+
+
 def is_ready(dataset: DeviceDataset) -> bool:
     """Whether a kernel can read the rows as they are stored."""
     x = dataset.x
@@ -43,11 +48,12 @@ def why_not_these_settings(job: Job) -> str | None:
     if pool.dtype not in (torch.float32, torch.float64) or job.config.precision == "bfloat16":
         return "it computes in float32 or float64"
     if job.make_loss().name not in LOSSES:
-        return "the loss is not a built-in one"
+        return "the loss is not a built-in one, with one target that counts in each row"
     if job.config.augment is not None:
         return "it does not augment"
-    if type(pool) is not DeviceDataset or not isinstance(pool.x, Tensor) or pool.has_ids:
+    if not is_matrix(pool):
         return "the inputs are not one tensor of numbers in memory"
+    assert isinstance(pool.x, Tensor)
     if not is_ready(pool) and pool.x.numel() * pool.dtype.itemsize > _MOST_CONVERTED_BYTES:
         return f"the pool is too large to hold on the device in {pool.dtype}"
     return None

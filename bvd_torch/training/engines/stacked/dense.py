@@ -1,4 +1,4 @@
-"""The tuned stack: a Sequential of linear layers and activations as batched matrix products.
+"""The tuned stack: a chain of linear layers and activations as batched matrix products.
 
 Activations are laid out ``(members, features, batch)``. The batch is the long axis of a narrow net, so
 this keeps every elementwise kernel and the softmax on whole vectors.
@@ -16,8 +16,10 @@ from ...._utils import torch_compat
 from ....data.features import Inputs, tensors_in
 from ...checks.modules import is_torchs_own
 from ...device_dataset import DeviceDataset
+from ...errors import UnsupportedByEngine
 from ...job import Job
 from ...losses import Loss
+from ..fused.describe import examine, is_matrix
 from ..protocol import Gradients
 from .tensors import StackedTensors
 from .vmap_overrides import quick_dropout
@@ -66,6 +68,22 @@ def is_dense(module: nn.Module, pool: DeviceDataset) -> bool:
     return flat and untied and plain and all(_untouched(layer) and _supported(layer) for layer in layers)
 
 
+def as_dense(job: Job, module: nn.Module) -> nn.Module | None:
+    """The module if it is dense, or a dense one on its parameters if its ``forward`` runs a chain of them all."""
+    if is_dense(module, job.pool):
+        return module
+    linear = all(type(layer) is nn.Linear for layer in module.modules() if list(layer.parameters(recurse=False)))
+    if not linear or list(module.buffers()) or not is_matrix(job.pool):
+        return None
+    try:
+        chain = examine(job, job.make_member(0))  # one of its own, as a forward that keeps state would change it
+    except UnsupportedByEngine:
+        return None
+    if chain.kernel_names().keys() != dict(module.named_parameters()).keys():
+        return None
+    return nn.Sequential(*chain.as_modules(module))
+
+
 class DenseEnsemble:
     """The backward pass is written out, into buffers that are kept between steps.
 
@@ -73,15 +91,14 @@ class DenseEnsemble:
     fresh memory. Activations other than ReLU still get their derivative from autograd.
     """
 
-    def __init__(self, job: Job, stack: StackedTensors) -> None:
-        template, tensors = stack.template, stack.tensors
+    def __init__(self, job: Job, stack: StackedTensors, dense: nn.Module) -> None:
         self._dtype = torch.bfloat16 if job.config.precision == "bfloat16" else job.pool.dtype
         self._model_dtype = job.pool.dtype
         self._dropout = F.dropout if job.trial else quick_dropout
-        names = {id(p): name for name, p in template.named_parameters()}
+        names = {id(p): name for name, p in stack.template.named_parameters()}
         self._layers = [
-            (layer, {key: tensors[names[id(p)]] for key, p in layer.named_parameters()})
-            for layer in _layers(template)
+            (layer, {key: stack.tensors[names[id(p)]] for key, p in layer.named_parameters()})
+            for layer in _layers(dense)
             if type(layer) not in (nn.Flatten, nn.Identity)
         ]
         self._buffers: dict[tuple[str, int, int], Tensor] = {}

@@ -25,7 +25,7 @@ from ...train_state import TrainState
 from .. import cuda_graphs
 from ..optimizers import is_joint, make_update
 from ..protocol import Gradients, UnsupportedByEngine
-from .dense import DenseEnsemble, is_dense
+from .dense import DenseEnsemble, as_dense, is_dense
 from .tensors import StackedTensors
 from .vmap import VmapEnsemble
 
@@ -69,8 +69,9 @@ class StackedRunner:
                 check_no_views(member)
         self._stack = stack = StackedTensors(modules, job.device, share_frozen=joint)
         stack.attach()
-        dense = is_dense(stack.template, job.pool) and not job.forward.head.positions
-        self._net = DenseEnsemble(job, stack) if dense else VmapEnsemble(job, stack)
+        dense = None if job.forward.head.positions else as_dense(job, stack.template)
+        self._template = stack.template if dense is None else dense
+        self._net = VmapEnsemble(job, stack) if dense is None else DenseEnsemble(job, stack, dense)
         self._update = make_update(job, stack.tensors, members, joint=joint, stacked=True)
         self._batches = Batches(block)
         self._loss = job.make_loss()
@@ -90,7 +91,7 @@ class StackedRunner:
         # Under a joint update no code sees any module but the first.
         watched = members[:1] if joint else members
         copies = [("loss", self._loss.custom), ("augment", self._batches.augment)]
-        user_code = not (dense and joint) or self._loss.custom is not None
+        user_code = dense is None or not joint or self._loss.custom is not None
         self._make_guard = partial(MutationGuard, job, watched, copies, user_code=user_code)
         self._guard = self._make_guard()
 
@@ -126,7 +127,7 @@ class StackedRunner:
         return {names[id(p)]: g for p, g in zip(self._update.parameters, self._last_gradients, strict=True)}
 
     def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
-        with self._stream.between(), evaluation_mode(self._stack.template):
+        with self._stream.between(), evaluation_mode(self._template):
             x = dataset.take(rows)
             if rows.ndim == 1:
                 x = map_inputs(lambda tensor: tensor.expand(len(self._stack.modules), *tensor.shape), x)
