@@ -52,20 +52,3 @@ def warn_of_shared_clusters(pool: Any, points: Any) -> None:
 def _counts_from_zero(ids: np.ndarray) -> bool:
     """Two sides that are each numbered 0, 0, 1, 2, 2, ... share their numbers, not their clusters."""
     return ids.dtype.kind in "iu" and ids[0] == 0 and bool(np.isin(np.diff(ids), (0, 1)).all())
-
-
-def split_by_cluster(clusters: np.ndarray, pool: int, stream: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of random whole clusters, as near to ``pool`` in number as they come; and the other rows."""
-    sizes = np.bincount(clusters)
-    if len(sizes) < 4:
-        raise ValueError(f"clusters must hold at least 4 clusters, 2 for each side of the split, but has {len(sizes)}")
-    order = stream.permutation(len(sizes))
-    taken = 1 + np.abs(sizes[order].cumsum() - pool).argmin()
-    if not 2 <= taken <= len(sizes) - 2:
-        side = "pool" if taken < 2 else "points"
-        raise ValueError(
-            f"pool={pool} leaves the {side} fewer than 2 of the {len(sizes)} clusters, which have up to "
-            f"{sizes.max()} rows each; use a {'larger' if taken < 2 else 'smaller'} pool"
-        )
-    in_pool = np.isin(clusters, order[:taken])
-    return np.flatnonzero(in_pool), np.flatnonzero(~in_pool)

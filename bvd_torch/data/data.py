@@ -5,22 +5,23 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils import seeds
-from .._utils.arguments import check_choice, check_int
 from . import columns, dense_labels, description, features, labels
-from .clusters import read_clusters, split_by_cluster, warn_of_shared_clusters
+from .clusters import read_clusters, warn_of_shared_clusters
 from .columns import Columns
-from .eval_sets import EvalSet, join, read_eval_set
-from .lazy import LazyRows, count_rows, example_of, layout, open_lazily
+from .eval_sets import EvalSet, check_names, join, read_eval_set
+from .lazy import LazyRows, count_rows, example_of, open_lazily
 from .new_rows import Preprocessing, match_rows
 from .origin import Origin, origin_of
-from .torch_datasets import collect
+from .splitting import split_rows
+from .targets import LabelReader
+from .torch_datasets import collect, read_datasets
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -98,38 +99,18 @@ class Data:
         x_eval = match_rows(x, x_eval, "x_eval")
         pool = count_rows(x)
         points = count_rows(x_eval)
-        task = _read_task(task, y, table is not None)
-        numbered = _are_class_numbers(y, task, ignore_index, num_classes)
-        y = _read_y(y, "y", task, pool, numbered)
-        y_eval = _read_y(y_eval, "y_eval", task, points, numbered)
-        classes = None
-        if task == "regression":
-            if y.shape[1:] != y_eval.shape[1:]:
-                raise ValueError(f"y has shape {tuple(y.shape)} but y_eval {tuple(y_eval.shape)}: outputs differ")
-            if num_classes is not None:
-                raise ValueError("num_classes is for classification, but the task is regression")
-            expected, noise = labels.read_truth(expected, noise, y_eval)
-            ignore_index = dense_labels.find_ignore_index(ignore_index)
-        elif numbered:
-            if expected is not None or noise is not None:
-                raise ValueError("expected and noise do not go with dense labels, ignore_index or num_classes")
-            ignore_index = dense_labels.find_ignore_index(ignore_index, y, y_eval)
-            classes = tuple(range(dense_labels.count_classes(y, y_eval, ignore_index, num_classes)))
-        else:
-            if noise is not None:
-                raise ValueError("noise is for regression; in classification it follows from expected")
-            expected = None if expected is None else labels.read_distribution(expected, points)
-            classes, y, y_eval = labels.number_classes(y, y_eval, None if expected is None else expected.shape[1])
+        reader = LabelReader.of(y, task, ignore_index, num_classes, beside_frame=table is not None)
+        targets = reader.combine(reader.read(y, "y", pool), reader.read(y_eval, "y_eval", points), expected, noise)
         vars(self).update(
             x=x,
-            y=y,
+            y=targets.y,
             x_eval=x_eval,
-            y_eval=y_eval,
-            task=task,
-            classes=classes,
-            expected=expected,
-            noise=noise,
-            ignore_index=ignore_index,
+            y_eval=targets.y_eval,
+            task=reader.task,
+            classes=targets.classes,
+            expected=targets.expected,
+            noise=targets.noise,
+            ignore_index=targets.ignore_index,
             eval_sets={},
             clusters=read_clusters(clusters, "clusters", pool),
             eval_clusters=read_clusters(eval_clusters, "eval_clusters", points),
@@ -165,26 +146,21 @@ class Data:
         frame = x if columns.is_frame(x) else None
         x = features.read_columns(x, "x") if frame is None else columns.typed(x)
         rows = features.count_rows(x) if frame is None else len(x)
-        task = _read_task(task, y, frame is not None)
-        y = _read_y(y, "y", task, rows, _are_class_numbers(y, task, ignore_index, num_classes))
+        reader = LabelReader.of(y, task, ignore_index, num_classes, beside_frame=frame is not None)
+        y = reader.read(y, "y", rows)
         y = y if isinstance(y, Tensor) else np.array(y, dtype=object)
-        if check_int(pool, "pool") >= rows:
-            raise ValueError(f"pool must be below the {rows} rows so that points are left, but is {pool}")
 
         def take(part: np.ndarray) -> Any:
             return features.map_inputs(lambda tensor: tensor[part], x) if frame is None else x.iloc[part]
 
-        stream = seeds.stream(check_int(seed, "seed", least=0), "split")
-        if (numbers := read_clusters(clusters, "clusters", rows)) is None:
-            first, rest = np.split(stream.permutation(rows), [int(pool)])
-        else:
-            first, rest = split_by_cluster(numbers.numpy(), int(pool), stream)
+        numbers = read_clusters(clusters, "clusters", rows)
+        first, rest = split_rows(rows, pool, seed, numbers)
         data = cls(
             take(first),
             y[first],
             take(rest),
             y[rest],
-            task=task,
+            task=reader.task,
             normalize=normalize,
             clusters=None if numbers is None else numbers[first],
             eval_clusters=None if numbers is None else numbers[rest],
@@ -254,23 +230,18 @@ class Data:
                 threads, and at most 8. Results do not depend on it.
             y, y_eval: the labels of lazy rows, such as ``train_dataset.targets``, which saves a pass over them.
         """
-        datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
-        others = {name: _with_clusters(given) for name, given in _check_mapping(eval_sets or {}).items()}
-        datasets |= {f"eval_sets[{name!r}]": dataset for name, (dataset, _) in others.items()}
-        if lazy:
-            if isinstance(normalize, str):
-                raise ValueError(f"with lazy=True, normalize must be (mean, std), not {normalize!r}")
-            read = open_lazily(datasets, num_workers, {"train_dataset": y, "eval_dataset": y_eval})
-        elif num_workers is not None or y is not None or y_eval is not None:
+        if lazy and isinstance(normalize, str):
+            raise ValueError(f"with lazy=True, normalize must be (mean, std), not {normalize!r}")
+        if not lazy and not (num_workers is None and y is None and y_eval is None):
             raise ValueError("num_workers, y and y_eval apply only with lazy=True")
-        else:
-            read = collect(datasets)
+        read = partial(open_lazily, workers=num_workers, labels=(y, y_eval)) if lazy else collect
+        pool, points, others = read_datasets(train_dataset, eval_dataset, check_names(eval_sets or {}), read)
         return cls(
-            *read[0],
-            *read[1],
+            *pool,
+            *points,
             task=task,
             normalize=normalize,
-            eval_sets={name: (*pair, others[name][1]) for name, pair in zip(others, read[2:], strict=True)},
+            eval_sets=others,
             clusters=clusters,
             eval_clusters=eval_clusters,
             ignore_index=ignore_index,
@@ -284,7 +255,7 @@ class Data:
         return data
 
     def _add_eval_sets(self, eval_sets: Mapping[str, Any]) -> None:
-        for name, given in _check_mapping(eval_sets).items():
+        for name, given in check_names(eval_sets).items():
             own, table = read_eval_set(name, given, self._preprocessing, self._read_further_labels)
             vars(self).update(eval_sets={**self.eval_sets, name: own})
             if self._columns is not None and table is not None:
@@ -376,40 +347,4 @@ class Data:
         return other
 
     def __repr__(self) -> str:
-        if self._columns is not None:
-            return "Data({})".format(self.describe().replace("\n", "\n     "))
-        what = f"{self.outputs} classes" if self.classes else f"{self.outputs} output(s)"
-        return f"Data({self.task}, {what}, pool of {len(self.y)}, {len(self.y_eval)} points, x {layout(self.x)})"
-
-
-def _read_task(task: str | None, y: Any, beside_frame: bool) -> str:
-    task = labels.infer_task(y, beside_frame=beside_frame) if task is None else task
-    check_choice(task, "task", ("classification", "regression"))
-    return task
-
-
-def _are_class_numbers(y: Any, task: str, ignore_index: int | None, num_classes: int | None) -> bool:
-    return task == "classification" and (
-        ignore_index is not None or num_classes is not None or dense_labels.is_dense(y)
-    )
-
-
-def _read_y(y: Any, name: str, task: str, rows: int, numbered: bool) -> Any:
-    read: Any
-    if task == "regression":
-        read = labels.read_values(y, name)
-    else:
-        read = dense_labels.read_class_numbers(y, name) if numbered else labels.read_labels(y, name)
-    if len(read) != rows:
-        raise ValueError(f"{name} has {len(read)} rows but {name.replace('y', 'x')} has {rows}")
-    return read
-
-
-def _check_mapping(eval_sets: Any) -> Mapping[str, Any]:
-    if not isinstance(eval_sets, Mapping):
-        raise ValueError(f"eval_sets must map names to sets of points, but is a {type(eval_sets).__name__}")
-    return eval_sets
-
-
-def _with_clusters(given: Any) -> tuple[Any, Any]:
-    return given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+        return description.summarise(self)

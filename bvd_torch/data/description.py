@@ -46,6 +46,14 @@ def describe(data: Data) -> str:
     return "\n".join([*lines, *data._notes])
 
 
+def summarise(data: Data) -> str:
+    """In one line, but for a table, whose reading is worth a look."""
+    if data._columns is not None:
+        return "Data({})".format(describe(data).replace("\n", "\n     "))
+    what = f"{data.outputs} classes" if data.classes else f"{data.outputs} output(s)"
+    return f"Data({data.task}, {what}, pool of {len(data.y)}, {len(data.y_eval)} points, x {layout(data.x)})"
+
+
 def _listing(what: str, names: list[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
     return f"{len(names):,} {what}{': ' if names else ''}{', '.join(names[:_NAMES_SHOWN])}{more}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,12 +30,19 @@ class EvalSet:
     origin: Origin = field(default_factory=Origin)
 
 
+def check_names(eval_sets: Any) -> Mapping[str, Any]:
+    if not isinstance(eval_sets, Mapping):
+        raise ValueError(f"eval_sets must map names to sets of points, but is a {type(eval_sets).__name__}")
+    for name in eval_sets:
+        if not isinstance(name, str) or name in ("", MAIN):
+            raise ValueError(f"a set's name must be text other than {MAIN!r}, which is x_eval's, not {name!r}")
+    return eval_sets
+
+
 def read_eval_set(
-    name: Any, given: Any, preprocessing: Preprocessing, read_labels: Callable[[Any, str], Tensor]
+    name: str, given: Any, preprocessing: Preprocessing, read_labels: Callable[[Any, str], Tensor]
 ) -> tuple[EvalSet, Columns | None]:
     """The set, and the table with any nominal levels that only this set has."""
-    if not isinstance(name, str) or name in ("", MAIN):
-        raise ValueError(f"an evaluation set's name must be text other than {MAIN!r}, which is x_eval's, not {name!r}")
     what = f"eval_sets[{name!r}]"
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise ValueError(f"{what} must be (x, y) or (x, y, clusters), not a {type(given).__name__}")

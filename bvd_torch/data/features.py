@@ -90,15 +90,19 @@ def read_rows(values: Any, name: str) -> Tensor:
     return rows[:, None] if rows.ndim == 1 and rows.is_floating_point() else rows
 
 
-def check_dense_numbers(values: Any, name: str) -> None:
+def check_not_sparse(values: Any, name: str) -> None:
     sparse_tensor = isinstance(values, Tensor) and values.layout != torch.strided
     if sparse_tensor or hasattr(values, "toarray"):
         size = limits.size(4 * math.prod(values.shape))
         raise ValueError(
-            f"{name} is a sparse matrix, but inputs must be dense. Convert it with "
+            f"{name} is a sparse matrix, but must be dense. Convert it with "
             f"{'.to_dense()' if sparse_tensor else '.toarray()'} ({size} as float32), reduce it with scikit-learn's "
             "TruncatedSVD, or make each row dense in a Dataset for Data.from_torch(..., lazy=True)"
         )
+
+
+def check_dense_numbers(values: Any, name: str) -> None:
+    check_not_sparse(values, name)
     first = values
     while isinstance(first, list | tuple | np.ndarray) and np.iterable(first) and len(first):
         first = first[0]

@@ -8,6 +8,7 @@ import pickle
 import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -107,10 +108,10 @@ class _ByRequest(Dataset[Any]):
         return x, [label_array(label).copy() if isinstance(label, torch.Tensor) else label for label in labels]
 
 
-def open_lazily(datasets: Mapping[str, Any], workers: Any, labels: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-    """The rows and labels of each dataset. Every row is read once or, where the ``labels`` are given, only a few."""
+def open_lazily(datasets: Mapping[str, Any], workers: Any, labels: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """The rows and labels of each dataset. Every row is read once or, where ``labels`` has the set's, only a few."""
     workers = min(8, torch.get_num_threads() - 1) if workers is None else check_int(workers, "num_workers", least=0)
-    return [_open(dataset, name, workers, labels.get(name)) for name, dataset in datasets.items()]
+    return [_open(dataset, name, workers, own) for (name, dataset), own in zip_longest(datasets.items(), labels)]
 
 
 def _open(dataset: Any, name: str, workers: int, labels: Any) -> tuple[LazyRows, Any]:

@@ -1,8 +1,8 @@
-"""Reading a torch ``Dataset`` of ``(input, label)`` pairs into memory."""
+"""Reading a torch ``Dataset`` of ``(input, label)`` pairs, and holding it in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,19 @@ def by_key(rows: Sequence[Any]) -> Any:
     if rows and isinstance(rows[0], dict):
         return {key: [row[key] for row in rows] for key in rows[0]}
     return rows
+
+
+def read_datasets(
+    train_dataset: Any, eval_dataset: Any, eval_sets: Mapping[str, Any], read: Callable[[dict[str, Any]], list[Any]]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """``(x, y)`` of the first two, and ``(x, y, clusters)`` of each further set. ``read`` takes them all by name."""
+    datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
+    clusters = {}
+    for name, given in eval_sets.items():
+        has_clusters = isinstance(given, tuple) and len(given) == 2
+        datasets[f"eval_sets[{name!r}]"], clusters[name] = given if has_clusters else (given, None)
+    pool, points, *others = read(datasets)
+    return pool, points, {name: (*pair, clusters[name]) for name, pair in zip(eval_sets, others, strict=True)}
 
 
 def collect(datasets: Mapping[str, Any]) -> list[tuple[Any, list[Any]]]:

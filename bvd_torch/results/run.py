@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from .._utils.arguments import check_choice, check_int
@@ -22,7 +21,7 @@ from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
 from . import analysis, ensembles, run_file, subgroups
 from .checkpoints import Checkpoints
-from .evaluation import Evaluation, join_evaluations
+from .evaluation import Evaluation
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -289,34 +288,3 @@ class Run:
         if self.identical_start:
             lines.append("  all members start from the same weights")
         return "\n".join(lines)
-
-
-def join_members(parts: Sequence[tuple[Run, slice]]) -> Run:
-    """One run from some members of each of several runs that have the same settings."""
-    first = parts[0][0]
-    if len(parts) == 1 and len(first.outputs[parts[0][1]]) == first.members:
-        return first
-    joined: dict[str, Any] = {}
-    for name in run_file.MEMBER_TENSORS:
-        tensors = [tensor[members] for run, members in parts if (tensor := getattr(run, name)) is not None]
-        joined[name] = torch.cat(tensors) if len(tensors) == len(parts) else None  # older files have no labels
-    for name in ("row_numbers", "_columns"):  # nor these, which any part can give
-        joined[name] = next((tensor for run, _ in parts if (tensor := getattr(run, name)) is not None), None)
-    joined["_evaluations"] = {
-        name: join_evaluations([(run._evaluations[name], members) for run, members in parts])
-        for name in first._evaluations
-    }
-    if first.epochs:
-        stored = [(run._checkpoints, members) for run, members in parts if run._checkpoints]
-        outputs, errors = (
-            torch.cat([getattr(held, name)[members] for held, members in stored]) for name in ("outputs", "train_error")
-        )
-        joined["_checkpoints"] = Checkpoints(first.epochs, outputs, errors)
-    plan = {**first.settings["plan"], **({} if first._levels else {"members": len(joined["outputs"])})}
-    return replace(
-        first,
-        **joined,
-        engine="+".join(dict.fromkeys(name for run, _ in parts for name in run.engine.split("+"))),
-        passed_over={engine: why for run, _ in parts for engine, why in run.passed_over.items()},
-        settings={**first.settings, "plan": plan},
-    )

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from ..._utils import limits
 from ...results.entry import Entry
-from ...results.run import Run, join_members
+from ...results.joining import join_members
+from ...results.run import Run
 from .. import grid
 from ..setups import Experiment
 from ..tasks import Finished, Resume, Task, TaskResult

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ...fingerprint.record import Fingerprint
 from ...results import storage
-from ...results.run import Run, join_members
+from ...results.joining import join_members
+from ...results.run import Run
 from ...results.run_file import save_run
 from .. import grid
 from ..grid import Axes, GridPoint
