@@ -63,10 +63,8 @@ class Estimator:
                 return data._columns.as_frame(common.raw_columns(data, rows)[0])
             return common.matrix(data, data.x_eval if rows is None else data.x[rows]).numpy()
 
-        # The labels themselves where scikit-learn takes them, as class_weight may name them.
-        names = np.array(data.classes or ())
-        names = names if names.dtype.kind in "biuU" and names.ndim == 1 else np.arange(len(names))
-        fit, points = _fitter(self.estimator, names if data.classes else None), inputs(None)
+        fit = _fitter(self.estimator, data.classes)
+        points = inputs(None)
         calls = (
             delayed(fit)(inputs(rows), labels.numpy(), points, seed % 2**32)
             for rows, labels, seed in zip(sets.rows, sets.labels, sets.seeds, strict=True)
@@ -88,13 +86,64 @@ class Estimator:
         return common.readable_fields(self)
 
 
-def _fitter(template: Any, names: np.ndarray | None) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
-    """A closure is sent by value, so the workers start without importing torch."""
+def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
+    """Closures are sent by value, so the workers start without importing torch."""
 
-    def outputs(estimator: Any, x: Any) -> np.ndarray:
+    def build(seed: int, renamed: dict[Any, Any], base: Any = template) -> Any:
+        """``renamed`` says what the estimator is to call each of the member's classes."""
+        from sklearn.base import clone
+
+        estimator = clone(base)
+        parameters = estimator.get_params()
+        states = sorted(name for name in parameters if name.rpartition("__")[2] == "random_state")
+        draws = np.random.default_rng(seed).integers(2**31, size=len(states)).tolist()
+        estimator.set_params(**dict(zip(states, draws, strict=True)))
+        for name, weights in class_weights(estimator).items():
+            if set(weights) <= set(classes or ()):
+                estimator.set_params(**{name: {renamed[own]: weights[own] for own in weights if own in renamed}})
+        for name, value in parameters.items():  # XGBoost's multiclass objectives cannot fit two classes
+            if len(renamed) == 2 and name.endswith("objective") and str(value).startswith("multi:"):
+                estimator.set_params(**{name: "binary:logistic", name.removesuffix("objective") + "num_class": None})
+        np.random.seed(seed)  # for what has no random_state
+        return estimator
+
+    def class_weights(estimator: Any) -> dict[str, dict[Any, float]]:
+        parameters = estimator.get_params().items()
+        return {name: value for name, value in parameters if name.endswith("class_weight") and isinstance(value, dict)}
+
+    def fit_classifier(x: Any, y: np.ndarray, seed: int) -> tuple[Any, np.ndarray]:
+        """Also gives the estimator's name for each class.
+
+        It gets the labels themselves, which its parameters may name. If it refuses them, as XGBoost does, it gets
+        the member's own classes numbered from 0.
+        """
+        from sklearn.dummy import DummyClassifier
+
+        assert classes is not None
+        present = np.unique(y)
+
+        def attempt(names: np.ndarray, base: Any = template) -> tuple[Any, np.ndarray]:
+            estimator = build(seed, {classes[number]: names[number].item() for number in present}, base)
+            estimator.fit(x.copy(), names[y])
+            return estimator, names
+
+        names = np.array(classes)
+        names = names if names.dtype.kind in "biuU" and names.ndim == 1 else np.arange(len(classes))
+        if len(present) == 1:  # many classifiers refuse such rows, for which there is only one answer
+            return attempt(names, DummyClassifier())
+        numbered = np.full(len(classes), -1)
+        numbered[present] = np.arange(len(present))
+        try:
+            return attempt(names)
+        except Exception:
+            foreign_weights = any(not set(weights) <= set(classes) for weights in class_weights(template).values())
+            already_numbered = names.dtype.kind == "i" and np.array_equal(names[present], numbered[present])
+            if foreign_weights or already_numbered:
+                raise
+            return attempt(numbered)
+
+    def class_shares(estimator: Any, names: np.ndarray, x: Any) -> np.ndarray:
         predicted = np.asarray(estimator.predict(x))
-        if names is None:
-            return predicted.astype(np.float64).reshape(len(x), -1)
         votes = (predicted.reshape(-1, 1) == names).astype(np.float64)
         if not votes.any(1).all():
             raise ValueError(f"the estimator must predict classes, but predicts {predicted[votes.sum(1).argmin()]!r}")
@@ -103,19 +152,19 @@ def _fitter(template: Any, names: np.ndarray | None) -> Callable[..., tuple[np.n
         shares = estimator.predict_proba(x) @ (np.reshape(estimator.classes_, (-1, 1)) == names)
         return np.where((shares.argmax(1) == votes.argmax(1))[:, None] | np.isnan(shares), shares, votes)
 
+    def values(estimator: Any, x: Any) -> np.ndarray:
+        return np.asarray(estimator.predict(x)).astype(np.float64).reshape(len(x), -1)
+
     def fit(x: Any, y: np.ndarray, points: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        from sklearn.base import clone
-        from sklearn.dummy import DummyClassifier
+        """The outputs at the points and at the member's own rows."""
         from threadpoolctl import threadpool_limits
 
-        # Many classifiers refuse rows of one class, for which there is only one answer.
-        estimator = DummyClassifier() if names is not None and (y == y[0]).all() else clone(template)
-        states = sorted(name for name in estimator.get_params() if name.rpartition("__")[2] == "random_state")
-        draws = np.random.default_rng(seed).integers(2**31, size=len(states)).tolist()
-        estimator.set_params(**dict(zip(states, draws, strict=True)))
-        np.random.seed(seed)  # for what has no random_state
         with threadpool_limits(1):  # so that the number of jobs cannot change the rounding
-            estimator.fit(x.copy(), y.copy() if names is None else names[y])
-            return outputs(estimator, points.copy()), outputs(estimator, x)
+            if classes is None:
+                estimator = build(seed, {})
+                estimator.fit(x.copy(), y.copy())
+                return values(estimator, points.copy()), values(estimator, x)
+            estimator, names = fit_classifier(x, y, seed)
+            return class_shares(estimator, names, points.copy()), class_shares(estimator, names, x)
 
     return fit
