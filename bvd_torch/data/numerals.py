@@ -17,12 +17,13 @@ _WITH_UNIT = re.compile(
     r"(?:[^\W\d_]|[%‰°℃$€£¥₹₩₽/\"′″])(?:[^\s\d]{0,15}\d?)(?: [^\s\d]{1,8})?)?"
 )
 _LETTER_UNITS = "kKMBGTdhms$€£¥"  # that one column may mix
+_ASCII = str.maketrans("−－＋．，０１２３４５６７８９", "--+.,0123456789")
 _DECISIVE_LEAD = 100
 
 
 def as_number(text: str, decimal: str = ".") -> float | None:
     """``1,234.5`` or, with a decimal comma, ``1.234,5``."""
-    text = text.replace("−", "-")
+    text = text if text.isascii() else text.translate(_ASCII)
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub(rf"[^-+\d{decimal}]", "", text)
     if "_" in text or (decimal == "," and "." in text):

@@ -67,6 +67,7 @@ VARIANTS = {
     "single quotes": re.sub(r"[^,\n]+", r"'\g<0>'", CLEAN),
     "aligned by spaces and tabs": CLEAN.replace("dark blue", '"dark blue"').replace(",", "   ", 20).replace(",", "\t"),
     "aligned, with single quotes": " " + CLEAN.replace("dark blue", "'dark blue'").replace(",", " \xa0 "),
+    "full-width digits": CLEAN.replace("3.25", "３．２５"),
     "carriage returns": CLEAN.replace("\n", "\r"),
     "a row of totals": CLEAN + "96.5,Total,21,\n",
     "row names": "".join(f"{n - 1 if n else ''},{line}\n" for n, line in enumerate([HEADER, *ROWS])),
@@ -112,6 +113,8 @@ def test_parquet_excel_and_openml(read, tmp_path, monkeypatch):
     assert_alike(bvd.datasets.table(tmp_path / "t.xlsx", "kind", sheet="rows"), clean)
     with pytest.raises(ValueError, match=r"\['Rows', 'Notes'\]; choose one with sheet="):
         bvd.datasets.table(tmp_path / "t.xlsx", "kind")
+    frame.assign(length=frame.length.map(lambda n: str(n).replace(".", ","))).to_excel(tmp_path / "text.xlsx")
+    assert_alike(bvd.datasets.table(tmp_path / "text.xlsx", "kind"), clean)
     found = SimpleNamespace(frame=frame.astype({"colour": "category", "kind": "category"}), target_names=["kind"])
     monkeypatch.setattr("sklearn.datasets.fetch_openml", lambda **_: found)
     assert_alike(bvd.datasets.openml(2), clean)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,9 @@ import numpy as np
 
 from ..._utils import limits
 from ..cells import as_text
+from ..numerals import vote_decimal
 from .arrays import reading_as, unpacked_size
+from .delimited import TextOptions
 from .layout import Grid, find_layout, make_sheet
 from .sheet import Sheet
 
@@ -29,16 +30,22 @@ def read_parquet(path: Path) -> Sheet:
         return Sheet(str(path), pd.read_parquet(path).reset_index(drop=True))
 
 
-def read_excel(
-    path: Path, sheet: str | int | None, name: str | None, header: bool | None, decimal: str, missing: Collection[str]
-) -> Sheet:
-    grid = _read_grid(path, sheet)
-    layout = find_layout(grid, name, header, decimal, missing)
+def read_excel(path: Path, sheet: str | int | None, name: str | None, options: TextOptions) -> Sheet:
+    """Numbers that are stored as text may have decimal commas. The others are then spelt so too."""
+    rows = _read_cells(path, sheet)
+    decimal = options.decimal or vote_decimal(cell for row in rows for cell in row if isinstance(cell, str)) or "."
+    grid = Grid(str(path), [], [])
+    for line, row in enumerate(rows, 1):
+        cells = [as_text(cell).replace(".", decimal) if isinstance(cell, float) else as_text(cell) for cell in row]
+        if any(cells):
+            grid.rows.append(cells)
+            grid.lines.append(line)
+    layout = find_layout(grid, name, options.header, decimal, options.missing)
     columns = np.array(grid.rows[layout.body :], dtype=object).T
     return make_sheet(layout, list(columns), decimal, grid.lines[layout.body :].__getitem__)[0]
 
 
-def _read_grid(path: Path, sheet: str | int | None) -> Grid:
+def _read_cells(path: Path, sheet: str | int | None) -> list[tuple[Any, ...]]:
     import pandas as pd
 
     if (unpacked := unpacked_size(path)) > limits.TEXT_BYTES:
@@ -50,12 +57,7 @@ def _read_grid(path: Path, sheet: str | int | None) -> Grid:
     chosen = names if sheet is None else chosen
     if len(chosen) != 1:
         raise ValueError(f"{path} has cells in the sheets {names}; choose one with sheet= (--sheet)")
-    grid = Grid(str(path), [], [])
-    for line, row in enumerate(sheets[chosen[0]].fillna("").itertuples(index=False), 1):
-        if any(cells := list(map(as_text, row))):
-            grid.rows.append(cells)
-            grid.lines.append(line)
-    return grid
+    return list(sheets[chosen[0]].fillna("").itertuples(index=False, name=None))
 
 
 def read_openml(id: int, root: str | os.PathLike[str] | None) -> tuple[Sheet, list[str]]:

@@ -87,7 +87,7 @@ def _read_sheet(file: Path, target: Names | None, options: TextOptions, sheet: s
         return formats.read_parquet(file)
     if _suffix(file) in (".xlsx", ".xlsm", ".xls"):
         _warn_of_unused(file, separator=options.separator, encoding=options.encoding)
-        return formats.read_excel(file, sheet, name, options.header, options.decimal or ".", options.missing)
+        return formats.read_excel(file, sheet, name, options)
     _warn_of_unused(file, sheet=sheet)
     return read_delimited(file, name, options)
 
