@@ -26,6 +26,7 @@ class Reading:
     mark_missing: str
     decimal: str = "."
     missing: Collection[str] = MISSING
+    typed: bool = True  # or else a category column is just text
     strip_unit: str = "convert them to plain numbers"
 
 
@@ -51,7 +52,7 @@ def read_column(
     """
     import pandas as pd
 
-    categorical = isinstance(column.dtype, pd.CategoricalDtype)
+    categorical = reading.typed and isinstance(column.dtype, pd.CategoricalDtype)
     nominal = nominal or (categorical and not numeric)
     if not nominal and column.dtype.kind in "biufmM":
         return _finite(_typed_numbers(column, reading.missing), name, reading)

@@ -278,6 +278,7 @@ def test_numbers_are_read_to_the_last_bit(read):
     numbers = [-0.0, *np.random.default_rng(0).lognormal(0, 20, 99).tolist()]
     data = read(many(lambda n: repr(numbers[n]).removesuffix(".0")), out_of_bag=True)
     assert data._columns.pool.tobytes() == np.array(numbers).tobytes()
+    assert np.signbit(read(many(lambda n: n or "-0"), out_of_bag=True)._columns.pool[0, 0])
 
 
 def test_numbers_declared_nominal_keep_their_spelling(read):

@@ -9,7 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,13 @@ from ..._utils import limits
 from ..cells import MISSING
 from ..numerals import find_decimal, vote_decimal
 from .dialect import Dialect, find_dialect, plain_spaces
-from .layout import SAMPLE, Grid, Layout, find_layout, make_sheet
+from .layout import SAMPLE, Grid, Layout, as_categories, find_layout, is_empty, make_sheet
 from .sheet import Sheet
 from .text import open_text, read_chunks
 
 # Digits that a float would not give back, as in 007 or a long id, stay text.
 _PLAIN_NUMBER = re.compile(r"(?!0\d+$|\d{16,}$)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NEGATIVE_ZERO = re.compile(r"-0+[^.\d]")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class _File:
     encoding: str | None
     dialect: Dialect
     has_quotes: bool
+
+    def has_negative_zero(self) -> bool:
+        """Among integers, pandas would lose the sign of -0, and a stored sweep would see other data."""
+        chunks = chain([""], read_chunks(self.path, self.encoding), ["\n"])
+        return any(_NEGATIVE_ZERO.search(before[-8:] + chunk) for before, chunk in pairwise(chunks))
 
     def rows(self, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
         """The rows that are not blank, with the line on which each starts."""
@@ -116,8 +122,10 @@ def _spellings(missing: Collection[str]) -> set[str]:
     return {spelling for mark in missing for spelling in (mark, mark.lower(), mark.upper(), mark.title())}
 
 
-def _is_empty(column: np.ndarray) -> np.ndarray:
-    return np.asarray(column == "" if column.dtype == object else np.isnan(column))
+def _holds_strings(column: Any) -> bool:
+    from pandas.api.types import infer_dtype
+
+    return bool(infer_dtype(column) == "string")
 
 
 @dataclass(frozen=True)
@@ -129,19 +137,19 @@ class _Body:
     missing: Collection[str]
 
     def read(self, text: set[int]) -> Sheet:
-        """The columns in ``text``, and any that turn out to need it, as text; the others as float64."""
+        """The columns in ``text``, and any that turn out to need it, as categories of text; the others as float64."""
         columns = self._read_columns(text)
-        text = {position for position, column in enumerate(columns) if column.dtype == object}
+        text = {position for position, column in enumerate(columns) if column.dtype == "category"}
         decimal = self.decimal
         if decimal is None:
-            cells = (cell for position in sorted(text) for cell in columns[position][:: 1 + len(columns[0]) // 20_000])
+            cells = (cell for position in sorted(text) for cell in columns[position].categories[:20_000])
             decimal = find_decimal(cells, self.file.dialect.separator, self.file.path)
             if decimal == "," and len(text) < len(columns):
                 return replace(self, decimal=decimal).read(text)
         sheet, kept = make_sheet(self.layout, columns, decimal, self._line_of)
         return replace(sheet, reread=lambda positions: self.read(text | {kept[at] for at in positions}))
 
-    def _read_columns(self, text: set[int]) -> list[np.ndarray]:
+    def _read_columns(self, text: set[int]) -> list[Any]:
         """pandas pads short rows and forgives stray quotes. Where either may have happened, each row is checked."""
         import pandas as pd
 
@@ -150,43 +158,45 @@ class _Body:
             columns = self._parse(text, width + 1)
         except pd.errors.ParserError:
             columns = self._parse(text, self._check_rows()[1] + 1)
-        padded = _is_empty(columns[self.layout.filled_width - 1]).any()
-        texts = (column for column in columns if column.dtype == object)
+        padded = is_empty(columns[self.layout.filled_width - 1]).any()
+        texts = (column.categories for column in columns if column.dtype == "category")
         multiline = self.file.has_quotes and any("\n" in "".join(column) for column in texts)
-        if padded or multiline or not _is_empty(columns[width]).all():
+        if padded or multiline or not is_empty(columns[width]).all():
             count, _ = self._check_rows()
             if count < len(columns[0]):
-                blank = np.logical_and.reduce(list(map(_is_empty, columns)))
+                blank = np.logical_and.reduce(list(map(is_empty, columns)))
                 if count != (~blank).sum() and len(text) < width:  # rows of missing values look blank too
                     return self._read_columns(set(range(width)))
                 columns = [column[~blank] for column in columns]
         return columns[:width]
 
-    def _parse(self, text: set[int], width: int) -> list[np.ndarray]:
+    def _parse(self, text: set[int], width: int) -> list[Any]:
         """``width`` leaves a spare column, in which cells beyond the header show."""
         import pandas as pd
 
-        def dtypes(default: Any) -> dict[int, Any]:
-            return (dict.fromkeys(range(width), default) if default else {}) | dict.fromkeys(text, object)
+        # pandas is twice as fast where it infers the types, and mostly gets them right.
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = self._read_csv(width, text, typed=False)
+        columns = [column for _, column in frame.items()]
+        found = {position for position, column in enumerate(columns) if column.dtype.kind not in "iuf"}
+        verbatim = all(position in found and _holds_strings(columns[position]) for position in text | found)
+        zeros = any((np.asarray(columns[position]) == 0).any() for position in set(range(width)) - found)
+        text = text | found
+        if not verbatim or (zeros and self.file.has_negative_zero()):
+            columns = [column for _, column in self._read_csv(width, text, typed=True).items()]
+        return [
+            self._clean(column) if position in text else np.asarray(column, np.float64)
+            for position, column in enumerate(columns)
+        ]
 
-        try:
-            frame = self._read_csv(dtypes(np.float64), width)
-        except pd.errors.ParserError:
-            raise
-        except ValueError:  # further down, a column of numbers holds something else
-            with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-                inferred = self._read_csv(dtypes(None), width).dtypes
-            text = text | {position for position, dtype in inferred.items() if dtype.kind not in "if"}
-            frame = self._read_csv(dtypes(np.float64), width)
-        return [self._clean(column) if column.dtype == object else column.to_numpy() for _, column in frame.items()]
-
-    def _read_csv(self, dtypes: dict[int, Any], width: int) -> Any:
+    def _read_csv(self, width: int, text: set[int], *, typed: bool) -> Any:
         import pandas as pd
 
         dialect = self.file.dialect
         marks = list(_spellings(self.missing))
         na_values = {position: marks if position < self.layout.width else [""] for position in range(width)}
-        na_values |= {position: [] for position, dtype in dtypes.items() if dtype is object}
+        na_values |= {position: [] for position in text}
+        dtypes = {position: object if position in text else np.float64 for position in range(width)}
         # Before 3.1, the default parser of pandas may round the last digit wrongly.
         exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
         with open_text(self.file.path, self.file.encoding) as file:
@@ -206,19 +216,19 @@ class _Body:
                 skipinitialspace=self.file.has_quotes,
                 header=None,
                 names=range(width),
-                dtype=dtypes,
+                dtype=dtypes if typed else None,
                 na_values=na_values,
                 keep_default_na=False,
                 decimal=self.decimal or ".",
                 **({} if exact else {"float_precision": "round_trip"}),
             )
 
-    def _clean(self, column: Any) -> np.ndarray:
+    def _clean(self, column: Any) -> Any:
         import pandas as pd
 
-        codes, distinct = pd.factorize(column.to_numpy())
-        cleaned = [self.file.dialect.clean(cell).replace("\r\n", "\n") for cell in distinct]
-        return np.array([*cleaned, ""], dtype=object)[codes]
+        codes, distinct = pd.factorize(column)
+        cleaned = [self.file.dialect.clean(cell).replace("\r\n", "\n") for cell in distinct.tolist()]
+        return as_categories(np.array([*cleaned, ""], dtype=object))[codes]  # the code -1 is an empty cell
 
     def _check_rows(self) -> tuple[int, int]:
         """How many rows there are, and how many cells the widest has."""

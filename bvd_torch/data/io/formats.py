@@ -13,7 +13,7 @@ from ..cells import as_text
 from ..numerals import vote_decimal
 from .arrays import reading_as, unpacked_size
 from .delimited import TextOptions
-from .layout import Grid, find_layout, make_sheet
+from .layout import Grid, as_categories, find_layout, make_sheet
 from .sheet import Sheet
 
 
@@ -42,7 +42,7 @@ def read_excel(path: Path, sheet: str | int | None, name: str | None, options: T
             grid.lines.append(line)
     layout = find_layout(grid, name, options.header, decimal, options.missing)
     columns = np.array(grid.rows[layout.body :], dtype=object).T
-    return make_sheet(layout, list(columns), decimal, grid.lines[layout.body :].__getitem__)[0]
+    return make_sheet(layout, list(map(as_categories, columns)), decimal, grid.lines[layout.body :].__getitem__)[0]
 
 
 def _read_cells(path: Path, sheet: str | int | None) -> list[tuple[Any, ...]]:

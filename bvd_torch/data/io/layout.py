@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -78,10 +79,22 @@ def find_layout(grid: Grid, name: str | None, header: bool | None, decimal: str,
     return layout
 
 
+def as_categories(cells: np.ndarray) -> Any:
+    """Text as a ``Categorical``, so that each different cell is looked at once."""
+    import pandas as pd
+
+    codes, distinct = pd.factorize(cells)
+    return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
+
+
+def is_empty(column: Any) -> np.ndarray:
+    return np.asarray(column == "" if column.dtype == "category" else np.isnan(column))
+
+
 def make_sheet(
-    layout: Layout, columns: Sequence[np.ndarray], decimal: str, line_of: Callable[[int], int]
+    layout: Layout, columns: Sequence[Any], decimal: str, line_of: Callable[[int], int]
 ) -> tuple[Sheet, list[int]]:
-    """From the body's columns, of text or of floats. Also gives the positions of those that the sheet has."""
+    """From the body's columns, of floats or from ``as_categories``. Also gives the positions of those kept."""
     import pandas as pd
 
     grid = layout.grid
@@ -94,20 +107,21 @@ def make_sheet(
         notes.append("decimal comma")
 
     def filled(position: int) -> bool:
-        column = columns[position]
         if any(row[position] for row in grid.rows[layout.start :] if position < len(row)):
             return True
-        return bool((column != "").any() if column.dtype == object else not np.isnan(column).all())
+        return not is_empty(columns[position]).all()
 
     kept = [position for position in range(layout.width) if filled(position)]  # without a spreadsheet's margins
     names = [grid.rows[layout.start][at] if layout.header else str(number) for number, at in enumerate(kept)]
-    series = [pd.Series(columns[position], dtype=columns[position].dtype, copy=False) for position in kept]
+    series = [pd.Series(columns[position], copy=False) for position in kept]
     row_names = None
     if names[0] in ("", "Unnamed: 0") and len(names) > 1 and series[0].is_unique:
         row_names = series.pop(0)
         del names[0], kept[0]
         notes.append("the first column names the rows")
-    return Sheet(grid.source, join_columns(series, names), line_of, decimal, tuple(notes), row_names=row_names), kept
+    return Sheet(
+        grid.source, join_columns(series, names), line_of, decimal, tuple(notes), row_names=row_names, typed=False
+    ), kept
 
 
 def _row_naming(grid: Grid, name: str, width: int) -> int | None:

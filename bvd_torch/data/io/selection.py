@@ -14,7 +14,6 @@ import torch
 from ..cells import Reading, UnusableColumn, read_column, refuse_columns
 from ..columns import encode, gather, join_columns
 from ..data import Data
-from ..features import read_rows
 from ..labels import task_of_numbers
 from ..origin import Origin
 from .sheet import Sheet
@@ -77,18 +76,23 @@ def as_data(
         None if selection.clusters is None else read_cluster_column(sheet, selection.clusters, rows, selection.missing)
     )
 
-    # Only the rows' positions are split, so that the columns are copied once.
-    positions = torch.from_numpy(rows)[:, None]
+    first, rest = (np.arange(len(rows)),) * 2 if out_of_bag else _split(len(rows), pool, seed, clusters)
+    table = gather(names[inputs], [columns[position] for position in inputs], rows[np.r_[first, rest]], len(first))
+    x, x_eval = encode(table)
     if out_of_bag:
-        data = Data.out_of_bag(positions, labels, task=task, clusters=clusters)
+        data = Data.out_of_bag(x, labels, task=task, clusters=clusters)
     else:
-        pool = 2 * len(rows) // 3 if pool is None else pool
-        data = Data.split(positions, labels, pool=pool, seed=seed, task=task, clusters=clusters)
-    order = torch.cat([data.x, data.x_eval])[:, 0].numpy()
-    table = gather(names[inputs], [columns[position] for position in inputs], order, len(data.y))
-    x, x_eval = map(read_rows, encode(table), ("x", "x_eval"))
-    origin = sheet_origin(sheet, columns, numeric, order[len(data.y) :])
-    return data._with(x=x, x_eval=x if out_of_bag else x_eval, _columns=table, _origin=origin, _notes=tuple(notes))
+        sides = (None, None) if clusters is None else (clusters[first], clusters[rest])
+        data = Data(x, labels[first], x_eval, labels[rest], task=task, clusters=sides[0], eval_clusters=sides[1])
+    return data._with(_columns=table, _origin=sheet_origin(sheet, columns, numeric, rows[rest]), _notes=tuple(notes))
+
+
+def _split(rows: int, pool: int | None, seed: int, clusters: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the pool and of the points. Splitting only their numbers saves several copies of the table."""
+    numbers = torch.arange(rows)[:, None]
+    pool = 2 * rows // 3 if pool is None else pool
+    data = Data.split(numbers, torch.zeros(rows), pool=pool, seed=seed, clusters=clusters)
+    return data.x[:, 0].numpy(), data.x_eval[:, 0].numpy()
 
 
 def _check_shape(sheet: Sheet, selection: Selection) -> None:
@@ -118,6 +122,7 @@ def read_sheet_columns(
         strip_unit="list it in numeric= (--numeric) to take the numbers alone",
         decimal=sheet.decimal,
         missing=selection.missing,
+        typed=sheet.typed,
     )
     raw = list(sheet.frame.items())
     columns = {}
@@ -158,8 +163,8 @@ def sheet_origin(sheet: Sheet, read: dict[int, Any], numeric: list[int], points:
     columns = []
     for position, (_, column) in enumerate(named):
         values = column.to_numpy() if column.dtype == np.float64 else column.array
-        if column.dtype == object and position in read and position not in numeric:
-            values = read[position]
+        if not sheet.typed and column.dtype == "category":
+            values = read[position] if position in read and position not in numeric else np.asarray(values)
         whole = values.dtype == np.float64 and sheet.line_of is not None and _are_whole(values)
         columns.append(values[points].astype(np.int64) if whole else values[points])
     numbers = torch.tensor(sheet.frame.index.to_numpy()[points])
@@ -206,7 +211,7 @@ def _read_target(y: Any, task: str | None, declared: str | None, notes: list[str
 
 def read_cluster_column(sheet: Sheet, name: str | int, rows: np.ndarray, missing: Sequence[str]) -> np.ndarray:
     column = sheet.frame.iloc[rows, sheet.find(name)]
-    marks = {mark.casefold() for mark in missing} if column.dtype == object else set()
+    marks = {mark.casefold() for mark in missing} if column.dtype == object or not sheet.typed else set()
     absent = column.isna() | column.isin([cell for cell in column.unique() if str(cell).casefold() in marks])
     if absent.any():
         where = sheet.where(rows[absent.to_numpy().argmax()])

@@ -20,6 +20,7 @@ class Sheet:
     line_of: Callable[[int], int] | None = None  # from a row's number to its line
     decimal: str = "."
     notes: tuple[str, ...] = ()  # on what was left out or assumed
+    typed: bool = True  # or else a category column is just text
     declared: Mapping[int, str] = field(default_factory=dict)  # the types that the file gives its columns
     row_names: Any = None  # the unnamed first column that pandas and R write
     reread: Callable[[Collection[int]], Sheet] | None = None

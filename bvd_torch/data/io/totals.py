@@ -25,7 +25,8 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
     named, hinted = _labelled_rows(columns if sheet.row_names is None else [*columns, sheet.row_names])
     last = len(sheet.frame) - 1
     candidates = sorted({0, last} | named | hinted)
-    numbers = [values for column in columns if (values := _numbers(column, candidates, sheet.decimal)) is not None]
+    amounts = [column for column in columns if not (sheet.typed and column.dtype == "category")]
+    numbers = [values for column in amounts if (values := _numbers(column, candidates, sheet.decimal)) is not None]
 
     data = np.ones(last + 1, bool)
     data[[row for row in named if not _ENDS <= row <= last - _ENDS]] = False
@@ -69,7 +70,7 @@ def _labelled_rows(columns: list[Any]) -> tuple[set[int], set[int]]:
         if column.dtype.kind != "O":
             continue
         try:
-            distinct = [cell for cell in column.unique() if isinstance(cell, str)]
+            distinct = [cell for cell in column.unique().tolist() if isinstance(cell, str)]
         except TypeError:  # cells that are lists are refused later
             continue
         for label in filter(_LABEL.fullmatch, distinct):
@@ -90,10 +91,10 @@ def _numbers(column: Any, rows: list[int], decimal: str) -> np.ndarray | None:
 
     if column.dtype.kind in "iuf":
         return np.asarray(column.to_numpy(dtype=float, na_value=np.nan))
-    if column.dtype == "category" or all(read(cell) is None for cell in column.iloc[rows]):
+    if all(read(cell) is None for cell in column.iloc[rows]):
         return None
     codes, distinct = pd.factorize(column)
-    return np.array([*map(read, distinct), None], dtype=float)[codes]
+    return np.array([*map(read, distinct.tolist()), None], dtype=float)[codes]
 
 
 def _adds_up(numbers: list[np.ndarray], row: int, rows: slice, data: np.ndarray, least: int) -> bool:
