@@ -11,7 +11,7 @@ import torch
 
 from bvd_torch._utils.arguments import resolve_device
 
-from . import functions, hardware, reports, startup, training, workers
+from . import functions, hardware, reports, startup, tables, training, workers
 from .cases import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -25,7 +25,7 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    names = [*CASES, "startup", "functions", "report", "workers"]
+    names = [*CASES, "startup", "functions", "report", "tables", "workers"]
     parser.add_argument("--cases", nargs="*", choices=names, default=names)
     parser.add_argument("--baselines", nargs="*", choices=training.BASELINES, default=training.USUAL_BASELINES)
     parser.add_argument("--device", help="default: cuda where there is one")
@@ -52,6 +52,8 @@ def main() -> None:
             results[name] = startup.time_startup(device)
         elif name == "report":
             results[name] = reports.time_report()
+        elif name == "tables":
+            results[name] = tables.time_tables()
         elif name == "workers":
             results[name] = workers.time_workers(min(arguments.repeats, 3))
         else:
@@ -60,13 +62,14 @@ def main() -> None:
             )
         arguments.json.write_text(json.dumps(stored, indent=1))
     trained = [results[name] for name in CASES if name in results]
-    tables = {"training": training.table(trained)} if trained else {}
-    tables |= {"startup": startup.table(results["startup"], trained)} if "startup" in results else {}
-    tables |= {"functions": functions.table(results["functions"])} if "functions" in results else {}
-    tables |= {"report": reports.table(results["report"])} if "report" in results else {}
-    tables |= {"workers": workers.table(results["workers"])} if "workers" in results else {}
-    print(machine, *tables.values(), sep="\n\n")
-    for name, table in tables.items() if arguments.docs else ():
+    blocks = {"training": training.table(trained)} if trained else {}
+    blocks |= {"startup": startup.table(results["startup"], trained)} if "startup" in results else {}
+    blocks |= {"functions": functions.table(results["functions"])} if "functions" in results else {}
+    blocks |= {"report": reports.table(results["report"])} if "report" in results else {}
+    blocks |= {"tables": tables.table(results["tables"])} if "tables" in results else {}
+    blocks |= {"workers": workers.table(results["workers"])} if "workers" in results else {}
+    print(machine, *blocks.values(), sep="\n\n")
+    for name, table in blocks.items() if arguments.docs else ():
         write_block(f"{name} on {device.type}", f"{machine}.\n\n{table}")
 
 
