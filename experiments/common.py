@@ -63,7 +63,10 @@ class Experiment:
         return {"tiny": tiny, "default": default, "full": full}[self._size]
 
     def sweep(self, setup: Callable[..., Any], grid: Mapping[str, Iterable[Any]], part: str = "sweep") -> bvd.Sweep:
-        return bvd.sweep(setup, grid, out=self._out / self.name / f"{self._size}-{part}", device=self.device)
+        return bvd.sweep(setup, grid, out=self.folder(part), device=self.device)
+
+    def folder(self, part: str = "sweep") -> Path:
+        return Path(self._out, self.name, f"{self._size}-{part}")
 
     def save(self, table: pd.DataFrame, figure: Figure) -> None:
         self._out.mkdir(parents=True, exist_ok=True)

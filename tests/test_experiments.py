@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional as F
 
 import bvd_torch as bvd
@@ -62,12 +63,21 @@ def test_a_script_writes_its_table_and_figure(name, tiny):
     assert (GENERATED | PUBLIC)[name](tiny(name)[0])
 
 
-def test_belkins_wide_net_fits_one_hot_labels(tiny):
+def test_belkins_nets_go_on_from_the_narrower_ones_weights(tiny):
     table, variables = tiny("belkin_net")
-    narrow, wide = table.query("decomposition == 'squared'").itertuples()
-    assert wide.train_error < narrow.train_error / 2 and wide.bias < narrow.bias
-    run = variables["result"].run(width=wide.width)
-    assert wide.loss == pytest.approx(float((run.outputs - torch.eye(10)[run.target]).square().sum(-1).mean()))
+    rows = table.query("decomposition == 'squared'").set_index(["start", "width"])
+    assert rows.train_error["fresh", 30] < rows.train_error["fresh", 5] / 2
+    run = variables["result"].run(width=5, start="reused")
+    by_hand = (run.outputs - torch.eye(10)[run.target]).square().sum(-1).mean()
+    assert rows.loss["reused", 5] == pytest.approx(float(by_hand))
+
+    # Of all the narrower nets, each member's first units are like those of its own.
+    narrow, wide = (
+        torch.stack([load_file(path)["1.weight"][:4].flatten() for path in sorted(variables["weights"].glob(f"{n}-*"))])
+        for n in (4, 5)
+    )
+    likeness = F.cosine_similarity(narrow[:, None], wide, dim=-1)
+    assert likeness.argmax(0).tolist() == [0, 1, 2] and likeness.diag().min() > 0.8
 
 
 def test_yangs_bias_falls_and_the_variance_has_a_peak(tiny):
