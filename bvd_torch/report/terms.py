@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,8 +30,16 @@ def figure_rows(entries: Sequence[Entry], decomposition: Any, level: float | Non
 
 def interpolates(run: Run) -> bool:
     """Whether the median member gets at most 0.1% of its labels wrong, or leaves 0.1% of their variance."""
-    scale = 1.0 if "zero_one" in run.losses else float(run.target.var(0, correction=0).sum())
+    scale = 1.0 if "zero_one" in run.losses else _label_variance(run)
     return float(run.train_error.median()) <= _INTERPOLATION * scale
+
+
+def _label_variance(run: Run) -> float:
+    """In the units of the training error: summed over outputs, and for one position of a dense target."""
+    labels = run.target.double().flatten() if run.target.ndim > 2 else run.target.double()
+    if run.ignore_index is not None:
+        labels = labels.masked_fill(labels == run.ignore_index, math.nan)
+    return float((labels - labels.nanmean(0)).square().nanmean(0).nansum())
 
 
 def train_error_label(rows: Sequence[Row]) -> str | None:

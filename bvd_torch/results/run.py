@@ -19,11 +19,13 @@ from ..decompose import Decomposition
 from ..decompose.predictions import Predictions
 from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
-from . import analysis, ensembles, run_file, subgroups
+from . import analysis, ensembles, learning_curves, run_file, subgroups
 from .checkpoints import Checkpoints
 from .evaluation import Evaluation
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
     from pandas import DataFrame
 
 
@@ -260,6 +262,12 @@ class Run:
             ignore_index=self.ignore_index,
             row_numbers=self.row_numbers,
         )
+
+    def plot_history(self, *, ax: Axes | None = None) -> Figure:
+        """Draw each member's training loss by epoch, their mean, and where members stopped before the others."""
+        if self.history is None or self.stopped_at is None or not self.history.numel():
+            raise ValueError("this run has no training history; only a Net records one, after its first epoch")
+        return learning_curves.plot(self.history, self.stopped_at, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, replacing any at ``path``."""
