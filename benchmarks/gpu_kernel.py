@@ -25,27 +25,20 @@ NETS = {
         net(widths, "adam") for widths in ([40, 16, 16, 10], [64, 32, 10], [40, 64, 64, 10], [40, 64, 64, 64, 10])
     ],
     "Adam, GELU, dropout, clipping": [replace(net([40, 64, 64, 10], "adam", "gelu", 0.1), clip_norm=1.0)],
-    "SGD, TF32 allowed": [replace(net([40, width, width, 10], "sgd"), tf32=True) for width in (16, 64)],
 }
 
 
-def report(spec: Spec, architecture: int) -> list[object]:
+def report(spec: Spec, architecture: int) -> list[int]:
     with absent_gpu(architecture):
         tiling = compiler.choose_tiling(spec, torch.device("cpu"))
         used = compiler.resources(tiling, spec.dtype, triton.runtime.driver.active.get_current_target())
-    return [
-        "exact" if tiling.precision == "ieee" else "TF32",
-        tiling.rows,
-        used.registers,
-        used.spilled,
-        used.shared // 1024,
-    ]
+    return [tiling.rows, used.registers, used.spilled, used.shared // 1024]
 
 
 def main() -> None:
     print(f"Triton {triton.__version__}; each cell is {' / '.join(f'sm_{number}' for number in ARCHITECTURES)}.\n")
-    print("| Widths | Training | Products | Rows of a part | Registers | Spilled bytes | Shared KiB |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Widths | Training | Rows of a part | Registers | Spilled bytes | Shared KiB |")
+    print("|---|---|---|---|---|---|")
     for training, specs in NETS.items():
         for spec in specs:
             widths = "-".join(map(str, [spec.layers[0].inputs, *(layer.outputs for layer in spec.layers)]))

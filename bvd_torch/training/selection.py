@@ -136,7 +136,7 @@ def _put_fused_first_if_faster(job: Job, selection: Selection) -> None:
     try:
         if reason := fused.supports(job):
             raise UnsupportedByEngine(reason)
-        key = spec_of(job), fused.block_size(job), job.device, rival
+        key = spec_of(job), fused.block_size(job), job.device, job.config.precision, rival
         if key not in _fused_timings:
             _fused_timings[key] = time_step(fused, job) / time_step(ENGINES[rival], job)
     except Exception as error:

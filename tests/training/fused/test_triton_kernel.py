@@ -261,27 +261,24 @@ def test_width_64_compiles_without_spills_or_tf32_and_that_binary_is_launched(ar
     assert f".target sm_{architecture}" in compiled[-1].asm["ptx"] and "tf32" not in compiled[-1].asm["ptx"]
 
 
-def test_every_formula_compiles_and_tf32_is_used_where_allowed():
+def test_every_formula_compiles():
     """The interpreter takes Python that the compiler's front end refuses."""
-    spec = chain([3] * 8 + [2], ACTIVATIONS, "gaussian_nll", dtype=torch.float32, clip_norm=1.0, tf32=True)
+    spec = chain([3] * 8 + [2], ACTIVATIONS, "gaussian_nll", dtype=torch.float32, clip_norm=1.0)
     specs = [dataclasses.replace(with_layer(spec, 1, dropout=0.1, weight_group=None), input_dropout=0.1)]
-    specs += [chain([3, 2], ["gelu"], loss, tf32=True) for loss in ("squared", "binary_cross_entropy", "poisson")]
+    specs += [chain([3, 2], ["gelu"], loss) for loss in ("squared", "binary_cross_entropy", "poisson")]
     for spec in specs:
-        assert ("tf32" in intermediate_code(spec)) == (spec.dtype == torch.float32)
+        assert "tt.dot" in intermediate_code(spec)
 
 
 def test_the_tiling_is_the_largest_without_spills(monkeypatch):
     def report(tiling, dtype, target):
-        return compiler.Resources(
-            255, spilled=8 * (tiling.rows > 64 or tiling.precision == "tf32"), shared=1000 * tiling.rows
-        )
+        return compiler.Resources(255, spilled=8 * (tiling.rows > 64), shared=1000 * tiling.rows)
 
     monkeypatch.setattr(compiler, "resources", report)
-    spec = chain([16, 16, 10], ["relu", "identity"], batch_size=128, dtype=torch.float32, tf32=True)
+    spec = chain([16, 16, 10], ["relu", "identity"], batch_size=128, dtype=torch.float32)
     for shared_memory, rows in (200_000, 64), (40_000, 32):
         with absent_gpu(90, shared_memory):
-            tiling = compiler.choose_tiling(spec, CPU)
-        assert (tiling.rows, tiling.precision) == (rows, "ieee")
+            assert compiler.choose_tiling(spec, CPU).rows == rows
 
 
 def test_what_does_not_fit_is_refused_with_the_reason():

@@ -110,5 +110,4 @@ def _spec(job: Job, member: MemberState, chain: Chain) -> Spec:
         dtype=job.pool.dtype,
         clip_norm=job.config.clip_norm,
         input_dropout=chain.input_dropout,
-        tf32=job.config.precision == "tf32",
     )

@@ -48,7 +48,6 @@ class Spec:
     dtype: torch.dtype = torch.float32  # or float64
     clip_norm: float | None = None  # gradients are scaled by min(1, clip_norm / (norm + 1e-6)), and NaN spreads
     input_dropout: float = 0.0
-    tf32: bool = False  # whether a GPU may round the factors of float32 products to TF32
 
 
 class Coefficients(NamedTuple):

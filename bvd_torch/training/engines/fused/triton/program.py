@@ -18,6 +18,12 @@ _FIELDS = tl.constexpr(len(Coefficients._fields))
 
 
 @triton.jit
+def _product(left, right, addend=None):
+    """Exact. Triton's default is TF32, whose tiles also take more registers, and spill where these do not."""
+    return tl.dot(left, right, addend, input_precision="ieee", out_dtype=left.dtype)
+
+
+@triton.jit
 def _addresses(base, NET: tl.constexpr, TENSOR: tl.constexpr):
     rows = tl.arange(0, NET.shapes[TENSOR][0])[:, None]
     columns = tl.arange(0, NET.shapes[TENSOR][1])[None, :]
@@ -47,7 +53,7 @@ def _gather(x, rows, live, NET: tl.constexpr):
 @triton.jit
 def _layer(a, parameters, settings, NET: tl.constexpr, LAYER: tl.constexpr):
     """A layer's output before dropout, and the derivative of its activation."""
-    z = tl.dot(a, parameters[2 * LAYER], input_precision=NET.precision, out_dtype=a.dtype) + parameters[2 * LAYER + 1]
+    z = _product(a, parameters[2 * LAYER]) + parameters[2 * LAYER + 1]
     value, derivative = activate(z, tl.load(settings + NET.depth + 1 + LAYER), tl.constexpr(NET.activations[LAYER]))
     if NET.units[LAYER + 1] < NET.widths[LAYER + 1]:
         value = tl.where(tl.arange(0, NET.widths[LAYER + 1])[None, :] < NET.units[LAYER + 1], value, 0.0)
@@ -74,17 +80,14 @@ def _forward(a, parameters, settings, seed, step, places, NET: tl.constexpr):
 
 
 @triton.jit
-def _transposed(weight, NET: tl.constexpr):
+def _transposed(weight):
     """The transpose, in rows of its own. Triton's is a view, all of whose columns share a bank of shared memory.
 
-    Adding an empty product is what makes the compiler lay it out again. Tensor cores read the view without conflicts.
+    Adding an empty product is what makes the compiler lay it out again.
     """
-    view = tl.trans(weight)
-    if NET.precision == "ieee":
-        left = tl.zeros((view.shape[0], 16), view.dtype)
-        right = tl.zeros((16, view.shape[1]), view.dtype)
-        view = tl.dot(left, right, view, input_precision="ieee", out_dtype=view.dtype)
-    return view
+    left = tl.zeros((weight.shape[1], 16), weight.dtype)
+    right = tl.zeros((16, weight.shape[0]), weight.dtype)
+    return _product(left, right, tl.trans(weight))
 
 
 @triton.jit
@@ -95,13 +98,12 @@ def _backward(delta, values, derivatives, transposes, gradients, NET: tl.constex
     """
     deltas = (delta * derivatives[NET.depth - 1],)
     for i in tl.static_range(len(transposes) - 1, -1, -1):
-        delta = tl.dot(deltas[0], transposes[i], input_precision=NET.precision, out_dtype=delta.dtype)
+        delta = _product(deltas[0], transposes[i])
         deltas = (delta * derivatives[i],) + deltas
     biases = [tl.sum(tile, 0, keep_dims=True) for tile in deltas]
     sums = ()
     for i in tl.static_range(len(deltas)):
-        inputs = tl.trans(values[i])
-        weight = tl.dot(inputs, deltas[i], gradients[2 * i], input_precision=NET.precision, out_dtype=delta.dtype)
+        weight = _product(tl.trans(values[i]), deltas[i], gradients[2 * i])
         sums += (weight, gradients[2 * i + 1] + biases[i])
     return sums
 
@@ -178,7 +180,7 @@ def train(
         tl.assume(batch_size > 0)
         transposes = ()
         for i in tl.static_range(1, len(NET.activations)):
-            transposes += (_transposed(parameters[2 * i], NET),)
+            transposes += (_transposed(parameters[2 * i]),)
         gradients = [tl.zeros_like(tensor) for tensor in parameters]
         terms = tl.full((NET.rows, NET.widths[NET.depth]), 0, state.dtype.element_ty)
         for part in range(0, batch_size, NET.rows):

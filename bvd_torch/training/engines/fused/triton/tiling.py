@@ -35,7 +35,6 @@ class Tiling:
     loss: str
     adam: bool
     clips: bool
-    precision: str  # of products: "ieee" or "tf32"
     rows: int = SMALLEST_TILE  # a batch is taken in parts of this many rows
 
     @property
@@ -88,7 +87,6 @@ def tile(spec: Spec) -> Tiling:
         loss=spec.loss,
         adam=spec.optimizer == "adam",
         clips=spec.clip_norm is not None,
-        precision="tf32" if spec.tf32 and spec.dtype.itemsize == 4 else "ieee",
     )
 
 
@@ -99,14 +97,10 @@ def resident_registers(spec: Spec) -> int:
 
 
 def candidates(spec: Spec) -> list[Tiling]:
-    """Tilings with ever fewer rows, from the most that the free registers should hold, as more rows are faster.
-
-    The layouts of tensor cores take more registers, so where TF32 is allowed, exact products are the second choice.
-    """
+    """Tilings with ever fewer rows, from the most that the free registers should hold, as more rows are faster."""
     found = [tile(spec)]
     free = REGISTERS - _WORKING_REGISTERS - resident_registers(spec)
     per_row = 2 * sum(found[0].widths) * spec.dtype.itemsize // 4  # a value and a derivative for each unit
     while found[0].rows < spec.batch_size and 2 * found[0].rows * per_row <= free:
         found.insert(0, replace(found[0], rows=2 * found[0].rows))
-    precisions = dict.fromkeys([found[0].precision, "ieee"])
-    return [replace(tiling, precision=precision) for tiling in found for precision in precisions]
+    return found

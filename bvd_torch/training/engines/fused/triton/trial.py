@@ -23,9 +23,9 @@ MEMBERS = 3
 # A whole batch, a short one, and the first of the next epoch.
 STEPS = 3
 
-# As shares of a tensor's update. TF32 flips many ReLUs, and the signs of Adam's steps, so it hides a small fault.
+# As shares of a tensor's update. Rounding may flip a ReLU of one member, which may then differ by more.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 3e-3}
-_GROSS_TOLERANCE = 0.5
+_WORST_TOLERANCE = 0.5
 
 # The kernel is compiled with its dropout, but no draw is as small as this.
 _NEVER = 1e-30
@@ -87,8 +87,6 @@ def _weights(runner: Runner) -> dict[str, Tensor]:
 
 
 def _compare(what: str, found: Tensor, expected: Tensor, start: Tensor | float, spec: Spec) -> None:
-    """Rounding may flip a ReLU of one member, so one of the three may differ by more than the others."""
-
     def norms(values: Tensor) -> Tensor:
         return torch.linalg.vector_norm(values.flatten(1), dim=1)
 
@@ -96,8 +94,7 @@ def _compare(what: str, found: Tensor, expected: Tensor, start: Tensor | float, 
     excess = (norms(found - expected) - rounding).clamp(min=0)
     shares = torch.where(excess == 0, 0.0, excess / norms(expected - start)).nan_to_num(torch.inf, torch.inf)
     shares[~norms(expected).isfinite()] = 0  # the member diverges under any engine
-    tolerance = _GROSS_TOLERANCE if spec.tf32 else _TOLERANCES[spec.dtype]
-    if shares.median() > tolerance or shares.max() > _GROSS_TOLERANCE:
+    if shares.median() > _TOLERANCES[spec.dtype] or shares.max() > _WORST_TOLERANCE:
         raise RuntimeError(
             f"in its first steps on this GPU, the kernel's {what} differ from those of 'stacked' "
             f"by up to {float(shares.max()):.2g} of their size"
