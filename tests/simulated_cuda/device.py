@@ -20,7 +20,7 @@ class Stream:
     def __init__(self, device):
         self._device = device
         self.follows = Counter()
-        self.freed = Counter()  # other streams' work on memory that this one may now hand out again
+        self.freed = {}  # other streams' work on memory that this one may now hand out again
 
     def wait_stream(self, other):
         self.follows |= other.follows
@@ -53,7 +53,9 @@ class Memory:
         self.uses = {}
 
     def __del__(self):
-        self.stream.freed |= Counter(self.uses)
+        freed = self.stream.freed
+        for stream, count in self.uses.items():
+            freed[stream] = max(count, freed.get(stream, 0))
 
 
 class Generator:
@@ -103,6 +105,7 @@ class Device:
         self.stream = self.default_stream
         self.generator = Generator()
         self.graphs = weakref.WeakSet()
+        self.without_workspace = set()  # the ids of graphs
         self.capturing = None
         self.failed_captures = 0
         self.sync_debug_mode = 0
@@ -135,12 +138,15 @@ class Device:
         if self.capturing:
             self.capturing.note(reads, writes)
             return
-        for graph in self.graphs:
-            graph.check_workspace()
+        # Graphs cannot be destroyed at the same instant, so this is reported only once other work follows.
+        if self.without_workspace:
+            self.report("a graph was destroyed while another on its stream lives")
+            self.without_workspace.clear()
         stream = self.stream
         stream.follows[stream] += 1
-        earlier = [memory.writes for memory in reads] + [memory.uses for memory in writes]
-        if not all(map(self._follows, earlier)):
+        earlier = [work for memory in reads for work in memory.writes.items()]
+        earlier += [work for memory in writes for work in memory.uses.items()]
+        if not self._follows(earlier):
             self.report(f"{name} races with another stream")
         for memory in (*reads, *writes):
             memory.uses[stream] = stream.follows[stream]
@@ -150,14 +156,14 @@ class Device:
     def allocate(self):
         stream = self.stream
         if not self.capturing:
-            if not self._follows(stream.freed):
+            if not self._follows(list(stream.freed.items())):
                 self.report("memory is handed out again while another stream may still use it")
-            stream.freed = Counter()
+            stream.freed.clear()
         return Memory(stream)
 
     def _follows(self, work):
         follows = self.stream.follows
-        return all(count <= follows[stream] or count <= self._finished[stream] for stream, count in work.items())
+        return all(count <= follows[stream] or count <= self._finished[stream] for stream, count in work)
 
     def wait_for(self, work, what):
         """The host waits, as it does to read a value."""

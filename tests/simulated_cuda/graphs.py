@@ -56,7 +56,6 @@ class Graph:
         self._recording = None
         self._reads = set()
         self._writes = set()
-        self._lost_workspace = False
         self.invalidated = False
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
@@ -91,12 +90,6 @@ class Graph:
         with torch._C.DisableTorchFunction(), drawing_from(self._generator):
             self._recording.replay()
 
-    def check_workspace(self):
-        """Graphs cannot be destroyed at the same instant, so one is reported only once other work follows."""
-        if self._lost_workspace:
-            self._device.report("a graph was destroyed while another on its stream lives")
-            self._lost_workspace = False
-
     def reset(self):
         """Like torch's, it frees the cuBLAS workspace that all graphs of its stream use."""
         device = self._device
@@ -105,8 +98,8 @@ class Graph:
         if device.capturing:
             device.report("a graph was destroyed during a capture")
         device.graphs.discard(self)
-        for other in device.graphs:
-            other._lost_workspace |= other._stream is self._stream
+        device.without_workspace.discard(id(self))
+        device.without_workspace.update(id(other) for other in device.graphs if other._stream is self._stream)
         self._recording = None
         self._reads.clear()
         self._writes.clear()

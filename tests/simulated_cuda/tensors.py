@@ -20,6 +20,7 @@ HOST_READS = {
     *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__repr__", "__format__", "__contains__"),
     *("equal", "allclose", "nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"),
 }
+SEQUENCES = (list, tuple)
 INDEXING = {"__getitem__", "__setitem__"}
 FROM_PYTHON = {"tensor", "as_tensor", "new_tensor"}
 PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "mv", "dot", "einsum"}
@@ -29,11 +30,15 @@ IN_PLACE = re.compile("[a-z]_$|__i(add|sub|mul|truediv|and|or)__|__setitem__")
 
 
 def tensors_in(value):
-    if isinstance(value, Tensor):
-        return [] if torch.nn.parameter.is_lazy(value) else [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    return [tensor for part in value for tensor in tensors_in(part)] if isinstance(value, list | tuple) else []
+    found = []
+    waiting = [value]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, SEQUENCES):
+            waiting += reversed(part)
+        elif type(part) is Tensor or (isinstance(part, Tensor) and not torch.nn.parameter.is_lazy(part)):
+            found.append(part)
+    return found
 
 
 def _storage(tensor):
@@ -68,7 +73,9 @@ class DeviceTensors(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda"):
             return self._move(name, args[0], args[1:], kwargs)
-        reads = memory_of((args, kwargs))
+        tensors = tensors_in((*args, *kwargs.values()))
+        storages = [_storage(tensor) for tensor in tensors]
+        reads = [storage.memory for storage in storages if hasattr(storage, "memory")]
         if name == "pin_memory" or kwargs.pop("pin_memory", False):
             if reads:
                 raise RuntimeError("only dense CPU tensors can be pinned")
@@ -78,7 +85,17 @@ class DeviceTensors(TorchFunctionMode):
             return func(*args, **kwargs)
         if "device" in kwargs:
             kwargs["device"] = "cpu"
-        return self._run(func, name, args, kwargs, reads)
+        waits = self._check(name, args, kwargs, tensors, len(reads))
+        with self._generator(name, kwargs):
+            result = func(*args, **kwargs)
+        given = set(map(id, storages))
+        writes = self._mark([tensor for tensor in tensors_in(result) if id(_storage(tensor)) not in given])
+        writes += memory_of(args[:1] if IN_PLACE.search(name) else kwargs.get("out"))
+        if writes or waits:  # otherwise it made a view
+            self._device.launch(name, reads, writes)
+        if waits:
+            self._device.wait_for(self._device.stream.follows, name)
+        return result
 
     def _property(self, getter, tensor):
         name = getattr(getter.__self__, "__name__", "")
@@ -89,23 +106,8 @@ class DeviceTensors(TorchFunctionMode):
             self._mark(value)
         return value
 
-    def _run(self, func, name, args, kwargs, reads):
-        device = self._device
-        waits = self._check(name, args, kwargs, reads)
-        with self._generator(name, kwargs):
-            result = func(*args, **kwargs)
-        given = {id(_storage(tensor)) for tensor in tensors_in((args, kwargs))}
-        writes = self._mark([tensor for tensor in tensors_in(result) if id(_storage(tensor)) not in given])
-        writes += memory_of(args[:1] if IN_PLACE.search(name) else kwargs.get("out"))
-        if writes or waits:  # otherwise it made a view
-            device.launch(name, reads, writes)
-        if waits:
-            device.wait_for(device.stream.follows, name)
-        return result
-
-    def _check(self, name, args, kwargs, reads):
+    def _check(self, name, args, kwargs, tensors, on_device):
         """Raise what CUDA would, and say whether the host must wait for the call."""
-        tensors = tensors_in((args, kwargs))
         if name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         if name in PRODUCTS and not tensors[0].is_floating_point():
@@ -113,8 +115,8 @@ class DeviceTensors(TorchFunctionMode):
         if name in RECURRENT and self._device.capturing and torch.backends.cudnn.enabled and args[5] and args[4] > 1:
             self._device.report("a graph holds cuDNN's dropout state, of which the device has only one")
         if name in FROM_PYTHON:
-            return name == "new_tensor" or not reads
-        mixed = bool(reads) and any(tensor.ndim and not memory_of(tensor) for tensor in tensors)
+            return name == "new_tensor" or not on_device
+        mixed = 0 < on_device < len(tensors) and any(tensor.ndim and not memory_of(tensor) for tensor in tensors)
         indexes = name in INDEXING and bool(memory_of(args[0]))
         if mixed and not indexes and name != "copy_":
             raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found cuda:0 and cpu")
@@ -152,9 +154,12 @@ class DeviceTensors(TorchFunctionMode):
 
     def _mark(self, value):
         """Put new tensors on the device, and return their memory."""
-        if self._kind == "mps" and any(tensor.dtype == torch.float64 for tensor in tensors_in(value)):
-            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
-        for storage in map(_storage, tensors_in(value)):
+        found = []
+        for tensor in tensors_in(value):
+            if self._kind == "mps" and tensor.dtype == torch.float64:
+                raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+            storage = _storage(tensor)
             if not hasattr(storage, "memory"):
                 storage.memory = self._device.allocate()
-        return memory_of(value)
+            found.append(storage.memory)
+        return found

@@ -149,7 +149,7 @@ def test_more_members_keep_the_stored_engine(tmp_path):
 @pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
 @pytest.mark.parametrize("engine", ["loop", "stacked", "streams"])
 def test_precisions_on_cuda(precision, engine):
-    net = bvd.Net(lambda: bvd.models.cnn(8, 1, 3), epochs=3, batch_size=10, optimizer=partial(optim.SGD, lr=1e-3))
+    net = bvd.Net(lambda: bvd.models.cnn(4, 1, 3), epochs=4, batch_size=27, optimizer=partial(optim.SGD, lr=1e-3))
     data, before = blobs((1, 9, 9)), (torch.cuda.get_rng_state(), torch.backends.cuda.matmul.fp32_precision)
     run = measure(replace(net, precision=precision), data, engine=engine, device="cuda")
     torch.testing.assert_close(run.outputs, loop(net, data).outputs, rtol=0, atol=0.05)
