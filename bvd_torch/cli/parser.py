@@ -189,6 +189,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     ids.add_argument("--no-id", action="store_true", help="match rows by position")
     _add_text_flags(decompose)
 
+    check = command("check", "compare every engine with the plain loop on this machine", "--device cuda")
+    check.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where there is one)")
+
     parser.epilog = "\n".join(["examples:", *examples])
     arguments = parser.parse_args(argv)
     arguments.numbers = {name: getattr(arguments, name) for name in _NUMBERS if hasattr(arguments, name)}

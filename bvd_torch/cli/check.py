@@ -1,0 +1,175 @@
+"""``bvd check``: every engine against the loop, on this machine."""
+
+from __future__ import annotations
+
+import platform
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+
+import torch
+from torch import Tensor
+
+from .._utils.arguments import resolve_device
+from .._version import __version__
+from ..learners import Net
+from ..measuring import measure_members
+from ..training import FitContext, Snapshot
+from ..training.errors import UnsupportedByEngine, explain
+from ..training.selection import ENGINES
+from . import check_nets
+from .check_nets import Case
+
+CPU = torch.device("cpu")
+# Of the largest output. On a CPU rounding gives about a thousandth of this, and one step too few exceeds it.
+TOLERANCE = 2e-4
+# Dropout must move an engine's outputs about as far as it moves the loop's: within this factor.
+DROPOUT_FACTOR = 2.0
+# The share of the work after which a training is stopped, which lies inside the second block.
+STOP_AT = 0.75
+_LINE = "{:<20}{:<9}{:>11}{:>9}{:>9}{:>7}  {}"
+
+
+def run(arguments: Namespace) -> int:
+    device = resolve_device(arguments.device)
+    print(*_versions(device), sep="\n")
+    print()
+    print(_LINE.format("net", "engine", "difference", "resumed", "seconds", "speed", "result"), flush=True)
+    failed = []
+    for case in check_nets.CASES:
+        failed += _check_case(case, device, raising=arguments.traceback)
+    print()
+    print(f"Differences are from the loop on the CPU, as shares of the largest output; the limit is {TOLERANCE:g}.")
+    print("Speed is against the loop on this device, for jobs so small that setting up is much of the time.")
+    if failed:
+        raise ValueError(f"the check failed for {', '.join(failed)}; please report it with this output")
+    print("All engines agree with the loop.")
+    return 0
+
+
+def _versions(device: torch.device) -> Iterator[str]:
+    packages = [f"bvd_torch {__version__}", f"torch {torch.__version__}"]
+    for name in ("numpy", "numba", "triton"):
+        with suppress(metadata.PackageNotFoundError):
+            packages.append(f"{name} {metadata.version(name)}")
+    yield ", ".join(packages)
+    yield f"Python {platform.python_version()} on {platform.platform()}"
+    yield f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        libraries = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+        yield f"{device}: {torch.cuda.get_device_name(device)}, sm_{major}{minor}, {libraries}"
+
+
+def _check_case(case: Case, device: torch.device, *, raising: bool) -> list[str]:
+    """Print a line for each engine, and name those that failed."""
+    reference = cache(lambda dropout: _train(case.net("loop", dropout=dropout), CPU))
+    loop_seconds = torch.nan
+    failed = []
+    for engine in ENGINES:
+        figures = [""] * 4
+        try:
+            found = _compare(case, engine, device, reference)
+        except Exception as error:
+            refused = isinstance(error.__cause__, UnsupportedByEngine)
+            if raising and not refused:
+                raise
+            fault = None if refused else explain(error)
+            result = f"not used: {error.__cause__}"
+        else:
+            loop_seconds = found.seconds if engine == "loop" else loop_seconds
+            speed = loop_seconds / found.seconds
+            figures = [f"{found.difference:.0e}", f"{found.resumed:.0e}", f"{found.seconds:.2f}", f"{speed:.1f}x"]
+            fault = found.fault
+            result = "ok"
+        if fault:
+            failed.append(f"{engine} ({case.name})")
+        print(_LINE.format(case.name, engine, *figures, f"FAILED: {fault}" if fault else result), flush=True)
+    return failed
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """``difference`` is of an unbroken training, and ``resumed`` of one that was stopped. NaN passes no limit."""
+
+    difference: float
+    resumed: float
+    seconds: float
+    dropout_effect: float
+
+    @property
+    def fault(self) -> str | None:
+        if not self.difference <= TOLERANCE:
+            return "it differs from the loop"
+        if not self.resumed <= TOLERANCE:
+            return "it resumes to another result"
+        if not 1 / DROPOUT_FACTOR <= self.dropout_effect <= DROPOUT_FACTOR:
+            return f"dropout moves its outputs {self.dropout_effect:.2f} times as far as the loop's"
+        return None
+
+
+def _compare(case: Case, engine: str, device: torch.device, reference: Callable[[bool], Tensor]) -> _Comparison:
+    """``reference`` gives the loop's outputs, with dropout or without."""
+    net = case.net(engine, dropout=False)
+    resumed = _train_with_a_stop(net, device)  # first, so that no compilation is timed
+    start = time.perf_counter()
+    outputs = _train(net, device)
+    seconds = time.perf_counter() - start
+    expected = reference(False)
+    resume_gap = _difference(resumed, expected)
+    dropout_effect = 1.0
+    if case.with_dropout is not None:
+        net = case.net(engine, dropout=True)
+        dropped = _train(net, device)
+        dropout_effect = float((dropped - outputs).norm() / (reference(True) - expected).norm())
+        resume_gap = max(resume_gap, _difference(_train_with_a_stop(net, device), dropped))
+    return _Comparison(_difference(outputs, expected), resume_gap, seconds, dropout_effect)
+
+
+def _difference(outputs: Tensor, expected: Tensor) -> float:
+    return float((outputs - expected).abs().max() / expected.abs().max())
+
+
+class _Stopped(BaseException):
+    pass
+
+
+class _StopOnce:
+    """A ``Saver`` that ends the first call at ``STOP_AT``, and gives the next one its state."""
+
+    stopping = False
+
+    def __init__(self) -> None:
+        self.state: Snapshot | None = None
+        self._done = 0.0
+
+    def advance(self, share: float) -> None:
+        self._done += share
+
+    def due(self) -> bool:
+        return self.state is None and self._done >= STOP_AT
+
+    def save(self, state: Snapshot) -> None:
+        self.state = state
+        raise _Stopped
+
+
+def _train_with_a_stop(net: Net, device: torch.device) -> Tensor:
+    saver = _StopOnce()
+    try:
+        _train(net, device, saver)
+    except _Stopped:
+        return _train(net, device, saver)
+    raise RuntimeError("the training ended without saving its state")
+
+
+def _train(net: Net, device: torch.device, saver: _StopOnce | None = None) -> Tensor:
+    """Outputs ``(evaluations, members, points, classes)``."""
+    context = FitContext(device=device, advance=saver.advance if saver else lambda share: None, saver=saver)
+    plan = check_nets.PLAN
+    trained = measure_members(net, check_nets.make_data(), plan, range(plan.members), 0, context)
+    return torch.stack([trained.at(epoch).outputs for epoch in trained.epochs])
