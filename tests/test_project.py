@@ -19,7 +19,9 @@ import bvd_torch as bvd
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
+@pytest.mark.parametrize(
+    "page", ["README.md", "CONTRIBUTING.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+)
 def test_the_code_and_links_of_a_page_work(page, tmp_path, monkeypatch):
     text, scope = (ROOT / page).read_text(encoding="utf-8"), {"__name__": "__main__"}
     monkeypatch.chdir(tmp_path)

@@ -10,7 +10,8 @@ TEXT_BYTES = 2**30
 TEXT_CELLS = 100_000_000
 CELLS = 1_000_000_000
 # One-hot columns of a nominal column: one that was taken for nominal, and one that was declared so.
-GUESSED_LEVELS, LEVELS = 1000, 10_000
+GUESSED_LEVELS = 1000
+LEVELS = 10_000
 
 
 def size(count: float) -> str:
@@ -22,7 +23,8 @@ def memory() -> float:
     """The bytes that this machine, or this container, has in all."""
     if not hasattr(os, "sysconf"):
         return float("inf")
-    physical, group = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), Path("/sys/fs/cgroup/memory.max")
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    group = Path("/sys/fs/cgroup/memory.max")
     allowed = group.read_text().strip() if os.access(group, os.R_OK) else ""
     return min(physical, int(allowed)) if allowed.isdigit() else physical
 

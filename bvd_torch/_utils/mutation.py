@@ -60,7 +60,8 @@ def _changed_part(before: Parts, after: Parts) -> str | None:
 
 def _other_name(first: Parts, second: Parts) -> str | None:
     """A name that only one of them has."""
-    ours, theirs = [name for name, _ in first], [name for name, _ in second]
+    ours = [name for name, _ in first]
+    theirs = [name for name, _ in second]
     return None if ours == theirs else min(set(ours) ^ set(theirs), default="(order)")
 
 
@@ -82,7 +83,8 @@ def first_difference(first: Any, second: Any, same: Collection[tuple[Any, Any]] 
             continue
         if not isinstance(a, tuple):
             partners[id(a)] = a, b
-        ours, theirs = reachable.parts(a), reachable.parts(b)
+        ours = reachable.parts(a)
+        theirs = reachable.parts(b)
         if (name := _other_name(ours, theirs)) is not None:
             return reachable.join(path, name)
         pairs = zip(ours, theirs, strict=True)
@@ -144,7 +146,8 @@ def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
             return False
-        a, b = a.detach().to_dense(), b.detach().to_dense()
+        a = a.detach().to_dense()
+        b = b.detach().to_dense()
         return a.is_meta or bool(((a == b) | ((a != a) & (b != b))).all())
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()

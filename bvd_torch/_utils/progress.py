@@ -23,7 +23,10 @@ class Progress:
     """Counts ``total`` units of work, in shares of any size."""
 
     def __init__(self, bar: tqdm, total: int, logged: bool) -> None:
-        self._bar, self._total, self._done, self._logged = bar, total, 0.0, logged
+        self._bar = bar
+        self._total = total
+        self._done = 0.0
+        self._logged = logged
 
     def advance(self, share: float) -> None:
         self._done += share

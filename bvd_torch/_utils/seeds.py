@@ -46,7 +46,8 @@ def fork_rng(device: torch.device) -> Iterator[None]:
     # A factory that calls torch.manual_seed reseeds every GPU, not only the one in use.
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with _GLOBAL_GENERATORS, torch.random.fork_rng(devices=gpus):
-        numpy_state, python_state = np.random.get_state(), random.getstate()
+        numpy_state = np.random.get_state()
+        python_state = random.getstate()
         try:
             yield
         finally:

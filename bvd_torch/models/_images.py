@@ -13,7 +13,8 @@ def cnn(width: int, channels: int = 3, classes: int = 10) -> nn.Sequential:
     Each has BatchNorm and ReLU. The last three are max-pooled by 2, and then what is left by its
     maximum, so ``(batch, channels, height, width)`` may have any size.
     """
-    fan_in, width = check_int(channels, "channels"), check_int(width, "width")
+    fan_in = check_int(channels, "channels")
+    width = check_int(width, "width")
     layers: list[nn.Module] = []
     for stage in range(4):
         fan_out = width * 2**stage
@@ -44,8 +45,10 @@ def resnet18(width: int = 64, channels: int = 3, classes: int = 10) -> nn.Sequen
 class _Block(nn.Module):
     def __init__(self, fan_in: int, fan_out: int, stride: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = nn.BatchNorm2d(fan_in), nn.Conv2d(fan_in, fan_out, 3, stride, 1, bias=False)
-        self.norm2, self.conv2 = nn.BatchNorm2d(fan_out), nn.Conv2d(fan_out, fan_out, 3, 1, 1, bias=False)
+        self.norm1 = nn.BatchNorm2d(fan_in)
+        self.conv1 = nn.Conv2d(fan_in, fan_out, 3, stride, 1, bias=False)
+        self.norm2 = nn.BatchNorm2d(fan_out)
+        self.conv2 = nn.Conv2d(fan_out, fan_out, 3, 1, 1, bias=False)
         self.shortcut = nn.Conv2d(fan_in, fan_out, 1, bias=False) if stride > 1 else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -35,7 +35,8 @@ def variants(augment: CropFlip) -> int:
 def crop_and_flip(augment: CropFlip, images: Tensor, draws: Tensor) -> Tensor:
     """``images`` is ``(members, batch, [channels,] height, width)`` and ``draws`` ``(members, batch)``."""
     height, width = images.shape[-2:]
-    span, draws = 2 * augment.padding + 1, draws.reshape(-1, 1)
+    span = 2 * augment.padding + 1
+    draws = draws.reshape(-1, 1)
     down = torch.arange(height, device=images.device) + draws % span
     across = torch.arange(width, device=images.device)
     across = torch.where(draws >= span**2, width - 1 - across, across) + draws // span % span

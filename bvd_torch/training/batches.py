@@ -108,7 +108,8 @@ def _read_ahead(block: Block, step: int) -> Iterator[tuple[DeviceDataset, Tensor
 
 def _positions(block: Block) -> Iterator[Tensor]:
     """For each step, ``(members, batch)`` positions in the block's flattened rows."""
-    timeline, device = block.job.timeline, block.job.pool.storage_device
+    timeline = block.job.timeline
+    device = block.job.pool.storage_device
     in_order = np.arange(len(block) * timeline.size).reshape(-1, timeline.size)
     if timeline.size == timeline.batch_size:  # one batch holds every row, so there is nothing to shuffle
         return repeat(torch.from_numpy(in_order).to(device))

@@ -85,7 +85,8 @@ def footprint(job: Job) -> Footprint:
 
 
 def block_size(job: Job, most: int | None = None) -> int:
-    free, members = free_bytes(job.device), job.members
+    free = free_bytes(job.device)
+    members = job.members
     most = min(most or members, members)
     if job.config.block_size is not None:
         return min(job.config.block_size, most)

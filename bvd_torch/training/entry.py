@@ -47,7 +47,8 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         job = replace(job, channels_last=prefers_channels_last(job), resumable=context.saver is not None)
         outcome = train_with_fallback(job, points, context)
     results = outcome.results
-    outputs, errors = results.tensors["outputs"], results.tensors["train_error"]
+    outputs = results.tensors["outputs"]
+    errors = results.tensors["train_error"]
     epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
     predictor = Predictor(
         modules=tuple(results.modules),

@@ -46,7 +46,8 @@ def train_error(runner: Runner, block: Block) -> Tensor:
 
 def validation_loss(runner: Runner, block: Block) -> Tensor:
     """Each member's training loss, in evaluation mode, on its held-out rows."""
-    job, validation = block.job, block.job.validation
+    job = block.job
+    validation = block.job.validation
     assert validation is not None
     own = slice(block.members.start, block.members.stop)
     rows = validation.rows[own].to(job.pool.storage_device)

@@ -36,7 +36,9 @@ class ModelFactory:
     """
 
     def __init__(self, config: TrainConfig, pool: DeviceDataset, device: torch.device) -> None:
-        self._recipe, self._pool, self._device = config, pool, device
+        self._config = config
+        self._pool = pool
+        self._device = device
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         # Never trained, moved or run: whatever a member has in common with it is the caller's own.
         self._witness = self._call(seeds.derive(0, "witness"))
@@ -65,14 +67,15 @@ class ModelFactory:
 
     def starts_equal(self, module: nn.Module) -> bool:
         """Whether a module just built has the weights of one built under another seed."""
-        ours, theirs = list(module.parameters()), list(self._witness.parameters())
+        ours = list(module.parameters())
+        theirs = list(self._witness.parameters())
         return len(ours) == len(theirs) and all(
             not nn.parameter.is_lazy(b) and torch.equal(a.to(b.device), b) for a, b in zip(ours, theirs, strict=True)
         )
 
     def _call(self, seed: int) -> nn.Module:
         seeds.seed_everything(seed, self._device)
-        module = self._recipe.model()
+        module = self._config.model()
         if not isinstance(module, nn.Module):
             raise ValueError(f"model must return a torch.nn.Module, but returns {type(module).__name__}")
         return module

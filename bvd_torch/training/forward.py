@@ -73,7 +73,8 @@ class Forward:
 
     def find_class_dim(self, output: Any, batch: int) -> int:
         """Convolutions put the classes after the batch, and sequence models last. A shape that fits both is refused."""
-        output, positions = _as_tensor(output), self.head.positions
+        output = _as_tensor(output)
+        positions = self.head.positions
         layouts = {1: (batch, self.outputs, *positions), -1: (batch, *positions, self.outputs)}
         layouts = {dim: shape for dim, shape in layouts.items() if self.class_dim in (None, dim)}
         fitting = [dim for dim, shape in layouts.items() if output.shape == shape]

@@ -55,7 +55,8 @@ class _RefuseUnsafeConvolutions(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in (torch.conv2d, torch.conv_transpose2d):
             given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
-            x, weight = given["input"], given["weight"]
+            x = given["input"]
+            weight = given["weight"]
             strided = result.shape[-2:] != x.shape[-2:]
             if x.device.type == "cpu" and strided and weight.shape[2:] == (1, 1) and weight.shape[1] % 16:
                 raise RuntimeError("this convolution is not safe with the channels last")

@@ -66,7 +66,8 @@ def hold_out(sets: TrainingSets, fraction: float, clusters: Tensor | None) -> tu
     if held >= size:
         raise ValueError(f"validation={fraction:g} holds out all of a member's {size} row(s); use a larger size")
     units = (sets.rows if clusters is None else clusters[sets.rows]).numpy()
-    orders, counted = [], []
+    orders = []
+    counted = []
     for own, seed in zip(units, sets.seeds, strict=True):
         distinct, positions = np.unique(own, return_inverse=True)
         ranks = seeds.stream(seed, "validation").permutation(len(distinct))[positions]
@@ -79,6 +80,7 @@ def hold_out(sets: TrainingSets, fraction: float, clusters: Tensor | None) -> tu
         orders.append(np.concatenate([order[:held], np.sort(order[held:])]))
         counted.append(ranks[order[:held]] != ranks[order[held]])
     at = torch.arange(len(orders))[:, None], torch.from_numpy(np.stack(orders))
-    rows, labels = sets.rows[at], sets.labels[at]
+    rows = sets.rows[at]
+    labels = sets.labels[at]
     validation = ValidationSets(rows[:, :held], labels[:, :held], torch.from_numpy(np.stack(counted)))
     return replace(sets, rows=rows[:, held:].contiguous(), labels=labels[:, held:].contiguous()), validation

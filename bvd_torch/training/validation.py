@@ -17,7 +17,9 @@ from .job import Job
 
 
 def check_job(job: Job) -> None:
-    config, timeline, x = job.config, job.timeline, job.pool.x
+    config = job.config
+    timeline = job.timeline
+    x = job.pool.x
     if isinstance(config.augment, CropFlip) and (not isinstance(x, Tensor) or x.ndim not in (3, 4) or job.pool.has_ids):
         raise ValueError(f"CropFlip needs images (rows, channels, height, width), but x is {layout(x)}")
     dtype = floating_type(job.probe_model)
@@ -39,7 +41,8 @@ def _check_one_row(job: Job) -> None:
         try:
             invoke(module, job.pool.sample(torch.arange(1), job.device, floating_type(module)))
         except ValueError as error:
-            size, batch_size = job.timeline.size, job.timeline.batch_size
+            size = job.timeline.size
+            batch_size = job.timeline.batch_size
             advice = "give Net drop_last=True, or another batch_size" if batch_size > 1 else "use a larger batch"
             raise ValueError(
                 f"{size} rows in batches of {batch_size} leave a batch of one row, which the model cannot train on "

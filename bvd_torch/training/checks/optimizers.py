@@ -115,7 +115,8 @@ def _settings_differ(first: MemberState, other: MemberState) -> bool:
 def check_no_views(member: MemberState) -> None:
     """Stacking moves the weights, so a view that the optimizer or scheduler took of them would go stale."""
     tensors = tensors_of(member.module).values()
-    own, memory = set(map(id, tensors)), set(map(_memory, tensors))
+    own = set(map(id, tensors))
+    memory = set(map(_memory, tensors))
     for path, value, _ in reachable.walk([("optimizer", member.optimizer), ("scheduler", member.scheduler)]):
         if isinstance(value, Tensor) and id(value) not in own and _memory(value) in memory:
             raise UnsupportedByEngine(f"{path!r} is a view of a parameter or buffer")
@@ -123,14 +124,16 @@ def check_no_views(member: MemberState) -> None:
 
 def record_schedule(job: Job, member: MemberState) -> Schedule:
     """Step the scheduler of a member that passed ``why_not_joint`` to the end of training. That uses it up."""
-    optimizer, scheduler = member.optimizer, member.scheduler
+    optimizer = member.optimizer
+    scheduler = member.scheduler
     schedule = [_hyperparameters(optimizer)]
     if scheduler is None:
         return schedule
     guard = MutationGuard(job, [member], user_code=_has_user_code(member))
     optimizer.zero_grad()
     optimizer.step()  # changes nothing without gradients, and satisfies the scheduler's check of order
-    groups, state = list(optimizer.param_groups), optimizer.state
+    groups = list(optimizer.param_groups)
+    state = optimizer.state
     parameters = [group["params"] for group in groups]
     try:
         optimizer.state = _Withheld()  # type: ignore[assignment]

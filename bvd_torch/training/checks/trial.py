@@ -24,7 +24,8 @@ from ..job import Block, Job
 from ..precision import float32_arithmetic
 
 # Each step is an epoch, so the scheduler acts between them.
-MEMBERS, STEPS = 3, 2
+MEMBERS = 3
+STEPS = 2
 
 
 class TrialRunner(Runner, Protocol):
@@ -75,7 +76,8 @@ def _trial(job: Job, start: Callable[[Block], TrialRunner], dtype: torch.dtype) 
 
 def _trial_job(job: Job, dtype: torch.dtype) -> Job:
     """Other members than the job's, with one batch each of the first member's rows, and the same random draws."""
-    seed, timeline = job.sets.seeds[0], job.timeline
+    seed = job.sets.seeds[0]
+    timeline = job.timeline
     positions = torch.from_numpy(
         seeds.stream(seed, "trial").integers(timeline.size, size=MEMBERS * timeline.batch_size)
     )
@@ -111,7 +113,8 @@ class _Expected:
 def _in_the_loop(block: Block) -> _Expected:
     runner = LoopRunner(block)
     trainable = {name for name, tensor in runner.weights()[0].items() if tensor.requires_grad}
-    weights, losses = [_jittered(_on_host(runner.weights()[0]), trainable, block.seeds[0])], []
+    weights = [_jittered(_on_host(runner.weights()[0]), trainable, block.seeds[0])]
+    losses = []
     _load(runner, weights)
     gradients: list[dict[str, Tensor]] = []
 
@@ -165,7 +168,8 @@ def _compare_step(step: int, losses: Tensor, runner: TrialRunner, expected: list
             if gradient is not None:
                 _compare(f"gradient of {name!r} {when}", gradient[position], wanted[name], floor=1e-2 * largest)
         for name, found in _on_host(weights).items():
-            before, after = member.weights[step][name], member.weights[step + 1][name]
+            before = member.weights[step][name]
+            after = member.weights[step + 1][name]
             if not after.is_floating_point() or name not in wanted:
                 _compare(f"value of {name!r} {when}", found, after)
                 continue
@@ -179,7 +183,8 @@ def _compare_step(step: int, losses: Tensor, runner: TrialRunner, expected: list
 
 
 def _compare(what: str, found: Tensor, expected: Tensor, floor: float = 0.0) -> None:
-    found, expected = found.cpu(), expected.cpu()
+    found = found.cpu()
+    expected = expected.cpu()
     if expected.is_floating_point():
         finite = expected.isfinite()  # a mask may hold -inf, and a probe model may diverge
         scale = max(_norm(expected[finite]), floor)

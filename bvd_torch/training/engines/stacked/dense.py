@@ -115,7 +115,8 @@ class DenseEnsemble:
         self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Gradients]:
         """The gradients are overwritten by the next call."""
-        h, tape = self._columns(x), []
+        h = self._columns(x)
+        tape = []
         for depth, (layer, own) in enumerate(self._layers):
             before = h
             if type(layer) is nn.Linear:
@@ -128,13 +129,16 @@ class DenseEnsemble:
                     h = self._activate(depth, before)
             tape.append((before, h))
 
-        wanted, found = {id(p) for p in parameters}, {}
+        wanted = {id(p) for p in parameters}
+        found = {}
         losses, grad_output = loss.with_grad_output(h.to(self._model_dtype).mT, labels)
         g = grad_output.mT.to(self._dtype)
         for depth in reversed(range(len(tape))):
-            (layer, own), (before, after) = self._layers[depth], tape[depth]
+            (layer, own) = self._layers[depth]
+            (before, after) = tape[depth]
             if type(layer) is nn.Linear:
-                weight, bias = own["weight"], own.get("bias")
+                weight = own["weight"]
+                bias = own.get("bias")
                 if id(weight) in wanted:
                     found[id(weight)] = torch.bmm(g, before.mT, out=self._buffer("weight", depth, weight))
                 if id(bias) in wanted:

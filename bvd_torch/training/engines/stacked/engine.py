@@ -107,7 +107,8 @@ class StackedRunner:
             self._update.apply(self._gradients(*indices))
         else:
             self._graphed(*indices)
-        step, timeline = self._batches.step, self._job.timeline
+        step = self._batches.step
+        timeline = self._job.timeline
         if timeline.schedules_after(step):
             self._update.schedule(timeline.scheduler_steps(step + 1))
         self._guard.after_step(step)

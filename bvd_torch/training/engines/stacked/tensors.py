@@ -18,7 +18,8 @@ class StackedTensors:
     """
 
     def __init__(self, modules: Sequence[nn.Module], device: torch.device, *, share_frozen: bool = True) -> None:
-        self.modules, self.template = modules, modules[0]
+        self.modules = modules
+        self.template = modules[0]
         self._own = [tensors_of(module) for module in modules]
         self.common = {
             name
@@ -47,5 +48,6 @@ class StackedTensors:
         """The modules on the host, each with memory of its own again."""
         for own in self._own:
             for tensor in own.values():
-                tensor.data, tensor.grad = tensor.data.to("cpu", copy=True), None
+                tensor.data = tensor.data.to("cpu", copy=True)
+                tensor.grad = None
         return [module.eval() for module in self.modules]

@@ -29,7 +29,9 @@ class VmapEnsemble:
     """
 
     def __init__(self, job: Job, stack: StackedTensors) -> None:
-        self._job, self._template, self._names = job, stack.template, list(stack.tensors)
+        self._job = job
+        self._template = stack.template
+        self._names = list(stack.tensors)
         self._values = stack.changing()
         self._axes = (0, *(None if name in stack.common else 0 for name in stack.tensors))
         names = {id(tensor): name for name, tensor in tensors_of(stack.template).items()}

@@ -24,7 +24,8 @@ class VmapOverrides(TensorHookGuard):
 
     def __init__(self, *, bfloat16: bool, own_masks: bool) -> None:
         super().__init__()
-        self._bfloat16, self._dropout = bfloat16, quick_dropout if own_masks else F.dropout
+        self._bfloat16 = bfloat16
+        self._dropout = quick_dropout if own_masks else F.dropout
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -98,7 +99,8 @@ def _embedding(
     """vmap joins the members' tables end to end, which breaks padding and the check of range."""
     if max_norm is not None or scale_grad_by_freq or sparse:
         raise UnsupportedByEngine("an embedding uses max_norm, scale_grad_by_freq or sparse gradients")
-    ids, size = input.long(), len(weight)
+    ids = input.long()
+    size = len(weight)
     # An id outside this member's table is sent outside all of them, so that it fails as in the loop.
     rows = F.embedding(ids.where((ids >= 0) & (ids < size), 2**62), weight)
     return rows if padding_idx is None else torch.where((ids == padding_idx % size)[..., None], rows.detach(), rows)
