@@ -1,0 +1,1 @@
+"""The loop on a CPU, with one member on each core."""
