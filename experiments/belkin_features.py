@@ -5,7 +5,8 @@ from common import Experiment, both_losses
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-data, (members, size) = experiment.mnist(), experiment.pick((3, 40), (5, 2000), (10, 10_000))
+data = experiment.mnist()
+members, size = experiment.pick((3, 40), (5, 2000), (10, 10_000))
 ratios = experiment.pick([0.25, 1, 4], *[[0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9, 1, 1.1, 1.4, 2, 3, 6]] * 2)
 
 

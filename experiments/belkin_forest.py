@@ -6,7 +6,8 @@ from sklearn.ensemble import RandomForestClassifier
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-data, (members, size) = experiment.mnist(), experiment.pick((3, 100), (10, 10_000), (50, 10_000))
+data = experiment.mnist()
+members, size = experiment.pick((3, 100), (10, 10_000), (50, 10_000))
 leaves, trees = experiment.pick(([4, 100], [3]), *[([10, 30, 100, 300, 1000, 3000], [2, 5, 10, 20])] * 2)
 shapes = {f"{count}/1": (count, 1) for count in leaves} | {f"{leaves[-1]}/{n}": (leaves[-1], n) for n in trees}
 

@@ -6,20 +6,26 @@ from common import BIAS, NOISE, VARIANCE, Experiment, panels
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-members, size, deviation, draws = experiment.pick(50, 1000, 10_000), 20, 2.0, np.random.default_rng(0)
+members = experiment.pick(50, 1000, 10_000)
+size = 20
+deviation = 2.0
+draws = np.random.default_rng(0)
 
 
 def expected(x: np.ndarray) -> np.ndarray:
     return 2 + x + 0.25 * (x - 5) ** 2
 
 
-x, points = draws.uniform(0, 10, members * size), np.linspace(0, 10, 101)
+x = draws.uniform(0, 10, members * size)
+points = np.linspace(0, 10, 101)
 y, y_eval = (draws.normal(expected(values), deviation) for values in (x, points))
 data = bvd.Data(x, y, points, y_eval, expected=expected(points), noise=deviation**2)
 run = bvd.measure(bvd.LeastSquares(intercept=True), data, bvd.Disjoint(members, size), device=experiment.device)
 table = run.by_point().assign(x=points)[["x", "loss", "bias", "variance", "noise"]][::10]
 
-lines, at, terms = run.outputs[..., 0].numpy(), 50, table.loc[50]
+lines = run.outputs[..., 0].numpy()
+at = 50
+terms = table.loc[50]
 figure, (fits, near) = panels(2)
 fits.plot(points, lines[:40].T, color=VARIANCE, alpha=0.2, linewidth=1)
 fits.plot([], color=VARIANCE, alpha=0.5, label="40 members' fits")
@@ -29,7 +35,8 @@ fits.plot(points, expected(points), "--", color=NOISE, label="expected label")
 fits.axvline(5, color="grey", linewidth=0.8)
 fits.set(xlabel="x", ylabel="y")
 style = {"bins": 30, "density": True, "orientation": "horizontal", "alpha": 0.6}
-labels, label = draws.normal(expected(points[at]), deviation, 10_000), expected(points[at])
+labels = draws.normal(expected(points[at]), deviation, 10_000)
+label = expected(points[at])
 near.hist(labels, color=NOISE, label=f"labels: noise {terms.noise:.2f}", **style)  # type: ignore[arg-type]
 near.hist(lines[:, at], color=VARIANCE, label=f"fits: variance {terms.variance:.2f}", **style)  # type: ignore[arg-type]
 gap = f"gap between their means, squared: bias {terms.bias:.2f}"

@@ -7,8 +7,12 @@ from sklearn.tree import DecisionTreeRegressor
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-members, size, deviation, draws = experiment.pick(4, 300, 5000), 100, 0.5, np.random.default_rng(0)
-x, points = draws.uniform(-1, 1, members * size), draws.uniform(-1, 1, 2000)
+members = experiment.pick(4, 300, 5000)
+size = 100
+deviation = 0.5
+draws = np.random.default_rng(0)
+x = draws.uniform(-1, 1, members * size)
+points = draws.uniform(-1, 1, 2000)
 y, y_eval = (draws.normal(np.sin(2 * np.pi * values), deviation) for values in (x, points))
 data = bvd.Data(x, y, points, y_eval, expected=np.sin(2 * np.pi * points), noise=deviation**2)
 plan = bvd.Disjoint(members, size)

@@ -16,9 +16,11 @@ members, counts = experiment.pick((40, [2, 5]), (2000, [2, 3, 5, 10, 20, 50]), (
 rows = []
 for name, data in experiment.uci().items():
     run = bvd.measure(bvd.ID3(), data, bvd.Subsample(members, UCI[name][3]))
-    votes, truth = run.outputs.argmax(-1), float(run.zero_one().bias)
+    votes = run.outputs.argmax(-1)
+    truth = float(run.zero_one().bias)
     for count in counts:
-        ensembles, row = votes.split(count)[: members // count], {"data": name, "members": count, "truth": truth}
+        ensembles = votes.split(count)[: members // count]
+        row = {"data": name, "members": count, "truth": truth}
         for estimator, unbiased in (("uncorrected", False), ("corrected", True)):
             found = torch.stack([bvd.zero_one(part, run.target, unbiased=unbiased).bias for part in ensembles])
             row |= {estimator: float(found.mean()), f"{estimator}_mse": float((found - truth).square().mean())}

@@ -5,7 +5,8 @@ from common import UCI, Experiment, bars
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-sets, members = experiment.uci(), experiment.pick(4, 50, 50)
+sets = experiment.uci()
+members = experiment.pick(4, 50, 50)
 
 
 def setup(data: str, neighbours: int) -> tuple[bvd.KNN, bvd.Data, bvd.Subsample]:

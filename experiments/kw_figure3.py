@@ -5,7 +5,8 @@ from common import UCI, Experiment, bars
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-sets, (members, copies) = experiment.uci(), experiment.pick((4, 5), (50, 50), (50, 50))
+sets = experiment.uci()
+members, copies = experiment.pick((4, 5), (50, 50), (50, 50))
 learners: dict[str, bvd.ID3 | bvd.Aggregated] = {"ID3": bvd.ID3()}
 learners |= {f"vote, {fraction}": bvd.Aggregated(bvd.ID3(), copies, fraction) for fraction in (0.9, 0.7)}
 

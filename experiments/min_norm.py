@@ -11,15 +11,19 @@ from common import BIAS, VARIANCE, Experiment, legend_below, panels, stack
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-(members, points), noise, fixed = experiment.pick((20, 200), (400, 2000), (2000, 10_000)), 0.25, 40
+members, points = experiment.pick((20, 200), (400, 2000), (2000, 10_000))
+noise = 0.25
+fixed = 40
 counts = experiment.pick([10, 80], *[[4, 8, 14, 20, 26, 31, 35, 40, 45, 50, 58, 70, 90, 120, 160]] * 2)
 
 
 @cache
 def population(features: int, rows: int) -> bvd.Data:
     """With fresh rows for every member."""
-    draws, weights = np.random.default_rng([features, rows]), np.ones(features) / features**0.5
-    x, x_eval = draws.normal(size=(members * rows, features)), draws.normal(size=(points, features))
+    draws = np.random.default_rng([features, rows])
+    weights = np.ones(features) / features**0.5
+    x = draws.normal(size=(members * rows, features))
+    x_eval = draws.normal(size=(points, features))
     y, y_eval = (draws.normal(values @ weights, noise**0.5) for values in (x, x_eval))
     return bvd.Data(x, y, x_eval, y_eval, expected=x_eval @ weights, noise=noise)
 
@@ -32,7 +36,8 @@ def setup(
 
 def theory(features: int = fixed, rows: int = fixed) -> tuple[float, float]:
     """The bias and the variance, which is infinite within one of the threshold."""
-    seen, gap = min(1, rows / features), abs(features - rows) - 1
+    seen = min(1, rows / features)
+    gap = abs(features - rows) - 1
     return (1 - seen) ** 2, seen * (1 - seen) + noise * min(features, rows) / gap if gap > 0 else np.inf
 
 

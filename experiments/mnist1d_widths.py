@@ -15,7 +15,8 @@ data = bvd.datasets.mnist1d(pool=5 * size, points=3 * size)
 
 
 def setup(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Subsample]:
-    model, sgd = partial(bvd.models.mlp, 40, [width, width], 10), partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+    model = partial(bvd.models.mlp, 40, [width, width], 10)
+    sgd = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
     net = bvd.Net(model, epochs=epochs, batch_size=100, optimizer=sgd)
     return net, data, bvd.Subsample(members, size, label_noise=0.135)
 

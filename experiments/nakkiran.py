@@ -12,7 +12,8 @@ from common import Experiment
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__, takes_widths=True)
-data, rate = experiment.cifar10(), experiment.pick(2e-2, 3e-3, 1e-4)
+data = experiment.cifar10()
+rate = experiment.pick(2e-2, 3e-3, 1e-4)
 widths = experiment.widths or experiment.pick([1, 2], [1, 2, 4], [*range(1, 13), 14, 16, 20, 24, 32, 48, 64])
 epochs = experiment.pick([1, 12], [1, 2, 5, 10, 20, 40, 70, 100], [1, 3, 10, 30, 100, 200, 400, 1000, 2000, 4000])
 members, size = experiment.pick((2, 16), (3, 1000), (5, 50_000))
@@ -20,7 +21,8 @@ plan = bvd.Subsample(members, size, label_noise=0.15)
 
 
 def setup(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Subsample]:
-    model, adam = partial(bvd.models.resnet18, width), partial(torch.optim.Adam, lr=rate)
+    model = partial(bvd.models.resnet18, width)
+    adam = partial(torch.optim.Adam, lr=rate)
     return (
         bvd.Net(model, epochs=epochs[-1], optimizer=adam, augment=bvd.CropFlip(), checkpoints=epochs[:-1]),
         data,

@@ -11,7 +11,8 @@ from common import Experiment, panels
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-data, epochs = experiment.mnist(), experiment.pick(30, 30, 100)
+data = experiment.mnist()
+epochs = experiment.pick(30, 30, 100)
 widths = experiment.pick([5, 80], [5, 10, 20, 40, 80, 160, 320, 640], [5, 10, 20, 40, 100, 200, 400, 1000, 10_000])
 bootstrap = experiment.pick(bvd.Bootstrap(3, 100), bvd.Bootstrap(20, 4000), bvd.Bootstrap(50))
 size, levels = experiment.pick((100, 2), (4000, 5), (30_000, 10))
@@ -19,7 +20,8 @@ crossed = bvd.Crossed(size, samples=levels, seeds=levels)
 
 
 def net(width: int) -> bvd.Net:
-    model, sgd = partial(bvd.models.mlp, 784, [width], 10), partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    model = partial(bvd.models.mlp, 784, [width], 10)
+    sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
     return bvd.Net(model, epochs=epochs, batch_size=100, optimizer=sgd)
 
 

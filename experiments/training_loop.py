@@ -16,7 +16,8 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     pixels, labels = load_digits(return_X_y=True)
-    x, y = torch.tensor(pixels).float() / 16, torch.tensor(labels)
+    x = torch.tensor(pixels).float() / 16
+    y = torch.tensor(labels)
     pool, points = torch.randperm(len(x)).tensor_split([1000])
 
     models = [nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)) for _ in range(arguments.members)]

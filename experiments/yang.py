@@ -12,7 +12,8 @@ from common import Experiment, both_losses
 import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
-data, (members, epochs) = experiment.mnist((0.1307, 0.3081)), experiment.pick((5, 30), (5, 200), (15, 200))
+data = experiment.mnist((0.1307, 0.3081))
+members, epochs = experiment.pick((5, 30), (5, 200), (15, 200))
 widths = experiment.pick(
     [1, 4, 32], [1, 2, 3, 4, 6, 10, 16, 32, 64, 128], [1, 2, 3, 4, 5, 6, 8, 10, 16, 32, 64, 256, 1000]
 )
