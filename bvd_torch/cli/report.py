@@ -101,7 +101,7 @@ def write_report(
         texts["comparison.tex"] = as_latex(shown["Comparison"])
 
     files = {f"{name}.{kind}": _render(figure, kind) for name, figure in drawn.items() for kind in ("png", "pdf")}
-    title = f"{decomposition.replace('_', '-')} loss" + "".join(f", {name}={value}" for name, value in options.items())
+    title = label + "".join(f", {name}={value}" for name, value in options.items())
     images = {name: files[f"{name}.png"] for name in drawn}
     texts["report.html"] = page.html(folder.resolve().name, title, shown, images, facts)
     files |= {name: text.encode() for name, text in texts.items()}

@@ -126,6 +126,7 @@ def _difference(before: Decomposition, after: Decomposition, level: float) -> di
         errors = difference.stderr
         bounds = difference.interval(level)
         p_values = difference.p_value
+        values["too_narrow"] = errors.too_narrow
         for term in TERMS:
             values[f"{term}_stderr"] = float(getattr(errors, term))
             values[f"{term}_low"], values[f"{term}_high"] = getattr(bounds, term)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .finishing import figure_of, finish
+from .marks import TOO_NARROW, TOO_NARROW_STYLE
 from .rows import Row, axes_of
 from .styles import TERM_STYLES, legend_key
-from .text import plain, show_point
+from .text import letters, plain, show_point
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +42,7 @@ def plot(
     labels = [label if row.values else f"{label} (failed)" for label, row in zip(labels, rows, strict=True)]
     panel_each = ax is None
     if ax is None:
-        width = 0.08 * max(map(len, labels)) + max(2.8 * len(terms), 4.5)
+        width = 0.08 * max(map(letters, labels)) + max(2.8 * len(terms), 4.5)
         height = 1.3 + _ROW_INCHES * min(max(len(rows), 3), _MOST_LABELS)
         figure = plt.figure(figsize=(width, height), layout="constrained")
         panels = list(figure.subplots(1, len(terms), sharey=True, squeeze=False)[0])
@@ -70,6 +71,8 @@ def plot(
     keys.append(legend_key(f"{100 * level:g}% interval", color="black"))
     keys.append(legend_key(f"Holm's p ≤ {1 - level:.3g}", **marker))
     keys.append(legend_key("not significant", markerfacecolor="white", **marker))
+    if "variance" in terms and any(row.values.get("too_narrow") for row in rows):
+        keys.append(legend_key(TOO_NARROW, color="grey", **TOO_NARROW_STYLE))
     finish(panels, keys if legend else [], own_figure=panel_each)
     return figure_of(panels[0])
 
@@ -84,3 +87,6 @@ def _draw_term(ax: Axes, rows: Sequence[Row], term: str, shift: float, alpha: fl
     ax.plot(values[significant], places[significant], **style)
     style |= {"markerfacecolor": "white", "label": f"{term}, not significant"}
     ax.plot(values[~significant], places[~significant], **style)
+    doubted = [at for at, row in enumerate(rows) if term == "variance" and row.values.get("too_narrow")]
+    if doubted:
+        ax.plot(values[doubted], places[doubted], color=style["color"], label=TOO_NARROW, **TOO_NARROW_STYLE)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from .layout import Layout
-from .text import plain, show
+from .text import letters, plain, show
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -62,7 +62,7 @@ def style_frame(ax: Axes) -> None:
 
 def slant_crowded_labels(ax: Axes) -> None:
     labels = ax.get_xticklabels()
-    if (1 + max(len(label.get_text()) for label in labels)) * _LETTER_INCHES * len(labels) > _inches(ax):
+    if (1 + max(letters(label.get_text()) for label in labels)) * _LETTER_INCHES * len(labels) > _inches(ax):
         for label in labels:
             label.set(rotation=40, horizontalalignment="right", rotation_mode="anchor")
 
@@ -95,8 +95,8 @@ def _thin(values: list[float], places: Sequence[float], inches: float) -> list[f
     """The grid's own values as ticks, less those whose labels would touch."""
     kept = [0]
     for index in range(1, len(values)):
-        letters = 0.5 + (len(show(values[index])) + len(show(values[kept[-1]]))) / 2
-        if (places[index] - places[kept[-1]]) * inches >= (places[-1] - places[0]) * letters * _LETTER_INCHES:
+        room = 0.5 + (len(show(values[index])) + len(show(values[kept[-1]]))) / 2
+        if (places[index] - places[kept[-1]]) * inches >= (places[-1] - places[0]) * room * _LETTER_INCHES:
             kept.append(index)
     return [values[index] for index in kept]
 

@@ -22,7 +22,7 @@ def result_rows(entries: Sequence[Entry], decomposition: str, most: int | None =
 
 
 def csv_text(entries: Sequence[Entry]) -> str:
-    """Every decomposition that applies, a row for each at each point."""
+    """Every decomposition that applies, a row for each at each grid point."""
     return as_csv(frame(collect(entries, _every_decomposition), ("decomposition", *RESULTS)))
 
 

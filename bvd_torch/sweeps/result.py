@@ -40,7 +40,7 @@ class Sweep:
 
     @property
     def failed(self) -> list[tuple[dict[str, Any], str]]:
-        """Each point without a run, with the reason: a member that diverged, or members that are not stored yet."""
+        """Each grid point without a run, with the reason: a member diverged, or some are not stored yet."""
         return [(dict(entry.point), entry.failure) for entry in self._entries.values() if entry.failure]
 
     def run(self, /, **point: Any) -> Run:
@@ -59,7 +59,7 @@ class Sweep:
         their standard errors. Where runs have checkpoints or evaluation sets, ``epoch`` and ``eval_set`` are axes.
 
         ``decomposition`` names the method of ``Run`` that gets ``options``. An axis named like a result
-        column gets the prefix ``grid_``. If a point failed, its row is NaN and a column ``failure`` says why.
+        column gets the prefix ``grid_``. A failed grid point's row is NaN, and a column ``failure`` says why.
         """
         return tables.frame(self._rows(decomposition, **options), tables.RESULTS)
 
@@ -208,7 +208,7 @@ class Sweep:
         )
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
-        """For a sweep over ``Crossed`` plans, a row for each point with a column for each source."""
+        """For a sweep over ``Crossed`` plans, a row for each grid point with a column for each source."""
         return sources.table(list(self._entries.values()), decomposition)
 
     def plot_variance_sources(
@@ -276,7 +276,7 @@ class Sweep:
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
-    """Every point and member stored in the folder of a sweep, finished or still running."""
+    """Every grid point and member stored in the folder of a sweep, finished or still running."""
     place = Path(path).expanduser().absolute()
     if not place.exists():
         raise FileNotFoundError(f"there is no folder {place}")
