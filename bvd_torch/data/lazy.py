@@ -132,9 +132,21 @@ def _open(dataset: Any, name: str, workers: int, labels: Any) -> tuple[LazyRows,
         found += own
         for tensor in features.tensors_in(x):
             digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    _check_labels_repeat(found[:_SAMPLED_ROWS], rows[:_SAMPLED_ROWS], lazy)
     if labels is not None:
         _check_given_labels(labels, found, rows, lazy)
     return replace(lazy, digest=f"lazy rows #{digest.hexdigest()[:16]}"), found if labels is None else labels
+
+
+def _check_labels_repeat(labels: list[Any], rows: list[int], lazy: LazyRows) -> None:
+    """A mask that is flipped with its image would be kept as it was first drawn, beside other draws of the image."""
+    for row, label in zip(rows, labels, strict=True):
+        _, (again,) = lazy.read_seeded(([row], seeds.derive(row, "again")))
+        if repr(label_array(label).tolist()) != repr(label_array(again).tolist()):  # as text, NaN equals NaN
+            raise ValueError(
+                f"lazy=True reads labels once, but row {row} of {lazy.name} gave two different ones; move a random "
+                "transform that changes the label, such as a flip of an image with its mask, into a Custom fit"
+            )
 
 
 def _check_given_labels(given: Any, found: list[Any], rows: list[int], lazy: LazyRows) -> None:

@@ -121,7 +121,7 @@ def _classes(data: Data, clusters: np.ndarray) -> np.ndarray:
     if data.classes is None or not data._is_plain:
         raise ValueError(
             f"stratify=True needs one class for each row, but the task is {data.task} and y has shape "
-            f"{tuple(data.y.shape)}"
+            f"{tuple(data.y.shape)}; for float labels that are classes, give Data task='classification'"
         )
     labels = data.y.numpy()
     first_rows = np.unique(clusters, return_index=True)[1]

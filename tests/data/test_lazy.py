@@ -46,6 +46,12 @@ class Stream(IterableDataset):
             yield torch.zeros(1000), 0
 
 
+class Flipped(Rows):
+    def __getitem__(self, row):
+        image = self.x[row].flip(0) if random.random() < 0.1 else self.x[row]
+        return image, (image > 0).long()
+
+
 def jitter(x):
     return x + torch.randn_like(x) + random.random()
 
@@ -72,7 +78,7 @@ def test_a_stream_is_refused_before_it_fills_the_memory(monkeypatch):
 def test_given_labels_save_the_pass_over_the_rows():
     huge, points = Huge(), [(torch.zeros(100, 1000), 0)]
     data = bvd.Data.from_torch(huge, points, lazy=True, num_workers=0, y=torch.arange(10**6) % 2)
-    assert huge.reads < 100 and len(data.y) == 10**6 and data.inputs == 10**5
+    assert huge.reads < 200 and len(data.y) == 10**6 and data.inputs == 10**5
     assert "read on demand" in data.describe() and "read on demand" in repr(data)
 
 
@@ -144,6 +150,7 @@ def test_a_stored_sweep_knows_its_lazy_rows(tmp_path):
         (lambda: lazy(lambda x: x[: int(x[0] > 0) + 1]), "train_dataset must all have one shape"),
         (lambda: lazy(lambda x: x[:3]), r"\(3,\) but one of x_eval \(6,\)"),
         (lambda: lazy(lambda x: "a sentence"), "Tokenise"),
+        (lambda: bvd.Data.from_torch(Flipped(DATA.x, DATA.y), [], lazy=True, num_workers=0), "reads labels once"),
         (lambda: lazy(y=DATA.y.flip(0)), "of train_dataset has the label"),
         (lambda: lazy(y=DATA.y[:5]), "60 rows, but 5 labels"),
         (lambda: lazy(normalize="pool"), r"must be \(mean, std\)"),
