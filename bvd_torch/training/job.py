@@ -56,10 +56,15 @@ class Job:
     def make_loss(self) -> Loss:
         return Loss(self.config.loss, self.forward, self.pool.dtype, self.device, self.randomness)
 
-    def make_member(self, member: int, *, stacked: bool = False) -> MemberState:
-        """A member's module on the device, with its optimizer and scheduler. Stacking has its own memory format."""
+    def make_member(self, member: int, *, stacked: bool = False, move: bool = True) -> MemberState:
+        """A member's module on the device, with its optimizer and scheduler. Stacking has its own memory format.
+
+        Without ``move`` the module stays where the user's function built it.
+        """
         seed = self.sets.seeds[member]
-        module = self.factory.build(seed).to(self.device)
+        module = self.factory.build(seed)
+        if move:
+            module.to(self.device)
         if self.trial and floating_type(module) != self.pool.dtype:
             module.to(self.pool.dtype)
         if self.channels_last and not stacked:

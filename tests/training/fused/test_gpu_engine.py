@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn, optim
 
 import bvd_torch as bvd
 from bvd_torch.training import selection
+from bvd_torch.training.engines.fused import runner as shared_runner
 from tests.support import assert_same, blobs, curves, measure, net64
 from tests.training.fused.triton_simulator import interpreted
 
@@ -104,6 +106,19 @@ def test_calls_grow_and_the_host_waits_only_to_stay_two_calls_ahead(monkeypatch)
     net = net64(linear, epochs=4)
     assert_same(on_gpu(net), measure(net, plan=PLAN, engine="loop"))
     assert events == [1, 2, "wait", 4, "wait", 1]
+
+
+@pytest.mark.usefixtures("no_trial")
+def test_members_are_built_on_the_host_but_forward_is_also_followed_on_the_device(monkeypatch):
+    class Fickle(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh() if x.device.type == "cuda" else super().forward(x)
+
+    monkeypatch.setattr(shared_runner, "describe", mock.Mock(wraps=shared_runner.describe))
+    with pytest.raises(ValueError, match="members differ"):
+        on_gpu(net64(partial(Fickle, 6, 3)))
+    _, members = shared_runner.describe.call_args.args
+    assert [member.module.weight.is_cuda for member in members] == [True, False, False]
 
 
 def wrong_rate(launch, self, steps):

@@ -30,7 +30,8 @@ class FusedRunner:
         job = block.job
         self._timeline = timeline = job.timeline
         self._device = job.device
-        members = [job.make_member(number) for number in block.members]
+        # Weights go to a GPU in one copy for each layer. One member is moved, in case forward looks at its device.
+        members = [job.make_member(number, move=number == block.members.start) for number in block.members]
         spec, chain = describe(job, members)
         self._schedule = record_schedule(job, members[0])
         self._optimizer_steps = OptimizerSteps(members[0].optimizer)
@@ -43,7 +44,7 @@ class FusedRunner:
         tensors = self._kernel.tensors()
         self._views = {name: tensors[kernel_name] for name, kernel_name in chain.kernel_names().items()}
         for name, view in self._views.items():
-            view.copy_(torch.stack([own[name].detach() for own in self._parameters]))
+            view.copy_(torch.stack([own[name].detach().cpu() for own in self._parameters]))
 
         self._epoch_rows = min(timeline.size, timeline.steps_per_epoch * timeline.batch_size)
         shuffled = timeline.batch_size < timeline.size
