@@ -13,10 +13,9 @@ _WITH_SYMBOL = re.compile(r"\(?[-+]?[$€£¥]?\s?[-+]?[\d.,\s]*\d\s?[%$€£¥]
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|Rs\.?|kr\.?)"
 _WITH_UNIT = re.compile(
     rf"(?P<sign>[-+−]?)(?P<before>{_CURRENCY})?\s?(?P<number>[-+−]?(?:\d[\d.,'’\s]*)?[.,]?\d(?:[eE][-+]?\d+)?)\.?"
-    r"(?P<gap>\s*)(?P<after>(?!(?:st|nd|rd|th)\b)"
-    r"(?:[^\W\d_]|[%‰°℃$€£¥₹₩₽/\"′″])(?:[^\s\d]{0,15}\d?)(?: [^\s\d]{1,8})?)?"
+    r"(?P<gap>\s*)(?P<after>(?!(?:st|nd|rd|th|to|and|or)\b)(?:[^\W\d_]|[%‰°℃$€£¥₹₩₽/\"′″]).{0,15})?"
 )
-_LETTER_UNITS = "kKMBGTdhms$€£¥"  # that one column may mix
+_COMMON_UNIT = re.compile(r"[kmc]?[gm]|m?[lLs]|lbs?|oz|ft|in|min|h|d|[kKMB]|[kKMGT]B")
 _ASCII = str.maketrans("−－＋．，０１２３４５６７８９", "--+.,0123456789")
 _DECISIVE_LEAD = 100
 
@@ -71,16 +70,18 @@ def split_unit(text: str) -> tuple[str, str]:
 
 
 def have_units(words: list[str]) -> bool:
-    """Whether most of these different cells are measurements. Codes such as 1a, 1b and 2a are not."""
+    """Whether most of these different cells are measurements. Codes such as 1a and 2b, or 1 low and 2 high, are not."""
     if all(map(_WITH_SYMBOL.fullmatch, words)):
         return True
     words = words[:1000]
     matches = [match for match in map(_WITH_UNIT.fullmatch, words) if match]
-    numbers = {match["number"] for match in matches}
     if 2 * len(matches) <= len(words):
         return False
+    numbers = {re.sub(r"\D", "", match[0]) for match in matches}
+    units = {(match["before"] or "") + re.sub(r"\d+", "#", match["after"] or "") for match in matches}
+    if len(numbers) > 1 and all(map(_COMMON_UNIT.fullmatch, units)):
+        return True
     if all(match["gap"] for match in matches):
-        return len(numbers) > 1
-    units = {(match["before"] or "") + (match["after"] or "") for match in matches}
-    lettered = len(units) > 1 and all(len(unit) == 1 for unit in units) and not units <= set(_LETTER_UNITS)
+        return len(numbers) > len(units)
+    lettered = len(units) > 1 and all(len(unit) == 1 and unit.isalpha() for unit in units)
     return len(numbers) > 2 * len(units) and not lettered

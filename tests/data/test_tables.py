@@ -154,6 +154,10 @@ def test_an_integer_price_is_a_regression_target(read):
         (many(lambda n: f"{n % 25} mm"), "unit.*'0 mm' at line 2", {"numeric": "x"}),
         (many(lambda n: f"{n}.5kg"), "numbers with a unit", {"numeric": "x"}),
         (many(lambda n: f"{n % 7} km/h"), "numbers with a unit", {"nominal": "x"}),
+        (many(lambda n: f"{n % 2}kg"), "numbers with a unit", {"numeric": "x"}),
+        (many(lambda n: f"{n % 7} l/100km"), "numbers with a unit", {"numeric": "x"}),
+        (many(lambda n: f"5 ft {n % 7} in"), "numbers with a unit", {"nominal": "x"}),
+        (CLEAN + "500,Total of all,90,a\n", "line 14 .* totals.*labelled", {"totals": True}),
         (many(lambda n: f"USD {n % 7}"), "numbers with a unit", {"numeric": "x"}),
         (many(lambda n: f"{n % 7} °C" if n % 9 else "unknown"), "unit", {"numeric": "x", "missing": "unknown"}),
         (CLEAN + "3,Total,1,a\n", "line 14 .* totals.*labelled", {"totals": False}),
@@ -174,7 +178,7 @@ def test_an_integer_price_is_a_regression_target(read):
         ("", "is empty", None),
         (HEADER, "no rows", None),
     ],
-    ids=range(25),
+    ids=range(29),
 )
 def test_what_could_be_misread_is_refused_with_the_way_out(content, message, remedy, read):
     with pytest.raises(ValueError, match=message):
@@ -202,9 +206,9 @@ def test_the_limits(read, tmp_path, monkeypatch):
         read(gzip.compress(b"0" * 2000), "t.csv.gz")
 
 
-@pytest.mark.parametrize("cells", [["1st", "2nd", "3rd", "4th"], ["1a", "1b", "2a", "3c"], ["4wd", "fwd", "rwd"]])
+@pytest.mark.parametrize("cells", ["1st,2nd,3rd,4th", "1a,1b,2a,3c", "4wd,fwd,rwd", "1 low,2 high", "0 to 4,5 to 9"])
 def test_codes_that_start_with_a_digit_are_categories(cells, read):
-    assert read(many(lambda n: cells[n % len(cells)])).columns == {"x": "nominal"}
+    assert read(many(lambda n: cells.split(",")[n % (cells.count(",") + 1)])).columns == {"x": "nominal"}
 
 
 def test_numbers_lose_their_unit_if_it_is_one_unit(read):
@@ -218,7 +222,7 @@ def test_totals_above_and_subtotals_among_the_rows(read):
         return "".join(f"{side},{n},{10 * n + 0.5}\n" for n in range(start, start + 6))
 
     clean = read("side,area,price\n" + rows("north", 1) + rows("south", 7), target="price")
-    nested = f"{rows('north', 1)}North total,21,213\n{rows('south', 7)}South total,57,573\nGrand Total,78,786\n"
+    nested = f"{rows('north', 1)}North total,21,213\n{rows('south', 7)}South total,57,573\nTotal,78,786\nMean,6.5,65.5"
     for body in (nested, "SUM:,78,786\n" + rows("north", 1) + rows("south", 7)):
         data = read("side,area,price\n" + body, target="price")
         assert_alike(data, clean)

@@ -28,25 +28,7 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
     amounts = [column for column in columns if not (sheet.typed and column.dtype == "category")]
     numbers = [values for column in amounts if (values := _numbers(column, candidates, sheet.decimal)) is not None]
 
-    data = np.ones(last + 1, bool)
-    data[[row for row in named if not _ENDS <= row <= last - _ENDS]] = False
-    certain: list[int] = []
-    doubtful: dict[int, str] = {}
-    for row in sorted(candidates, key=lambda row: row or last + 1):  # subtotals before the totals that skip them
-        section = slice(max(certain, default=-1) + 1, row)
-        at_end = not _ENDS <= row <= last - _ENDS
-        labelled = row in named or row in hinted
-        was_data = data[row]
-        data[row] = False
-        adds_up = at_end and _adds_up(numbers, row, slice(None), data, 2 if labelled else 4)
-        if labelled and (adds_up or _adds_up(numbers, row, section, data, 2)):
-            certain.append(row)
-        elif adds_up:
-            doubtful[row] = "its numbers are the sums of their columns"
-        elif at_end and row in named:
-            doubtful[row] = "it is labelled so"
-        else:
-            data[row] = was_data
+    data, doubtful = _classify(candidates, named, hinted, numbers, last + 1)
     if doubtful and totals is None:
         row, reason = min(doubtful.items())
         raise ValueError(
@@ -60,6 +42,34 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
     note = f"left out {(~data).sum()} row(s) of totals, from {sheet.where(int(data.argmin()))}"
     row_names = None if sheet.row_names is None else sheet.row_names[data]
     return replace(sheet, frame=sheet.frame[data], row_names=row_names, notes=(*sheet.notes, note))
+
+
+def _classify(
+    candidates: list[int], named: set[int], hinted: set[int], numbers: list[np.ndarray], rows: int
+) -> tuple[np.ndarray, dict[int, str]]:
+    """Which rows are data; and of the others, those that are in doubt, with the reason to suspect them."""
+    ends = {*range(_ENDS), *range(rows - _ENDS, rows)}
+    data = np.ones(rows, bool)
+    data[list(named & ends)] = False
+    previous_total = -1
+    doubtful = {}
+    for row in sorted(candidates, key=lambda row: row or rows):  # subtotals before the totals that skip them
+        labelled = row in named or row in hinted
+        others = data & (np.arange(rows) != row)
+        is_total = row in ends and _adds_up(numbers, row, others, 2 if labelled else 4)
+        others[: previous_total + 1] = False
+        others[row:] = False
+        below_total = row in named and row in ends and row - 1 == previous_total >= 0
+        if labelled and (is_total or below_total or _adds_up(numbers, row, others, 2)):
+            previous_total = row
+        elif is_total:
+            doubtful[row] = "its numbers are the sums of their columns"
+        elif row in named and row in ends:
+            doubtful[row] = "it is labelled so"
+        else:
+            continue
+        data[row] = False
+    return data, doubtful
 
 
 def _labelled_rows(columns: list[Any]) -> tuple[set[int], set[int]]:
@@ -77,7 +87,8 @@ def _labelled_rows(columns: list[Any]) -> tuple[set[int], set[int]]:
             rows = np.flatnonzero(column.isin([label]))
             (named if len(rows) == 1 else hinted).update(rows.tolist())
         if phrases := [cell for cell in distinct if len(cell) < 60 and _WITHIN_LABEL.search(cell)]:
-            hinted.update(np.flatnonzero(column.isin(phrases)).tolist())
+            rows = np.flatnonzero(column.isin(phrases)).tolist()
+            (named if rows == [len(column) - 1] else hinted).update(rows)
     # A category named so, such as a total replacement beside a partial one, is data.
     return named, hinted if 3 * len(hinted) <= len(columns[0]) + 3 and len(hinted) <= 1000 else set()
 
@@ -97,12 +108,12 @@ def _numbers(column: Any, rows: list[int], decimal: str) -> np.ndarray | None:
     return np.array([*map(read, distinct.tolist()), None], dtype=float)[codes]
 
 
-def _adds_up(numbers: list[np.ndarray], row: int, rows: slice, data: np.ndarray, least: int) -> bool:
+def _adds_up(numbers: list[np.ndarray], row: int, rows: np.ndarray, least: int) -> bool:
     """Whether most of a row's numbers are sums of at least ``least`` values of their columns, up to rounding."""
     filled = [values for values in numbers if np.isfinite(values[row]) and values[row] != 0]
     sums = 0
     for tried, values in enumerate(filled):
-        parts = values[rows][data[rows]]
+        parts = values[rows]
         parts = parts[np.isfinite(parts) & (parts != 0)]
         total = abs(values[row])
         if len(parts) >= least and total > np.abs(parts).max():
