@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from .fields import ROW_NAMES, Fields, as_texts, words_of
 
 _ID_WORDS = {"id", "ids", "idx", "index", "indices", "uid", "uuid", "guid", "identifier"}
 _ID_NAMES = {"point", "row", "rownumber", "key", "name", "file", "filename", "fname", "path", "filepath", "image"}
+_JOINED_ID = re.compile(r"(?!.*(?:hybr|val|gr|o|u|sol|pa|ac)id$)[a-z]{3,}id")  # customerid, but not hybrid or sigmoid
 _BY_POSITION = "--no-id matches rows by position"
 
 
@@ -21,6 +23,7 @@ def named_ids(file: Fields, reserved: Collection[str]) -> list[str]:
     def is_id(name: str) -> bool:
         words = words_of(name)
         usual = name == ROW_NAMES or "".join(words) in _ID_NAMES or not _ID_WORDS.isdisjoint(words[:1] + words[-1:])
+        usual = usual or bool(_JOINED_ID.fullmatch(name.lower()))
         return usual and file.by_name[name].ndim == 1 and not _has_fractions(file.by_name[name])
 
     free = [name for name in file.by_name if name not in reserved]
@@ -40,30 +43,33 @@ def unnamed_ids(files: Sequence[Fields], named: Sequence[list[str]], reserved: C
         return list(named)
     candidates = [suspect or next(iter(own[-1:]), None) for suspect, own in zip(suspects, named, strict=True)]
     sets = [set(as_texts(file.by_name[name])) if name else set() for file, name in zip(files, candidates, strict=True)]
-    found = []
+    found = [list(own) for own in named]
     for at, (file, name) in enumerate(zip(files, suspects, strict=True)):
-        others = [values for other, values in zip(files, sets, strict=True) if other is not file]
-        shared = max((len(sets[at] & values) for values in others), default=0) / max(1, len(sets[at]))
         if name is None:
-            found.append(named[at])
             continue
-        unlike = _unlike_the_rest(file, name)
-        column = file.by_name[name]
-        if shared == 1 or (unlike and (shared > 0.5 or column.dtype == object)) or _counts_alone(file, name):
-            found.append([*named[at], name])
-        elif unlike and at < len(files) - 1 and (file is not files[-1] or name not in reserved):
+        others = [other for other in range(len(files)) if files[other] is not file]
+        shared = max((len(sets[at] & sets[other]) for other in others), default=0) / len(sets[at])
+        namesake = any(candidates[other] == name for other in others)
+        enough_rows = len(sets[at]) > 10
+        unlike = enough_rows and _unlike_the_rest(file, name)
+        if (
+            shared == 1
+            or (shared > 0.5 and enough_rows and (unlike or namesake))
+            or (unlike and file.by_name[name].dtype == object)
+            or (enough_rows and _counts_alone(file, name))
+        ):
+            found[at].append(name)
+        elif unlike and at < len(files) - 1:
             raise ValueError(
                 f"column {name!r} of {file.path} has a different whole number in each row, unlike the others; if it "
                 f"holds ids, pass --id {name!r}, and if it holds predictions, --no-id"
             )
-        else:
-            found.append(named[at])
     return found
 
 
 def _suspect(file: Fields, reserved: Collection[str]) -> str | None:
     names = [name for name in file.by_name if name != ROW_NAMES]
-    if file.sheet is None or len(names) < 2 or len(file.sheet.frame) <= 10:
+    if file.sheet is None or len(names) < 2 or len(file.sheet.frame) < 5:
         return None
     for name in dict.fromkeys([names[0], names[-1]]):
         column = file.by_name[name]
@@ -125,6 +131,12 @@ def match_rows(files: Sequence[Fields], ids: Sequence[list[str]]) -> tuple[list[
             )
         orders[at] = order
     return orders, " and ".join(map(repr, ids[reference])) if len(indexes) == len(files) else "position"
+
+
+def reorder(values: np.ndarray, order: np.ndarray | None, file: Fields, axis: int = 0) -> np.ndarray:
+    if order is not None and values.shape[axis : axis + 1] != order.shape:
+        raise ValueError(f"{file.path} has {len(order):,} ids, but its predictions have shape {values.shape}")
+    return values if order is None else values.take(order, axis)
 
 
 def _keys(files: Sequence[Fields], ids: Sequence[list[str]]) -> list[list[str]]:

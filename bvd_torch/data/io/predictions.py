@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +12,9 @@ import numpy as np
 from ..._utils import limits
 from . import arrays
 from .delimited import TextOptions
-from .fields import ROW_NAMES, Fields, as_texts, is_readable, read_fields, words_of
-from .ids import match_rows, named_ids, unnamed_ids
-
-# Names in lower case, without what separates their words.
-_PREDICTIONS = {"predictions", "outputs", "logits", "preds"}
-_SURELY_TRUTH = {"ytrue", "true", "truth", "groundtruth", "gt", "gold", "actual", "truelabel", "ytest", "yeval"}
-_TARGETS = _SURELY_TRUTH | {"target", "targets", "label", "labels", "y", "class"}
+from .fields import Fields, as_texts, is_readable, read_fields
+from .ids import match_rows, named_ids, reorder, unnamed_ids
+from .roles import align_outputs, check_scores, choose_predictions, choose_target
 
 
 @dataclass(frozen=True)
@@ -65,26 +60,34 @@ def read_predictions(
         return [name for name in files[at].by_name if name not in (*ids[at], cluster_fields[at])]
 
     rest = [name for name in free(-1) if members[0] is not truth or name not in given[0]]
-    target_names = given[-1] or _choose_target(truth, rest, members[0] is truth)
+    target_names = given[-1] or choose_target(truth, rest, members[0])
+    if not given[-1] and len(target_names) == 1 and members[0].get(target_names[0]) in ids[0]:
+        raise ValueError(f"{target_path} has only the ids {target_names[0]!r}, and no column for the target")
     target = _squeeze(truth.values(target_names))
     chosen = [
-        given[at] or _choose_predictions(file, free(at), orders[at], truth, target_names, target)
+        given[at] or choose_predictions(file, free(at), orders[at], truth, target_names, target)
         for at, file in enumerate(members)
     ]
     if members[0] is truth and set(chosen[0]) & set(target_names):
         raise ValueError(f"{path} cannot have {target_names} both as predictions and as the target")
     if path.is_dir():
-        chosen = _align_outputs(members, chosen, target_names)
+        if target.ndim == 1 and keys.predictions is None:
+            check_scores(members[0], chosen[0])
+        chosen = align_outputs(members, chosen, target_names)
         predictions = _stack(members, chosen, orders)
     else:
         predictions = members[0].values(chosen[0])
         predictions = predictions if members[0].sheet is None else predictions.T
-        predictions = _reorder(predictions, orders[0], members[0], axis=1)
+        predictions = reorder(predictions, orders[0], members[0], axis=1)
 
     role = "predictions of each member" if path.is_dir() else "predictions" if members[0].sheet is None else "members"
     notes = [f"{len(members):,} files in {path}, as {members[0].path.name}"] if path.is_dir() else []
-    notes += _describe(members[0], {role: chosen[0], "ids": ids[0], "clusters": cluster_fields[:1]})
-    notes += _describe(truth, {"target": target_names, "ids": ids[-1], "clusters": cluster_fields[-1:]})
+    of_members = {role: chosen[0], "ids": ids[0], "clusters": cluster_fields[:1]}
+    of_target = {"target": target_names, "ids": ids[-1], "clusters": cluster_fields[-1:]}
+    if members[0] is truth:
+        notes += _describe(truth, of_members | of_target)
+    else:
+        notes += _describe(members[0], of_members) + _describe(truth, of_target)
     if any(file.sheet is not None for file in files) or any(ids):
         notes.append(f"rows are matched by {matched_by}")
     clusters = None if keys.clusters is None else _read_clusters(keys.clusters, files, orders, options)
@@ -120,80 +123,8 @@ def _find_ids(files: Sequence[Fields], keys: Keys, reserved: set[str]) -> list[l
     return [[name] if name else own for name, own in zip(given, named, strict=True)]
 
 
-def _plain(name: str) -> str:
-    return "".join(words_of(name))
-
-
-def _choose_target(file: Fields, free: list[str], beside_predictions: bool) -> list[str]:
-    free = [name for name in free if name != ROW_NAMES]
-    usual = [name for name in free if _plain(name) in _TARGETS]
-    if len(free) == 1 and not beside_predictions:
-        return free
-    if len(usual) == 1 and (file.sheet is None or "x" not in map(_plain, free)):  # x and y are two outputs
-        return usual
-    if file.sheet is None or beside_predictions or not free:
-        raise ValueError(f"{file.path} {file.show()}; choose one with --target-key")
-    return free
-
-
-def _choose_predictions(
-    file: Fields, free: list[str], order: np.ndarray | None, truth: Fields, target_names: list[str], target: np.ndarray
-) -> list[str]:
-    """A copy of the target is no member."""
-    free = [name for name in free if name != ROW_NAMES and not (file is truth and name in target_names)]
-    if file.sheet is None:
-        usual = free if len(free) == 1 else [name for name in free if _plain(name) in _PREDICTIONS]
-        if len(usual) != 1:
-            raise ValueError(f"{file.path} {file.show()}; choose one with --key")
-        return usual
-    if not free:
-        raise ValueError(f"{file.path} has no column left for predictions; it {file.show()}")
-    if len(free) == 1 or target.shape != (len(file.sheet.frame),):
-        return free
-    truth_names = _TARGETS | set(map(_plain, target_names if truth.has_names else ()))
-    chosen = []
-    for name in free:
-        column = _reorder(file.values([name])[:, 0], order, file)
-        if column.dtype.kind in "if" and target.dtype.kind in "biuf":
-            copied = np.allclose(column, target, rtol=1e-6, atol=0)
-        else:
-            copied = np.array_equal(as_texts(column), as_texts(target))
-        if copied and (_plain(name) in truth_names or column.dtype.kind == "f"):
-            continue
-        if _plain(name) in _SURELY_TRUTH:
-            raise ValueError(
-                f"column {name!r} of {file.path} is named like the target, but differs from that of {truth.path}; "
-                "check that the rows are in the same order, or name the columns of predictions with --key"
-            )
-        if copied:
-            warnings.warn(
-                f"column {name!r} of {file.path} equals the target; if it holds no predictions, name the columns "
-                "that do with --key",
-                stacklevel=1,
-            )
-        chosen.append(name)
-    return chosen or free
-
-
-def _align_outputs(members: Sequence[Fields], chosen: list[list[str]], target_names: list[str]) -> list[list[str]]:
-    """Columns of the same names are put in one order: that of the target, or else of the first member."""
-    first = target_names if _spellings(target_names) == _spellings(chosen[0]) else chosen[0]
-    aligned = []
-    for file, names in zip(members, chosen, strict=True):
-        if len(names) > 1 and _spellings(names) == _spellings(first):
-            names = [file.find(name, "--key") for name in first]
-        elif len(names) > 1 and file.has_names and members[0].has_names and set(names) & set(first):
-            raise ValueError(f"{file.path} has the columns {names[:20]}, but {members[0].path} has {first[:20]}")
-        aligned.append(names)
-    return aligned
-
-
-def _spellings(names: list[str]) -> list[str]:
-    return sorted(map(str.casefold, names))
-
-
 def _stack(files: Sequence[Fields], chosen: list[list[str]], orders: Sequence[np.ndarray | None]) -> np.ndarray:
-    members = [_reorder(_squeeze(file.values(chosen[at])), orders[at], file) for at, file in enumerate(files)]
+    members = [reorder(_squeeze(file.values(chosen[at])), orders[at], file) for at, file in enumerate(files)]
     for file, member in zip(files, members, strict=True):
         if member.shape != members[0].shape or member.ndim == 0:
             raise ValueError(
@@ -205,12 +136,6 @@ def _stack(files: Sequence[Fields], chosen: list[list[str]], orders: Sequence[np
 
 def _squeeze(values: np.ndarray) -> np.ndarray:
     return values[:, 0] if values.shape[1:] == (1,) else values
-
-
-def _reorder(values: np.ndarray, order: np.ndarray | None, file: Fields, axis: int = 0) -> np.ndarray:
-    if order is not None and values.shape[axis : axis + 1] != order.shape:
-        raise ValueError(f"{file.path} has {len(order):,} ids, but its predictions have shape {values.shape}")
-    return values if order is None else values.take(order, axis)
 
 
 def _read_clusters(
@@ -235,7 +160,7 @@ def _read_clusters(
     )
     if values.ndim != 1 or "" in (names := as_texts(values)):
         raise ValueError(f"{file.path} must give each point one cluster in {name!r}")
-    return _reorder(pd.factorize(names)[0], orders[holding[-1]] if holding else None, file)
+    return reorder(pd.factorize(names)[0], orders[holding[-1]] if holding else None, file)
 
 
 def _describe(file: Fields, roles: dict[str, Sequence[str | None]]) -> list[str]:
