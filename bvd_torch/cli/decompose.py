@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 import warnings
 from argparse import Namespace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..data.cells import spelt_twice
 from ..data.io.delimited import TextOptions
 from ..data.io.fields import as_texts, is_text
 from ..data.io.predictions import Keys, SavedPredictions, read_predictions
-from ..data.labels import task_of_numbers
-from ..decompose import inputs
+from ..decompose.dense import layout_of
 from ..decompose.spec import get_loss
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS, Decomposition
-from .report import decomposition_of
+from .loss_choice import choose_loss
 
 
 def run(arguments: Namespace) -> int:
@@ -27,22 +28,18 @@ def run(arguments: Namespace) -> int:
     predictions = saved.predictions
     target = _number_labels(saved)
     _check_alike(predictions, target)
-    name, options = decomposition_of(arguments)
-    if arguments.from_logits and name not in (None, "squared"):
-        raise ValueError("--from-logits applies to --loss squared; the others take logits as they are")
-    name = name or ("squared" if arguments.from_logits else _default_loss(predictions, target))
-    if name == "squared" and predictions.ndim == 3:
-        options["from_logits"] = _from_logits(predictions, target, arguments.from_logits)
-    elif arguments.from_logits:
-        raise ValueError(f"--from-logits needs scores (members, points, classes), not shape {predictions.shape}")
-    elif arguments.from_logits is False and name != "squared":
-        warnings.warn(f"--no-from-logits has no effect on {name.replace('_', '-')} loss", stacklevel=1)
+    layout = layout_of(torch.empty(predictions.shape, device="meta"), arguments.class_dim)
+    name, options = choose_loss(arguments, predictions, target, layout)
+    terms = get_loss(name).function(predictions, target, clusters=saved.clusters, **options)
 
-    terms = get_loss(name).function(predictions, target, **options)
-    members, points = predictions.shape[:2]
-    outputs = f", {predictions.shape[2]:,} outputs" if predictions.ndim == 3 else ""
-    summary = f"{members:,} members, {points:,} points{outputs}; {name.replace('_', '-')} loss"
-    print(*saved.notes, summary, sep="\n", file=sys.stderr)
+    members = len(predictions)
+    points = math.prod(layout.points)
+    sizes = [f"{members:,} members", f"{points:,} points"]
+    if layout.class_dim is not None:
+        sizes.append(f"{predictions.shape[layout.class_dim]:,} outputs")
+    if saved.clusters is not None:
+        sizes.append(f"{saved.clusters.max() + 1:,} clusters")
+    print(*saved.notes, f"{', '.join(sizes)}; {name.replace('_', '-')} loss", sep="\n", file=sys.stderr)
     facts = {"decomposition": name, **options, "members": members, "points": points}
     print(json.dumps(facts | _as_json(terms)) if arguments.json else _as_text(terms))
     return 0
@@ -55,7 +52,7 @@ def _read(arguments: Namespace) -> SavedPredictions:
         for flag in ("header", "separator", "decimal", "encoding", "totals"):
             if getattr(arguments, flag) is not None:
                 warnings.warn(f"--{flag} has no effect, as none of the files is text", stacklevel=1)
-    keys = Keys(arguments.key, arguments.target_key, arguments.id, arguments.no_id)
+    keys = Keys(arguments.key, arguments.target_key, arguments.id, arguments.no_id, arguments.clusters)
     options = TextOptions(arguments.header, arguments.separator, arguments.decimal, arguments.encoding)
     return read_predictions(predictions, target, keys, options, arguments.totals)
 
@@ -65,12 +62,17 @@ def _as_json(terms: Decomposition) -> dict[str, Any]:
     try:
         errors = terms.stderr
         bounds = terms.interval()
-        found["stderr"] = {term: float(getattr(errors, term)) for term in TERMS}
-        found["interval"] = {term: getattr(bounds, term) for term in TERMS}
+        found["stderr"] = {term: _finite(getattr(errors, term)) for term in TERMS}
+        found["interval"] = {term: list(map(_finite, getattr(bounds, term))) for term in TERMS}
         found["too_narrow"] = bounds.too_narrow
     except NoErrorBar as refusal:
         found |= {"stderr": None, "interval": None, "caveat": str(refusal)}
     return found | {"noise_known": terms.noise_known}
+
+
+def _finite(number: Any) -> float | None:
+    """JSON has no infinity."""
+    return float(number) if math.isfinite(number) else None
 
 
 def _as_text(terms: Decomposition) -> str:
@@ -115,37 +117,13 @@ def _check_alike(predictions: np.ndarray, target: np.ndarray) -> None:
         )
     if not votes <= labels and (pair := spelt_twice(sorted(votes | labels))):
         raise ValueError(f"votes and labels must name classes alike, but they include both {pair}")
-
-
-def _default_loss(predictions: np.ndarray, target: np.ndarray) -> str:
-    if predictions.dtype.kind in "OU":
-        return "zero_one"
-    if predictions.ndim == 3 and predictions.shape[2] > 1:
-        return "zero_one" if target.size == len(target) else "squared"
-    if not all((values == values.round()).all() for values in (target, predictions) if values.dtype.kind == "f"):
-        if np.isin(target, (0, 1)).all() and (predictions.min() < -1 or predictions.max() > 2):
+    if not votes <= labels:
+        unknown = ~np.isin(predictions, list(labels)).reshape(len(predictions), -1)
+        if unknown.all(1).any():
+            member = unknown.all(1).argmax()
             raise ValueError(
-                f"the target is 0 or 1, but the predictions range from {predictions.min():.3g} to "
-                f"{predictions.max():.3g}, as logits do; pass --loss binary-cross-entropy for logits, or --loss "
-                "squared to use them as they are"
+                f"member {member} never votes for a class of the target, but for {predictions[member].item(0)!r}; "
+                "name the columns of predictions with --key"
             )
-        return "squared"
-    # The predictions are whole numbers too, so gaps between the labels are no sign of a regression.
-    ranks = np.unique(target, return_inverse=True)[1]
-    task_of_numbers(ranks, "the target", "--loss zero-one or --loss squared")
-    return "zero_one"
-
-
-def _from_logits(predictions: np.ndarray, target: np.ndarray, said: bool | None) -> bool:
-    if said is not None or predictions.shape[2] == 1:
-        return bool(said)
-    labels = target.size == len(target)
-    if not labels and inputs.improper_row(inputs.as_tensor(target, "target").double()):
-        return False
-    if fault := inputs.improper_row(inputs.as_tensor(predictions[:1], "predictions")):
-        raise ValueError(
-            f"the target is {'class labels' if labels else 'one-hot labels or class probabilities'} but the "
-            f"predictions are not probabilities ({fault}); pass --from-logits to take their softmax, or "
-            "--no-from-logits to use them as they are"
-        )
-    return False
+        example = min(votes - labels)
+        warnings.warn(f"{unknown.sum():,} vote(s), such as {example!r}, are for no class of the target", stacklevel=1)

@@ -52,6 +52,12 @@ def _numbers(kind: type, least: float, *, listed: bool = False) -> Callable[[str
     return read
 
 
+def _axis(text: str) -> int | None:
+    if text.lower() != "none" and not text.removeprefix("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"must be an axis or 'none', not {text!r}")
+    return None if text.lower() == "none" else int(text)
+
+
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
@@ -184,6 +190,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     decompose.add_argument("--json", action="store_true", help="print one JSON object")
     decompose.add_argument("--key", metavar="NAME", help="the array, or the columns A,B, of PREDICTIONS")
     decompose.add_argument("--target-key", metavar="NAME", help="the array, or the columns A,B, of TARGET")
+    decompose.add_argument("--clusters", metavar="NAME|FILE", help="a column, array or file of the points' clusters")
+    decompose.add_argument("--ignore-index", metavar="N", type=int, help="the target value of points to leave out")
+    decompose.add_argument("--class-dim", metavar="N|none", type=_axis, default=-1, help="of PREDICTIONS (default: -1)")
     ids = decompose.add_mutually_exclusive_group()
     ids.add_argument("--id", metavar="NAME", help="the column or array to match rows by (default: found)")
     ids.add_argument("--no-id", action="store_true", help="match rows by position")

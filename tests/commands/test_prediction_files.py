@@ -49,6 +49,7 @@ def submit(key, ids, label="Survived", **options):
         ("PassengerId", IDS, "Survived"),
         ("ID_code", [f"test_{n}" for n in IDS], "target"),
         ("image_id", [f"{2**62 + n}" for n in IDS], "class_id"),
+        ("customerid", IDS, "y"),
         ("Kundennummer", IDS, "y"),
         ("scan", [f"{n}.png" for n in IDS], "y"),
     ],
@@ -112,7 +113,7 @@ def test_ids_that_cannot_be_matched_or_told(decompose, bvd_command):
 
 def test_the_truth_is_no_member(decompose, bvd_command):
     np.save("y.npy", TRUTH)
-    save("all.csv", WIDE | {"y_true": TRUTH})
+    save("all.csv", WIDE | {"fold": np.arange(40) % 5, "y_true": TRUTH})
     for line in ("all.csv all.csv", "all.csv all.csv --target-key Y_TRUE", "all.csv y.npy"):
         found, err = decompose(line)
         assert found == EXPECTED and "members: 'm0', 'm1', 'm2';" in err
@@ -133,6 +134,7 @@ def test_columns_of_classes_are_matched_by_name(decompose):
         columns = [("p_dog", own[:, 0]), ("p_cat", own[:, 1])]
         save(f"members/{member}.csv", dict(columns if member else columns[::-1]))
     assert decompose("members truth.csv --loss squared")[0] == values(bvd.squared(shares, TRUTH))
+    assert "taken as logits" in decompose("members truth.csv --loss cross-entropy")[1]
 
 
 def test_a_file_as_numpy_writes_it(decompose):
@@ -152,3 +154,53 @@ def test_a_flag_for_text_beside_arrays_is_warned_of(decompose):
     np.savez("all.npz", predictions=VOTES, labels=TRUTH)
     found, err = decompose("all.npz all.npz --separator ;")
     assert found == EXPECTED and "--separator has no effect" in err
+
+
+def test_clusters_from_a_column_or_a_file(bvd_command):
+    patients = np.arange(40) // 4
+    save("truth.csv", {"id": IDS, "y": TRUTH})
+    save("wide.csv", {"id": IDS, "patient_id": [f"p{n}" for n in patients]} | WIDE, shuffle=0)
+    np.save("patients.npy", patients)
+    expected = float(bvd.zero_one(VOTES, TRUTH, clusters=patients).stderr.loss)
+    assert expected != close(float(bvd.zero_one(VOTES, TRUTH).stderr.loss))
+    for clusters in ("patient_id", "patients.npy"):
+        out, err = bvd_command(f"decompose wide.csv truth.csv --clusters {clusters} --json")
+        assert json.loads(out)["stderr"]["loss"] == close(expected) and "10 clusters" in err
+
+
+def test_dense_predictions_and_ignored_points(decompose):
+    logits = RANDOM.normal(size=(3, 10, 3, 2, 2))
+    labels = np.where(np.arange(40) % 7, TRUTH, 255).reshape(10, 2, 2)
+    np.savez("all.npz", logits=logits, votes=logits.argmax(2), labels=labels)
+    kept = labels.ravel() != 255
+    expected = values(bvd.zero_one(np.moveaxis(logits, 2, -1).reshape(3, 40, 3)[:, kept], TRUTH[kept]))
+    for flags in ("--class-dim 2", "--key votes --class-dim none"):
+        found = decompose(f"all.npz all.npz {flags} --ignore-index 255")[0]
+        assert found.expected == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize(("loss", "shape"), [("binary-cross-entropy", ()), ("poisson", ()), ("gaussian-nll", (2,))])
+def test_the_losses_of_other_heads(loss, shape, decompose):
+    outputs = RANDOM.normal(size=(3, 40, *shape))
+    np.savez("all.npz", outputs=outputs, target=TRUTH)
+    expected = getattr(bvd, loss.replace("-", "_"))(outputs, TRUTH)
+    assert decompose(f"all.npz all.npz --loss {loss}")[0] == values(expected)
+
+
+def test_a_column_that_holds_something_else(decompose, bvd_command):
+    words = np.array(["cat", "dog"])
+    wide = {name: words[votes] for name, votes in WIDE.items()}
+    save("truth.csv", {"id": IDS, "y": words[TRUTH]})
+    save("wide.csv", wide | {"remarks": "checked"})
+    assert "member 3 never votes for a class of the target" in bvd_command("decompose wide.csv truth.csv", 1)[1]
+    save("wide.csv", wide | {"m3": ["cta", *words[TRUTH[1:]]]})
+    assert "1 vote(s), such as 'cta'" in decompose("wide.csv truth.csv")[1]
+    submit("id", IDS)
+    save("truth.csv", {"id": IDS, "age": TRUTH / 3, "Survived": TRUTH})
+    assert decompose("members truth.csv")[0] == EXPECTED
+    save("members/0.csv", {"id": IDS, "Survived": VOTES[0], "confidence": RANDOM.random(40)})
+    assert "with --key" in bvd_command("decompose members truth.csv", 1)[1]
+    assert decompose("members truth.csv --key survived")[0] == EXPECTED
+    save("wide.csv", {"id": IDS} | WIDE)
+    save("truth.csv", {"id": IDS})
+    assert "truth.csv has only the ids 'id'" in bvd_command("decompose wide.csv truth.csv", 1)[1]
