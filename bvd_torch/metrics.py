@@ -69,7 +69,7 @@ class BiasVariance(Metric):
     ) -> None:
         """Add all members' predictions ``(members, batch, ...)``. The other arguments are as for the function."""
         spec = get_loss(self.decomposition)
-        call = read_call(preds, {"target": target, "weights": weights, "mask": mask, **self.options}, text=spec.text)
+        call = read_call(spec, preds, {"target": target, "weights": weights, "mask": mask, **self.options})
         _, points, terms = evaluate(spec, call)
         values = torch.stack([terms[name] for name in TERMS])
         net = points.net_weights()

@@ -112,7 +112,7 @@ def test_dense_labels_train_as_with_torchs_cross_entropy(model, class_dim, ignor
     def error(outputs, labels):
         return float((outputs.argmax(-1) != labels)[..., labels != ignored].double().mean())
 
-    assert float(run.on("again").zero_one().loss) == close(error(run.outputs, y[60:]), 1e-7)
+    assert float(run.on("again").zero_one().loss) == close(error(run.outputs, y[60:]))
     assert float(run.train_error[1]) == close(error(run.predict(X[run.rows[1]])[1], y[run.rows[1]]))
 
 

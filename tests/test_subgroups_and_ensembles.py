@@ -139,3 +139,67 @@ def test_a_notebook_shows_each_loss_with_its_caveats_and_text_stays_text(crossed
     assert f"{terms.variance:.4g} ± {terms.stderr.variance:.2g}" in page and "cross_entropy: plug-in estimate" in page
     assert "&lt;script&gt;" in page and "<script>" not in page
     assert "at least 2 members" in measure(bvd.KNN(1), plan=bvd.Subsample(1, 20))._repr_html_()
+
+
+def with_head(run, output, outputs, target, **fields):
+    fields = {"task": "regression", "classes": None, "clusters": None} | fields
+    return replace(run, _output=output, logits=output == "logits", outputs=outputs, target=target, **fields)
+
+
+@pytest.mark.parametrize(
+    ("output", "losses", "width", "means"),
+    [
+        ("binary_logits", ("zero_one", "squared", "binary_cross_entropy"), 2, torch.sigmoid),
+        ("log_rate", ("poisson", "squared"), 2, torch.exp),
+        ("gaussian", ("gaussian_nll", "squared"), 4, lambda outputs: outputs[..., :2]),
+    ],
+)
+def test_each_head_gives_each_loss_its_own_reading(table_run, output, losses, width, means):
+    outputs = torch.randn(5, 30, width, dtype=torch.float64)
+    target = torch.randint(2, (30, 2)).double()
+    run = with_head(table_run, output, outputs, target)
+    (own,) = set(losses) - {"zero_one", "squared"}
+    assert run.losses == losses
+    assert everything(getattr(run, own)(unbiased=True)) == everything(getattr(bvd, own)(outputs, target, unbiased=True))
+    assert values(run.squared()) == close(values(bvd.squared(means(outputs), target)))
+    assert np.array(run.by_point().prediction.tolist()) == close(means(outputs).mean(0).numpy())
+    whole = run.decompose(own)
+    assert run.ensemble_curve(own, sizes=[5]).loss[0] == close(float(whole.bias), 1e-3)
+
+
+def test_several_binary_labels_are_scored_one_by_one(table_run):
+    outputs = torch.randn(5, 30, 3, dtype=torch.float64)
+    target = torch.randint(-1, 2, (30, 3))
+    run = with_head(table_run, "binary_logits", outputs, target, ignore_index=-1)
+    assert float(run.zero_one().loss) == close(float(((outputs > 0) != target)[:, target >= 0].double().mean()))
+    own = target[:, 2] >= 0
+    for name, predictions in (("zero_one", outputs > 0), ("binary_cross_entropy", outputs)):
+        expected = getattr(bvd, name)(predictions[:, own, 2], target[own, 2])
+        assert cells(run.by_class(name).iloc[2]) == close(everything(expected))
+
+
+def test_one_logit_with_a_known_distribution_is_two_classes(table_run):
+    z = torch.randn(5, 30, 1, dtype=torch.float64)
+    known = {"task": "classification", "classes": ("no", "yes"), "expected": torch.randn(30, 2).double().softmax(1)}
+    one = with_head(table_run, "binary_logits", z, torch.randint(2, (30,)), **known)
+    two = with_head(table_run, "logits", torch.cat([0 * z, z], -1), one.target, **known)
+    assert values(one.binary_cross_entropy()) == close(values(two.cross_entropy()))
+    assert values(one.zero_one(soft=True)) == close(values(two.zero_one(soft=True)))
+    assert values(one.squared()) == close(np.divide(values(two.squared()), 2))
+    pd.testing.assert_frame_equal(one.by_point(), two.by_point())
+
+
+def test_dense_runs_answer_by_class_by_item_and_by_size(table_run):
+    outputs = torch.randn(5, 30, 4, 3, dtype=torch.float64)
+    target = torch.randint(-1, 3, (30, 4))
+    run = with_head(table_run, "logits", outputs, target, task="classification", classes=tuple("abc"), ignore_index=-1)
+    items = torch.arange(30)[:, None].expand(30, 4)
+    expected = bvd.zero_one(outputs[:, target == 1], target[target == 1], clusters=items[target == 1])
+    assert run.by_class()["class"].tolist() == list("abc") and cells(run.by_class().iloc[1]) == close(
+        everything(expected)
+    )
+    assert cells(run.by(torch.arange(30) < 10).iloc[1]) == close(
+        everything(bvd.zero_one(outputs[:, :10], target[:10], ignore_index=-1))
+    )
+    assert run.by_point().bias[7] == close(float(bvd.zero_one(outputs[:, 7], target[7], ignore_index=-1).bias))
+    assert run.ensemble_curve("cross_entropy", sizes=[5]).loss[0] == close(float(run.cross_entropy().bias), 1e-3)

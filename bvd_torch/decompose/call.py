@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import inputs, targets, votes
 from .dense import Layout, layout_of
+from .spec import LossSpec
 
 TARGETS = ("target", "repeats", "member_targets")
 # Those of every loss, with their defaults. A loss's ``prepare`` never sees them.
@@ -28,6 +29,7 @@ class Call:
         options: the loss's own arguments.
         shape: of the points before they were flattened.
         labelled: false where the target is ``ignore_index``.
+        ignored: where each of a point's targets can be ignored by itself, true at those that are.
     """
 
     predictions: Tensor
@@ -39,19 +41,19 @@ class Call:
     clusters: Tensor | None
     mask: Tensor | None
     labelled: Tensor | None
+    ignored: Tensor | None
 
     @property
     def validate(self) -> bool:
         return bool(self.options.get("validate", True))
 
 
-def read_call(predictions: Any, arguments: Mapping[str, Any], *, text: bool) -> Call:
-    """``text`` allows votes and labels that are strings."""
+def read_call(spec: LossSpec, predictions: Any, arguments: Mapping[str, Any]) -> Call:
     name, target = targets.choose(arguments.get("target"), arguments.get("repeats"), arguments.get("member_targets"))
     options = {key: value for key, value in arguments.items() if key not in SHARED and key not in TARGETS}
     validate = options.get("validate", True)
     class_dim = arguments.get("class_dim", -1)
-    if text:
+    if spec.text:
         predictions, target = votes.number_text(predictions, target, dense=class_dim is None)
     predictions = inputs.as_tensor(predictions, "predictions")
     layout = layout_of(predictions, class_dim)
@@ -60,6 +62,8 @@ def read_call(predictions: Any, arguments: Mapping[str, Any], *, text: bool) -> 
     if not isinstance(options.get("noise"), int | float | None):
         noise = inputs.to_device(inputs.as_tensor(options["noise"], "noise"), predictions.device)
         options["noise"] = layout.per_point(noise, "noise") if noise.ndim else noise
+    ignored = _ignored(arguments.get("ignore_index"), target)
+    separable = spec.neutral is not None and name == "target" and not options.get("from_logits")
     return Call(
         predictions=predictions,
         target_name=name,
@@ -69,7 +73,8 @@ def read_call(predictions: Any, arguments: Mapping[str, Any], *, text: bool) -> 
         weights=_weights(arguments.get("weights"), layout, predictions, validate),
         clusters=_clusters(arguments.get("clusters"), layout, predictions, validate),
         mask=_mask(arguments.get("mask"), layout, predictions),
-        labelled=_labelled(arguments.get("ignore_index"), target, validate),
+        labelled=None if ignored is None else _labelled(ignored, separable, validate),
+        ignored=ignored if ignored is not None and separable and ignored.shape[1] > 1 else None,
     )
 
 
@@ -111,17 +116,22 @@ def _mask(mask: Any, layout: Layout, predictions: Tensor) -> Tensor | None:
     return layout.per_point(values, "mask", members=True).to(predictions.device)
 
 
-def _labelled(ignore_index: Any, target: Tensor, validate: bool) -> Tensor | None:
+def _ignored(ignore_index: Any, target: Tensor) -> Tensor | None:
     if ignore_index is None:
         return None
     if not isinstance(ignore_index, Integral) or isinstance(ignore_index, bool):
         raise ValueError(f"ignore_index must be a whole number, not {ignore_index!r}")
     # In uint8, -100 would equal the label 156.
-    ignored = (target if target.is_floating_point() else target.long()).reshape(len(target), -1) == int(ignore_index)
+    return (target if target.is_floating_point() else target.long()).reshape(len(target), -1) == int(ignore_index)
+
+
+def _labelled(ignored: Tensor, separable: bool, validate: bool) -> Tensor:
+    if separable:
+        return ~ignored.all(1)
     some = ignored.any(1)
     if validate and ignored.shape[1] > 1 and (at := inputs.first_where(some & ~ignored.all(1))):
         raise ValueError(
-            f"ignore_index leaves out whole points, but only some of the {ignored.shape[1]} targets of point {at[0]} "
-            f"are {ignore_index}; with class_dim=None each output is a point of its own"
+            f"here ignore_index must mark a whole point, but it marks only some of the {ignored.shape[1]} targets of "
+            f"point {at[0]}; for a label at each pixel or token, with no axis of classes, pass class_dim=None"
         )
     return ~some

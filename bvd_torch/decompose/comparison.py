@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import display, inputs
 from .points import signature
-from .stats.errors import MemberError, Sample, check_over, standard_errors, too_narrow
+from .stats.errors import MemberVariance, Sample, check_over, standard_errors, too_narrow
 from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, PValues, check_level
 from .stats.jackknife import NAMES, NoErrorBar, member_sums, weighted_deviations
 from .terms import Decomposition
@@ -22,7 +22,7 @@ _NO_PREDICTIONS = "the error bars can be up to 1.4 times too wide, as a result n
 class _Members:
     """The members' part of the error bars: one if they are paired, else one for each result."""
 
-    errors: list[MemberError]
+    errors: list[MemberVariance]
     too_narrow: bool
     caveat: str | None = None
 
@@ -203,8 +203,8 @@ def _check_same_points(a: Decomposition, b: Decomposition, in_a: Sample, in_b: S
 def _compare_members(a: Decomposition, b: Decomposition, in_a: Sample, in_b: Sample) -> _Members:
     sums_a = a._jackknife.sums(in_a.terms, in_a.weights, in_a.clusters)
     sums_b = b._jackknife.sums(in_b.terms, in_b.weights, in_b.clusters)
-    error_a = MemberError.of(sums_a, in_a.shares)
-    error_b = MemberError.of(sums_b, in_b.shares)
+    error_a = MemberVariance.of(sums_a, in_a.shares)
+    error_b = MemberVariance.of(sums_b, in_b.shares)
     narrow = not a._kind.signed_variance and (too_narrow(error_a, in_a.values) or too_narrow(error_b, in_b.values))
     if sums_a.design != sums_b.design or sums_a.first.shape != sums_b.first.shape:
         return _Members([error_a, error_b], narrow, _UNPAIRED)
@@ -215,7 +215,7 @@ def _compare_members(a: Decomposition, b: Decomposition, in_a: Sample, in_b: Sam
         # The interaction of a difference needs both predictions. This is the least that it can be.
         interaction = (error_b.interaction.sqrt() - error_a.interaction.sqrt()).square()
         variance = (sums_b.first - sums_a.first).square().sum(1)
-        return _Members([MemberError(variance, interaction, sums_a.degrees)], narrow, _NO_PREDICTIONS)
+        return _Members([MemberVariance(variance, interaction, sums_a.degrees)], narrow, _NO_PREDICTIONS)
 
     def differences(at: slice) -> Tensor:
         of_a = weighted_deviations(inputs_a, in_a.weights, at)
@@ -223,4 +223,4 @@ def _compare_members(a: Decomposition, b: Decomposition, in_a: Sample, in_b: Sam
 
     larger = max(inputs_a, inputs_b, key=lambda prepared: prepared.cost)
     sums = member_sums(larger, (in_a.weights + in_b.weights) / 2, in_a.clusters, differences)
-    return _Members([MemberError.of(sums, (in_a.shares + in_b.shares) / 2)], narrow)
+    return _Members([MemberVariance.of(sums, (in_a.shares + in_b.shares) / 2)], narrow)

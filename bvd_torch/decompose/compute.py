@@ -22,7 +22,7 @@ _COMPILED = "a result of compiled code keeps no predictions; use over='points', 
 
 def decompose(spec: LossSpec, predictions: Any, **arguments: Any) -> Decomposition:
     """What every tensor function does. ``arguments`` are its target, the shared options and its own."""
-    return compute(spec, read_call(predictions, arguments, text=spec.text))
+    return compute(spec, read_call(spec, predictions, arguments))
 
 
 def compute(spec: LossSpec, call: Call) -> Decomposition:
@@ -56,6 +56,7 @@ def excusing_zero_weights(work: Callable[[Call], T], call: Call) -> T:
 
 def prepare(spec: LossSpec, call: Call, *, stand_ins: bool = False) -> tuple[Inputs, Points]:
     """The loss's checked inputs. With ``stand_ins`` the predictions have only a shape, and are left as they are."""
+    call = _neutralize(spec, call, stand_ins)
     counted = call.labelled
     if call.mask is not None:
         counted = call.mask.any(0) if counted is None else counted & call.mask.any(0)
@@ -80,6 +81,19 @@ def prepare(spec: LossSpec, call: Call, *, stand_ins: bool = False) -> tuple[Inp
         target=None if call.target_name == "member_targets" else prepared.truth[0],
     )
     return prepared, points
+
+
+def _neutralize(spec: LossSpec, call: Call, stand_ins: bool) -> Call:
+    """Overwrite a point's ignored targets, and their outputs, with values that add nothing to any term."""
+    if call.ignored is None or spec.neutral is None:
+        return call
+    target, outputs = spec.neutral
+    predictions = call.predictions
+    # Predictions of another shape are left for the loss to refuse.
+    if not stand_ins and predictions.shape[2:] == (len(outputs) * call.ignored.shape[1],):
+        parts = zip(predictions.chunk(len(outputs), -1), outputs, strict=True)
+        predictions = torch.cat([part.masked_fill(call.ignored, value) for part, value in parts], -1)
+    return replace(call, predictions=predictions, target=call.target.masked_fill(call.ignored, target))
 
 
 def _fill(call: Call, counted: Tensor, stand_ins: bool) -> Call:

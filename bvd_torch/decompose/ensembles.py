@@ -15,9 +15,9 @@ from .stats.anova import Crossing
 RunningLosses = Callable[[Tensor, Tensor], Tensor]
 
 # The ensembles to try in all, over every point. Large ones are fewer, down to the second number.
-_MOST_DRAWS = 2**19
+_MOST_DRAWS = 2**18
 _FEWEST_DRAWS = 2**14
-_WORK = 2**26
+_WORK = 2**25
 _CHUNK = 2**21
 _DIAGONALS = 256
 

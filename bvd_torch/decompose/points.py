@@ -57,8 +57,8 @@ class Points:
 
 
 def signature(target: Tensor) -> Tensor:
-    """One number for each point: its least label, or a weighted sum of its values."""
+    """One number for each point: its target, or a weighted sum of several."""
     rows = target.detach().reshape(len(target), -1)
-    if not rows.is_floating_point():
-        return rows.amin(1)
+    if rows.shape[1] == 1:
+        return rows[:, 0].clone()
     return (rows * torch.arange(1, rows.shape[1] + 1, dtype=torch.float32, device=rows.device).sqrt()).sum(1)

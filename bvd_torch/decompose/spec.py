@@ -60,6 +60,8 @@ class LossSpec:
         running_losses: the loss of ensembles of growing size, where it has an ensemble curve.
         placeholder_target: a valid target for flat predictions. The variance does not depend on it.
         quadratic: whether the variance is a sum of squares. It then splits by source, and is unbiased by default.
+        neutral: for a loss that sums over a point's targets, a target and its outputs that add nothing to any term.
+            They stand in where ``ignore_index`` marks only some of those targets.
         text: whether predictions and labels may be strings.
     """
 
@@ -73,6 +75,7 @@ class LossSpec:
     default_for: str | None = None
     running_losses: RunningLosses | None = None
     quadratic: bool = False
+    neutral: tuple[float, tuple[float, ...]] | None = None
     text: bool = False
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import display
 from .points import Points
 from .prepared import Inputs, Kind, Terms
-from .stats.errors import MemberError, Sample, check_over, sample_of, standard_errors, too_narrow
+from .stats.errors import MemberVariance, Sample, check_over, sample_of, standard_errors, too_narrow
 from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, allow_for_rare_errors, check_level
 from .stats.jackknife import NAMES, Jackknife, MemberSums, NoErrorBar
 
@@ -104,7 +104,7 @@ class Decomposition(PointTerms):
         members = []
         if over != "points":
             sums = self._jackknife.sums(sample.terms, sample.weights, sample.clusters)
-            members.append(MemberError.of(sums, sample.shares))
+            members.append(MemberVariance.of(sums, sample.shares))
         clusters = int(sample.shares.count_nonzero())
         errors, degrees = standard_errors(None if over == "members" else sample.influence, clusters, members)
         values = sample.values

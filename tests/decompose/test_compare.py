@@ -128,6 +128,14 @@ def test_other_points_and_losses_are_refused(other, message):
         bvd.compare(bvd.zero_one(SCORES, LABELS), other())
 
 
+def test_several_targets_are_compared_by_value():
+    counts = torch.eye(3)[LABELS].long()
+    a = bvd.poisson(SCORES, counts)
+    assert bvd.compare(a, bvd.poisson(SCORES, counts.double())).loss == 0
+    with pytest.raises(ValueError, match="targets differ"):
+        bvd.compare(a, bvd.poisson(SCORES, counts.roll(1, 1)))
+
+
 @pytest.mark.parametrize("name", ["votes", "soft", "squared", "cross-entropy"])
 def test_results_can_be_pickled(name):
     a = pickle.loads(pickle.dumps(CALLS[name](SCORES)))

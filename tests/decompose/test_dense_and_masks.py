@@ -81,6 +81,20 @@ def test_dense_cross_entropy_has_torchs_loss_and_gradient_and_reads_no_value():
     assert values(compiled(LOGITS, PIXELS)) == close(values(call(LOGITS, PIXELS, mask=mask)))
 
 
+@pytest.mark.parametrize("name", ["squared", "binary_cross_entropy", "poisson", "gaussian_nll"])
+def test_an_ignored_target_adds_nothing_to_its_points_sum(name):
+    function = partial(getattr(bvd, name), unbiased=True)
+    target = torch.tensor(TRUTH).where(MASK[:3].T, -100)
+    outputs = torch.stack([SCORES, OTHER][: 1 + (name == "gaussian_nll")], 2).where(target[:, None] >= 0, torch.nan)
+    one_by_one = function(outputs.movedim(2, -1)[:, target >= 0], target[target >= 0])
+    expected = close(np.array(values(one_by_one)) * int((target >= 0).sum()) / int((target >= 0).any(1).sum()))
+    assert values(function(outputs.flatten(2), target, ignore_index=-100)) == expected
+    members = bvd.MemberAccumulator(name, target, ignore_index=-100, unbiased=True)
+    for member in outputs:
+        members.update(member.flatten(1))
+    assert values(members.compute()) == expected
+
+
 def test_every_kind_of_target_can_be_dense():
     votes = LOGITS.argmax(2)
     labels = PIXELS.clamp(min=0)
@@ -198,7 +212,7 @@ def test_a_crossing_leaves_out_each_level_of_each_factor(name):
         (lambda: bvd.zero_one(SCORES, LABELS, clusters=[0, 1]), "clusters must have one value for each of 12"),
         (lambda: bvd.zero_one(SCORES, LABELS, clusters=[np.nan] * 12), "clusters must be finite"),
         (lambda: bvd.zero_one(SCORES, LABELS, clusters=[7] * 12).stderr, "at least 2 points or clusters"),
-        (lambda: bvd.squared(SCORES, [[0, 1, -1]] * 12, ignore_index=-1), "only some of the 3 targets"),
+        (lambda: bvd.cross_entropy(SCORES, [[0, 1, -1]] * 12, ignore_index=-1), "only some of the 3 targets"),
         (lambda: bvd.squared(SCORES, LABELS, ignore_index=0.5), "whole number"),
     ],
 )

@@ -66,7 +66,7 @@ class MemberAccumulator:
         self._first: Tensor | None = None  # one value, expanded to the first member's shape
 
     def _read(self, members: Tensor, **options: Any) -> Call:
-        return read_call(members, self._truth | self._options | options, text=False)
+        return read_call(self._spec, members, self._truth | self._options | options)
 
     @torch.no_grad()
     def update(self, predictions: Any, *, group: Any = None, mask: Any = None) -> None:

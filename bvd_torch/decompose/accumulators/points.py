@@ -64,10 +64,12 @@ class PointAccumulator:
         """
         if unknown := set(batch) - set(_PER_BATCH):
             raise ValueError(f"update takes {', '.join(_PER_BATCH)}, not {sorted(unknown)}")
-        call = read_call(predictions, {"target": target, **self._options, **batch}, text=self._spec.text)
+        call = read_call(self._spec, predictions, {"target": target, **self._options, **batch})
         prepared, points, terms = evaluate(self._spec, call)
         named = batch.get("clusters") is not None
         columns = terms | _columns(points, named)
+        if prepared.vote_range is not None:
+            columns["least_label"] = prepared.truth[0].amin(1)
         shape = prepared.predictions.shape
         layout = {
             "members": shape[0],
@@ -148,10 +150,10 @@ class PointAccumulator:
             clusters=columns["clusters"] if "clusters" in columns else self._items(columns["loss"].device),
             target=columns.get("target"),
         )
-        if self._vote_ranges and points.target is not None:
-            weights = _net_weights(points, points.target)
+        if "least_label" in columns:
+            weights = _net_weights(points, columns["loss"])
             lows, highs = zip(*self._vote_ranges, strict=True)
-            votes.check_against_labels(min(lows), max(highs), points.target.where(weights > 0, 1))
+            votes.check_against_labels(min(lows), max(highs), columns["least_label"].where(weights > 0, 1))
         terms = {name: columns[name] for name in self._layout["terms"]}
         kind = Kind(**self._layout["kind"])
         return average(

@@ -101,5 +101,6 @@ SPEC = LossSpec(
     why_not=needs_output("binary_logits", "binary cross-entropy"),
     from_run=_from_run,
     placeholder_target=zeros_like_a_member,
+    neutral=(0, (-1e4,)),
     running_losses=BERNOULLI.running_losses,
 )

@@ -96,5 +96,6 @@ SPEC = LossSpec(
     from_run=outputs_and_labels,
     default_for="gaussian",
     placeholder_target=_first_means,
+    neutral=(0, (0, -math.log(2 * math.pi))),
     running_losses=GAUSSIAN.running_losses,
 )

@@ -87,5 +87,6 @@ SPEC = LossSpec(
     from_run=outputs_and_labels,
     default_for="log_rate",
     placeholder_target=zeros_like_a_member,
+    neutral=(1, (0,)),
     running_losses=POISSON.running_losses,
 )

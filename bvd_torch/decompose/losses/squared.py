@@ -229,4 +229,5 @@ SPEC = LossSpec(
     from_run=_from_run,
     placeholder_target=zeros_like_a_member,
     quadratic=True,
+    neutral=(0, (0,)),
 )

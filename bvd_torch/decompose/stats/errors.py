@@ -75,7 +75,7 @@ def _by_first_point(clusters: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class MemberError:
+class MemberVariance:
     """Each term's ``variance`` over the members drawn, and the part of it that is their ``interaction`` with points."""
 
     variance: Tensor
@@ -83,18 +83,18 @@ class MemberError:
     degrees: int
 
     @classmethod
-    def of(cls, sums: MemberSums, shares: Tensor) -> MemberError:
+    def of(cls, sums: MemberSums, shares: Tensor) -> MemberVariance:
         return cls(sums.first.square().sum(1), sums.interaction(shares), sums.degrees)
 
 
-def too_narrow(members: MemberError, values: Tensor) -> bool:
+def too_narrow(members: MemberVariance, values: Tensor) -> bool:
     """Whether the members' shares of the variance differ by more than their mean."""
     place = NAMES.index("variance")
     return bool(((members.degrees + 1) * members.variance[place]).sqrt() > values[place].abs() + 1e-12)
 
 
 def standard_errors(
-    influence: Tensor | None, clusters: int, members: Sequence[MemberError]
+    influence: Tensor | None, clusters: int, members: Sequence[MemberVariance]
 ) -> tuple[list[float], list[float]]:
     """Each term's standard error, and its degrees of freedom by Satterthwaite's formula.
 

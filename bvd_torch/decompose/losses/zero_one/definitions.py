@@ -24,7 +24,7 @@ class Modes:
     p_s: Tensor
     f_m: Tensor
     f_s: Tensor
-    same: Tensor  # the chance that m is s
+    same: Tensor  # the probability that m is s
 
 
 def kind_of(definition: str, noise_known: bool, unbiased: bool, soft: bool) -> Kind:

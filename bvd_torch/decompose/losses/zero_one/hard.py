@@ -64,7 +64,7 @@ def impurity(truth: Tensor, dtype: torch.dtype, unbiased: bool) -> Tensor:
     return (k * k - agreement(truth.T, None).sum(0)).to(dtype) / (k * (k - unbiased))
 
 
-def chance(votes: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
+def probability_of(votes: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
     """f at each vote, ``(members, points)``."""
     if truth.is_floating_point():
         return truth.to(dtype).gather(1, votes.T).T
@@ -115,7 +115,7 @@ def _variance(
 
 
 def _modes(groups: Groups, dtype: torch.dtype, classes: int | None, votes: Tensor, truth: Tensor) -> Modes:
-    f = chance(votes, truth, dtype)
+    f = probability_of(votes, truth, dtype)
     if truth.is_floating_point():
         f_s = truth.to(dtype).amax(1)
         best_classes = (truth.to(dtype) == f_s[:, None]).sum(1)
@@ -156,7 +156,7 @@ def _leaders_without_each_unit(groups: Groups, votes: Tensor, of_votes: Tensor) 
 
 def running_losses(votes: Tensor, truth: Tensor) -> Tensor:
     """As the members vote in turn, the probability that a leading class is wrong. Ties are shared evenly."""
-    right = chance(votes, truth, torch.float64)
+    right = probability_of(votes, truth, torch.float64)
     votes = votes if int(votes.max()) < len(votes) and int(votes.min()) >= 0 else renumber(votes)
     counts = torch.zeros_like(votes)
     top = torch.zeros_like(votes[0])
@@ -186,7 +186,7 @@ def fixed(
     votes, sound = cast_votes(part)
     if definition != DEFAULT:
         return _where_sound(terms_of(definition, _modes(groups, dtype, classes, votes, truth)), sound)
-    loss, variance = groups.mean(1 - chance(votes, truth, dtype)), _variance(groups, dtype, classes, votes) / 2
+    loss, variance = groups.mean(1 - probability_of(votes, truth, dtype)), _variance(groups, dtype, classes, votes) / 2
     return _where_sound(
         {"loss": loss, "variance": variance, "noise": impurity(truth, dtype, groups.unbiased) / 2}, sound
     )
