@@ -23,7 +23,9 @@ Repeat = tuple[bvd.Decomposition | bvd.Comparison, float, float]
 
 def least_squares(draws: np.random.Generator, members: int, n: int, d: int) -> Repeat:
     """Minimum-norm least squares on n rows of d normal features, with ‖β‖ = 1 and label noise of deviation ½."""
-    beta, x, points = np.ones(d) / d**0.5, draws.normal(size=(members, n, d)), draws.normal(size=(d, POINTS))
+    beta = np.ones(d) / d**0.5
+    x = draws.normal(size=(members, n, d))
+    points = draws.normal(size=(d, POINTS))
     fits = (np.linalg.pinv(x) @ (x @ beta + 0.5 * draws.normal(size=(members, n)))[..., None])[..., 0]
     terms = bvd.squared(fits @ points, beta @ points)
     if d < n:
@@ -33,7 +35,9 @@ def least_squares(draws: np.random.Generator, members: int, n: int, d: int) -> R
 
 def linear_classifier(draws: np.random.Generator, members: int) -> Repeat:
     """A member's weights are μ plus normal noise in 20 dimensions; the label is the sign along a slanted axis."""
-    d, strength, slant = 20, 1.5, 0.6
+    d = 20
+    strength = 1.5
+    slant = 0.6
     points = draws.normal(size=(d, POINTS))
     weights = np.eye(d)[0] * strength + draws.normal(size=(members, d)) / d**0.5
     labels = np.cos(slant) * points[0] + np.sin(slant) * points[1] > 0
@@ -45,14 +49,17 @@ def _classifier_truth(d: int, strength: float, slant: float) -> tuple[float, flo
     """At x a member votes 1 with chance Φ(μ·x √d / ‖x‖), which is averaged over two million x."""
     x = np.random.default_rng(0).normal(size=(2, 2_000_000))
     length = np.sqrt((x**2).sum(0) + np.random.default_rng(1).chisquare(d - 2, x.shape[1]))
-    p, label = ndtr(strength * x[0] * d**0.5 / length), np.cos(slant) * x[0] + np.sin(slant) * x[1] > 0
+    p = ndtr(strength * x[0] * d**0.5 / length)
+    label = np.cos(slant) * x[0] + np.sin(slant) * x[1] > 0
     return float(((p - label) ** 2).mean()), float((p * (1 - p)).mean())
 
 
 def disjoint_means(draws: np.random.Generator, members: int, parts: int) -> Repeat:
     """Members are shrunk means of 10 rows, from one pool that is cut into ``parts`` parts again and again."""
-    d, shrink = 20, 0.7
-    beta, points = np.ones(d) / d**0.5, draws.normal(size=(d, POINTS))
+    d = 20
+    shrink = 0.7
+    beta = np.ones(d) / d**0.5
+    points = draws.normal(size=(d, POINTS))
     pool = beta + 0.3 * draws.normal(size=(10 * parts, d))
     fits = np.concatenate([draws.permutation(pool).reshape(parts, 10, d).mean(1) for _ in range(members // parts)])
     terms = bvd.squared(shrink * fits @ points, beta @ points, groups=np.arange(members) // parts)

@@ -127,7 +127,8 @@ def improper_row(rows: Tensor) -> str | None:
     tolerance = 1e-2 if rows.element_size() <= 2 else 5e-3
     step = max(1, 2**20 // rows[..., 0, :].numel())  # a slice of points at a time, to keep the temporaries small
     for number, part in enumerate(rows.split(step, -2)):
-        sums, lows = part.sum(-1, dtype=working_dtype(rows)), part.amin(-1)
+        sums = part.sum(-1, dtype=working_dtype(rows))
+        lows = part.amin(-1)
         if at := first_where(~((sums - 1).abs() <= tolerance) | (lows < 0)):
             place = f"{f'member {at[0]} at ' if len(at) == 2 else ''}point {number * step + at[-1]}"
             return f"the row of {place} has sum {sums[at].item():.4g} and least entry {lows[at].item():.4g}"

@@ -43,7 +43,8 @@ def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition
     ``predictions`` and ``unlabelled`` are the same members' predictions at either. ``weights``, ``mask``,
     ``ignore_index`` and ``noise`` among the ``options`` are of the labelled points.
     """
-    labelled, values = _read(predictions), _read(unlabelled)
+    labelled = _read(predictions)
+    values = _read(unlabelled)
     if (len(labelled), *labelled.shape[2:]) != (len(values), *values.shape[2:]):
         raise ValueError(
             "predictions and unlabelled must have the same members and outputs, but have shapes "

@@ -162,7 +162,8 @@ class MemberAccumulator:
     def _checked(self, other: Any) -> Mapping[str, Any]:
         state = state_of(other, self._settings)
         for key in self._truth | state["truth"]:
-            ours, theirs = self._truth.get(key), state["truth"].get(key)
+            ours = self._truth.get(key)
+            theirs = state["truth"].get(key)
             if ours is None or theirs is None or not torch.equal(ours.cpu().nan_to_num(), theirs.nan_to_num()):
                 raise ValueError(f"accumulators must be over the same points, but their {key} differs")
         return state

@@ -155,7 +155,9 @@ def squared_terms(h: Moments, truth: Tensor, noise: Tensor, unbiased: bool) -> T
 def paired_terms(h: Tensor, truth: Tensor, groups: Groups) -> Terms:
     """For a target that varies with the member. The covariance term is −2 Cov(h, y)."""
     y = _rows(truth, h.shape[-1], h.dtype)
-    errors, variance, noise = moments(h - y, groups), moments(h, groups).variance, moments(y, groups).variance
+    errors = moments(h - y, groups)
+    variance = moments(h, groups).variance
+    noise = moments(y, groups).variance
     loss = squared_norm(errors.mean) + errors.plug_in
     return {"loss": loss, "variance": variance, "noise": noise, "covariance": errors.variance - variance - noise}
 

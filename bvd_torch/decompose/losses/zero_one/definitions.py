@@ -51,7 +51,8 @@ def kind_of(definition: str, noise_known: bool, unbiased: bool, soft: bool) -> K
 
 
 def terms_of(definition: str, at: Modes) -> Terms:
-    loss, bayes = at.loss, 1 - at.f_s
+    loss = at.loss
+    bayes = 1 - at.f_s
     if definition == "domingos":
         raw = 1 - at.p_m
         return {

@@ -186,7 +186,8 @@ def fixed(
     votes, sound = cast_votes(part)
     if definition != DEFAULT:
         return _where_sound(terms_of(definition, _modes(groups, dtype, classes, votes, truth)), sound)
-    loss, variance = groups.mean(1 - probability_of(votes, truth, dtype)), _variance(groups, dtype, classes, votes) / 2
+    loss = groups.mean(1 - probability_of(votes, truth, dtype))
+    variance = _variance(groups, dtype, classes, votes) / 2
     return _where_sound(
         {"loss": loss, "variance": variance, "noise": impurity(truth, dtype, groups.unbiased) / 2}, sound
     )
@@ -194,8 +195,11 @@ def fixed(
 
 def paired(classes: int | None, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
     """Kohavi and Wolpert's Equation 2, where each member has a target of its own."""
-    (votes, sound), labels = cast_votes(part), truth.T
-    variance, noise, both = (_variance(groups, dtype, classes, *x) / 2 for x in ((votes,), (labels,), (votes, labels)))
+    votes, sound = cast_votes(part)
+    labels = truth.T
+    variance = _variance(groups, dtype, classes, votes) / 2
+    noise = _variance(groups, dtype, classes, labels) / 2
+    both = _variance(groups, dtype, classes, votes, less=labels) / 2
     loss = groups.mean((votes != labels).to(dtype))
     return _where_sound(
         {"loss": loss, "variance": variance, "noise": noise, "covariance": both - variance - noise}, sound

@@ -22,9 +22,17 @@ def soft_terms(definition: str, h: Moments, truth: Tensor, unbiased: bool) -> Te
         variance = (_own_draw(h) + h.variance) / 2
         return {"loss": loss, "variance": variance, "noise": impurity(truth, p.dtype, unbiased) / 2}
     # Means that are equal on paper can differ in their last digits.
-    m, s = _shares(p >= p.amax(-1, keepdim=True) - 8 * torch.finfo(p.dtype).eps, p), _shares(f == f.amax(-1, True), p)
-    p_m, p_s, f_m, same = ((a * b).sum(-1) for a, b in ((p, m), (p, s), (f, m), (m, s)))
-    return terms_of(definition, Modes(loss, p_m, p_s, f_m, f.amax(-1), same))
+    m = _shares(p >= p.amax(-1, keepdim=True) - 8 * torch.finfo(p.dtype).eps, p)
+    s = _shares(f == f.amax(-1, True), p)
+    modes = Modes(
+        loss=loss,
+        p_m=(p * m).sum(-1),
+        p_s=(p * s).sum(-1),
+        f_m=(f * m).sum(-1),
+        f_s=f.amax(-1),
+        same=(m * s).sum(-1),
+    )
+    return terms_of(definition, modes)
 
 
 def _own_draw(h: Moments) -> Tensor:
@@ -46,5 +54,6 @@ def fixed(definition: str, groups: Groups, dtype: torch.dtype, part: Tensor, tru
 
 def paired(groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
     h = part.to(dtype)
-    terms, own = paired_terms(h, truth, groups), _own_draw(moments(h, groups))
+    terms = paired_terms(h, truth, groups)
+    own = _own_draw(moments(h, groups))
     return {name: (values + own if name in ("loss", "variance") else values) / 2 for name, values in terms.items()}
