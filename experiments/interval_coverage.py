@@ -113,7 +113,8 @@ def two_classifiers(draws: np.random.Generator, members: int, strength: float) -
     for own in (1.5, strength):
         noise = 0.8**0.5 * shared + 0.2**0.5 * draws.normal(size=(members, d))
         results.append(bvd.zero_one((np.eye(d)[0] * own + noise / d**0.5) @ points > 0, labels))
-    return bvd.compare(*results), *np.subtract(_classifier_truth(d, strength, slant), _classifier_truth(d, 1.5, slant))
+    bias, variance = np.subtract(_classifier_truth(d, strength, slant), _classifier_truth(d, 1.5, slant))
+    return bvd.compare(*results), bias, variance
 
 
 def images(draws: np.random.Generator, members: int, count: int, loss: str, flatten: bool = False) -> Repeat:

@@ -207,7 +207,7 @@ def _check_values(name: str, predictions: Tensor, truth: Tensor, from_logits: bo
         warnings.warn(
             f"the target is class labels but the predictions are not probabilities ({fault}). Pass "
             "from_logits=True to take their softmax, or from_logits=False to use them as they are",
-            stacklevel=9,
+            stacklevel=10,
         )
 
 
