@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .state import state_of
 from .trees import Tree
 from .values import describe
 
@@ -49,5 +50,5 @@ def _keywords(value: Any) -> Mapping[str, Any]:
     if hasattr(type(value), "get_params"):
         return dict(value.get_params(deep=False))
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("bvd_torch."):
-        return vars(value)
+        return state_of(value)
     return {}

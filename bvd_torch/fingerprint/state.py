@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import random
@@ -45,13 +46,21 @@ def attributes(value: Any) -> dict[str, Any]:
     slotted = (kind for kind in type(value).__mro__ if "__slots__" in vars(kind))
     slots = (name for kind in slotted for name, slot in vars(kind).items() if isinstance(slot, MemberDescriptorType))
     found = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
-    return {str(name): held for name, held in found.items() if name not in _BOOKKEEPING}
+    return {str(name): held for name, held in found.items() if name not in _BOOKKEEPING and not _is_cache(value, name)}
+
+
+def _is_cache(value: Any, name: Any) -> bool:
+    """The user may assign to a cached property of their own, so only a library's is left out."""
+    found = getattr(type(value), str(name), None)
+    return isinstance(found, functools.cached_property) and not is_user_code(type(value))
 
 
 def state_of(value: Any) -> dict[str, Any]:
     """All that can act, without the caches that fill as the object is used."""
     if isinstance(value, nn.Module):
         return _layer_state(value)
+    if type(value).__module__.startswith("bvd_torch.") and dataclasses.is_dataclass(value):
+        return _own_state(value)
     if isinstance(value, torch.jit.ScriptFunction):
         return {"(script)": _script(value)}
     if isinstance(value, functools.partial):
@@ -73,6 +82,18 @@ def state_of(value: Any) -> dict[str, Any]:
     if type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
         return {"values": np.asarray(value), "axes": [axis.tolist() for axis in getattr(value, "axes", ())]}
     return attributes(value) or _reduced(value)
+
+
+def _own_state(value: Any) -> dict[str, Any]:
+    """Of this package's objects only what is set, so that a field that a later release adds changes nothing."""
+    if type(value).__name__ == "Data":
+        return {name: held for name, held in value._identity().items() if held is not None}
+    state = {}
+    for field in dataclasses.fields(value):
+        held = getattr(value, field.name)
+        if type(held) is not type(field.default) or held != field.default:
+            state[field.name] = held
+    return state
 
 
 def _layer_state(module: nn.Module) -> dict[str, Any]:

@@ -235,6 +235,8 @@ def _trained_member(trace: _Trace, nudged: _Trace, name: str) -> Behaviour:
     return {
         f"the initial output of {name}": within(trace.outputs_before, nudged.outputs_before),
         f"the first loss of {name}": within(trace.losses[:1], nudged.losses[:1]),
+        # Unlike the output, these do not feel a drifting bias before BatchNorm.
+        f"a later loss of {name}": within(trace.losses[1:], nudged.losses[1:], 1e-3 * _largest(trace.losses)),
         f"the output of {name} after {_STEPS} steps": within(trace.outputs_after, nudged.outputs_after, room),
     }
 

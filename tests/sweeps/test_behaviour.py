@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from torch.optim import SGD, lr_scheduler
 
 import bvd_torch as bvd
-from tests.support import PLAN, blobs, small_mlp
+from tests.support import PLAN, blobs, measure, mixed_table, small_mlp
 from tests.sweeps.test_fingerprint import changes, stored
 
 DATA = blobs()
@@ -120,6 +120,14 @@ def test_the_probe_leaves_the_users_objects_alone_and_their_state_is_no_change()
 def test_a_compiled_model_is_the_same_each_time(model):
     first = stored(net(model))
     assert first == stored(net(model)) and "the first loss of a probe member" in first["behaviour"]
+
+
+def test_data_that_a_function_captures_is_the_same_after_it_is_used():
+    data = bvd.Data.split(*mixed_table(), pool=60)
+    learner = net(lambda: (lambda whole: nn.Linear(whole.inputs, 3))(data), epochs=1)
+    before = stored(learner, data)
+    measure(learner, data)
+    assert stored(learner, data) == before
 
 
 def by_code(function):

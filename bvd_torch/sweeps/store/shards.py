@@ -33,7 +33,10 @@ class Shard:
     extends: tuple[str, ...]  # the digests of the fingerprints that were found or declared to be the same experiment
 
     def belongs_with(self, other: Shard) -> bool:
-        if other.fingerprint.digest in self.extends or self.fingerprint.digest in other.extends:
+        if (
+            other.fingerprint.digest in (self.fingerprint.digest, *self.extends)
+            or self.fingerprint.digest in other.extends
+        ):
             return True
         return not self.fingerprint.differences(other.fingerprint)
 
