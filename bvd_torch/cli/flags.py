@@ -1,4 +1,4 @@
-"""From the flags of ``bvd sweep`` to the data, the model and ``setup``."""
+"""From the flags of ``bvd sweep`` to the model and ``setup``."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import importlib.util
 import inspect
 import math
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -16,75 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import datasets, models
+from .. import models
 from ..data import Data
-from ..data.loaders import read_npz
 from ..learners import Net
 from ..plans import Plan
 from ..training import CropFlip, EarlyStopping, Interpolation
 from ..training.heads import Head
 from .plan_flags import make_plan
 
-_GENERATED = ("digits", "mnist1d")
-_DOWNLOADED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
-_OF_FILES = ("missing", "header", "separator", "decimal", "encoding", "sheet")
-_OF_TABLES = (
-    "target",
-    "pool",
-    "task",
-    "nominal",
-    "numeric",
-    "drop",
-    "drop_unlabelled",
-    "totals",
-    "clusters",
-    "out_of_bag",
-)
 _OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
-
-
-def load_data(arguments: Namespace) -> Data:
-    name, path = arguments.data.lower().replace("-", "_"), Path(arguments.data).expanduser()
-    eval_files = _name_eval_files(arguments.eval_set)
-    load: Callable[..., Data]
-    takes: tuple[str, ...]
-    if name in _GENERATED:
-        load, takes = getattr(datasets, name), ("pool",)
-    elif name in _DOWNLOADED:
-        load, takes = partial(getattr(datasets, name), arguments.root), ()
-    elif name.startswith("openml:") and name[7:].isdigit():
-        load, takes = partial(datasets.openml, int(name[7:]), root=arguments.root.expanduser()), _OF_TABLES
-        if eval_files:
-            raise ValueError(f"--eval-set does not apply to --data {arguments.data}; give its ARFF file as --data")
-    elif not path.is_file():
-        known = ", ".join([*_GENERATED, *_DOWNLOADED, "openml:ID"])
-        raise ValueError(f"--data must be one of {known} or a file, but there is no file {path}")
-    elif path.suffix.lower() == ".npz":
-        load, takes = partial(datasets.npz, path), ("pool", "task", "clusters", "out_of_bag")
-    else:
-        load, takes = partial(datasets.table, path, eval_sets=eval_files), _OF_TABLES + _OF_FILES
-        eval_files = {}
-    given = {flag: value for flag in _OF_TABLES + _OF_FILES if (value := getattr(arguments, flag)) is not None}
-    if stray := [flag for flag in given if flag not in takes]:
-        raise ValueError(f"--{stray[0].replace('_', '-')} does not apply to --data {arguments.data}")
-    if "--root" in arguments.given and name not in _DOWNLOADED and not name.startswith("openml:"):
-        warnings.warn(f"--root has no effect, as --data {arguments.data} is not downloaded", stacklevel=1)
-    return load(**given).with_eval_sets({name: _read_eval_arrays(file) for name, file in eval_files.items()})
-
-
-def _name_eval_files(given: list[str]) -> dict[str, Path]:
-    files = {}
-    for text in given:
-        name, _, file = text.partition("=")
-        if not file or name in files:
-            raise ValueError(f"--eval-set must be NAME=FILE, with a name of its own, not {text!r}")
-        files[name] = Path(file).expanduser()
-    return files
-
-
-def _read_eval_arrays(path: Path) -> list[Any]:
-    arrays = read_npz(path, ["x", "y"], ["x", "y", "clusters"])
-    return [arrays[name] for name in ("x", "y", "clusters") if name in arrays]
 
 
 def load_model(spec: str, data: Data, outputs: int) -> Callable[..., Callable[[], nn.Module]]:

@@ -11,6 +11,7 @@ from .._utils.arguments import resolve_device
 from ..sweeps import sweep
 from ..sweeps.backends import dask_cluster
 from . import flags
+from .data_flags import load_data
 from .report import write_report
 from .unused_flags import warn_of_unused_flags
 
@@ -19,11 +20,12 @@ def run(arguments: Namespace) -> int:
     """``arguments.numbers`` has each numeric flag: a list for an axis, or one value."""
     if arguments.scheduler is None:
         resolve_device(arguments.device)
-    data = flags.load_data(arguments)
+    data = load_data(arguments)
     print(f"{arguments.data}: {data.describe()}".replace("\n", "\n  "), file=sys.stderr)
     grid = {name: values for name, values in arguments.numbers.items() if isinstance(values, list)}
     fixed = {name: value for name, value in arguments.numbers.items() if name not in grid}
-    setup, out = flags.make_setup(arguments, data, fixed), arguments.out.expanduser()
+    setup = flags.make_setup(arguments, data, fixed)
+    out = arguments.out.expanduser()
     for name, values in grid.items():  # a flag that cannot work is refused now, and not after days
         for value in values:
             setup(**{axis: others[0] for axis, others in grid.items()} | {name: value})

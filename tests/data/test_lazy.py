@@ -75,11 +75,14 @@ def test_a_stream_is_refused_before_it_fills_the_memory(monkeypatch):
         bvd.Data.from_torch(Stream(), [])
 
 
-def test_given_labels_save_the_pass_over_the_rows():
+def test_with_given_labels_only_the_rows_in_use_are_read():
     huge, points = Huge(), [(torch.zeros(100, 1000), 0)]
     data = bvd.Data.from_torch(huge, points, lazy=True, num_workers=0, y=torch.arange(10**6) % 2)
     assert huge.reads < 200 and len(data.y) == 10**6 and data.inputs == 10**5
     assert "read on demand" in data.describe() and "read on demand" in repr(data)
+    net = bvd.Net(lambda: bvd.models.mlp(10**5, [], 2), epochs=1)
+    measure(net, data, bvd.Indices([[0, 999_999], [5, 6]]))
+    assert huge.reads < 250
 
 
 def test_transforms_follow_their_seed_in_any_number_of_workers():
