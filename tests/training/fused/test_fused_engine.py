@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler as schedulers
 import bvd_torch as bvd
 from bvd_torch._utils import seeds
 from bvd_torch.training.engines.fused import cpu, engine, order, runner
+from tests import test_heads
 from tests.support import assert_same, blobs, curves, measure, net64, small_mlp
 from tests.training import by_hand, research_code
 from tests.training.test_resuming import stopping  # noqa: F401
@@ -90,6 +91,13 @@ def test_it_gives_the_loops_result(settings, short_calls):
 @pytest.mark.parametrize("outputs", [1, 3])
 def test_regression(outputs):
     assert_matches(net64(partial(bvd.models.mlp, 6, [4], outputs, activation=nn.Tanh)), curves(outputs))
+
+
+@pytest.mark.parametrize("head", test_heads.HEADS.values(), ids=test_heads.HEADS)
+def test_output_heads_and_the_history_of_their_losses(head):
+    output, y, width, *_ = head
+    fused, loop = assert_matches(net64(partial(bvd.models.mlp, 6, [4], width), output=output), test_heads.data_of(y))
+    torch.testing.assert_close(fused.history, loop.history, rtol=0, atol=1e-8)
 
 
 def test_images_stored_as_bytes():
