@@ -147,6 +147,11 @@ def test_random_nets_losses_and_optimizers(monkeypatch, dtype, registers):
         assert_matches_torch(spec, make_optimizer, training_sets(spec), 1e-11 if dtype == torch.float64 else 1e-4)
 
 
+def test_sums_that_are_taken_in_parts():
+    spec = Spec(chain_of(385, 770, 400, 3), "cross_entropy", "sgd", 9, torch.float64)
+    assert_matches_torch(spec, OPTIMIZERS[1], training_sets(spec), 1e-11)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_over_the_whole_line(name, dtype):

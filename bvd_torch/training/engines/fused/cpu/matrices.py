@@ -9,6 +9,9 @@ from typing import NamedTuple
 from .emit import Variable, cases, loop, repeat_while, routine, when
 from .values import TARGET, Pointer, Value, at_least, at_most, lanes, shuffle, splat, where
 
+# A long sum is taken in parts, so that the columns of b under a tile stay in the cache from one tile to the next.
+_DEPTH_AT_ONCE = 384
+
 
 class Matrix(NamedTuple):
     """``stride`` and ``step`` are the distances between rows and between columns. Vectors need a step of 1."""
@@ -49,7 +52,6 @@ def _tile_heights(vectors: int) -> list[int]:
     return [tallest, 4, 2]
 
 
-@routine
 def multiply(
     out: Matrix,
     start: Matrix,
@@ -65,7 +67,25 @@ def multiply(
 
     ``rows`` is rounded up to an even number, and ``columns`` to whole vectors.
     """
+    for first in loop(depth, _DEPTH_AT_ONCE):
+        stop = at_most(first + _DEPTH_AT_ONCE, depth)
+        so_far = Matrix(out.data.unless(first.equals(0), start.data), where(first > 0, out.stride, start.stride))
+        how = where(stop < depth, Finish.NOTHING.value, finish)
+        _multiply(out, so_far, a.at(0, first), b.at(first), rows, columns, stop - first, how, gate)
 
+
+@routine
+def _multiply(
+    out: Matrix,
+    start: Matrix,
+    a: Matrix,
+    b: Matrix,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    finish: Value,
+    gate: Pointer,
+) -> None:
     def tile(row: Value, column: Value, height: int, vectors: int) -> None:
         places = list(product(range(height), range(0, vectors * lanes(), lanes())))
         sums = {(i, j): Variable(start.load(row + i, column + j)) for i, j in places}

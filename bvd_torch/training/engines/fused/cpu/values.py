@@ -178,6 +178,9 @@ class Pointer:
     def __add__(self, offset: Value | int) -> Pointer:
         return Pointer(BUILDER.get().gep(self.llvm, alike(offset), inbounds=True), self.element)
 
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        return Pointer(BUILDER.get().select(condition.llvm, other.llvm, self.llvm), self.element)
+
     def __getitem__(self, offset: Value | int) -> Value:
         return Value(BUILDER.get().load((self + offset).llvm))
 
