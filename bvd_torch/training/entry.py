@@ -17,6 +17,7 @@ from ..results.checkpoints import Checkpoints
 from .blocks import footprint, load_dataset
 from .config import TrainConfig
 from .device_dataset import DeviceDataset
+from .engines.fused.engine import FusedEngine, repays
 from .engines.stacked.dense import is_dense
 from .factory import ModelFactory, floating_type, try_rows
 from .fallback import train_with_fallback
@@ -84,6 +85,8 @@ def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.
     with isolated(device, config.precision):
         job = make_job(config, data, few_rows, sets, device)
         member = footprint(job)
+        tries_fused = config.engine == "fused" or (config.engine == "auto" and repays(job))
+        fused = tries_fused and not cuda and FusedEngine().supports(job) is None
     cost = job.timeline.steps * member.operations(job.timeline.batch_size)
     if config.block_size is not None or isinstance(data.x, LazyRows):
         return Workload(config.block_size or 1, cost)
@@ -91,6 +94,8 @@ def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.
         return Workload(member.gpu_block(_GPU_BYTES), cost)
     alone = member.faster_alone and config.engine != "stacked" and not is_dense(job.probe_model, job.pool)
     block = 1 if alone else member.cpu_block
+    if fused:  # a member for each thread
+        block += -block % torch.get_num_threads()
     return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
 
 

@@ -12,7 +12,7 @@ import torch
 from . import blocks
 from .checkpointer import saved_choice
 from .engines import cuda_graphs
-from .engines.fused.engine import FusedEngine, repays, spec_of
+from .engines.fused.engine import FusedEngine, leaves_threads_idle, repays, spec_of
 from .engines.loop import LoopEngine
 from .engines.protocol import Engine
 from .engines.stacked.dense import is_dense
@@ -67,8 +67,9 @@ def select_engine(job: Job, context: FitContext) -> Selection:
         if context.earlier_engine is None and _worth_timing(job):
             _put_fused_first_if_faster(job, selection)
     else:
-        selection = _on_cpu(job, context.total_members or job.members)
-        if repays(job):
+        total_members = context.total_members or job.members
+        selection = _on_cpu(job, total_members)
+        if repays(job) and not leaves_threads_idle(job, total_members):
             selection.engines.insert(0, "fused")
     if "loop" not in selection.engines:
         selection.engines.append("loop")

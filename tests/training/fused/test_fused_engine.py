@@ -212,6 +212,14 @@ def test_auto_takes_it_where_the_job_repays_it():
     assert (run.engine, run.passed_over) == ("fused", {})
 
 
+def test_large_members_get_a_thread_each_unless_they_are_too_few(monkeypatch, always_repays):
+    monkeypatch.setattr(engine, "_SHAREABLE_OPERATIONS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 13)
+    assert [measure(net64(), plan=bvd.Subsample(members, 27)).engine for members in (4, 5)] == ["stacked", "fused"]
+    wide = net64(partial(bvd.models.mlp, 6, [600, 600], 3))
+    assert wide._workload(blobs(), 27, cuda=False).together % 13 == 0
+
+
 def test_where_it_cannot_run_auto_says_why_and_stacks(monkeypatch, always_repays):
     run = measure(net64(optimizer=optim.RMSprop))
     assert (run.engine, run.passed_over) == ("stacked", {"fused": "the optimizer is RMSprop, not SGD, Adam or AdamW"})

@@ -14,6 +14,8 @@ from .spec import Spec
 # A member of this many steps or operations repays loading the kernel, which takes about a second in each process.
 WORTH_STEPS = 200
 WORTH_OPERATIONS = 1e9
+# From this many operations in a step, torch shares one member's products well among its threads.
+_SHAREABLE_OPERATIONS = 1e8
 
 _CPU_BLOCK_BYTES = 2**27
 _CUDA_BLOCK_BYTES = 2**30
@@ -21,9 +23,21 @@ _CUDA_BLOCK_BYTES = 2**30
 
 def repays(job: Job) -> bool:
     """From one member's settings, so that the answer is the same for each part of a run, and in every process."""
-    parameters = sum(p.numel() for p in job.probe_model.parameters())
     steps = job.timeline.steps
-    return steps >= WORTH_STEPS or 6 * parameters * job.timeline.batch_size * steps >= WORTH_OPERATIONS
+    return steps >= WORTH_STEPS or steps * _operations_per_step(job) >= WORTH_OPERATIONS
+
+
+def leaves_threads_idle(job: Job, total_members: int) -> bool:
+    """Whether large members are so few that a thread for each loses to sharing every product among all threads."""
+    return 3 * total_members < torch.get_num_threads() and _operations_per_step(job) >= _SHAREABLE_OPERATIONS
+
+
+def _parameters(job: Job) -> int:
+    return sum(parameter.numel() for parameter in job.probe_model.parameters())
+
+
+def _operations_per_step(job: Job) -> int:
+    return 6 * _parameters(job) * job.timeline.batch_size
 
 
 def spec_of(job: Job) -> Spec:
@@ -51,9 +65,7 @@ class FusedEngine:
         if job.config.block_size is not None:
             return min(job.config.block_size, job.members)
         # The module, the kernel's weights and two moments, and a training set with its labels.
-        values = 4 * sum(p.numel() for p in job.probe_model.parameters()) + job.timeline.size * (
-            4 + job.forward.outputs
-        )
+        values = 4 * _parameters(job) + job.timeline.size * (4 + job.forward.outputs)
         member_bytes = values * job.pool.dtype.itemsize
         if job.device.type == "cuda":
             return min(job.members, max(1, _CUDA_BLOCK_BYTES // member_bytes))

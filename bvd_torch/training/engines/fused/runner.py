@@ -29,7 +29,6 @@ class FusedRunner:
     def __init__(self, block: Block, make_kernel: Callable[[Spec, TrainingSets], Kernel]) -> None:
         job = block.job
         self._timeline = timeline = job.timeline
-        self._device = job.device
         # Weights go to a GPU in one copy for each layer. One member is moved, in case forward looks at its device.
         members = [job.make_member(number, move=number == block.members.start) for number in block.members]
         spec, chain = describe(job, members)

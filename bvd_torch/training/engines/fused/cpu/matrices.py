@@ -60,7 +60,7 @@ def multiply(
     rows: Value,
     columns: Value,
     depth: Value,
-    finish: Value,
+    finish: Value | int,
     gate: Pointer,
 ) -> None:
     """``out = start + a @ b``, with each sum taken in order.
