@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -22,7 +23,7 @@ class Backlog:
     error: Exception | None = None
 
 
-def plan_tasks(experiments: Experiments, store: ResultStore, *, split: bool, cuda: bool) -> Backlog:
+def plan_tasks(experiments: Experiments, store: ResultStore, *, split: bool, cuda: bool, cores: int) -> Backlog:
     """Without ``split``, a grid point is one task. Raises if a grid point's run cannot fit in memory."""
     backlog = Backlog()
     for key, grid_point in experiments.grid_points.items():
@@ -40,7 +41,7 @@ def plan_tasks(experiments: Experiments, store: ResultStore, *, split: bool, cud
                 missing = store.register(experiment)
                 if missing:
                     workload = _workload(experiment, cuda) if split else Workload(experiment.plan.members, 1.0)
-                    backlog.tasks.append(list(_tasks(experiment, missing, workload)))
+                    backlog.tasks.append(list(_tasks(experiment, missing, workload, cores)))
         except Exception as error:
             backlog.error = error
             break
@@ -54,11 +55,13 @@ def _workload(experiment: Experiment, cuda: bool) -> Workload:
         return experiment.learner._workload(data, rows_each(experiment.plan, data), cuda)
 
 
-def _tasks(experiment: Experiment, missing: list[range], workload: Workload) -> Iterator[Task]:
+def _tasks(experiment: Experiment, missing: list[range], workload: Workload, cores: int) -> Iterator[Task]:
     """Cut at the multiples of ``workload.together``, so that a resumed sweep makes the shards of an unbroken one."""
     total = experiment.plan.members
     bytes_each = run_bytes(experiment.learner, experiment.data, experiment.plan) / total
     size = workload.together
+    if workload.one_to_a_core:
+        size = math.ceil(size / cores) * cores
     for gap in missing:
         for start in range(gap.start - gap.start % size, gap.stop, size):
             members = range(max(start, gap.start), min(start + size, gap.stop))

@@ -79,7 +79,9 @@ def sweep(
             stack.enter_context(stop.installed())
         stack.callback(store.close)
 
-        backlog = plan_tasks(experiments, store, split=folder is not None or executor is not None, cuda=backend.cuda)
+        split = folder is not None or executor is not None
+        cores = torch.get_num_threads() if executor is None else 1
+        backlog = plan_tasks(experiments, store, split=split, cuda=backend.cuda, cores=cores)
         if executor is not None:  # the largest first, so that no worker is left alone with one at the end
             backlog.tasks.sort(key=lambda tasks: -tasks[0].cost)
         tasks = [task for of_grid_point in backlog.tasks for task in of_grid_point]

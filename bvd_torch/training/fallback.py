@@ -41,7 +41,7 @@ def train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) ->
         try:
             try:
                 reason = ENGINES[name].supports(job)
-                workers = plan_workers(job) if name == "loop" else None
+                workers = plan_workers(job, context) if name == "loop" else None
             finally:
                 restore()
             if reason is not None:

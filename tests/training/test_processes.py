@@ -17,7 +17,7 @@ from torch import nn
 
 import bvd_torch as bvd
 from bvd_torch.measuring import measure_members
-from bvd_torch.training import FitContext, blocks
+from bvd_torch.training import FitContext, blocks, entry
 from bvd_torch.training.processes import planning, worker
 from tests.support import assert_same, blobs, measure
 
@@ -213,3 +213,11 @@ def test_a_training_that_is_stopped_again_and_again_resumes_to_the_same_bits(eng
         break
     assert 0 < stops < 29 and sum(shares) == pytest.approx(1)
     assert_same(run, loop(net), tolerance=0)
+
+
+def test_a_stored_sweep_gives_each_core_a_member_and_its_last_shard_a_worker_too(forks, tmp_path, monkeypatch):
+    monkeypatch.setattr(entry, "_WORTH_A_TASK", 1)
+    net = make_net(epochs=1)
+    result = bvd.sweep(lambda width: (net, blobs(), PLAN), {"width": [5]}, out=tmp_path, progress=False)
+    assert forks == [[0], [1], [0]] and len(list(tmp_path.glob("runs/*"))) == 2
+    assert_same(result.run(width=5), loop(net), tolerance=0)

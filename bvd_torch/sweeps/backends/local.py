@@ -52,10 +52,17 @@ def train(
     advance: Callable[[float], object],
     earlier_engine: str | None,
     saver: SaveTimer | None,
+    *,
+    serial: bool = False,
 ) -> Finished | Failed:
     plan = experiment.plan
     context = FitContext(
-        device=device, advance=advance, earlier_engine=earlier_engine, saver=saver, total_members=plan.members
+        device=device,
+        advance=advance,
+        earlier_engine=earlier_engine,
+        saver=saver,
+        total_members=plan.members,
+        serial=serial,
     )
     try:
         return Finished(measure_members(experiment.learner, experiment.data, plan, members, experiment.seed, context))
@@ -105,7 +112,7 @@ class LocalBackend:
         saver = None
         if self._save_every is not None:
             saver = SaveTimer(resume.state, self._save_every, lambda: stop.received is not None, save, defer_signals)
-        result = train(experiment, task.members, self._device, advance, resume.engine, saver)
+        result = train(experiment, task.members, self._device, advance, resume.engine, saver, serial=True)
         with stop.deferring():  # what is trained is stored first
             listener.on_result(task, result)
         stop.raise_if_received()

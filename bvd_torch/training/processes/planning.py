@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from ..._utils import limits, reachable, torch_compat
 from ..blocks import footprint
+from ..fit import FitContext
 from ..job import Job
 from ..lazy_dataset import LazyDataset
 
@@ -35,21 +36,23 @@ class Workers:
     members_each: int
 
 
-def plan_workers(job: Job) -> Workers | None:
+def plan_workers(job: Job, context: FitContext) -> Workers | None:
     """None where the job does not repay them. But for the count, it follows from the settings and torch's threads."""
-    if job.device.type != "cpu" or job.config.engine != "auto" or job.members == 1 or isinstance(job.pool, LazyDataset):
+    if job.device.type != "cpu" or job.config.engine != "auto" or isinstance(job.pool, LazyDataset):
         return None
+    # Every shard of a serial sweep decides as the whole run would, and so rounds alike.
+    members = (context.serial and context.total_members) or job.members
     threads = torch.get_num_threads()
     member = footprint(job)
     step = _SECONDS_PER_STEP + member.operations(job.timeline.batch_size) / _OPERATIONS_PER_SECOND
     seconds = job.timeline.steps * step
-    if job.members * seconds < WORTH_FORKING_SECONDS:
+    if members * seconds < WORTH_FORKING_SECONDS:
         return None
     if threads == 1 and not member.faster_alone:  # it would gain only from keeping freed memory, and frees little
         return None
     # Beside training, a member predicts in larger batches.
     fitting = limits.memory() / 2 / (2 * member.on_cpu + _MOST_PER_FORK * member.weights)
-    count = int(min(threads, job.members, fitting))
+    count = int(min(threads, members, fitting))
     if 2 * count <= threads:  # half of the cores would be idle
         return None
     return Workers(count, min(math.ceil(_SECONDS_PER_FORK / seconds), _MOST_PER_FORK))
