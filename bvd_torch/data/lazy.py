@@ -7,13 +7,14 @@ import multiprocessing
 import pickle
 import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 
 from .._utils import seeds
 from .._utils.arguments import check_int
@@ -61,7 +62,8 @@ class LazyRows:
     def read_seeded(self, request: Request) -> tuple[Inputs, list[Any]]:
         """The same in any process, and without a trace in its generators."""
         rows, seed = request
-        with seeds.fork_rng(_CPU):
+        # A worker has no generators to protect, and may have been forked while another thread held their lock.
+        with seeds.fork_rng(_CPU) if get_worker_info() is None else nullcontext():
             seeds.seed_everything(seed, _CPU)
             return self.read(rows)
 

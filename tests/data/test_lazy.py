@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -136,11 +137,13 @@ def test_transforms_are_drawn_anew_for_each_member_and_epoch():
     assert multiprocessing.active_children() == before
 
 
-def test_a_stored_sweep_knows_its_lazy_rows(tmp_path):
-    def sweep(data):
-        return bvd.sweep(lambda n: (net64(), data, bvd.Subsample(3, n)), {"n": [20]}, out=tmp_path, progress=False)
+def test_a_stored_sweep_resumes_lazy_rows_and_knows_them(tmp_path):
+    def sweep(data, **options):
+        setup = net64(), data, bvd.Subsample(3, 20)
+        return bvd.sweep(lambda n: setup, {"n": [20]}, out=tmp_path, progress=False, **options)
 
-    sweep(lazy(jitter))
+    with ThreadPoolExecutor(1) as executor:  # it hands the state back after every step, and resumes from it
+        sweep(lazy(jitter), executor=executor, save_every=0)
     assert_same(sweep(lazy(jitter)).run(n=20), measure(net64(), lazy(jitter), bvd.Subsample(3, 20)), 0)
     with pytest.raises(ValueError, match=r"other settings.*data"):
         sweep(lazy(lambda x: jitter(x) * 2))
