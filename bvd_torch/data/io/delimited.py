@@ -158,7 +158,8 @@ class _Body:
             columns = self._parse(text, width + 1)
         except pd.errors.ParserError:
             columns = self._parse(text, self._check_rows()[1] + 1)
-        padded = is_empty(columns[self.layout.filled_width - 1]).any()
+        short = is_empty(columns[self.layout.filled_width - 1])
+        padded = short.any() and ((short & is_empty(columns[0])).any() or not self._plainly_even())
         texts = (column.categories for column in columns if column.dtype == "category")
         multiline = self.file.has_quotes and any("\n" in "".join(column) for column in texts)
         if padded or multiline or not is_empty(columns[width]).all():
@@ -229,6 +230,15 @@ class _Body:
         codes, distinct = pd.factorize(column)
         cleaned = [self.file.dialect.clean(cell).replace("\r\n", "\n") for cell in distinct.tolist()]
         return as_categories(np.array([*cleaned, ""], dtype=object))[codes]  # the code -1 is an empty cell
+
+    def _plainly_even(self) -> bool:
+        """Whether counting separators, which is quicker than parsing, shows that no row is short."""
+        separator = self.file.dialect.separator
+        if self.file.has_quotes or separator == " ":
+            return False
+        with open_text(self.file.path, self.file.encoding) as file:
+            counts = {line.count(separator) for line in islice(file, self.first_line - 1, None) if line != "\n"}
+        return counts == {self.layout.width - 1}
 
     def _check_rows(self) -> tuple[int, int]:
         """How many rows there are, and how many cells the widest has."""

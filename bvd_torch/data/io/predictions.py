@@ -16,6 +16,8 @@ from .fields import Fields, as_texts, is_readable, read_fields
 from .ids import match_rows, named_ids, reorder, unnamed_ids
 from .roles import align_outputs, check_scores, choose_predictions, choose_target
 
+Roles = dict[str, Sequence[str | None]]
+
 
 @dataclass(frozen=True)
 class Keys:
@@ -82,8 +84,8 @@ def read_predictions(
 
     role = "predictions of each member" if path.is_dir() else "predictions" if members[0].sheet is None else "members"
     notes = [f"{len(members):,} files in {path}, as {members[0].path.name}"] if path.is_dir() else []
-    of_members = {role: chosen[0], "ids": ids[0], "clusters": cluster_fields[:1]}
-    of_target = {"target": target_names, "ids": ids[-1], "clusters": cluster_fields[-1:]}
+    of_members: Roles = {role: chosen[0], "ids": ids[0], "clusters": cluster_fields[:1]}
+    of_target: Roles = {"target": target_names, "ids": ids[-1], "clusters": cluster_fields[-1:]}
     if members[0] is truth:
         notes += _describe(truth, of_members | of_target)
     else:
@@ -163,7 +165,7 @@ def _read_clusters(
     return reorder(pd.factorize(names)[0], orders[holding[-1]] if holding else None, file)
 
 
-def _describe(file: Fields, roles: dict[str, Sequence[str | None]]) -> list[str]:
+def _describe(file: Fields, roles: Roles) -> list[str]:
     if file.sheet is None and not file.has_names:
         return []
     taken = {role: [name for name in names if name] for role, names in roles.items()}

@@ -87,8 +87,8 @@ def _labelled_rows(columns: list[Any]) -> tuple[set[int], set[int]]:
             rows = np.flatnonzero(column.isin([label]))
             (named if len(rows) == 1 else hinted).update(rows.tolist())
         if phrases := [cell for cell in distinct if len(cell) < 60 and _WITHIN_LABEL.search(cell)]:
-            rows = np.flatnonzero(column.isin(phrases)).tolist()
-            (named if rows == [len(column) - 1] else hinted).update(rows)
+            rows = np.flatnonzero(column.isin(phrases))
+            (named if rows.tolist() == [len(column) - 1] else hinted).update(rows.tolist())
     # A category named so, such as a total replacement beside a partial one, is data.
     return named, hinted if 3 * len(hinted) <= len(columns[0]) + 3 and len(hinted) <= 1000 else set()
 
