@@ -1,6 +1,7 @@
 """The fused engine on CUDA, through ``measure``. Without a GPU, the simulated device runs Triton's interpreter."""
 
 import contextlib
+import re
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -10,6 +11,7 @@ import torch
 from torch import nn, optim
 
 import bvd_torch as bvd
+from bvd_torch.cli import check, check_nets, main
 from bvd_torch.training import selection
 from bvd_torch.training.engines.fused import runner as shared_runner
 from tests.support import assert_same, blobs, curves, measure, net64
@@ -42,14 +44,13 @@ def on_gpu(net, engine="fused", data=None, **options):
 
 
 class Perceptron(nn.Module):
-    def __init__(self, outputs=3, dropout=0.0):
+    def __init__(self, outputs):
         super().__init__()
         self.hidden = nn.Linear(6, 5)
-        self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(5, outputs, bias=False)
 
     def forward(self, x):
-        return self.head(self.dropout(self.hidden(x).tanh()))
+        return self.head(self.hidden(x).tanh())
 
 
 def linear():
@@ -76,11 +77,14 @@ def test_a_class_with_adamw_groups_and_clipping_is_the_loops():
     assert_same(on_gpu(net, data=curves(2)), measure(net, curves(2), PLAN, "loop"))
 
 
-def test_the_trial_passes_in_float32_with_dropout_which_then_acts():
-    def train(dropout):
-        return on_gpu(bvd.Net(partial(Perceptron, dropout=dropout), steps=2, batch_size=5)).outputs
-
-    assert (train(0.5) - train(0.0)).abs().amax((1, 2)).min() > 1e-4
+def test_bvd_check_covers_float32_dropout_and_a_resume(monkeypatch, capsys):
+    monkeypatch.setattr(check_nets, "CASES", [case for case in check_nets.CASES if case.name == "dense, dropout"])
+    monkeypatch.setattr(check_nets, "PLAN", bvd.Subsample(3, 30))
+    monkeypatch.setattr(check_nets, "BLOCK_SIZE", 2)
+    monkeypatch.setattr(check_nets, "EPOCHS", 2)
+    monkeypatch.setattr(check, "ENGINES", ["fused"])
+    assert main(["check", "--device", "cuda"]) == 0
+    assert re.search("^dense, dropout +fused .* ok$", capsys.readouterr().out, re.MULTILINE)
     assert len(trial._passed) == 2
 
 
