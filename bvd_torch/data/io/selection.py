@@ -200,7 +200,7 @@ def _read_target(y: Any, task: str | None, declared: str | None, notes: list[str
     name = f"the target {y.columns[0]!r}"
     if task is None and declared in ("real", "numeric", "date"):
         task = "regression"
-        if _are_whole(values):
+        if declared != "date" and _are_whole(values) and 2 * len(np.unique(values)) <= len(values):
             notes.append(f"{name} is declared {declared}; if it holds classes, pass task='classification' (--task)")
     elif task is None:
         task = task_of_numbers(values, name, _SAY_TASK)
