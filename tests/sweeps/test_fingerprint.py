@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 from bvd_torch.fingerprint.record import Fingerprint, explain
+from bvd_torch.fingerprint.release import release_tree
+from bvd_torch.fingerprint.trees import digest
 from bvd_torch.sweeps.identity import fingerprint
 from bvd_torch.sweeps.setups import Experiment
 from tests.support import PLAN, blobs, net64
+from tests.test_release import same_python
 
 SCRIPT = '''
 import argparse, functools, logging, torch, bvd_torch as bvd
@@ -135,3 +138,27 @@ def test_an_attribute_that_raises_is_not_read():
     options = Options()
     net = net64(augment=lambda x: x if x.ndim else options.scale)
     assert "options" in stored(net)["fingerprint"]["learner"]["augment"]
+
+
+OLDER = """
+import dataclasses, os, torch, bvd_torch as bvd
+data = bvd.Data(torch.eye(3), [0, 1, 2], torch.eye(3), [0, 1, 2])
+plan, config, log = bvd.Subsample(2, 2), {"lr": 0.1, "kinds": {"a", "b"}}, []
+
+@dataclasses.dataclass
+class Options:
+    scale: float = 2.0
+
+def loss(outputs, labels, options=Options()):
+    log.append(1)
+    return print(data, plan, config.get("lr"), config["kinds"], os.path.sep, options)
+"""
+
+
+@same_python
+def test_older_results_are_compared_by_the_description_that_made_them():
+    """The digest is what release cb5528c gives."""
+    scope = {"__name__": "__main__"}
+    exec(compile(OLDER, "train.py", "exec", dont_inherit=True), scope)
+    settings = {"seed": None, "version": None, "data": {}, "plan": {}, "learner": {"loss": scope["loss"]}}
+    assert digest(release_tree(settings)) == "#efa65598d167ebc7"
