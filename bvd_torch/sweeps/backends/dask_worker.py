@@ -7,6 +7,7 @@ step would fault its tensors in again.
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import pickle
 import queue
@@ -96,7 +97,7 @@ def ask_to_stop(sweep_id: str) -> None:
 def serve() -> None:
     """The child's main function."""
     for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or Slurm signals all; the sweep stops its tasks
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # its own children would inherit SIG_IGN
     requests = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -134,6 +135,8 @@ def _read_requests(requests: IO[bytes], calls: queue.SimpleQueue[tuple[Any, ...]
                 worker.ask_to_stop(*arguments)
             else:
                 calls.put((name, arguments, settings))
+    for process in multiprocessing.active_children():  # such as an Estimator's jobs
+        process.terminate()
     os._exit(0)
 
 
