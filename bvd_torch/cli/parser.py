@@ -124,6 +124,9 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     running.add_argument("--engine", metavar="NAME", default="auto", help="how members are trained (default: auto)")
     running.add_argument("--block-size", metavar="N", type=int, help="members trained, and stored, together")
     running.add_argument("--save-every", metavar="SECONDS", type=float, default=180.0, help="(default: 180)")
+    running.add_argument(
+        "--same-experiment", action="store_true", help="keep the results in --out, though code or settings differ"
+    )
     running.add_argument("--quiet", action="store_true", help="show no progress")
     workers = running.add_mutually_exclusive_group()
     workers.add_argument("--workers", metavar="N", type=int, help="start N Dask workers here, with a GPU each if any")

@@ -46,6 +46,7 @@ def run(arguments: Namespace) -> int:
             executor=executor,
             progress=not arguments.quiet,
             save_every=arguments.save_every,
+            same_experiment=arguments.same_experiment,
         )
     if len(result.failed) < len(result.points):
         write_report(result, out, out / "report")
