@@ -88,7 +88,7 @@ def _multiply(
 ) -> None:
     def tile(row: Value, column: Value, height: int, vectors: int) -> None:
         places = list(product(range(height), range(0, vectors * lanes(), lanes())))
-        sums = {(i, j): Variable(start.load(row + i, column + j)) for i, j in places}
+        sums = {(i, j): Variable(start.at(row, column).load(i, j)) for i, j in places}
         for k in loop(depth):
             b_row = {j: b.load(k, column + j) for j in range(0, vectors * lanes(), lanes())}
             a_column = [splat(a.at(row, k).at(i).data[0]) for i in range(height)]
@@ -100,8 +100,8 @@ def _multiply(
                 if how is Finish.RELU:
                     result = at_least(result, 0)
                 elif how is Finish.RELU_BACKWARD:
-                    result = where(Matrix(gate, out.stride).load(row + i, column + j) <= 0, 0, result)
-                out.store(row + i, column + j, result)
+                    result = where(Matrix(gate, out.stride).at(row, column).load(i, j) <= 0, 0, result)
+                out.at(row, column).store(i, j, result)
 
     widest = TARGET.get().tile_vectors
     for column in loop(columns, widest * lanes()):
