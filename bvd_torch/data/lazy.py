@@ -69,7 +69,7 @@ class LazyRows:
 
     def batches(self, requests: Iterable[Request]) -> Iterator[tuple[Inputs, list[Any]]]:
         """``read_seeded`` of each request in turn, read ahead by the workers."""
-        # A daemon, such as a Dask worker, may start no processes.
+        # A daemon, such as a worker of multiprocessing.Pool, may start no processes.
         workers = 0 if multiprocessing.current_process().daemon else self.workers
         loader = DataLoader(
             _ByRequest(self),

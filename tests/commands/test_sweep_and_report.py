@@ -55,6 +55,7 @@ def test_a_users_table_and_function_and_what_counts_as_a_change(bvd_command):
     Path("other.py").write_text(NET.replace("Tanh", "ReLU"))
     assert "other settings" in bvd_command(f"{line} other.py:tower", 1)[1]
     assert "lr was 0.03 and is now 0.02" in bvd_command(f"{line} a.py:tower --lr 0.02", 1)[1]
+    assert "keeps its results as the same experiment" in bvd_command(f"{line} other.py:tower --same-experiment")[1]
 
 
 def test_images_with_checkpoints_and_a_seed_axis(bvd_command):
