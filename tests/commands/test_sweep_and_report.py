@@ -42,6 +42,7 @@ def test_flags_give_what_the_library_does_and_a_list_is_an_axis(bvd_command):
     assert "Bootstrap" in page and torch.__version__ in page
 
 
+@pytest.mark.filterwarnings("default:.*same experiment")
 def test_a_users_table_and_function_and_what_counts_as_a_change(bvd_command):
     x, _ = mixed_table()
     x.assign(price=(200_000 + 30_000 * x.u.fillna(0) + np.arange(80)).astype(int)).to_csv("houses.csv", index=False)
