@@ -20,9 +20,9 @@ WIDTHS = [4, 7, 10, 15, 20, 30, 40, 50]  # up to the threshold
 
 experiment = Experiment(__doc__)
 data = experiment.mnist()
-members, size, epochs = experiment.pick((3, 400, 40), (4, 4000, 2000), (10, 4000, 6000))
+members, size, epochs = experiment.pick((3, 400, 40), (4, 4000, 1000), (10, 4000, 6000))
 reused = experiment.pick([4, 5], WIDTHS, WIDTHS)
-afresh = experiment.pick([5, 30], [10, 15, 30, 50, 64, 100, 200], [*WIDTHS, 64, 100, 200, 400, 1000])
+afresh = experiment.pick([5, 30], [10, 15, 30, 50, 64, 128], [*WIDTHS, 64, 128, 256, 1000])
 weights = experiment.folder("weights")
 weights.mkdir(parents=True, exist_ok=True)
 
