@@ -27,6 +27,7 @@ class Kind:
         noise_known: whether the target can tell noise from bias.
         signed_variance: whether the definition lets the variance be negative.
         estimate: ``"unbiased"``, ``"plug-in"`` or ``"jackknife"``.
+        bregman: whether the variance is a difference of log-partition functions.
         soft: whether members draw their votes from probabilities.
         noise_given: whether the caller stated the noise, so that it is no estimate.
         noise_if_positive: whether a noise of 0 means that the target held plain labels.
@@ -37,6 +38,7 @@ class Kind:
     noise_known: bool
     signed_variance: bool = False
     estimate: str = "unbiased"
+    bregman: bool = False
     soft: bool = False
     noise_given: bool = False
     noise_if_positive: bool = False

@@ -109,6 +109,9 @@ class Decomposition(PointTerms):
         errors, degrees = standard_errors(None if over == "members" else sample.influence, clusters, members)
         values = sample.values
         sizes = sample.terms.abs().amax(1).tolist()
+        variance = NAMES.index("variance")
+        if self._kind.bregman and sizes[variance] <= 4 * sample.rounding * sizes[0]:
+            sizes[variance] = 4 * sizes[0]  # equal members leave only rounding, at the size of the loss
         estimates = {
             name: Estimate(
                 value=float(values[at]),

@@ -47,6 +47,8 @@ def test_unbounded_terms_have_intervals_of_some_width_from_zero_up():
     assert off.bias[0] < 3.9 and off.bias[1] > 4.1 and off.variance[0] == 0 < off.variance[1] < 1
     assert off.noise == close((0.5, 0.5))
     assert bvd.squared(y.expand(5, 30), y).interval().loss == (0, math.inf)
+    equal = bvd.cross_entropy(SCORES[:1].float().expand(5, 12, 3), LABELS).interval()
+    assert equal.variance[0] == 0 and equal.variance[1] > 0.1
     negative = bvd.squared(torch.tensor([[-1.0], [0.0], [1.0]]) * y, 0 * y)
     assert negative.bias < 0 == negative.interval().bias[0] < negative.interval().bias[1]
     assert bvd.gaussian_nll(torch.randn(5, 30, 2) / 100 - torch.tensor([0, 6]), 0 * y).interval().loss[1] < 0

@@ -64,7 +64,11 @@ def prepare(
     if validate and (at := inputs.first_where((truth < 0) | (truth > 1))):
         raise ValueError(f"target must be 0, 1 or a probability, but holds {truth[at].item():g} at point {at[0]}")
     kind = Kind(
-        "binary cross-entropy", estimate="plug-in", noise_known=truth.is_floating_point(), noise_if_positive=True
+        "binary cross-entropy",
+        estimate="plug-in",
+        bregman=True,
+        noise_known=truth.is_floating_point(),
+        noise_if_positive=True,
     )
     dtype = inputs.working_dtype(logits, truth)
     return bregman_inputs(BERNOULLI, kind, logits, truth.to(dtype), groups, unbiased, dtype)

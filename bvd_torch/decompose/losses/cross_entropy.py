@@ -70,7 +70,7 @@ def prepare(
 ) -> Inputs:
     dtype = inputs.working_dtype(logits, target)
     truth = targets.read_classes("target", target, targets.count_classes(logits), validate)
-    kind = Kind("cross-entropy", estimate="plug-in", noise_known=truth.is_floating_point())
+    kind = Kind("cross-entropy", estimate="plug-in", bregman=True, noise_known=truth.is_floating_point())
     return bregman_inputs(CATEGORICAL, kind, logits, truth, groups, unbiased, dtype)
 
 

@@ -61,7 +61,13 @@ def prepare(
 ) -> Inputs:
     outputs, truth = read_values(outputs, target, validate, per_target=2)
     unbounded = (-math.inf, math.inf)
-    kind = Kind("Gaussian NLL", estimate="plug-in", noise_known=False, limits={"loss": unbounded, "bias": unbounded})
+    kind = Kind(
+        "Gaussian NLL",
+        estimate="plug-in",
+        bregman=True,
+        noise_known=False,
+        limits={"loss": unbounded, "bias": unbounded},
+    )
     return bregman_inputs(GAUSSIAN, kind, outputs, truth, groups, unbiased, inputs.working_dtype(outputs, truth))
 
 

@@ -59,7 +59,7 @@ def prepare(
     log_rates, counts = read_values(log_rates, target, validate)
     if validate:
         inputs.check_not_negative(counts, "counts")
-    kind = Kind("Poisson", estimate="plug-in", noise_known=False)
+    kind = Kind("Poisson", estimate="plug-in", bregman=True, noise_known=False)
     dtype = inputs.working_dtype(log_rates, counts)
     return bregman_inputs(POISSON, kind, log_rates, counts, groups, unbiased, dtype)
 
