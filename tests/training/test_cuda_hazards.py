@@ -170,7 +170,7 @@ def test_a_stopped_lane_takes_no_more_steps(graphed, monkeypatch):
         self.stop(0)
         return losses[-1]
 
-    monkeypatch.setattr(StreamsRunner, "steps_per_call", 3)
+    monkeypatch.setattr(cuda_graphs, "STEPS_PER_CALL", 3)
     monkeypatch.setattr(StreamsRunner, "run", stopping)
     outputs = graphed(net64(), engine="streams").outputs
     one_epoch, all_epochs = (measure(net64(epochs=n), engine="loop", device="cpu").outputs for n in (1, 3))

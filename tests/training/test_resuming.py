@@ -15,7 +15,7 @@ from bvd_torch.learners import FitContext
 from bvd_torch.results import storage
 from bvd_torch.sweeps.backends.local import SaveTimer
 from bvd_torch.training import Snapshot
-from bvd_torch.training.engines.streams import StreamsRunner
+from bvd_torch.training.engines import cuda_graphs
 from tests.support import assert_same, blobs, measure, net64
 from tests.training import modules, research_code
 
@@ -102,7 +102,7 @@ def test_crops_and_flips_in_float32(stopping):
 
 @pytest.mark.parametrize("engine", ["stacked", "streams"])
 def test_under_graphs(engine, graphed, stopping, monkeypatch):
-    monkeypatch.setattr(StreamsRunner, "steps_per_call", 1)
+    monkeypatch.setattr(cuda_graphs, "STEPS_PER_CALL", 1)
     net = net64(optimizer=optim.Adam, engine=engine)
     whole = graphed(net, plan=PLAN)
     assert_same(stopping(graphed, net, plan=PLAN), whole)

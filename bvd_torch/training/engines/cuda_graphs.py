@@ -20,6 +20,8 @@ from .protocol import Gradients, Update
 WARM_UP = 2
 # Augmentation may give batches of many shapes, and each graph keeps memory of its own.
 MOST_GRAPHS = 2
+# Ctrl-C and saving wait for this many steps of a block.
+STEPS_PER_CALL = 8
 
 
 def available(device: torch.device) -> bool:

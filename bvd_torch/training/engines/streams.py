@@ -46,14 +46,12 @@ class StreamsEngine:
 
 
 class StreamsRunner:
-    # The lanes wait for each other only between calls.
-    steps_per_call = 8
-
     def __init__(self, block: Block) -> None:
         self._job = job = block.job
         self._lanes = lanes = [_Lane(job, number) for number in block.members]
         self._running = dict(enumerate(lanes))
         self._step = 0
+        self.steps_per_call = cuda_graphs.STEPS_PER_CALL  # the lanes wait for each other only between calls
         self._state = TrainState(
             job=job,
             tensors=lambda: {

@@ -55,11 +55,11 @@ class StackedEngine:
 
 
 class StackedRunner:
-    steps_per_call = 1
-
     def __init__(self, block: Block, stream: cuda_graphs.SideStream) -> None:
         self._job = job = block.job
         self._stream = stream
+        # On a GPU each call hands over between two streams, which costs about as much as a small step.
+        self.steps_per_call = cuda_graphs.STEPS_PER_CALL if job.device.type == "cuda" else 1
         members = [job.make_member(number, stacked=True) for number in block.members]
         modules = [member.module for member in members]
         check_alike(modules)
