@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from bisect import bisect_right
 from contextlib import closing, nullcontext
 from typing import Any
@@ -161,6 +162,8 @@ class Trainer:
                 if len(block) == 1:
                     raise
                 size = (len(block) + 1) // 2
+            if size < len(block):
+                gc.collect()  # the user's modules may be reference cycles, and would keep their memory
 
     def _train_block(self, block: Block) -> None:
         saved = self._checkpointer.saved.pop("block", None)
