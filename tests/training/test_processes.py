@@ -72,7 +72,7 @@ def loop(net):
     return measure(net, plan=PLAN, engine="loop")
 
 
-@pytest.mark.parametrize(("threads", "members"), [(1, [[0, 1, 2]]), (2, [[0, 1], [2]]), (3, [[0], [1], [2]])])
+@pytest.mark.parametrize(("threads", "members"), [(1, [[0, 1, 2]]), (2, [[0, 1], [2]]), (64, [[0], [1], [2]])])
 def test_the_result_is_the_loops_on_any_number_of_cores(threads, members, forks, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     net = make_net(checkpoints=[1], stop=bvd.EarlyStopping(validation=0.2, patience=1), batch_size=8)
@@ -86,6 +86,7 @@ def test_the_result_is_the_loops_on_any_number_of_cores(threads, members, forks,
 def test_a_small_job_and_idle_cores_stay_in_this_process(forks, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: 6)
+        patch.setattr(planning, "_OPERATIONS_PER_THREAD", 1)
         measure(make_net(epochs=1), plan=PLAN)
     monkeypatch.setattr(planning, "WORTH_FORKING_SECONDS", 2.0)
     measure(make_net(epochs=1), plan=PLAN)

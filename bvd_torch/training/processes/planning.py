@@ -24,6 +24,8 @@ WORTH_FORKING_SECONDS = 2.0
 _SECONDS_PER_FORK = 10.0
 _OPERATIONS_PER_SECOND = 3e10
 _SECONDS_PER_STEP = 5e-4
+# The share of a step that keeps one more thread of the plain loop busy. Workers must use over half as many cores.
+_OPERATIONS_PER_THREAD = 1e9
 # Members are built before their worker is forked, so a worker gets no more of them than this.
 _MOST_PER_FORK = 8
 
@@ -44,8 +46,8 @@ def plan_workers(job: Job, context: FitContext) -> Workers | None:
     members = (context.serial and context.total_members) or job.members
     threads = torch.get_num_threads()
     member = footprint(job)
-    step = _SECONDS_PER_STEP + member.operations(job.timeline.batch_size) / _OPERATIONS_PER_SECOND
-    seconds = job.timeline.steps * step
+    operations = member.operations(job.timeline.batch_size)
+    seconds = job.timeline.steps * (_SECONDS_PER_STEP + operations / _OPERATIONS_PER_SECOND)
     if members * seconds < WORTH_FORKING_SECONDS:
         return None
     if threads == 1 and not member.faster_alone:  # it would gain only from keeping freed memory, and frees little
@@ -53,7 +55,7 @@ def plan_workers(job: Job, context: FitContext) -> Workers | None:
     # Beside training, a member predicts in larger batches.
     fitting = limits.memory() / 2 / (2 * member.on_cpu + _MOST_PER_FORK * member.weights)
     count = int(min(threads, members, fitting))
-    if 2 * count <= threads:  # half of the cores would be idle
+    if count < min(2, threads) or 2 * count <= min(threads, operations / _OPERATIONS_PER_THREAD):
         return None
     return Workers(count, min(math.ceil(_SECONDS_PER_FORK / seconds), _MOST_PER_FORK))
 
