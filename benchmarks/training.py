@@ -27,8 +27,8 @@ _IN_TORCH: dict[str, Callable[[Case, torch.device], float]] = {
 }
 BASELINES = ["loop", "JAX", "vmap", "compiled", "mlxtend", "stacked", "fused"]
 USUAL_BASELINES = [name for name in BASELINES if name != "compiled"]  # whose compilation takes minutes
-# A contender takes no further turn once its turns add up to this.
-_ENOUGH_SECONDS = 5.0
+# A baseline takes no further turn once its turns add up to this. measure goes on four times as long.
+_ENOUGH_SECONDS = 3.0
 # Libraries' idle threads spin for a while after their work, which would slow the next contender.
 _PAUSE_SECONDS = 0.2
 
@@ -78,7 +78,7 @@ def time_case(
     times: dict[str, list[float]] = {key: [] for key in jobs}
     for _ in range(repeats):
         for key, job in jobs.items():
-            if sum(times[key]) < _ENOUGH_SECONDS * (2 if key == "measure" else 1):
+            if sum(times[key]) < _ENOUGH_SECONDS * (4 if key == "measure" else 1):
                 time.sleep(_PAUSE_SECONDS)
                 times[key].append(hardware.seconds(lambda: result["loss"].update({key: job()}), device))  # noqa: B023
                 print(f"{name} {key}: {times[key][-1]:.2f} s, loss {result['loss'][key]:.3f}", file=sys.stderr)
