@@ -12,7 +12,7 @@ import torch
 from common import Experiment, stack
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 import bvd_torch as bvd
 
@@ -52,9 +52,10 @@ def fit(width: int, dataset: Dataset, seed: int, device: torch.device) -> nn.Mod
         model = partial(fresh, width)
     else:
         model = partial(widened, width, load_file(weights / f"{reused[place - 1]}-{seed}.safetensors"))
-    x, y = default_collate(list(dataset))
+    x, y = next(iter(DataLoader(dataset, batch_size=size)))
     own = bvd.Data(x, y, x[:1], y[:1])  # the sweep predicts at the real points
     run = bvd.measure(learner(model), own, bvd.Fixed(1), seed=seed, device=device, progress=False, keep_modules=True)
+    assert run.modules is not None
     save_file(run.modules[0].state_dict(), weights / f"{width}-{seed}.safetensors")
     return run.modules[0]
 

@@ -13,7 +13,7 @@ class UnsupportedByEngine(Exception):
     """An engine cannot be shown to give the loop's result. The message says why."""
 
 
-def explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
     """In one line, for ``Run.passed_over``."""
     text = str(error) if isinstance(error, UnsupportedByEngine) else f"{type(error).__name__}: {error}"
     return text.strip().partition("\n")[0]
