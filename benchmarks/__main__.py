@@ -11,7 +11,7 @@ import torch
 
 from bvd_torch._utils.arguments import resolve_device
 
-from . import error_bars, functions, hardware, reports, startup, tables, training, workers
+from . import error_bars, functions, hardware, reports, scale, startup, tables, training, workers
 from .cases import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -25,7 +25,7 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    names = [*CASES, "startup", "functions", "error_bars", "report", "tables", "workers"]
+    names = [*CASES, "startup", "functions", "error_bars", "report", "scale", "tables", "workers"]
     parser.add_argument("--cases", nargs="*", choices=names, default=names)
     parser.add_argument("--baselines", nargs="*", choices=training.BASELINES, default=training.USUAL_BASELINES)
     parser.add_argument("--device", help="default: cuda where there is one")
@@ -54,6 +54,8 @@ def main() -> None:
             results[name] = startup.time_startup(device)
         elif name == "report":
             results[name] = reports.time_report()
+        elif name == "scale":
+            results[name] = scale.time_scale()
         elif name == "tables":
             results[name] = tables.time_tables()
         elif name == "workers":
@@ -69,6 +71,7 @@ def main() -> None:
     blocks |= {"functions": functions.table(results["functions"])} if "functions" in results else {}
     blocks |= {"error_bars": error_bars.table(results["error_bars"])} if "error_bars" in results else {}
     blocks |= {"report": reports.table(results["report"])} if "report" in results else {}
+    blocks |= {"scale": scale.table(results["scale"])} if "scale" in results else {}
     blocks |= {"tables": tables.table(results["tables"])} if "tables" in results else {}
     blocks |= {"workers": workers.table(results["workers"])} if "workers" in results else {}
     print(machine, *blocks.values(), sep="\n\n")
