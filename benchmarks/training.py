@@ -42,7 +42,8 @@ def _warm_up(case: Case, device: torch.device, baselines: Sequence[str], result:
     applies = {"JAX": case.widths, "stacked": case.widths, "fused": case.widths, "mlxtend": case.bootstrap}
     jobs: dict[str, Job] = {}
     for name in baselines:
-        if not applies.get(name, True) or name == result["engine"]:
+        is_measure_itself = name == result["engine"] and name != "loop"  # that baseline is a plain loop, no engine
+        if not applies.get(name, True) or is_measure_itself:
             continue
         try:
             if name == "JAX":
