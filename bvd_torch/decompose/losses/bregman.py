@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import inputs
+from .. import classwise, inputs
 from ..prepared import Inputs, Kind, RunningMean, Terms
 from ..stats.groups import Groups, group_members
 from ..stats.moments import Moments
@@ -68,7 +68,7 @@ def bregman_inputs(
         truth=(truth,),
         groups=group_members(groups, len(outputs), unbiased),
         dtype=dtype,
-        cost=len(outputs) * outputs.shape[2] * (4 if unbiased else 1),
+        cost=len(outputs) * outputs.shape[2] * (4 if unbiased or classwise.are_few(outputs) else 1),
         logits=family.normalized,
         running_mean=RunningMean(partial(_summarize, family), partial(_running_terms, family)),
     )

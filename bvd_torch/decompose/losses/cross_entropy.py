@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import inputs, targets
+from .. import classwise, inputs, targets
 from ..compute import decompose
 from ..predictions import Predictions
 from ..prepared import Inputs, Kind
@@ -75,7 +75,7 @@ def prepare(
 
 
 def _log_probabilities(logits: Tensor, truth: Tensor) -> Tensor:
-    return logits.log_softmax(-1)
+    return classwise.log_softmax(logits)
 
 
 def _log_partition(logits: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def _log_partition(logits: Tensor) -> Tensor:
 
 
 def _loss(logits: Tensor, truth: Tensor) -> Tensor:
-    return _cross_entropy(logits.log_softmax(-1), truth)
+    return _cross_entropy(classwise.log_softmax(logits), truth)
 
 
 def _cross_entropy(log_q: Tensor, truth: Tensor) -> Tensor:

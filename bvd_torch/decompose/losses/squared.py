@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import inputs, targets
+from .. import classwise, inputs, targets
 from ..compute import decompose
 from ..predictions import Predictions
 from ..prepared import Inputs, Kind, RunningMean, Terms
@@ -135,7 +135,7 @@ def prepare(
         truth=(truth, noises),
         groups=grouping,
         dtype=dtype,
-        cost=(members + truth.shape[1]) * outputs,
+        cost=(members + truth.shape[1]) * outputs * (4 if from_logits and classwise.are_few(predictions) else 1),
         logits=bool(from_logits),
         running_mean=running_mean,
     )
@@ -163,7 +163,7 @@ def paired_terms(h: Tensor, truth: Tensor, groups: Groups) -> Terms:
 
 
 def as_outputs(part: Tensor, dtype: torch.dtype, from_logits: bool) -> Tensor:
-    return part.to(dtype).softmax(-1) if from_logits else part.to(dtype)
+    return classwise.softmax(part.to(dtype)) if from_logits else part.to(dtype)
 
 
 def _summarize(from_logits: bool, member: Tensor, *_: Tensor) -> Tensor:

@@ -75,7 +75,8 @@ class Groups:
     def mean(self, values: Tensor) -> Tensor:
         """Over the members."""
         if self.plain:
-            return values.mean(0)
+            # The result is contiguous, and a CPU is several times faster where the values lie in the same order.
+            return values.mT.mean(0).mT if values.ndim == 3 and values.stride(1) == 1 else values.mean(0)
         return self.sum(values) / self.count(values, values.ndim).clamp(min=1)
 
     def variance(self, plug_in: Callable[[], Tensor], deviations: Deviations) -> Tensor:

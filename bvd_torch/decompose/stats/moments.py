@@ -44,8 +44,8 @@ def moments(outputs: Tensor, groups: Groups) -> Moments:
 
 
 def squared_norm(rows: Tensor) -> Tensor:
-    """Over the last axis. The norm needs no temporary, but has no second derivative at 0."""
-    if rows.requires_grad or torch.compiler.is_compiling():
+    """Over the last axis. The norm needs no temporary, but has no second derivative at 0 and is slow on strides."""
+    if rows.requires_grad or torch.compiler.is_compiling() or rows.stride(-1) != 1:
         return rows.square().sum(-1)
     return torch.linalg.vector_norm(rows, dim=-1).square_()
 

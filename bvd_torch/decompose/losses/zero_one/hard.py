@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ... import classwise
 from ...prepared import Terms
 from ...stats.groups import Groups
 from ...stats.partition import Partition
@@ -17,12 +17,8 @@ def cast_votes(part: Tensor) -> tuple[Tensor, Tensor]:
     part = part.detach()
     if part.ndim == 2:
         return part.long(), part.isfinite().all(0)
-    if part.device.type != "cpu" or part.dtype not in (torch.float32, torch.float64) or torch.compiler.is_compiling():
-        top, votes = part.max(-1)
-        return votes, top.isfinite().all(0)
-    # NumPy's argmax is several times faster on a CPU, and it too stops at a NaN. It would copy the whole slice.
-    votes = torch.from_numpy(np.stack([scores.argmax(-1) for scores in part.numpy()]))
-    return votes, part.gather(2, votes[:, :, None]).isfinite().all(0)[:, 0]
+    top, votes = classwise.first_max(part)
+    return votes, top.abs().amax(0).isfinite()
 
 
 def votes_of(scores: Tensor, validate: bool) -> Tensor:
