@@ -23,7 +23,7 @@ def name(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     model = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor())
-    return f"{model}, {torch.get_num_threads()} threads"
+    return f"{model} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
