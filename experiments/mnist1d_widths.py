@@ -8,9 +8,10 @@ from common import Experiment, both_losses
 import bvd_torch as bvd
 
 WIDTHS = [2, 3, 4, 5, 7, 9, 12, 16, 21, 27, 36, 47, 61, 80, 104, 135, 177, 230, 300]
+PAPER = (50, 4000, 500)  # its rows and epochs; it trains one model at each width
 
 experiment = Experiment(__doc__)
-members, size, epochs = experiment.pick((3, 100, 2), (6, 4000, 500), (50, 4000, 500))
+members, size, epochs = experiment.pick((3, 100, 2), PAPER, PAPER)
 data = bvd.datasets.mnist1d(pool=5 * size, points=3 * size)
 
 
