@@ -22,6 +22,7 @@ GENERATED = {
     "blog_interpolation": lambda t: (t.train_error[2:] == 0).all() and t.variance[3] < t.variance[2],
     "min_norm": lambda t: t.variance[:4].tolist() == pytest.approx(t.theory_variance[:4].tolist(), rel=0.35),
     "mnist1d_widths": lambda t: t.parameters[1] == 41 * 16 + 17 * 16 + 17 * 10,
+    "conv_double_descent": lambda t: t.train_error[2] > t.train_error[5] == 0 < t.variance[5],
 }
 PUBLIC = {
     "kw_table1": lambda t: t[["features", "rows"]].values.tolist() == [[38, 898], [25, 3163]],
