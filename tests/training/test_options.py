@@ -1,5 +1,6 @@
 """Augmentation, precision, layout, checkpoints and memory."""
 
+import gc
 from dataclasses import replace
 from itertools import product
 
@@ -175,3 +176,22 @@ for members in (20, 200):
     few, many = map(int, python(PEAK + code).split())
     # 180 more members would hold 2.3 GB of weights alone; the allowance is for the allocator's slack.
     assert many < 4e9 and many - few < 0.2e9
+
+
+@pytest.mark.parametrize("engine", ["loop", "stacked", "fused"])
+def test_a_finished_block_is_freed_without_the_garbage_collector(engine):
+    """It runs by the count of objects and not their size, so cycles would keep gigabytes of weights."""
+
+    def alive():
+        return sum(type(thing).__name__.endswith(("Runner", "Kernel")) for thing in gc.get_objects())
+
+    net = net64(small_mlp, optimizer=sgd)
+    measure(net, engine=engine)  # first imports leave cycles of their own
+    gc.collect()
+    before = alive()
+    gc.disable()
+    try:
+        assert measure(net, engine=engine).engine == engine
+        assert alive() == before
+    finally:
+        gc.enable()

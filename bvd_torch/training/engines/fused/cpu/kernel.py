@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import torch
@@ -39,9 +40,9 @@ class CpuKernel:
         self._dropout_seeds = sets.dropout_seeds
 
         self._suffixes = ["", ".m", ".v"] if spec.optimizer == "adam" else ["", ".m"]
-        state = self._zeros(self._members * len(self._suffixes) * self._net.parameters)
+        state = _zeros(self._members * len(self._suffixes) * self._net.parameters, self._dtype)
         self._state = state.reshape(self._members, len(self._suffixes), -1)
-        self._working: dict[int, np.ndarray] = defaultdict(lambda: self._zeros(self._net.working_memory))
+        self._working: dict[int, np.ndarray] = defaultdict(partial(_zeros, self._net.working_memory, self._dtype))
 
     def tensors(self) -> dict[str, Tensor]:
         views = {}
@@ -116,11 +117,12 @@ class CpuKernel:
         _check_indices(numbers, len(x), "rows")
         return np.ascontiguousarray(x.detach().numpy(), self._dtype), numbers
 
-    def _zeros(self, count: int) -> np.ndarray:
-        """They begin on a cache line. NumPy leaves the pages to be touched first by the thread that uses them."""
-        memory = np.zeros(count + 64, self._dtype)
-        skip = -memory.ctypes.data % 64 // self._dtype.itemsize
-        return memory[skip : skip + count]
+
+def _zeros(count: int, dtype: np.dtype) -> np.ndarray:
+    """They begin on a cache line. NumPy leaves the pages to be touched first by the thread that uses them."""
+    memory = np.zeros(count + 64, dtype)
+    skip = -memory.ctypes.data % 64 // dtype.itemsize
+    return memory[skip : skip + count]
 
 
 def _check_indices(indices: np.ndarray, size: int, name: str) -> None:
