@@ -18,6 +18,7 @@ from ._utils.arguments import check_choice, check_int, check_positive
 from .data import Data
 from .data.label_noise import noisy_labels
 from .data.sampling import Sampler, read_indices
+from .decompose.prepared import FRESH, GIVEN_POOL
 
 FACTORS = ("sample", "seed", "label noise")
 
@@ -53,7 +54,9 @@ class Plan(Protocol):
 class Subsample:
     """Each member gets ``size`` rows drawn without replacement: Kohavi and Wolpert's protocol.
 
-    Where the data has clusters, members draw whole clusters; the last is cut short if it overshoots ``size``.
+    Members share rows, so the terms are those given this pool: the variance is lower than over fresh training sets,
+    and the bias higher. Where the data has clusters, members draw whole clusters; the last is cut short if it
+    overshoots ``size``.
 
     Args:
         label_noise: the probability that a training label becomes one of the other classes or, in regression,
@@ -88,42 +91,56 @@ class Subsample:
 
 @dataclass(frozen=True)
 class Disjoint:
-    """The pool is cut into parts of ``size`` rows that share none, as often as ``members`` needs.
+    """The pool is cut into parts of ``size`` rows that share none, as often as ``members`` needs. The default plan.
 
-    The members of one cut form a group. They are independent draws from the population, so this plan
-    estimates the variance over fresh data.
+    The members of one cut form a group. They are independent draws from the population, so this plan estimates the
+    variance over fresh training sets.
+
+    By default a part is half the pool, or a little less where that keeps clusters apart. For ``Data.out_of_bag`` it
+    is a third, so that two members of each cut have not trained on a row. The options are those of ``Subsample``.
     """
 
     members: int
-    size: int
+    size: int | None = None
     _: KW_ONLY
     label_noise: float = 0.0
     noise_per: str = "member"
     stratify: bool = False
 
     def __post_init__(self) -> None:
-        _check(self, "members", "size")
+        _check(self, "members", *(() if self.size is None else ("size",)))
+
+    def _cut(self, data: Data) -> tuple[int, int, Sampler | None]:
+        """Return the size of a part, the parts to a cut, and the sampler where strata or clusters need one."""
+        pool = len(data.y)
+        needed = 3 if data._out_of_bag else 2
+        sampler = Sampler(data, self.stratify) if self.stratify or data.clusters is not None else None
+        largest = pool // needed if sampler is None else sampler.largest_size(needed)
+        size = self.size or max(1, largest)
+        parts = pool // size if sampler is None else sampler.count_parts(size)
+        if parts >= needed:
+            return size, parts, sampler
+        share = "a third of" if data._out_of_bag else "half"
+        unit = "row" if data.clusters is None else "cluster"
+        why = ", so that 2 members of each cut have not trained on a point" if data._out_of_bag else ""
+        rule = f"Disjoint needs at least {needed} parts that share no {unit}{why}"
+        if not largest:
+            raise ValueError(f"{rule}, but the pool of {pool} rows has too few {unit}s")
+        if size > pool // needed:
+            rule += f". So size must not exceed {share} the pool of {pool} rows, but is {size}"
+        else:
+            rule += f", but the pool of {pool} rows cannot always be cut into {needed} of size={size}"
+        raise ValueError(f"{rule}; use a size of at most {largest}, or Subsample for the terms {GIVEN_POOL}")
 
     def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
-        pool = len(data.y)
-        parts = pool // self.size
-        if parts < 2:
-            raise ValueError(
-                f"Disjoint needs at least 2 parts, so size must not exceed half the pool of {pool} rows, "
-                f"but is {self.size}"
-            )
-        sampler = None
-        if self.stratify or data.clusters is not None:
-            sampler = Sampler(data, self.size, self.stratify)
-            counts = sampler.disjoint_counts()
-            parts = len(counts)
+        size, parts, sampler = self._cut(data)
 
         def rows(member: int) -> np.ndarray:
             group, part = divmod(member, parts)
             stream = seeds.stream(seed, "cut", group)
             if sampler is not None:
-                return sampler.draw(counts[: part + 1], stream)
-            return stream.permutation(pool)[part * self.size : (part + 1) * self.size].copy()
+                return sampler.draw(sampler.counts(size, parts)[: part + 1], stream)
+            return stream.permutation(len(data.y))[part * size : (part + 1) * size].copy()
 
         return _gather(self, data, seed, members, rows, groups=torch.tensor(members) // parts)
 
@@ -245,8 +262,22 @@ class Crossed:
 
 
 def rows_each(plan: Plan, data: Data) -> int:
-    """The size of a member's training set."""
+    """Return the size of a member's training set."""
+    if isinstance(plan, Disjoint) and plan.size is None:
+        return plan._cut(data)[0]
     return getattr(plan, "size", None) or len(data.y)
+
+
+def scope_of(plan_type: str | None, rows: Tensor | None) -> str | None:
+    """Say what the terms of a run are taken over, from the name of its plan and its members' ``rows``.
+
+    Members that share rows give the terms given this pool. The result is None where the plan is not known.
+    """
+    if plan_type == "Disjoint":
+        return FRESH
+    if plan_type == "Indices" and rows is not None and len(rows.unique()) == rows.numel():
+        return FRESH
+    return GIVEN_POOL if plan_type in ("Subsample", "Bootstrap", "Fixed", "Indices", "Crossed") else None
 
 
 def plan_identity(plan: Plan) -> dict[str, Any]:
@@ -281,8 +312,8 @@ def _check(plan: _AnyPlan | Crossed, *counts: str) -> None:
 
 def _sampled(data: Data, size: int, stratify: bool, seed: int, *, replace: bool) -> Callable[[int], np.ndarray]:
     """Maps a member to its rows, drawn by class or by cluster."""
-    sampler = Sampler(data, size, stratify)
-    counts = sampler.counts()
+    sampler = Sampler(data, stratify)
+    counts = sampler.counts(size)
     return lambda member: sampler.draw(counts, seeds.stream(seed, "rows", member), replace=replace)
 
 
@@ -303,3 +334,6 @@ def _gather(
 
 def _seeds(seed: int, numbers: Iterable[int]) -> tuple[int, ...]:
     return tuple(seeds.derive(seed, "member", number) for number in numbers)
+
+
+DEFAULT_PLAN = Disjoint(20)

@@ -42,6 +42,13 @@ def test_disjoint_members_of_a_group_share_no_row():
     assert not torch.equal(sets.rows[0], sets.rows[3])
 
 
+def test_disjoint_takes_halves_by_default_and_thirds_out_of_bag():
+    assert torch.equal(draw(bvd.Disjoint(5)).rows, draw(bvd.Disjoint(5, 100)).rows)
+    thirds = draw(bvd.Disjoint(5), data=bvd.Data.out_of_bag(DATA.x, DATA.y))
+    assert thirds.rows.shape == (5, 66)
+    assert thirds.groups.tolist() == [0, 0, 0, 1, 1]
+
+
 def test_a_bootstrap_has_its_share_of_distinct_rows_and_copies_agree():
     sets = draw(bvd.Bootstrap(100, label_noise=0.5))
     assert sum(len(rows.unique()) for rows in sets.rows) / 20000 == pytest.approx(0.633, abs=0.01)
@@ -76,6 +83,8 @@ def test_noise_never_gives_a_class_that_only_the_points_have():
     [
         (lambda: draw(bvd.Subsample(2, 201)), "pool of 200 rows, but is 201"),
         (lambda: draw(bvd.Disjoint(2, 101)), "half the pool of 200 rows, but is 101"),
+        (lambda: draw(bvd.Disjoint(4, 67), data=bvd.Data.out_of_bag(DATA.x, DATA.y)), "a third of the.*at most 66"),
+        (lambda: draw(bvd.Disjoint(4), data=bvd.Data([1.0], [1.0], [2.0], [2.0])), "too few rows"),
         (lambda: bvd.Subsample(0, 5), "members.*not 0"),
         (lambda: bvd.Subsample(2, 0.5), "size.*not 0.5"),
         (lambda: draw(bvd.Fixed(2, label_noise=20)), "from 0 to 1, not 20"),

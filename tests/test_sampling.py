@@ -72,7 +72,7 @@ def test_members_draw_whole_clusters_but_for_the_last():
 
 
 @pytest.mark.parametrize("stratify", [False, True])
-@pytest.mark.parametrize("size", [10, 37, 80])
+@pytest.mark.parametrize("size", [10, 37, 80, None])
 def test_disjoint_members_of_a_group_share_no_cluster(size, stratify):
     sets = bvd.Disjoint(60, size, stratify=stratify)._draw(VISITS, 0, range(60))
     for group in sets.groups.unique():

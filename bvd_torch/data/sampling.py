@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,11 +38,12 @@ class Stratum:
         self.rows = rows
         self._clusters = np.unique(clusters[rows], return_inverse=True)[1]
         self.sizes = np.bincount(self._clusters)
+        self._unit = np.gcd.reduce(self.sizes)
+        self._largest = self.sizes.max()
 
     def rows_used(self, counts: np.ndarray) -> int:
-        """The most rows that disjoint parts of these sizes use up, as the rest of a cut cluster goes to no part."""
-        unit = np.gcd.reduce(self.sizes)
-        with_rest = -(-counts // unit) * unit + self.sizes.max() - unit
+        """Bound the rows that disjoint parts of these sizes use up. The rest of a cut cluster goes to no part."""
+        with_rest = np.ceil(counts / self._unit) * self._unit + self._largest - self._unit
         return int(with_rest[:-1].sum() + counts[-1])
 
     def draw(self, counts: np.ndarray, stream: np.random.Generator, *, replace: bool) -> np.ndarray:
@@ -60,45 +62,49 @@ class Stratum:
 
 
 class Sampler:
-    """Draws sets of ``size`` rows, stratified by class if asked, and by cluster if the data has clusters."""
+    """Draws sets of rows, stratified by class if asked, and by cluster if the data has clusters."""
 
-    def __init__(self, data: Data, size: int, stratify: bool) -> None:
+    def __init__(self, data: Data, stratify: bool) -> None:
         self._data = data
-        self._size = size
         self._pool = len(data.y)
         clusters = np.arange(self._pool) if data.clusters is None else data.clusters.numpy()
         strata = _classes(data, clusters) if stratify else np.zeros(self._pool, int)
         self._strata = [Stratum(np.flatnonzero(strata == number), clusters) for number in np.unique(strata)]
+
+    def counts(self, size: int, parts: int = 1) -> np.ndarray:
+        """Return how many rows of each stratum each of ``parts`` disjoint sets gets, ``(parts, strata)``."""
         smallest = min(stratum.sizes.min() for stratum in self._strata)
         if size < smallest:
             raise ValueError(f"size={size} holds no whole cluster, as it is below the smallest one's {smallest} rows")
+        counts = self._deal(size, parts)
+        if not counts.all():
+            raise ValueError(self._too_small(self._strata[counts.sum(0).argmin()], size))
+        return counts
 
-    def counts(self, parts: int = 1) -> np.ndarray:
-        """How many rows of each stratum each of ``parts`` disjoint sets gets, ``(parts, strata)``."""
+    def count_parts(self, size: int) -> int:
+        """Count the parts of ``size`` rows that every cut of the pool is sure to hold."""
+        parts = self._pool // size
+        while parts >= 2 and (room := self._room(size, parts)) < 1:
+            parts = min(parts - 1, int(parts * room) + 1)
+        return parts
+
+    def largest_size(self, parts: int) -> int:
+        """Find the largest size of which every cut of the pool is sure to hold ``parts``, or 0 if there is none."""
+        return next((size for size in range(self._pool // parts, 0, -1) if self._room(size, parts) >= 1), 0)
+
+    def _deal(self, size: int, parts: int) -> np.ndarray:
+        """Deal the rows like cards, so that two parts differ by at most one row of a class."""
         available = np.array([len(stratum.rows) for stratum in self._strata])
-        totals, remainders = np.divmod(available * parts * self._size, self._pool)
-        totals[np.argsort(-remainders, kind="stable")[: parts * self._size - totals.sum()]] += 1
-        if totals.min() < parts:
-            raise ValueError(self._too_small(self._strata[totals.argmin()]))
-        # Dealt like cards, so that two parts differ by at most one row of a class.
+        totals, remainders = np.divmod(available * parts * size, self._pool)
+        totals[np.argsort(-remainders, kind="stable")[: parts * size - totals.sum()]] += 1
         edges = np.concatenate([[0], totals.cumsum()])
-        dealt = -(-(edges - np.arange(parts)[:, None]) // parts)
+        dealt = (edges - np.arange(parts)[:, None] + parts - 1) // parts
         return np.diff(dealt, axis=1)
 
-    def disjoint_counts(self) -> np.ndarray:
-        """``counts`` for as many parts as every cut of the pool is sure to hold."""
-        parts = self._pool // self._size
-        while parts >= 2:
-            counts = self.counts(parts)
-            room = min(len(s.rows) / s.rows_used(own) for s, own in zip(self._strata, counts.T, strict=True))
-            if room >= 1:
-                return counts
-            parts = min(parts - 1, int(parts * room) + 1)
-        spare = sum(int(stratum.sizes.max()) for stratum in self._strata)
-        raise ValueError(
-            f"Disjoint needs at least 2 parts that share no cluster, but the pool of {self._pool} rows cannot always "
-            f"be cut into 2 of size={self._size}; use a size of at most {max(1, (self._pool - spare) // 2)}"
-        )
+    def _room(self, size: int, parts: int) -> float:
+        """Return the rows available over the rows that may be used up, in the tightest stratum."""
+        by_stratum = zip(self._strata, self._deal(size, parts).T, strict=True)
+        return min(len(stratum.rows) / max(1, stratum.rows_used(counts)) for stratum, counts in by_stratum)
 
     def draw(self, counts: np.ndarray, stream: np.random.Generator, *, replace: bool = False) -> np.ndarray:
         """The rows of the last part in ``counts``, in random order."""
@@ -108,12 +114,12 @@ class Sampler:
         rows = [stratum.draw(own, own_stream, replace=replace) for stratum, own, own_stream in parts]
         return stream.permutation(np.concatenate(rows))
 
-    def _too_small(self, stratum: Stratum) -> str:
+    def _too_small(self, stratum: Stratum, size: int) -> str:
         assert self._data.classes is not None
         name = self._data.classes[int(self._data.y[stratum.rows[0]])]
         return (
             f"the class {name!r} is too small to stratify: it has {len(stratum.rows)} of the pool's {self._pool} rows, "
-            f"which is less than one in size={self._size}; use a size of at least {-(-self._pool // len(stratum.rows))}"
+            f"which is less than one in size={size}; use a size of at least {math.ceil(self._pool / len(stratum.rows))}"
         )
 
 

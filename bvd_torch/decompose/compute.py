@@ -12,7 +12,7 @@ from torch import Tensor
 from . import votes
 from .call import Call, read_call
 from .points import Points
-from .prepared import Inputs, Terms
+from .prepared import FRESH, GIVEN_POOL, Inputs, Terms
 from .spec import LossSpec
 from .terms import Decomposition, average
 
@@ -20,15 +20,20 @@ T = TypeVar("T")
 _COMPILED = "a result of compiled code keeps no predictions; use over='points', or call it outside"
 
 
-def decompose(spec: LossSpec, predictions: Any, **arguments: Any) -> Decomposition:
-    """What every tensor function does. ``arguments`` are its target, the shared options and its own."""
-    return compute(spec, read_call(spec, predictions, arguments))
+def decompose(spec: LossSpec, predictions: Any, *, scope: str | None = None, **arguments: Any) -> Decomposition:
+    """Do what every tensor function does. ``arguments`` are its target, the shared options and its own.
+
+    A run also passes the ``scope`` of its plan.
+    """
+    return compute(spec, read_call(spec, predictions, arguments), scope)
 
 
-def compute(spec: LossSpec, call: Call) -> Decomposition:
+def compute(spec: LossSpec, call: Call, scope: str | None = None) -> Decomposition:
     prepared, points, terms = evaluate(spec, call, whole=True)
     source = _COMPILED if torch.compiler.is_compiling() else prepared
-    return average(prepared.kind, terms, points, source, call.validate)
+    if scope == FRESH and prepared.groups.partition is not None and not prepared.groups.unbiased:
+        scope = GIVEN_POOL  # a plug-in estimate compares members of different cuts, which overlap
+    return average(replace(prepared.kind, scope=scope), terms, points, source, call.validate)
 
 
 def evaluate(spec: LossSpec, call: Call, *, whole: bool = False) -> tuple[Inputs, Points, Terms]:

@@ -24,11 +24,12 @@ class Predictions:
     expected: Tensor | None
     noise: Tensor | None
     groups: Tensor | Crossing | None
-    plan: str
+    plan: str | None
     clusters: Tensor | None
     mask: Tensor | None
     ignore_index: int | None
     row_numbers: Tensor | None
+    scope: str | None = None
 
     def scores(self) -> Tensor:
         """A score for each class, along the last axis. Each binary label gets the two logits (0, z)."""

@@ -14,6 +14,10 @@ from .stats.groups import Groups
 
 Terms = dict[str, Tensor]
 
+# What a run's terms are taken over.
+FRESH = "over fresh training sets"
+GIVEN_POOL = "given this pool"
+
 # Temporaries of this many elements stay in a CPU's cache; a GPU needs larger ones to stay busy.
 _CPU_ELEMENTS = 2**21
 _GPU_ELEMENTS = 2**26
@@ -32,6 +36,7 @@ class Kind:
         noise_given: whether the caller stated the noise, so that it is no estimate.
         noise_if_positive: whether a noise of 0 means that the target held plain labels.
         limits: the least and the most that a term can be, where that is not 0 and infinity.
+        scope: ``FRESH`` or ``GIVEN_POOL``, where the members' plan is known.
     """
 
     title: str
@@ -43,6 +48,7 @@ class Kind:
     noise_given: bool = False
     noise_if_positive: bool = False
     limits: dict[str, tuple[float, float]] = field(default_factory=dict)
+    scope: str | None = None
 
     @property
     def description(self) -> str:

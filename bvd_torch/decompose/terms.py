@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import display
 from .points import Points
-from .prepared import Inputs, Kind, Terms
+from .prepared import GIVEN_POOL, Inputs, Kind, Terms
 from .stats.errors import MemberVariance, Sample, check_over, sample_of, standard_errors, too_narrow
 from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, allow_for_rare_errors, check_level
 from .stats.jackknife import NAMES, Jackknife, MemberSums, NoErrorBar
@@ -53,6 +53,21 @@ class Decomposition(PointTerms):
     _paired: bool
     _points: Points
     _jackknife: Jackknife
+
+    @property
+    def title(self) -> str:
+        """The name of the loss, such as ``"cross-entropy"``."""
+        return self._kind.title
+
+    @property
+    def estimator(self) -> str:
+        """How the terms were estimated from few members: ``"unbiased"``, ``"jackknife"`` or ``"plug-in"``."""
+        return self._kind.estimate
+
+    @property
+    def scope(self) -> str | None:
+        """``"over fresh training sets"`` or ``"given this pool"``. It is None where the members' plan is not known."""
+        return self._kind.scope
 
     @property
     def noise_known(self) -> bool:
@@ -162,6 +177,8 @@ class Decomposition(PointTerms):
 
     def _remarks(self, noise: float | None = None) -> list[str]:
         remarks = [] if self._kind.estimate == "unbiased" else [f"{self._kind.estimate} estimate"]
+        if self.scope == GIVEN_POOL:
+            remarks.insert(0, GIVEN_POOL)
         if not self._noise_known(self.noise if noise is None else noise):
             remarks.append("the bias includes the noise")
         if left_out := self.left_out:
