@@ -12,9 +12,9 @@ leaves, trees = experiment.pick(([4, 100], [3]), *[([10, 30, 100, 300, 1000, 300
 shapes = {f"{count}/1": (count, 1) for count in leaves} | {f"{leaves[-1]}/{n}": (leaves[-1], n) for n in trees}
 
 
-def setup(forest: str) -> tuple[bvd.Estimator, bvd.Data, bvd.Subsample]:
+def setup(forest: str) -> tuple[bvd.Estimator, bvd.Data, bvd.Disjoint]:
     estimator = RandomForestClassifier(shapes[forest][1], max_leaf_nodes=shapes[forest][0], bootstrap=False)
-    return bvd.Estimator(estimator, jobs=experiment.pick(1, None, None)), data, bvd.Subsample(members, size)
+    return bvd.Estimator(estimator, jobs=experiment.pick(1, None, None)), data, bvd.Disjoint(members, size)
 
 
 result = experiment.sweep(setup, {"forest": list(shapes)})

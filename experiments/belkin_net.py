@@ -60,8 +60,8 @@ def fit(width: int, dataset: Dataset, seed: int, device: torch.device) -> nn.Mod
     return run.modules[0]
 
 
-def setup(width: int, start: str) -> tuple[bvd.Net | bvd.Custom, bvd.Data, bvd.Subsample]:
-    plan = bvd.Subsample(members, size)
+def setup(width: int, start: str) -> tuple[bvd.Net | bvd.Custom, bvd.Data, bvd.Disjoint]:
+    plan = bvd.Disjoint(members, size)
     if start == "reused":
         return bvd.Custom(partial(fit, width), output="values"), data, plan
     return learner(partial(fresh, width)), data, plan

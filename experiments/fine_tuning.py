@@ -56,11 +56,11 @@ def main() -> None:
             {"params": module.classifier.parameters(), "lr": 1e-2},
         ]
 
-    def setup(size: int) -> tuple[bvd.Net, bvd.Data, bvd.Subsample]:
+    def setup(size: int) -> tuple[bvd.Net, bvd.Data, bvd.Disjoint]:
         net = bvd.Net(
             model, epochs=4, batch_size=16, optimizer=torch.optim.AdamW, param_groups=groups, checkpoints=[1, 2]
         )
-        return net, data, bvd.Subsample(arguments.members, size)
+        return net, data, bvd.Disjoint(arguments.members, size)
 
     result = bvd.sweep(setup, {"size": [128]}, out=arguments.out)
     print(result.run(size=128), result.table("zero_one").to_string(index=False), sep="\n")

@@ -22,7 +22,7 @@ def main() -> None:
 
     models = [nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)) for _ in range(arguments.members)]
     optimizers = [torch.optim.Adam(model.parameters(), lr=0.01) for model in models]
-    samples = [pool[torch.randperm(len(pool))[:300]] for _ in models]
+    samples = pool.chunk(len(models))  # they share no row, so the variance is that over fresh training sets
     for epoch in range(1, arguments.epochs + 1):
         for model, optimizer, rows in zip(models, optimizers, samples, strict=True):
             for batch in rows[torch.randperm(len(rows))].split(50):

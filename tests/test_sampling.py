@@ -113,7 +113,7 @@ def test_clusters_on_both_sides_get_a_warning():
         (lambda: rows_of(bvd.Subsample(2, 5, stratify=True), RARE), "'yes' is too small.*15 of.*at least 14"),
         (lambda: rows_of(bvd.Disjoint(2, 10, stratify=True), RARE), "'yes' is too small"),
         (lambda: rows_of(bvd.Subsample(2, 5, stratify=True), curves()), "task is regression"),
-        (lambda: rows_of(bvd.Disjoint(2, 100), VISITS), "share no cluster.*at most 95"),
+        (lambda: rows_of(bvd.Disjoint(2, 100), VISITS), "share no cluster.*at most 96"),
         (lambda: rows_of(bvd.Subsample(2, 9), bvd.Data(X, X, X, X, clusters=X // 10)), "smallest one's 10 rows"),
         (lambda: rows_of(bvd.Subsample(2, 9, stratify=True), RARE._with(clusters=VISITS.clusters)), "has several"),
         (lambda: bvd.Data(X, X, X, X, clusters=[1, 2]), "each of the 200 rows"),
