@@ -5,7 +5,10 @@ A stored sweep holds hashes of these functions' code, so they must not be edited
 
 import math
 
+import numpy as np
+import pandas as pd
 import torch
+from sklearn.linear_model import LogisticRegression
 
 import bvd_torch as bvd
 from bvd_torch.cli import main
@@ -59,3 +62,47 @@ def one_run(engine):
 
     net = bvd.Net(model, epochs=4, batch_size=8, clip_norm=0.5, checkpoints=[2], engine=engine)
     return bvd.measure(net, data(6), bvd.Bootstrap(3, 20, label_noise=0.2), seed=7, device="cpu", progress=False)
+
+
+def visits():
+    row = np.arange(30)
+    table = pd.DataFrame({"age": 40 + row * 7 % 31, "site": np.array(["north", "south"])[row % 2]})
+    return table, table.age > 55
+
+
+def custom(out, members=2, **options):
+    def fit(rows, seed, device):
+        model = torch.nn.Linear(6, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        x, y = rows[:]
+        for _ in range(5):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        return model
+
+    def setup(size):
+        return bvd.Custom(fit), data(6), bvd.Disjoint(members, size)
+
+    return bvd.sweep(setup, {"size": [12, 15]}, out=out, device="cpu", progress=False, **options)
+
+
+def estimator(out, members=2, **options):
+    table, ill = visits()
+    rows = bvd.Data.split(table, ill, pool=20, eval_sets={"older": (table[:6].assign(age=70), [True] * 6)})
+    plan = bvd.Indices([list(range(member, member + 16)) for member in range(members)])
+
+    def setup(strength):
+        return bvd.Estimator(LogisticRegression(C=strength), jobs=1), rows, plan
+
+    return bvd.sweep(setup, {"strength": [0.5, 2.0]}, out=out, device="cpu", progress=False, **options)
+
+
+def crossed(out, members=2, **options):
+    """It has ``members`` seeds for each of two samples."""
+
+    def setup(width):
+        net = bvd.Net(lambda: bvd.models.mlp(6, [width], 3), epochs=2, batch_size=8, checkpoints=[1])
+        return net, data(6), bvd.Crossed(20, samples=2, seeds=members)
+
+    return bvd.sweep(setup, {"width": [2, 3]}, out=out, device="cpu", progress=False, **options)
