@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 TEXT_BYTES = 2**30
@@ -19,14 +21,27 @@ def size(count: float) -> str:
     return f"{count / unit:,.1f} {name}"
 
 
+@functools.cache
 def memory() -> float:
-    """The bytes that this machine, or this container, has in all."""
+    """Return the bytes that this machine, this container or this Slurm job has in all."""
     if not hasattr(os, "sysconf"):
         return float("inf")
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    group = Path("/sys/fs/cgroup/memory.max")
-    allowed = group.read_text().strip() if os.access(group, os.R_OK) else ""
-    return min(physical, int(allowed)) if allowed.isdigit() else physical
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *cgroup_limits(Path("/"))])
+
+
+def cgroup_limits(root: Path) -> Iterator[int]:
+    """Yield the memory limits of this process's control group and of those above it, in either version's files."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            own = Path(group.lstrip("/"))
+            texts = (_read(root / "sys/fs/cgroup" / mount / level / name) for level in (own, *own.parents))
+            yield from (int(text) for text in texts if text.isdigit())
+
+
+def _read(path: Path) -> str:
+    return path.read_text().strip() if os.access(path, os.R_OK) else ""
 
 
 def check_memory(needed: float, what: str, advice: str) -> None:

@@ -98,6 +98,8 @@ def drawing_from(state):
 class Device:
     """``hazards`` lists what has been reported. A test may lower ``free_bytes``."""
 
+    warned_of_prototype = False
+
     def __init__(self):
         self.hazards = []
         self.free_bytes = 80 * 2**30
@@ -181,4 +183,6 @@ class Device:
 
     def set_sync_debug_mode(self, mode):
         self.sync_debug_mode = {"default": 0, "warn": 1, "error": 2}.get(mode, mode)
-        warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=2)
+        if not Device.warned_of_prototype:  # torch does so once in a process
+            Device.warned_of_prototype = True
+            warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=2)

@@ -74,7 +74,8 @@ class TaskLocks:
     def _try_lock(self, file_name: str, seconds: float = 0.0) -> BaseFileLock | None:
         """None if another sweep holds it. Whoever may write the folder may take its locks."""
         mode = self._folder.stat().st_mode & 0o666
-        lock = FileLock(self._folder / file_name, mode=mode, thread_local=False)
+        # Where there is no flock, as on Lustre, filelock would use marker files, which outlive a killed job.
+        lock = FileLock(self._folder / file_name, mode=mode, thread_local=False, fallback_to_soft=False)
         try:
             lock.acquire(timeout=seconds, poll_interval=0.005)
         except Timeout:
