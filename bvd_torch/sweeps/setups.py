@@ -15,11 +15,11 @@ from .._utils.python_state import preserved
 from ..data import Data
 from ..learners import Aggregated, Learner
 from ..measuring import check_setup
-from ..plans import Plan
+from ..plans import DEFAULT_PLAN, Plan
 from . import grid
 from .grid import Axes, GridPoint
 
-Setup = Callable[..., tuple[Learner, Data, Plan]]
+Setup = Callable[..., tuple[Learner, Data, Plan] | tuple[Learner, Data]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +70,10 @@ class Experiments:
         self._last = None  # frees its data first
         arguments = {name: self._original(name, value) for name, value in grid_point.items()}
         returned = self._setup(**arguments)
-        if not isinstance(returned, tuple | list) or len(returned) != 3:
-            raise ValueError(f"setup must return (learner, data, plan), but returns {returned!r:.100}")
-        learner, data, plan = returned
+        if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+            raise ValueError(f"setup must return (learner, data) or (learner, data, plan), not {returned!r:.100}")
+        learner, data, plan = (*returned, None)[:3]
+        plan = DEFAULT_PLAN if plan is None else plan
         check_setup(learner, data, plan)
         seed = int(arguments[self._seed] if isinstance(self._seed, str) else self._seed)
         self._last = Experiment(grid_point, learner, data, plan, seed)

@@ -61,6 +61,11 @@ def test_each_row_is_that_points_measurement(stored, tmp_path):
         assert bvd.load_sweep(tmp_path).table("zero_one").equals(result.table("zero_one"))
 
 
+def test_a_setup_may_leave_out_its_plan():
+    run = bvd.sweep(lambda k: (bvd.KNN(k), DATA), {"k": [1]}, progress=False).run(k=1)
+    assert torch.equal(run.outputs, measure(bvd.KNN(1), DATA, bvd.Disjoint(20, 30)).outputs)
+
+
 def test_setup_may_share_state_with_its_functions():
     settings = {}
 
@@ -212,7 +217,7 @@ def test_epoch_is_an_axis_where_there_are_checkpoints(tmp_path):
         (lambda: sweep({"width": [1, 1.0]}), "comes twice"),
         (lambda: sweep({"width": [lambda: 1]}), "a name that lasts"),
         (lambda: sweep({"size": [61]}), "pool of 60 rows, but is 61\nat the grid point size=61"),
-        (lambda: bvd.sweep(lambda width: setup()[:2], {"width": [2]}), r"must return \(learner, data, plan\)"),
+        (lambda: bvd.sweep(lambda width: setup()[:1], {"width": [2]}), r"must return \(learner, data\) or"),
         (lambda: sweep({"width": [2]}).run(width=3), "no point width=3"),
         (lambda: sweep({"width": [2]}).table("hinge"), "'hinge'"),
     ],
