@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .result import Sweep, load_sweep
-    from .running import sweep
+    from .result import Sweep
+    from .running import load_sweep, sweep
 
 __all__ = ["Sweep", "load_sweep", "sweep"]
 
@@ -14,4 +14,4 @@ def __getattr__(name: str) -> Any:
     """On first use, so that Dask's scheduler and workers can import ``backends.dask_worker`` without torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".running" if name == "sweep" else ".result", __name__), name)
+    return getattr(importlib.import_module(".result" if name == "Sweep" else ".running", __name__), name)

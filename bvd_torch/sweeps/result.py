@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
@@ -16,7 +14,6 @@ from ..report.rows import RUN_AXES, Entry, Row, select, view_of
 from ..report.terms import figure_rows
 from ..results.run import Run
 from . import grid
-from .store.folder import read_entries
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +27,11 @@ class Sweep:
     Stored runs are read from their folder when they are needed, so a sweep may be larger than memory.
     """
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], with_model: Callable[[Mapping[str, Any], Run], Run] | None = None
+    ) -> None:
+        """``with_model`` gives a grid point's run the user's function that builds its modules."""
+        self._with_model = with_model
         self._entries = {grid.key(entry.point): entry for entry in entries}
 
     @property
@@ -52,7 +53,8 @@ class Sweep:
             raise ValueError(f"the sweep has no point {grid.show(point) or '()'}; its axes are {self._axes()}")
         if entry.load is None:
             raise ValueError(f"{grid.show(point)} has no run: {entry.failure}")
-        return view_of(entry.load(), place)
+        run = entry.load()
+        return view_of(run if self._with_model is None else self._with_model(entry.point, run), place)
 
     def table(self, decomposition: str, **options: Any) -> DataFrame:
         """A row for each grid point: the axes, ``parameters``, ``members``, ``train_error``, the terms and
@@ -273,14 +275,3 @@ class Sweep:
         rows = tables.result_rows(entries, shared[0], NOTEBOOK_ROWS + 1)
         title = f"Sweep of {len(self._entries):,} grid points: {get_loss(shared[0]).label}, ± one standard error"
         return f"<p><b>{escape(title)}</b></p>{as_html(of_results(rows), NOTEBOOK_ROWS)}"
-
-
-def load_sweep(path: str | os.PathLike[str]) -> Sweep:
-    """Every grid point and member stored in the folder of a sweep, finished or still running."""
-    place = Path(path).expanduser().absolute()
-    if not place.exists():
-        raise FileNotFoundError(f"there is no folder {place}")
-    entries = read_entries(place)
-    if not entries:
-        raise ValueError(f"{place} is not the folder of a sweep: it has no runs/*.safetensors")
-    return Sweep(entries)

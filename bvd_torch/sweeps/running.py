@@ -107,6 +107,17 @@ def sweep(
     return result
 
 
+def load_sweep(path: str | os.PathLike[str]) -> Sweep:
+    """Every grid point and member stored in the folder of a sweep, finished or still running."""
+    place = Path(path).expanduser().absolute()
+    if not place.exists():
+        raise FileNotFoundError(f"there is no folder {place}")
+    entries = read_entries(place)
+    if not entries:
+        raise ValueError(f"{place} is not the folder of a sweep: it has no runs/*.safetensors")
+    return Sweep(entries)
+
+
 def _write_table(folder: Path) -> None:
     """Derive ``results.csv`` from the whole folder, and again if another process added to it meanwhile."""
     path = folder / "results.csv"
