@@ -46,6 +46,13 @@ def describe(data: Data) -> str:
     return "\n".join([*lines, *data._notes])
 
 
+def outline(data: Data) -> str:
+    """Describe the data by its counts alone, for a run's settings, which are stored and shared."""
+    what = f"{data.outputs:,} classes" if data.classes else f"{data.outputs:,} output(s)"
+    points = "out of bag" if data._out_of_bag else f"{len(data.y_eval):,} points"
+    return f"{data.task}, {what}, {data.inputs:,} inputs; a pool of {len(data.y):,} rows, {points}"
+
+
 def summarise(data: Data) -> str:
     """In one line, but for a table, whose reading is worth a look."""
     if data._columns is not None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +15,25 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Each point's row in the array or table that it was taken from, and for a table its raw columns."""
+    """Each point's row in the array or table that it was taken from, and for a table its raw columns.
+
+    A run in memory has all of those columns. A stored one has only those in ``keep``.
+    """
 
     row_numbers: Tensor | None = None
     frame: Any = None
+    keep: tuple[str, ...] = ()
+
+    def keeping(self, names: Any) -> Origin:
+        """Return a copy that stores the columns of these names, which must exist."""
+        names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        if names and self.frame is None:
+            raise ValueError("keep names the columns of a table to store, but x is no data frame")
+        known = [] if self.frame is None else _distinct(self.frame.columns)
+        for name in map(str, names):
+            if name not in known:
+                raise ValueError(f"keep names the column {name!r}, but the table has {known!r:.300}")
+        return replace(self, keep=tuple(dict.fromkeys(map(str, names))))
 
     @cached_property
     def packed(self) -> Tensor | None:
@@ -26,10 +42,10 @@ class Origin:
             return None
         import pandas as pd
 
-        names = _distinct(map(str, self.frame.columns))
+        names = _distinct(self.frame.columns)
         columns = pd.DataFrame(dict(zip(names, (_storable(column) for _, column in self.frame.items()), strict=True)))
-        content = columns.to_parquet(index=False, compression="zstd")
-        return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
+        columns.attrs = {"keep": [name for name in self.keep if name in names]}
+        return _pack(columns)
 
 
 def origin_of(frame: Any, rows: np.ndarray | None = None) -> Origin:
@@ -42,9 +58,25 @@ def origin_of(frame: Any, rows: np.ndarray | None = None) -> Origin:
 
 
 def unpack_columns(packed: Tensor) -> Any:
+    columns = _unpack(packed)
+    columns.attrs = {}
+    return columns
+
+
+def kept_columns(packed: Tensor | None) -> Tensor | None:
+    """Return the part of the packed columns that the user asked to store, if any."""
+    keep = None if packed is None else _unpack(packed, []).attrs.get("keep")
+    return _pack(_unpack(packed, keep)) if packed is not None and keep else None
+
+
+def _pack(columns: Any) -> Tensor:
+    return torch.from_numpy(np.frombuffer(columns.to_parquet(index=False, compression="zstd"), np.uint8).copy())
+
+
+def _unpack(packed: Tensor, names: list[str] | None = None) -> Any:
     import pandas as pd
 
-    return pd.read_parquet(io.BytesIO(packed.numpy().tobytes()))
+    return pd.read_parquet(io.BytesIO(packed.numpy().tobytes()), columns=names)
 
 
 def _storable(column: Any) -> Any:
@@ -62,7 +94,7 @@ def _storable(column: Any) -> Any:
 
 def _distinct(names: Any) -> list[str]:
     found: dict[str, None] = {}
-    for name in names:
+    for name in map(str, names):
         while name in found:
             name += "_"
         found[name] = None
