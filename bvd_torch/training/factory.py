@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._utils import seeds, torch_compat
+from .._utils.calling import invoke
 from ..data.features import layout
 from .config import TrainConfig
 from .device_dataset import DeviceDataset
-from .forward import invoke
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:

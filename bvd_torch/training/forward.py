@@ -2,40 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._utils import torch_compat
+from .._utils.calling import invoke, output_tensor
 from ..data.features import Inputs, count_rows, tensors_in
 from .heads import Head
-
-
-def invoke(module: nn.Module, x: Inputs) -> Any:
-    """A dict is passed as keywords where ``forward`` takes those, and otherwise whole."""
-    if isinstance(x, dict) and _takes_keywords(torch_compat.uncompiled(module), tuple(x)):
-        return module(**x)
-    return module(x)
-
-
-def _takes_keywords(module: nn.Module, names: tuple[str, ...]) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        return set(names) <= {argument.name for argument in module.forward.schema.arguments}  # type: ignore[attr-defined]
-    return _binds(type(module).forward, names)
-
-
-@lru_cache(maxsize=64)
-def _binds(forward: Callable[..., Any], names: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(forward).bind(None, **dict.fromkeys(names))
-    except TypeError:
-        return False
-    return True
 
 
 @dataclass(frozen=True)
@@ -61,7 +36,7 @@ class Forward:
             return self.read(invoke(module, x), count_rows(x)).float()
 
     def read(self, output: Any, batch: int) -> Tensor:
-        output = _as_tensor(output)
+        output = output_tensor(output)
         shape = (batch, *self.head.positions, self.outputs)
         if self.head.positions and self.outputs > 1:
             return output.movedim(self.find_class_dim(output, batch), -1)
@@ -73,7 +48,7 @@ class Forward:
 
     def find_class_dim(self, output: Any, batch: int) -> int:
         """Convolutions put the classes after the batch, and sequence models last. A shape that fits both is refused."""
-        output = _as_tensor(output)
+        output = output_tensor(output)
         positions = self.head.positions
         layouts = {1: (batch, self.outputs, *positions), -1: (batch, *positions, self.outputs)}
         layouts = {dim: shape for dim, shape in layouts.items() if self.class_dim in (None, dim)}
@@ -102,17 +77,6 @@ class Forward:
             f"{need}, so for {batch} rows the model must return shape {wanted}, but it returns "
             f"{tuple(output.shape)}{hint}"
         )
-
-
-def _as_tensor(output: Any) -> Tensor:
-    if not isinstance(output, Tensor):
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-        if not isinstance(logits, Tensor):
-            raise ValueError(f"the model must return a tensor or have .logits, but returns {type(output).__name__}")
-        output = logits
-    if not output.is_floating_point():
-        raise ValueError(f"the model must return floating-point outputs, but returns {output.dtype}")
-    return output  # type: ignore[no-any-return]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -8,11 +8,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from .._utils.calling import invoke
 from .._utils.python_state import preserved
 from ..data.features import layout
 from .augment import CropFlip
 from .factory import floating_type
-from .forward import invoke
 from .job import Job
 
 
