@@ -23,6 +23,7 @@ _OF_TABLES = (
     "nominal",
     "numeric",
     "drop",
+    "keep",
     "drop_unlabelled",
     "totals",
     "clusters",

@@ -89,6 +89,7 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--nominal", metavar="A,B", type=_names, help="columns to take as nominal, or 'all'")
     data.add_argument("--numeric", metavar="A,B", type=_names, help="columns to take as numbers, without their unit")
     data.add_argument("--drop", metavar="A,B", type=_names, help="columns to leave out")
+    data.add_argument("--keep", metavar="A,B", type=_names, help="columns to store with the results (default: none)")
     data.add_argument("--drop-unlabelled", action="store_true", default=None, help="leave out rows without a target")
     data.add_argument("--missing", metavar="A,B", type=_names, help="marks of a missing value (default: ?,NA,NaN,...)")
     data.add_argument("--sheet", metavar="NAME", help="of an Excel file")

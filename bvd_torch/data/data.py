@@ -47,6 +47,7 @@ class Data:
             -100 by default, as in torch.
         num_classes: how many classes a model scores, such as its vocabulary, where the labels may not reach it.
             With this or ``ignore_index``, as with dense targets, labels are the class numbers themselves.
+        keep: the columns of a data frame to store with a run. By default a stored run holds none of its cells.
 
     >>> Data(torch.zeros(3, 2), ["cat", "dog", "cat"], torch.zeros(1, 2), ["emu"]).classes
     ('cat', 'dog', 'emu')
@@ -66,6 +67,7 @@ class Data:
     _normalization: features.Normalization | None
     _columns: Columns | None  # of a table, before their encoding
     _origin: Origin  # of the points
+    _pool_origin: Origin
     ignore_index: int | None = None
     _notes: tuple[str, ...] = ()  # on how a file was read
     _out_of_bag: bool = False
@@ -87,12 +89,13 @@ class Data:
         eval_clusters: Any = None,
         ignore_index: int | None = None,
         num_classes: int | None = None,
+        keep: Any = (),
     ) -> None:
         table = None
-        origin = Origin()
+        origin = pool_origin = Origin()
         if columns.is_frame(x) or columns.is_frame(x_eval):
             table = columns.read_frames(x, x_eval)
-            origin = origin_of(x_eval)
+            origin, pool_origin = origin_of(x_eval), origin_of(x)
             x, x_eval = columns.encode(table)
         if not isinstance(x, LazyRows):
             x = features.read_columns(x, "x")
@@ -116,7 +119,8 @@ class Data:
             eval_clusters=read_clusters(eval_clusters, "eval_clusters", points),
             _normalization=features.read_normalization(normalize, example_of(x)),
             _columns=table,
-            _origin=origin,
+            _origin=origin.keeping(keep),
+            _pool_origin=replace(pool_origin, keep=origin.keeping(keep).keep),
         )
         if clusters is not None and eval_clusters is not None:
             warn_of_shared_clusters(clusters, eval_clusters)
@@ -137,6 +141,7 @@ class Data:
         eval_sets: Mapping[str, Any] | None = None,
         ignore_index: int | None = None,
         num_classes: int | None = None,
+        keep: Any = (),
     ) -> Data:
         """Take ``pool`` rows at random for training; the rest are the points.
 
@@ -167,8 +172,11 @@ class Data:
             ignore_index=ignore_index,
             num_classes=num_classes,
         )
-        origin = Origin(torch.from_numpy(rest)) if frame is None else origin_of(frame, rest)
-        return data._with(_origin=origin).with_eval_sets(eval_sets or {})
+        pool_origin, origin = (
+            Origin(torch.from_numpy(part)) if frame is None else origin_of(frame, part) for part in (first, rest)
+        )
+        data = data._with(_origin=origin.keeping(keep), _pool_origin=pool_origin.keeping(keep))
+        return data.with_eval_sets(eval_sets or {})
 
     @classmethod
     def out_of_bag(
@@ -182,6 +190,7 @@ class Data:
         eval_sets: Mapping[str, Any] | None = None,
         ignore_index: int | None = None,
         num_classes: int | None = None,
+        keep: Any = (),
     ) -> Data:
         """Every row is in the pool, and is evaluated by the members that did not train on it: see ``Run.mask``.
 
@@ -198,9 +207,12 @@ class Data:
             eval_sets=eval_sets,
             ignore_index=ignore_index,
             num_classes=num_classes,
+            keep=keep,
         )
         origin = replace(data._origin, row_numbers=torch.arange(len(data.y)))
-        return data._with(x_eval=data.x, eval_clusters=data.clusters, _origin=origin, _out_of_bag=True)
+        return data._with(
+            x_eval=data.x, eval_clusters=data.clusters, _origin=origin, _pool_origin=origin, _out_of_bag=True
+        )
 
     @classmethod
     def from_torch(
@@ -257,6 +269,7 @@ class Data:
     def _add_eval_sets(self, eval_sets: Mapping[str, Any]) -> None:
         for name, given in check_names(eval_sets).items():
             own, table = read_eval_set(name, given, self._preprocessing, self._read_further_labels)
+            own = replace(own, origin=replace(own.origin, keep=self._origin.keep))
             vars(self).update(eval_sets={**self.eval_sets, name: own})
             if self._columns is not None and table is not None:
                 vars(self).update(_columns=replace(self._columns, levels=table.levels))

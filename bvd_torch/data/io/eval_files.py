@@ -36,5 +36,6 @@ def with_eval_sheet(data: Data, name: str, sheet: Sheet, selection: Selection) -
         given.append(read_cluster_column(sheet, selection.clusters, rows, selection.missing))
 
     data = data.with_eval_sets({name: given})
-    own = replace(data.eval_sets[name], origin=sheet_origin(sheet, read, numeric, rows))
+    origin = replace(sheet_origin(sheet, read, numeric, rows), keep=data._origin.keep)
+    own = replace(data.eval_sets[name], origin=origin)
     return data._with(eval_sets={**data.eval_sets, name: own})

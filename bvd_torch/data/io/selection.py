@@ -35,6 +35,7 @@ class Selection:
     drop_unlabelled: bool
     totals: bool | None
     missing: Sequence[str]
+    keep: Names
 
 
 def listed(names: Any) -> list[Any]:
@@ -84,7 +85,9 @@ def as_data(
     else:
         sides = (None, None) if clusters is None else (clusters[first], clusters[rest])
         data = Data(x, labels[first], x_eval, labels[rest], task=task, clusters=sides[0], eval_clusters=sides[1])
-    return data._with(_columns=table, _origin=sheet_origin(sheet, columns, numeric, rows[rest]), _notes=tuple(notes))
+    keep = list(names[find(selection.keep)])
+    pool_origin, origin = (sheet_origin(sheet, columns, numeric, rows[part]).keeping(keep) for part in (first, rest))
+    return data._with(_columns=table, _origin=origin, _pool_origin=pool_origin, _notes=tuple(notes))
 
 
 def _split(rows: int, pool: int | None, seed: int, clusters: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

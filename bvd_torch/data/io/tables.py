@@ -28,6 +28,7 @@ def table(
     nominal: Names = (),
     numeric: Names = (),
     drop: Names = (),
+    keep: Names = (),
     drop_unlabelled: bool = False,
     clusters: str | int | None = None,
     out_of_bag: bool = False,
@@ -49,7 +50,8 @@ def table(
         task: by default words and a few whole numbers are classes, and other numbers are regression.
         nominal: columns to take as nominal whatever they hold, or ``"all"``.
         numeric: columns to take as numbers, without their unit, as in ``181 mm``.
-        drop: columns to leave out of the inputs. The points keep them, in ``Run.columns``.
+        drop: columns to leave out of the inputs. A run in memory still has them, in ``Run.columns``.
+        keep: columns to store with a run. By default a stored run holds none of the table's cells.
         drop_unlabelled: leave out the rows without a target, which are otherwise refused.
         clusters: the column, such as a patient's id, that says which rows belong together. It is no input.
         out_of_bag: in place of a split, put all rows in the pool, as ``Data.out_of_bag`` does.
@@ -65,7 +67,7 @@ def table(
     found = _read_sheet(Path(path).expanduser(), target, options, sheet)
     if target is None and _suffix(Path(path)) == ".arff":
         target = -1
-    selection = Selection(target, nominal, numeric, drop, clusters, drop_unlabelled, totals, marks)
+    selection = Selection(target, nominal, numeric, drop, clusters, drop_unlabelled, totals, marks, keep)
     data = as_data(found, selection, pool=pool, seed=seed, task=task, out_of_bag=out_of_bag)
     for name, other in (eval_sets or {}).items():
         data = with_eval_sheet(data, name, _read_sheet(Path(other).expanduser(), target, options, sheet), selection)
@@ -102,6 +104,7 @@ def openml(
     nominal: Names = (),
     numeric: Names = (),
     drop: Names = (),
+    keep: Names = (),
     drop_unlabelled: bool = False,
     clusters: str | int | None = None,
     out_of_bag: bool = False,
@@ -111,7 +114,7 @@ def openml(
     """The data set with this number on OpenML, downloaded by scikit-learn into ``root``. See ``table``."""
     found, default_targets = formats.read_openml(check_int(id, "id"), root)
     target = default_targets if target is None else target
-    selection = Selection(target, nominal, numeric, drop, clusters, drop_unlabelled, totals, MISSING)
+    selection = Selection(target, nominal, numeric, drop, clusters, drop_unlabelled, totals, MISSING, keep)
     return as_data(found, selection, pool=pool, seed=seed, task=task, out_of_bag=out_of_bag)
 
 
