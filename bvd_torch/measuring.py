@@ -17,12 +17,17 @@ from ._utils.arguments import check_int, resolve_device
 from ._utils.progress import progress_bar
 from ._version import __version__
 from .data import Data
+from .data.description import outline
+from .data.eval_sets import EvalSet
+from .data.label_noise import noisy_labels
 from .data.labels import absent_classes
 from .data.out_of_bag import out_of_bag_mask, points_repeat_pool
 from .decompose.inputs import name_members
 from .learners import FitContext, Fitted, Learner
-from .plans import Plan, plan_settings, rows_each
+from .plans import DEFAULT_PLAN, Bootstrap, Crossed, Plan, plan_settings, rows_each
+from .results.analysis import class_probabilities
 from .results.evaluation import Evaluation
+from .results.pool import Pool, class_scores
 from .results.run import Run
 
 
@@ -42,38 +47,47 @@ class MissingClassWarning(Warning):
 def measure(
     learner: Learner,
     data: Data,
-    plan: Plan,
+    plan: Plan | None = None,
     *,
     seed: int = 0,
     device: str | torch.device | None = None,
     progress: bool = True,
     keep_modules: bool = False,
+    predict_pool: bool = False,
 ) -> Run:
     """Train one member on each of the plan's training sets, and predict at the points.
 
-    Member i's rows, noisy labels, initial weights and batch order depend on ``(seed, i)`` alone.
-    ``device=None`` means CUDA where there is one. ``keep_modules`` keeps the trained modules on the run.
+    Args:
+        plan: by default ``Disjoint(20)``, which gives the terms over fresh training sets of half the pool's size.
+        seed: member i's rows, noisy labels, initial weights and batch order depend on ``(seed, i)`` alone.
+        device: None means CUDA where there is one.
+        keep_modules: keep the trained modules on the run, for ``Run.ensemble`` and ``Run.predict``.
+        predict_pool: predict at the pool's rows too, for ``Run.by_row``.
 
     Raises:
         DivergenceError: if a member's outputs hold NaN or infinity.
     """
-    check_setup(learner, data, plan)
+    plan = DEFAULT_PLAN if plan is None else plan
+    check_setup(learner, data, plan, predict_pool)
     seed = check_int(seed, "seed", least=0)
     found = resolve_device(device)
-    check_fits_memory(learner, data, plan)
+    check_fits_memory(learner, data, plan, predict_pool)
     with progress_bar(f"{plan.members} members", 1, progress) as bar:
         context = FitContext(device=found, advance=bar.advance, keep_modules=keep_modules)
-        return measure_members(learner, data, plan, range(plan.members), seed, context)
+        return measure_members(learner, data, plan, range(plan.members), seed, context, predict_pool)
 
 
-def check_setup(learner: object, data: object, plan: object) -> None:
+def check_setup(learner: object, data: object, plan: object, predict_pool: bool = False) -> None:
     for value, name, kind, example in (
         (learner, "learner", Learner, "bvd.Net(...)"),
         (data, "data", Data, "bvd.Data(...)"),
-        (plan, "plan", Plan, "bvd.Subsample(...)"),
+        (plan, "plan", Plan, "bvd.Disjoint(...)"),
     ):
         if isinstance(value, type) or not isinstance(value, kind):
             raise ValueError(f"{name} must be something like {example}, not {type(value).__name__}")
+    if predict_pool:
+        assert isinstance(data, Data) and isinstance(plan, Plan)
+        _check_pool_can_be_scored(data, plan)
     if isinstance(data, Data) and points_repeat_pool(data):
         warnings.warn(
             "the points repeat the pool, so members are evaluated on rows that they trained on and the loss is too "
@@ -82,32 +96,58 @@ def check_setup(learner: object, data: object, plan: object) -> None:
         )
 
 
-def run_bytes(learner: Learner, data: Data, plan: Plan) -> int:
-    """About what a run's predictions, rows and labels take."""
+def _check_pool_can_be_scored(data: Data, plan: Plan) -> None:
+    if not data._is_plain:
+        raise ValueError(
+            "predict_pool=True needs one class or one vector of values for each row, but y has shape "
+            f"{tuple(data.y.shape)} and ignore_index is {data.ignore_index}"
+        )
+    if rows_each(plan, data) >= len(data.y) and not isinstance(plan, Bootstrap):
+        raise ValueError(
+            "predict_pool=True judges a row by the members that did not train on it, but under this "
+            f"{type(plan).__name__} each member gets all {len(data.y)} rows; use Disjoint"
+        )
+
+
+def run_bytes(learner: Learner, data: Data, plan: Plan, predict_pool: bool = False) -> int:
+    """Estimate what a run's predictions, rows and labels take while it is made."""
     stops = 1 + len(getattr(getattr(learner, "learner", learner), "checkpoints", ()))
     outputs = data.y[0].numel() * len(data.classes or (1,))
     row_bytes = 8 + data.y[0].nbytes
-    return plan.members * (4 * stops * _count_points(data) * outputs + row_bytes * rows_each(plan, data))
+    return plan.members * (4 * stops * _count_points(data, predict_pool) * outputs + row_bytes * rows_each(plan, data))
 
 
-def _count_points(data: Data) -> int:
-    return len(data.y_eval) + sum(len(own.y) for own in data.eval_sets.values())
+def _count_points(data: Data, predict_pool: bool) -> int:
+    return len(data.y_eval) + sum(len(own.y) for own in _further_sets(data, predict_pool))
 
 
-def check_fits_memory(learner: Learner, data: Data, plan: Plan) -> None:
-    what = f"{plan.members:,} members of {rows_each(plan, data):,} rows, at {_count_points(data):,} points,"
-    limits.check_memory(2 * run_bytes(learner, data, plan), what, "use fewer members, points or checkpoints")
+def _further_sets(data: Data, predict_pool: bool) -> list[EvalSet]:
+    """List what a learner predicts at after the points. Out of bag, the points are the pool already."""
+    sets = list(data.eval_sets.values())
+    if predict_pool and not data._out_of_bag:
+        sets.append(EvalSet(data.x, data.y, table_values=None if data._columns is None else data._columns.pool))
+    return sets
 
 
-def measure_members(learner: Learner, data: Data, plan: Plan, members: range, seed: int, context: FitContext) -> Run:
-    """The run of some of a plan's members."""
+def check_fits_memory(learner: Learner, data: Data, plan: Plan, predict_pool: bool = False) -> None:
+    what = (
+        f"{plan.members:,} members of {rows_each(plan, data):,} rows, at {_count_points(data, predict_pool):,} points,"
+    )
+    needed = 2 * run_bytes(learner, data, plan, predict_pool)
+    limits.check_memory(needed, what, "use fewer members, points or checkpoints")
+
+
+def measure_members(
+    learner: Learner, data: Data, plan: Plan, members: range, seed: int, context: FitContext, predict_pool: bool = False
+) -> Run:
+    """Train some of a plan's members, and return their run."""
     with torch.inference_mode(False):  # labels made in that mode could not be trained on
         sets = plan._draw(data, seed, members)
         mask = out_of_bag_mask(data, sets.rows)
         if absent := absent_classes(sets.labels, data.y, data.classes, counted=len(members) == plan.members):
             advice = "give the plan stratify=True or a larger size"
             warnings.warn(f"{absent}, so they cannot learn it; {advice}", MissingClassWarning, stacklevel=3)
-        fitted = learner._fit(data._also_at(list(data.eval_sets.values())), sets, context)
+        fitted = learner._fit(data._also_at(_further_sets(data, predict_pool)), sets, context)
     main, *others = _split_by_set(fitted, data)
     checkpoints = fitted.checkpoints
     if checkpoints is not None and main.checkpoint_outputs is not None:
@@ -132,6 +172,11 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
         identical_start=fitted.identical_start,
         modules=fitted.modules,
         _predict=None if fitted.predict is None else partial(data._preprocessing.then, fitted.predict),
+        _pool=Pool(row_numbers=data._pool_origin.row_numbers, clusters=data.clusters),
+        _seeds=sets.seeds,
+        _normalization=data._normalization,
+        _class_dim=getattr(fitted, "class_dim", None),
+        _preprocessing=data._preprocessing if context.keep_modules else None,
         rows=sets.rows,
         labels=sets.labels,
         mask=mask,
@@ -145,7 +190,7 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
         settings={
             "learner": {"type": type(learner).__name__, **learner._settings()},
             "plan": plan_settings(plan),
-            "data": data.describe(),
+            "data": outline(data),
         },
         provenance=_provenance(context.device),
     )
@@ -157,7 +202,34 @@ def measure_members(learner: Learner, data: Data, plan: Plan, members: range, se
             diverged,
             run,
         )
-    return run
+    return replace(run, _pool=_score_pool(run, fitted, data, plan)) if predict_pool else run
+
+
+def _score_pool(run: Run, fitted: Fitted, data: Data, plan: Plan) -> Pool:
+    """Reduce the outputs at the pool, which follow those at all points, to what ``Run.by_row`` needs."""
+    assert run._pool is not None
+    labels = _shared_labels(data, plan, run.seed)
+    pool = replace(run._pool, target=labels, columns=data._pool_origin.packed)
+    if run.output == "scores":
+        return pool
+    outputs = run.outputs if data._out_of_bag else fitted.outputs[:, -len(labels) :]
+    if data.classes is None:
+        return replace(pool, means=replace(run, outputs=outputs, target=labels)._predictions.means().clone())
+    members = (replace(run, outputs=own[None], target=labels)._predictions for own in outputs)
+    scores = [class_scores(class_probabilities(member)[0], labels) for member in members]
+    return replace(pool, **{name: torch.stack([own[name] for own in scores]) for name in scores[0]})
+
+
+def _shared_labels(data: Data, plan: Plan, seed: int) -> Tensor:
+    """Return the pool's labels, with the plan's noise if all members have the same."""
+    if isinstance(plan, Crossed) and plan.noise_draws == 1:
+        draw: int | str = 0
+    elif getattr(plan, "noise_per", None) == "pool":
+        draw = "pool"
+    else:
+        return data.y.clone()
+    rows = torch.arange(len(data.y), device="cpu")[None]
+    return noisy_labels(data, rows, getattr(plan, "label_noise", 0.0), seed, [draw])[0]
 
 
 def _split_by_set(fitted: Fitted, data: Data) -> list[Evaluation]:

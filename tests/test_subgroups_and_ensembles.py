@@ -67,7 +67,7 @@ def test_worst_points_join_back_to_the_table(table_run):
     [
         (lambda run: run.by("age"), "no column 'age'; it has 'a', 'b'"),
         (lambda run: run.by(range(80)), r"in shape \(30,\), not \(80,\).*row_numbers"),
-        (lambda run: replace(run, _columns=None).by("a"), "not a table"),
+        (lambda run: replace(run, _columns=None).by("a"), "keep="),
         (lambda run: run.poisson(), "output='log_rate'"),
     ],
 )

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import Tensor
+
 from .._utils.arguments import check_choice
 from ..decompose import compute, display
 from ..decompose.predictions import Predictions
@@ -18,9 +21,50 @@ from ..plans import FACTORS
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_UNKNOWN_OUTPUTS = (
+    "the outputs may not be logits, as the model returns probabilities or its loss changes when a constant is added "
+    'to them; say what they are with output="logits", "probabilities" or "values" on Net or Custom'
+)
+
+
+def as_logits(probabilities: Tensor, target: Tensor) -> tuple[Tensor, str]:
+    """Return the logits of probabilities, and which kind they are: over classes, or one for each binary label.
+
+    A probability that has rounded to 0 or 1 is taken as the nearest number that has not.
+    """
+    limits = torch.finfo(probabilities.dtype)
+    if probabilities[0].numel() == target.numel():
+        return probabilities.clamp(limits.tiny, 1 - limits.eps / 2).logit(), "binary_logits"
+    return probabilities.clamp(min=limits.tiny).log(), "logits"
+
+
+def has_logits(run: Predictions) -> bool:
+    return run.output in ("logits", "binary_logits")
+
+
+def has_votes(run: Predictions) -> bool:
+    return run.task == "classification" or run.output == "binary_logits"
+
+
+def check_known_outputs(run: Predictions) -> None:
+    """Refuse outputs of which only the argmax has a known meaning."""
+    if run.output == "scores":
+        raise ValueError(_UNKNOWN_OUTPUTS)
+
+
+def class_probabilities(run: Predictions) -> Tensor:
+    """Return each class's probability, along the last axis. Values are cut off at 0, and scaled to sum to 1."""
+    check_known_outputs(run)
+    if has_logits(run):
+        return run.scores().softmax(-1)
+    shares = run.outputs.clamp(min=torch.finfo(run.outputs.dtype).tiny)
+    return shares / shares.sum(-1, keepdim=True)
+
 
 def applicable_losses(run: Predictions) -> tuple[str, ...]:
     """The names of the losses that apply to the run. The first is its default."""
+    if run.output == "scores":
+        return ("zero_one",)
     specs = sorted(all_losses(), key=lambda spec: spec.default_for != run.output)
     return tuple(spec.name for spec in specs if spec.why_not(run) is None)
 
@@ -32,17 +76,20 @@ def loss_of(run: Predictions, decomposition: Any) -> LossSpec:
 def decompose(run: Predictions, decomposition: Any, **options: Any) -> Decomposition:
     """The tensor function of the run's outputs. ``options`` replace what the run would pass."""
     spec = loss_of(run, decomposition)
+    votes_alone = spec.name == "zero_one" and not options.get("soft")
+    if not votes_alone and options.get("from_logits") is None:
+        check_known_outputs(run)
     if reason := spec.why_not(run):
         raise ValueError(reason)
     predictions, known = spec.from_run(run, options)
     shared = {"groups": run.groups, "clusters": run.clusters, "mask": run.mask, "ignore_index": run.ignore_index}
-    return compute.decompose(spec, predictions, **shared | known | options)
+    return compute.decompose(spec, predictions, scope=run.scope, **shared | known | options)
 
 
 def source_variances(run: Predictions, decomposition: Any) -> dict[str, float]:
     crossing = run.groups
     if not isinstance(crossing, Crossing):
-        raise ValueError(f"sources of variance need the plan Crossed, but this run's is {run.plan}")
+        raise ValueError(f"sources of variance need the plan Crossed, but this run's is {run.plan or 'not known'}")
     quadratic = [spec.name for spec in all_losses() if spec.quadratic]
     check_choice(loss_of(run, decomposition).name, "the decomposition for sources of variance", quadratic)
     return {
@@ -72,7 +119,7 @@ def notebook_table(run: Predictions, description: str) -> str:
         for remark in found:
             remarks.setdefault(remark, []).append(name)
     notes += [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()]
-    return display.html_table(title, rows, ["± is one standard error, over members and points", *notes])
+    return display.html_table(title, rows, ["± is one standard error", *notes])
 
 
 def _notebook_row(run: Predictions, name: str) -> tuple[list[str], list[str]]:

@@ -11,8 +11,11 @@ from torch import Tensor
 class Checkpoints:
     """For each of ``epochs`` but the last, which is the end of training: ``outputs``
     ``(members, checkpoints, points, outputs)`` and ``train_error`` ``(members, checkpoints)``.
+
+    ``steps`` goes with ``epochs``, where the checkpoints were given in steps.
     """
 
     epochs: tuple[float, ...]
     outputs: Tensor
     train_error: Tensor
+    steps: tuple[int, ...] | None = None

@@ -11,7 +11,10 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Evaluation:
-    """The fields of ``Run`` that depend on the points. ``checkpoint_outputs`` are those of its ``Checkpoints``."""
+    """The fields of ``Run`` that depend on the points.
+
+    ``checkpoint_outputs`` are those of its ``Checkpoints``. A set that was added after training has none.
+    """
 
     outputs: Tensor
     target: Tensor
@@ -21,7 +24,7 @@ class Evaluation:
     columns: Tensor | None = None
 
     def at(self, checkpoint: int) -> Evaluation:
-        """By the checkpoint's position. The one after the last is the end of training."""
+        """Return the set at a checkpoint, given by its position. The one after the last is the end of training."""
         earlier = self.checkpoint_outputs
         if earlier is None or checkpoint == earlier.shape[1]:
             return replace(self, checkpoint_outputs=None)
@@ -29,7 +32,8 @@ class Evaluation:
 
 
 def join_evaluations(parts: Sequence[tuple[Evaluation, slice]]) -> Evaluation:
-    """From some members of each part."""
+    """Join some members of each part."""
     outputs = torch.cat([own.outputs[members] for own, members in parts])
     earlier = [own.checkpoint_outputs[members] for own, members in parts if own.checkpoint_outputs is not None]
-    return replace(parts[0][0], outputs=outputs, checkpoint_outputs=torch.cat(earlier) if earlier else None)
+    complete = len(earlier) == len(parts)
+    return replace(parts[0][0], outputs=outputs, checkpoint_outputs=torch.cat(earlier) if complete else None)

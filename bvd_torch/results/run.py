@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,15 +13,19 @@ from torch import Tensor, nn
 
 from .._utils.arguments import check_choice, check_int
 from ..data.eval_sets import MAIN
+from ..data.features import Normalization
 from ..data.labels import absent_classes
+from ..data.new_rows import Preprocessing
 from ..data.origin import unpack_columns
 from ..decompose import Decomposition
 from ..decompose.predictions import Predictions
 from ..decompose.stats.anova import Crossing
 from ..decompose.terms import TERMS
-from . import analysis, ensembles, learning_curves, run_file, subgroups
+from ..plans import scope_of
+from . import analysis, ensembles, learning_curves, run_file, subgroups, training_rows
 from .checkpoints import Checkpoints
 from .evaluation import Evaluation
+from .pool import Pool
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -80,13 +84,18 @@ class Run:
     seed: int
     settings: Mapping[str, Any]
     provenance: Mapping[str, Any]
-    modules: tuple[nn.Module, ...] | None = None
+    modules: Sequence[nn.Module] | None = None
     _checkpoints: Checkpoints | None = None
     _head: str | None = None
     _levels: tuple[int, ...] = ()  # of a crossed plan
     _columns: Tensor | None = None  # packed
     _evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
     _predict: Callable[[Any], Tensor] | None = None
+    _pool: Pool | None = None
+    _seeds: tuple[int, ...] = ()  # under which the members' modules were built
+    _normalization: Normalization | None = None
+    _class_dim: int | None = None
+    _preprocessing: Preprocessing | None = None  # never stored, as it holds a table's cells
 
     @property
     def members(self) -> int:
@@ -94,23 +103,41 @@ class Run:
 
     @property
     def output(self) -> str:
-        """What the outputs mean: ``"logits"``, ``"values"``, ``"binary_logits"``, ``"log_rate"`` or ``"gaussian"``."""
+        """What the outputs mean, as for ``Net``. It is ``"scores"`` where only their argmax has a known meaning."""
         return run_file.output_name(self._head, self.logits)
+
+    @property
+    def scope(self) -> str | None:
+        """What the terms are taken over: ``"over fresh training sets"``, or ``"given this pool"`` where members share
+        rows. It is None for models trained elsewhere.
+        """
+        return scope_of(self.settings["plan"]["type"], self.rows)
 
     @property
     def epochs(self) -> tuple[float, ...]:
         """What ``at`` takes: the checkpoints and the end of training. Empty without checkpoints."""
         return () if self._checkpoints is None else self._checkpoints.epochs
 
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The same in steps, where the checkpoints were given in steps. Then ``at`` takes these."""
+        return () if self._checkpoints is None else self._checkpoints.steps or ()
+
     def at(self, epoch: float) -> Run:
-        """The run as it stood after ``epoch`` epochs."""
-        if self._checkpoints is None or epoch not in self.epochs:
-            raise ValueError(f"epoch must be one of the run's checkpoints {list(self.epochs)}, not {epoch!r}")
-        place = self.epochs.index(epoch)
-        evaluations = {name: own.at(place) for name, own in self._evaluations.items()}
+        """Return the run as it stood after ``epoch`` epochs or, where the run has ``steps``, after so many steps."""
+        stops: Sequence[float] = self.steps or self.epochs
+        if self._checkpoints is None or epoch not in stops:
+            unit = "step" if self.steps else "epoch"
+            raise ValueError(f"{unit} must be one of the run's checkpoints {list(stops)}, not {epoch!r}")
+        place = stops.index(epoch)
+        last = epoch == stops[-1]
+        evaluations = {
+            name: own.at(place) for name, own in self._evaluations.items() if last or own.checkpoint_outputs is not None
+        }
         run = replace(self, _checkpoints=None, _evaluations=evaluations)
-        if epoch == self.epochs[-1]:
+        if last:
             return run
+        epoch = self.epochs[place]
         return replace(
             run,
             outputs=self._checkpoints.outputs[:, place].contiguous(),
@@ -118,6 +145,7 @@ class Run:
             history=None if self.history is None else self.history[:, : math.ceil(epoch)],
             stopped_at=None if self.stopped_at is None else self.stopped_at.clamp(max=epoch),
             modules=None,
+            _pool=self._pool and self._pool.without_scores(),
         )
 
     @property
@@ -227,36 +255,84 @@ class Run:
         """
         return subgroups.by(self._predictions, self.columns, values, decomposition, **options)
 
-    def by_point(self, decomposition: str | None = None, **options: Any) -> DataFrame:
-        """Each point's label, the members' most frequent vote or mean prediction, and its terms.
+    def by_point(self, decomposition: str | None = None, *, positions: bool = False, **options: Any) -> DataFrame:
+        """List each point's label, the members' most frequent vote or mean prediction, and its terms.
 
-        Its ``row`` and raw ``columns`` follow, where the run has them. Dense outputs give each item's mean terms.
+        Its ``row`` and raw ``columns`` follow, where the run has them. Dense outputs give each item's mean terms or,
+        with ``positions=True``, a row for each pixel or token.
         """
-        return subgroups.by_point(self._predictions, self.columns, decomposition, **options)
+        run = self._predictions
+        return subgroups.by_point(run, self._columns, analysis.decompose(run, decomposition, **options), positions)
 
     def by_class(self, decomposition: str | None = None, **options: Any) -> DataFrame:
         """The terms and their standard errors for each class, or for each of several binary labels."""
         return subgroups.by_class(self._predictions, decomposition, **options)
 
     def worst_points(
-        self, decomposition: str | None = None, *, by: str = "bias", count: int = 20, **options: Any
+        self,
+        decomposition: str | None = None,
+        *,
+        by: str = "bias",
+        count: int = 20,
+        positions: bool = False,
+        **options: Any,
     ) -> DataFrame:
-        """The ``count`` rows of ``by_point`` with the most of the term ``by``."""
+        """List the ``count`` rows of ``by_point`` with the most of the term ``by``.
+
+        Each term has its standard error over the members. ``stays`` is the share of resamples of the members in which
+        the point is among the ``count`` worst. Both are NaN where the members are too few for error bars.
+        """
         check_choice(by, "by", TERMS)
-        return self.by_point(decomposition, **options).nlargest(check_int(count, "count"), by).reset_index(drop=True)
+        run = self._predictions
+        terms = analysis.decompose(run, decomposition, **options)
+        return subgroups.worst_points(run, self._columns, terms, positions, by, check_int(count, "count"))
+
+    def by_row(self) -> DataFrame:
+        """List what the members say of each row of the pool. It needs ``predict_pool=True``.
+
+        ``row`` is its number in the table or array, from 0. Among the members that did not train on it,
+        ``label_probability`` is the mean probability of its ``label``, and ``suggested`` the most probable class. It is
+        ``suspect`` if that is another class, and as probable as it is at its own rows. ``memorisation`` is the accuracy
+        on the row of the members that trained on it, less that of the others.
+
+        Regression has the others' mean ``prediction`` and its ``residual``, which is ``suspect`` beyond 3.5 robust
+        standard deviations. Its ``memorisation`` is the fall in squared error. A value is NaN where no member can tell.
+        """
+        return training_rows.by_row(self._predictions, self.rows, self._pool)
+
+    def influence(self, count: int = 20, *, score: str = "margin", false_discovery_rate: float = 0.05) -> DataFrame:
+        """List the ``count`` strongest of the pairs of a training ``row`` and a ``point`` whose effect is real.
+
+        ``influence`` is the score at the point of the members that trained on the row, less that of the others, so
+        a row that helps has a positive one. ``q_value`` is Benjamini and Hochberg's, over all pairs, and
+        ``attrs["found"]`` counts the pairs that pass.
+
+        Args:
+            score: ``"margin"`` is the label's logit less the largest other one; the label's share where the outputs
+                are no logits; and minus the squared error in regression. ``"correct"`` is whether the vote is right,
+                which is easier to read but finds fewer pairs.
+
+        Raises:
+            ValueError: if the members are too few, or their rows were not drawn one by one at random.
+        """
+        return training_rows.influence(self._predictions, self.rows, self._pool, count, score, false_discovery_rate)
 
     @property
     def _predictions(self) -> Predictions:
+        outputs, output = self.outputs, self.output
+        if output == "probabilities":
+            outputs, output = analysis.as_logits(outputs, self.target)
         return Predictions(
-            outputs=self.outputs,
+            outputs=outputs,
             target=self.target,
             task=self.task,
             classes=self.classes,
-            output=self.output,
+            output=output,
             expected=self.expected,
             noise=self.noise,
             groups=Crossing(self._levels) if self._levels else self.groups,
             plan=self.settings["plan"]["type"],
+            scope=self.scope,
             clusters=self.clusters,
             mask=self.mask,
             ignore_index=self.ignore_index,
@@ -287,6 +363,8 @@ class Run:
             f"train_error {self.train_error.mean():.4g})"
         ]
         lines += [f"  not {engine!r}: {reason}" for engine, reason in self.passed_over.items()]
+        if self.scope is not None:
+            lines.append(f"  its terms are those {self.scope}")
         if self.eval_sets:
             lines.append(f"  evaluation sets: {', '.join(map(repr, self.eval_sets))}")
         if self.mask is not None:

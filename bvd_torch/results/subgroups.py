@@ -3,40 +3,115 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.origin import unpack_columns
 from ..decompose.losses.zero_one.hard import agreement, cast_votes
 from ..decompose.predictions import Predictions
 from ..decompose.stats.intervals import TOO_NARROW
-from ..decompose.stats.jackknife import NoErrorBar
+from ..decompose.stats.jackknife import NoErrorBar, count_units, sum_by_cluster, weighted_deviations
 from ..decompose.terms import TERMS, Decomposition, select_points
+from ..decompose.training_rows import mean_where
 from .analysis import decompose
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _RESULTS = ("points", *TERMS, *(f"{name}_stderr" for name in TERMS))
+_RESAMPLES = 200
+_TIE = 1e-9
 
 
-def by_point(run: Predictions, columns: DataFrame | None, decomposition: Any, **options: Any) -> DataFrame:
+def by_point(run: Predictions, columns: Tensor | None, terms: Decomposition, positions: bool) -> DataFrame:
+    return _point_table(run, columns, terms, positions, None)
+
+
+def worst_points(
+    run: Predictions, columns: Tensor | None, terms: Decomposition, positions: bool, by: str, count: int
+) -> DataFrame:
+    """Rank the points by a term, and say how far other members would move the values and the ranking."""
+    values = _per_row(getattr(terms.per_point, by), positions)
+    known = ~values.isnan()
+    top = values.where(known, -torch.inf).argsort(descending=True, stable=True)[: min(count, int(known.sum()))]
+    errors = torch.full((len(TERMS), len(top)), torch.nan, dtype=torch.float64, device="cpu")
+    chances = errors[0].clone()
+    with suppress(NoErrorBar):
+        deviations = _member_deviations(terms, positions)
+        errors = deviations[:, :, top].double().square().sum(1).sqrt()
+        chances = _chances_of_staying(values.where(known, -torch.inf), deviations[TERMS.index(by)], top)
+    more = {f"{name}_stderr": error for name, error in zip(TERMS, errors, strict=True)}
+    return _point_table(run, columns, terms, positions, top, **more, stays=chances)
+
+
+def _per_row(values: Tensor, positions: bool) -> Tensor:
+    """Give a value for each row of the table: for each position, or each item's mean over its positions."""
+    return values.double().flatten() if positions else values.double().reshape(len(values), -1).nanmean(1)
+
+
+def _member_deviations(terms: Decomposition, positions: bool) -> Tensor:
+    """Return the jackknife's deviations ``(terms, units, rows)``, whose squares sum to each value's variance."""
+    prepared = terms._jackknife.prepared
+    assert prepared is not None
+    count_units(prepared.groups)
+    counted = ~terms.per_point.loss.isnan()
+    counted = counted.view(counted.numel() if positions else len(counted), -1)
+    weights = (counted / counted.sum(1, keepdim=True).clamp(min=1)).flatten()
+    rows = torch.arange(len(counted), device="cpu").repeat_interleave(counted.shape[1])
+    return sum_by_cluster(
+        lambda at: weighted_deviations(prepared, weights, at)[: len(TERMS)].float(), prepared.slices(more=8), rows
+    )
+
+
+def _chances_of_staying(values: Tensor, deviations: Tensor, top: Tensor) -> Tensor:
+    """Return how often each of ``top`` is among that many largest values in a multiplier bootstrap of the members."""
+    generator = torch.Generator().manual_seed(0)
+    hits = torch.zeros_like(values)
+    for _ in range(_RESAMPLES):
+        noise = torch.randn(len(deviations), generator=generator, dtype=deviations.dtype, device="cpu")
+        drawn = values + (noise @ deviations).nan_to_num()
+        least = drawn.topk(len(top)).values[-1:]
+        above = drawn > least + _TIE
+        tied = (drawn - least).abs() <= _TIE
+        hits += above + tied * (len(top) - above.sum()) / tied.sum()
+    return hits[top] / _RESAMPLES
+
+
+def _point_table(
+    run: Predictions, columns: Tensor | None, terms: Decomposition, positions: bool, at: Tensor | None, **more: Tensor
+) -> DataFrame:
+    """Describe the rows ``at``, or all of them."""
     import pandas as pd
 
-    points = len(run.target)
-    per_point = decompose(run, decomposition, **options).per_point
-    table = pd.DataFrame({"point": np.arange(points)})
-    if run.outputs.ndim == 3:  # a row cannot show an image's worth of labels
-        table["label"] = _named(run, run.target)
-        table["prediction"] = _named(run, _typical_prediction(run))
-    for name in TERMS:
-        table[name] = getattr(per_point, name).double().reshape(points, -1).nanmean(1).numpy()
+    shape = terms.per_point.loss.shape
+    if positions and len(shape) == 1:
+        raise ValueError("positions=True needs terms at each pixel or token, but this loss has one for each point")
+    values = {name: _per_row(getattr(terms.per_point, name), positions) for name in TERMS}
+    at = torch.arange(len(values["loss"]), device="cpu") if at is None else at
+    point, *place = torch.unravel_index(at, shape if positions else shape[:1])
+    table: dict[str, Any] = {"point": point.numpy()}
+    if positions:
+        places = torch.stack(place, 1).tolist()
+        table["position"] = [own[0] if len(own) == 1 else tuple(own) for own in places]
+    if positions or run.outputs.ndim == 3:  # a row cannot show an image's worth of labels
+        table["label"] = named(run, run.target[point, *place])
+        table["prediction"] = named(run, _typical_prediction(run)[point, *place])
+    table |= {name: own[at].numpy() for name, own in values.items()}
+    table |= {name: own.numpy() for name, own in more.items()}
     if run.row_numbers is not None:
-        table["row"] = run.row_numbers.numpy()
-    if columns is None:
+        table["row"] = run.row_numbers[point].numpy()
+    return with_columns(pd.DataFrame(table), columns, point.numpy())
+
+
+def with_columns(table: DataFrame, packed: Tensor | None, rows: Any = slice(None)) -> DataFrame:
+    """Add ``rows`` of a user's raw columns. One whose name is taken gets the prefix ``data_``."""
+    if packed is None:
         return table
+    columns = unpack_columns(packed).iloc[rows].reset_index(drop=True)
     names: list[str] = []
     for name in columns:
         while name in table or name in names:
@@ -45,8 +120,8 @@ def by_point(run: Predictions, columns: DataFrame | None, decomposition: Any, **
     return table.join(columns.set_axis(names, axis=1))
 
 
-def _named(run: Predictions, labels: Tensor) -> list[Any]:
-    """NaN stands for no label."""
+def named(run: Predictions, labels: Tensor) -> list[Any]:
+    """Turn class numbers into the user's labels. None stands for no label."""
     if run.classes is None or labels.ndim > 1:
         return labels.tolist()
     names = dict(enumerate(run.classes))
@@ -54,16 +129,17 @@ def _named(run: Predictions, labels: Tensor) -> list[Any]:
 
 
 def _typical_prediction(run: Predictions) -> Tensor:
-    """The most frequent vote, or the mean prediction, of the members that count at each point."""
-    visible = torch.ones(run.outputs.shape[:2], dtype=torch.bool) if run.mask is None else run.mask
-    if run.classes is None or run.target.ndim > 1:
-        sums = run.means().where(visible[..., None], 0).sum(0)
-        return (sums / visible.sum(0)[:, None]).view(run.target.shape)
-    scores = run.scores()
+    """Return the most frequent vote, or the mean prediction, of the members that count at each point."""
+    members, points = run.outputs.shape[:2]
+    visible = torch.ones(members, points, dtype=torch.bool, device="cpu") if run.mask is None else run.mask
+    if run.classes is None or (run.output == "binary_logits" and run.target.ndim > 1):
+        return mean_where(run.means(), visible).to(run.outputs.dtype).view(run.target.shape)
+    scores = run.scores().flatten(1, -2)
+    visible = visible.repeat_interleave(scores.shape[1] // points, 1)
     votes = cast_votes(scores)[0]
     counts = agreement(votes, scores.shape[-1], visible.long()) * visible
     leading = votes.where(counts == counts.amax(0), scores.shape[-1]).amin(0)
-    return leading.where(visible.any(0), -1)
+    return leading.where(visible.any(0), -1).view(run.target.shape)
 
 
 def by(run: Predictions, columns: DataFrame | None, values: Any, decomposition: Any, **options: Any) -> DataFrame:
@@ -83,16 +159,18 @@ def by(run: Predictions, columns: DataFrame | None, values: Any, decomposition: 
         raise ValueError(f"values must give each point's subgroup, in shape {shapes}, not {values.shape}{hint}")
     codes, names = pd.factorize(values.ravel() if values.ndim > 1 else values, sort=True, use_na_sentinel=False)
     subgroups = torch.from_numpy(codes).view(shape[0], -1).expand(shape[0], terms.per_point.loss[0].numel())
-    named = isinstance(name, str) and name not in (*_RESULTS, "caveat")
-    return _table(terms, subgroups, list(names), str(name) if named else "group")
+    usable = isinstance(name, str) and name not in (*_RESULTS, "caveat")
+    return _table(terms, subgroups, list(names), str(name) if usable else "group")
 
 
 def _column(columns: DataFrame | None, name: str) -> Any:
-    if columns is None:
-        raise ValueError(f"this run's data was not a table, so it has no column {name!r}; pass a value for each point")
-    if name not in columns:
-        raise ValueError(f"the run's table has no column {name!r}; it has {', '.join(map(repr, columns)):.500}")
-    return columns[name]
+    if columns is not None and name in columns:
+        return columns[name]
+    held = "none" if columns is None else f"{', '.join(map(repr, columns)):.500}"
+    raise ValueError(
+        f"the run has no column {name!r}; it has {held}. A stored run holds only the columns of its table that were "
+        f"named in keep= (--keep). Without that, pass a value for each point: table[{name!r}].iloc[run.row_numbers]"
+    )
 
 
 def by_class(run: Predictions, decomposition: Any, **options: Any) -> DataFrame:
@@ -101,7 +179,7 @@ def by_class(run: Predictions, decomposition: Any, **options: Any) -> DataFrame:
         terms = decompose(run, decomposition, **options)
         if terms.per_point.loss.shape != run.target.shape:  # the loss sums over the labels
             terms = decompose(run, decomposition, class_dim=None, **options)
-        return _table(terms, torch.arange(labels).expand(run.target.shape), range(labels), "class")
+        return _table(terms, torch.arange(labels, device="cpu").expand(run.target.shape), range(labels), "class")
     if run.classes is None:
         raise ValueError("terms by class need classes, but this run's task is regression; see by(values)")
     subgroups = run.target if run.ignore_index is None else run.target.where(run.target != run.ignore_index, -1)

@@ -1,0 +1,172 @@
+"""A run's tables of its training rows: suspect labels, memorisation, and influence on the points."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._utils.arguments import check_choice, check_int
+from ..decompose import influence as pairs
+from ..decompose import training_rows
+from ..decompose.predictions import Predictions
+from ..decompose.stats.anova import Crossing
+from ..decompose.stats.groups import group_members
+from ..decompose.training_rows import mean_where
+from .analysis import check_known_outputs, has_logits, has_votes
+from .pool import Pool
+from .subgroups import named, with_columns
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def by_row(run: Predictions, rows: Tensor, pool: Pool | None) -> DataFrame:
+    import pandas as pd
+
+    _check_plan(run, "by_row")
+    if pool is None or pool.target is None:
+        raise ValueError(
+            "by_row needs the members' predictions at the pool, but this run has none; give measure or sweep "
+            "predict_pool=True. They are kept for the end of training, not for earlier checkpoints"
+        )
+    check_known_outputs(run)
+    labels = pool.target
+    seen = _included(rows, len(labels))
+    unseen = ~seen if pool.clusters is None else ~_included(pool.clusters[rows], len(labels))[:, pool.clusters]
+    columns: dict[str, Any] = {
+        "row": _numbers(pool, torch.arange(len(labels), device="cpu")),
+        "label": named(run, labels),
+    }
+    if pool.means is None:
+        columns |= _label_columns(run, pool, unseen)
+        scores = pool.correct
+    else:
+        values = labels.view(len(labels), -1)
+        residuals = values - mean_where(pool.means, unseen)
+        columns["prediction"] = (values - residuals).view(labels.shape).tolist()
+        columns["residual"] = residuals.view(labels.shape).tolist()
+        columns["suspect"] = training_rows.outlying_residuals(residuals).numpy()
+        scores = -(pool.means - values).square().sum(2)
+    assert scores is not None
+    gain, error = training_rows.memorisation(
+        _by_sample(run, scores.float()), _by_sample(run, seen), _by_sample(run, unseen), accuracy=pool.means is None
+    )
+    columns |= {"memorisation": gain.numpy(), "memorisation_stderr": error.numpy()}
+    return with_columns(pd.DataFrame(columns), pool.columns)
+
+
+def _label_columns(run: Predictions, pool: Pool, unseen: Tensor) -> dict[str, Any]:
+    assert run.classes is not None and pool.target is not None and pool.label_probability is not None
+    assert pool.rivals is not None and pool.rival_probability is not None
+    classes = len(run.classes)
+    own = mean_where(pool.label_probability, unseen)
+    rival, probability = training_rows.leading_rival(pool.rivals, pool.rival_probability, unseen, classes)
+    suggested = rival.where(probability > own, pool.target)
+    return {
+        "label_probability": own.numpy(),
+        "suggested": named(run, suggested),
+        "suspect": training_rows.suspect_labels(pool.target, own, rival, probability, classes).numpy(),
+    }
+
+
+def influence(run: Predictions, rows: Tensor, pool: Pool | None, count: int, score: str, rate: float) -> DataFrame:
+    import pandas as pd
+
+    count = check_int(count, "count")
+    check_choice(score, "score", ("margin", "correct"))
+    if not isinstance(rate, float) or not 0 < rate < 1:
+        raise ValueError(f"false_discovery_rate must lie between 0 and 1, not {rate!r}")
+    _check_plan(run, "influence")
+    design = pairs.Design(
+        _by_sample(run, _included(rows, int(rows.max()) + 1)),
+        None if isinstance(run.groups, Crossing) else group_members(run.groups, len(rows), False).partition,
+    )
+    scores = _by_sample(run, _point_scores(run, score))
+    if pool is not None and pool.clusters is not None and len(pool.clusters.unique()) < len(pool.clusters):
+        raise ValueError("influence cannot tell the rows of a cluster apart, since members draw whole clusters")
+    units = "samples" if isinstance(run.groups, Crossing) else "members"
+    try:
+        found = pairs.influential_pairs(design, scores, None if run.mask is None else _by_sample(run, run.mask), rate)
+    except pairs.TooFewMembers as refusal:
+        if math.isinf(refusal.factor):
+            raise ValueError(f"influence needs {units} that differ in their rows, but this run's do not") from None
+        raise ValueError(
+            f"this run's {len(scores)} {units} are too few to tell a row's influence from noise among so many pairs of "
+            f"a row and a point. A perfect effect needs about {math.ceil(len(scores) * refusal.factor)} {units}, and "
+            "those of real models several times that"
+        ) from None
+    if run.plan == "Indices":
+        _check_not_in_folds(design.included)
+    if not len(found.row):
+        warnings.warn(f"no row's influence stands out from noise with {len(scores)} {units}; use more", stacklevel=3)
+    top = found.influence.abs().argsort(descending=True, stable=True)[:count]
+    columns = {name: values[top].numpy() for name, values in vars(found).items()}
+    table = pd.DataFrame(columns | {"row": _numbers(pool, found.row[top])})
+    if run.row_numbers is not None:
+        table["point_row"] = run.row_numbers[found.point[top]].numpy()
+    table.attrs["found"] = len(found.row)
+    return table
+
+
+def _point_scores(run: Predictions, score: str) -> Tensor:
+    """Return ``(members, points)``, higher where a member does better. Dense outputs give each item's mean."""
+    counted = torch.ones_like(run.target, dtype=torch.bool)
+    if run.ignore_index is not None:
+        counted = run.target != run.ignore_index
+    if has_votes(run):
+        labels = run.target.where(counted, 0).round().long()[..., None]
+        scores = torch.stack([_class_score(own, labels, score, has_logits(run)) for own in run.scores()])
+    elif score == "correct":
+        raise ValueError("score='correct' needs classes, but this run's task is regression")
+    else:
+        scores = -(run.means().reshape(-1, *run.target.shape) - run.target).square()
+    sums = scores.where(counted, 0).reshape(len(scores), len(counted), -1).sum(2)
+    summed_outputs = not has_votes(run) and run.outputs.ndim == 3
+    return sums if summed_outputs else sums / counted.view(len(counted), -1).sum(1).clamp(min=1)
+
+
+def _class_score(scores: Tensor, labels: Tensor, score: str, logits: bool) -> Tensor:
+    if score == "correct":
+        return (scores.argmax(-1) == labels[..., 0]).float()
+    own = scores.gather(-1, labels)[..., 0]
+    if not logits:
+        return own
+    # A class that a model rules out has a logit of minus infinity.
+    return (own - scores.scatter(-1, labels, -math.inf).amax(-1)).nan_to_num(0.0, 100.0, -100.0)
+
+
+def _check_plan(run: Predictions, what: str) -> None:
+    if run.plan is None:
+        raise ValueError(f"{what} needs each member's training rows, which are not known for models trained elsewhere")
+    if run.plan == "Fixed":
+        raise ValueError(f"{what} needs members that did not train on a row, but under Fixed all do; use Disjoint")
+
+
+def _check_not_in_folds(included: Tensor) -> None:
+    """Rows that enter and leave together would each be credited with the effect of all."""
+    varying = included[:, included.any(0) & ~included.all(0)]
+    if 2 * varying.unique(dim=1).shape[1] <= varying.shape[1]:
+        raise ValueError(
+            "influence needs training sets that are drawn at random, but most rows of this run's Indices are always "
+            "drawn together with another, as in folds; use Disjoint"
+        )
+
+
+def _included(rows: Tensor, pool: int) -> Tensor:
+    return rows.new_zeros(len(rows), pool, dtype=torch.bool).scatter_(1, rows, True)
+
+
+def _by_sample(run: Predictions, values: Tensor) -> Tensor:
+    """Crossed members that share a sample of rows count as one."""
+    if not isinstance(run.groups, Crossing):
+        return values
+    samples = values.unflatten(0, (run.groups.levels[0], -1))
+    return samples[:, 0] if values.dtype == torch.bool else samples.mean(1)
+
+
+def _numbers(pool: Pool | None, rows: Tensor) -> Any:
+    return (rows if pool is None or pool.row_numbers is None else pool.row_numbers[rows]).numpy()
