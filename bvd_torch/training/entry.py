@@ -96,7 +96,7 @@ def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.
     block = 1 if alone else member.cpu_block
     if fused:  # a member for each thread
         block += -block % torch.get_num_threads()
-    return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost, one_to_a_core=alone)
+    return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
 
 
 def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: TrainingSets, device: torch.device) -> Job:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -13,8 +12,6 @@ from .device_dataset import DeviceDataset
 from .errors import UnsupportedByEngine, explain
 from .fit import FitContext
 from .job import Job
-from .processes.planning import plan_workers
-from .processes.trainer import ProcessTrainer
 from .selection import ENGINES, select_engine
 from .trainer import Results, Trainer
 
@@ -41,13 +38,11 @@ def train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) ->
         try:
             try:
                 reason = ENGINES[name].supports(job)
-                workers = plan_workers(job, context) if name == "loop" else None
             finally:
                 restore()
             if reason is not None:
                 raise UnsupportedByEngine(reason)
-            trainer = Trainer if workers is None else partial(ProcessTrainer, workers=workers)
-            results = trainer(ENGINES[name], job, points, context, reasons).fit()
+            results = Trainer(ENGINES[name], job, points, context, reasons).fit()
         except UnsupportedByEngine as refusal:
             if job.config.engine != "auto":
                 raise ValueError(f"engine {name!r} cannot train this net: {explain(refusal)}; use 'auto'") from refusal

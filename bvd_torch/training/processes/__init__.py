@@ -1,1 +1,0 @@
-"""The loop on a CPU, with one member on each core."""
