@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,13 +15,10 @@ from ..data.features import map_inputs
 from ..data.lazy import LazyRows, example_of
 from ..plans import TrainingSets
 from ..results.checkpoints import Checkpoints
-from .blocks import footprint, load_dataset
+from .blocks import load_dataset
 from .config import TrainConfig
 from .device_dataset import DeviceDataset
-from .engines.fused.engine import FusedEngine, repays
-from .engines.stacked.dense import is_dense
 from .factory import ModelFactory, floating_type, try_rows
-from .fallback import train_with_fallback
 from .fit import FitContext, Fitted, Workload
 from .forward import Forward
 from .heads import Head
@@ -29,12 +27,10 @@ from .lazy_dataset import dataset_of
 from .memory_format import prefers_channels_last
 from .precision import float32_arithmetic
 from .prediction import Predictor
+from .selection import choose_engine, workload_of
 from .stopping import EarlyStopping, hold_out
+from .trainer import Results, Trainer
 from .validation import check_job, check_labels
-
-# The memory of a large GPU, and about the operations that repay starting a task of their own.
-_GPU_BYTES = 80 * 2**30
-_WORTH_A_TASK = 1e11
 
 
 def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitContext, *, logits: bool) -> Fitted:
@@ -46,8 +42,7 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         check_labels(job)
         identical_start = job.factory.starts_equal(job.probe_model)
         job = replace(job, channels_last=prefers_channels_last(job), resumable=context.saver is not None)
-        outcome = train_with_fallback(job, points, context)
-    results = outcome.results
+        engine, passed_over, results = _train_with_fallback(job, points, context)
     outputs = results.tensors["outputs"]
     errors = results.tensors["train_error"]
     epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
@@ -68,12 +63,34 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         logits=logits,
         head=job.forward.head.name,
         parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
-        engine=outcome.engine,
-        passed_over=outcome.passed_over,
+        engine=engine,
+        passed_over=passed_over,
         identical_start=identical_start,
         modules=predictor.modules if context.keep_modules else None,
         predict=predictor if context.keep_modules else None,
     )
+
+
+def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -> tuple[str, dict[str, str], Results]:
+    """Try the engines in turn. Returns the one that trained the job, why the faster ones did not, and its results.
+
+    An error of the user's is raised by the loop as it is. One that the loop does not repeat was the engine's own.
+    """
+    choice = choose_engine(job, context)
+    for engine in choice:
+        try:
+            results = Trainer(engine, job, points, context, choice.passed_over).fit()
+            break
+        except Exception as error:
+            choice.note_failure(engine.name, error)
+    for failed in choice.unexpected:
+        warnings.warn(
+            f"engine {failed!r} failed unexpectedly ({choice.passed_over[failed]}), so {engine.name!r} trained the "
+            f"members. The results are sound. Please report it, with the traceback that engine={failed!r} gives",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return engine.name, choice.passed_over, results
 
 
 def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.device, cuda: bool) -> Workload:
@@ -84,19 +101,7 @@ def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.
     few_rows = DeviceDataset(map_inputs(lambda x: x[:4], example_of(data.x)), data._normalization)
     with isolated(device, config.precision):
         job = make_job(config, data, few_rows, sets, device)
-        member = footprint(job)
-        tries_fused = config.engine == "fused" or (config.engine == "auto" and repays(job))
-        fused = tries_fused and not cuda and FusedEngine().supports(job) is None
-    cost = job.timeline.steps * member.operations(job.timeline.batch_size)
-    if config.block_size is not None or isinstance(data.x, LazyRows):
-        return Workload(config.block_size or 1, cost)
-    if cuda:
-        return Workload(member.gpu_block(_GPU_BYTES), cost)
-    alone = member.faster_alone and config.engine != "stacked" and not is_dense(job.probe_model, job.pool)
-    block = 1 if alone else member.cpu_block
-    if fused:  # a member for each thread
-        block += -block % torch.get_num_threads()
-    return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
+        return workload_of(job, cuda=cuda, lazy=isinstance(data.x, LazyRows))
 
 
 def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: TrainingSets, device: torch.device) -> Job:

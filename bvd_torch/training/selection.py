@@ -1,26 +1,27 @@
-"""The list of engines, and the rule for choosing among them."""
+"""The list of engines, and the one rule for choosing among them."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 
+from .._utils.python_state import restorer
 from . import blocks
 from .checkpointer import saved_choice
 from .engines import cuda_graphs
-from .engines.fused.engine import FusedEngine, leaves_threads_idle, repays, spec_of
+from .engines.fused.engine import FusedEngine, worth_fusing
 from .engines.loop import LoopEngine
-from .engines.protocol import Engine
+from .engines.protocol import Engine, Prepared
 from .engines.stacked.dense import is_dense
 from .engines.stacked.engine import StackedEngine
 from .engines.streams import StreamsEngine
 from .errors import UnsupportedByEngine, explain
 from .factory import has_convolutions
-from .fit import FitContext
+from .fit import FitContext, Workload
 from .job import Block, Job
 from .lazy_dataset import LazyDataset
 
@@ -35,123 +36,165 @@ TIMED_STEPS = 12
 WORTH_TIMING = 50
 # An engine that takes many steps in a call is timed on a call of up to this many.
 _TIMED_STEPS_PER_CALL = 128
+# The memory of a large GPU, and about the operations that repay starting a task of their own.
+_GPU_BYTES = 80 * 2**30
+_WORTH_A_TASK = 1e11
 
 # The fused engine's time as a multiple of its rival's. A timing can cost more than the job, so a process keeps it.
 _fused_timings: dict[Hashable, float] = {}
 
 
-@dataclass
-class Selection:
-    """The engines to try in turn, and why each faster one is not among them."""
+class Choice:
+    """The engines to try for a job, in order. Iterating prepares each, and passes over those that cannot be.
 
-    engines: list[str]
-    passed_over: dict[str, str] = field(default_factory=dict)
-    unexpected: list[str] = field(default_factory=list)  # the engines that failed without refusing
+    Trials, timings and abandoned attempts leave no trace in the user's objects.
+    """
 
-    def note_failure(self, engine: str, error: Exception) -> None:
-        self.passed_over[engine] = explain(error)
-        if engine != "loop" and not isinstance(error, UnsupportedByEngine | torch.OutOfMemoryError):
-            self.unexpected.append(engine)
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._restore = restorer(job.config.model, job.config.functions())
+        self.order: list[str] = []
+        self.passed_over: dict[str, str] = {}  # why each faster engine does not train the job
+        self.unexpected: list[str] = []  # the engines that failed without refusing
+        self._prepared: dict[str, Prepared] = {}
+
+    def __iter__(self) -> Iterator[Prepared]:
+        for name in self.order:
+            if (prepared := self.prepare(name)) is not None:
+                self.passed_over.pop(name, None)
+                self._restore()
+                yield prepared
+
+    def prepare(self, name: str) -> Prepared | None:
+        """Prepare an engine once, or note why it cannot be."""
+        if name not in self._prepared:
+            self._restore()
+            try:
+                self._prepared[name] = ENGINES[name].prepare(self.job)
+            except Exception as error:
+                self._restore()
+                self.note_failure(name, error)
+        return self._prepared.get(name)
+
+    def note_failure(self, name: str, error: Exception) -> None:
+        """Note why an engine failed, or raise if no other may take its place."""
+        named = self.job.config.engine != "auto"
+        if named and isinstance(error, UnsupportedByEngine):
+            raise ValueError(f"engine {name!r} cannot train this net: {explain(error)}; use 'auto'") from error
+        if named or name == "loop":
+            raise error
+        self.passed_over[name] = explain(error)
+        if not isinstance(error, UnsupportedByEngine | torch.OutOfMemoryError):
+            self.unexpected.append(name)
 
 
-def select_engine(job: Job, context: FitContext) -> Selection:
-    """Under ``"auto"`` the last to be tried is the loop, which takes anything."""
-    if isinstance(job.pool, LazyDataset):
-        return _for_lazy_rows(job.config.engine)
-    if job.config.engine != "auto":
-        return Selection([job.config.engine])
-    if saved := saved_choice(context.saver, job.device):
-        selection = Selection([saved[0]], saved[1])
+def choose_engine(job: Job, context: FitContext) -> Choice:
+    """Rank the engines for a job. Under ``"auto"`` the last is the loop, which takes anything."""
+    choice = Choice(job)
+    if isinstance(job.pool, LazyDataset) and job.config.engine != "loop":
+        for name in ("stacked", "fused", "streams") if job.config.engine == "auto" else [job.config.engine]:
+            choice.note_failure(name, UnsupportedByEngine("it needs the pool in memory, but the data is lazy"))
+    elif job.config.engine != "auto":
+        choice.order = [job.config.engine]
+        return choice
+    elif saved := saved_choice(context.saver, job.device):
+        choice.order, choice.passed_over = [saved[0]], saved[1]
     elif cuda_graphs.available(job.device):
-        selection = _on_cuda(job, context.earlier_engine)
-        if context.earlier_engine is None and _worth_timing(job):
-            _put_fused_first_if_faster(job, selection)
+        _rank_on_cuda(choice, context.earlier_engine)
     else:
-        total_members = context.total_members or job.members
-        selection = _on_cpu(job, total_members)
-        if repays(job) and not leaves_threads_idle(job, total_members):
-            selection.engines.insert(0, "fused")
-    if "loop" not in selection.engines:
-        selection.engines.append("loop")
-    return selection
+        _rank_on_cpu(choice, context.total_members or job.members)
+    if "loop" not in choice.order:
+        choice.order.append("loop")
+    return choice
 
 
-def _for_lazy_rows(engine: str) -> Selection:
-    reason = "it needs the pool in memory, but the data is lazy"
-    if engine not in ("auto", "loop"):
-        raise ValueError(f"engine {engine!r} cannot train this net: {reason}; use 'auto'")
-    return Selection(["loop"], dict.fromkeys(ENGINES, reason) if engine == "auto" else {})
+def workload_of(job: Job, *, cuda: bool, lazy: bool) -> Workload:
+    """Estimate one member's cost, and how many members the likely engine trains together."""
+    config = job.config
+    member = blocks.footprint(job)
+    cost = job.timeline.steps * member.operations(job.timeline.batch_size)
+    if config.block_size is not None or lazy:
+        return Workload(config.block_size or 1, cost)
+    if cuda:
+        return Workload(member.gpu_block(_GPU_BYTES), cost)
+    choice = Choice(replace(job, config=replace(config, engine="auto")))
+    _rank_on_cpu(choice, total_members=2 * torch.get_num_threads())
+    block = member.cpu_block if config.engine == "stacked" or "stacked" in choice.order else 1
+    if config.engine == "fused" or (config.engine == "auto" and "fused" in choice.order):
+        block += -block % torch.get_num_threads()  # a member for each thread
+    return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
 
 
-def _on_cpu(job: Job, total_members: int) -> Selection:
-    """From the settings alone, so that a run repeats bit for bit."""
+def _rank_on_cpu(choice: Choice, total_members: int) -> None:
+    """Rank by the settings alone, so that a run repeats bit for bit."""
+    job = choice.job
+    if worth_fusing(job, total_members):
+        choice.order.append("fused")
     if is_dense(job.probe_model, job.pool):
-        return Selection(["stacked"])
-    if total_members == 1:
-        return Selection([], {"stacked": "there is only one member"})
-    if job.config.block_size is None and blocks.footprint(job).faster_alone:
-        return Selection([], {"stacked": "on a CPU, a member this large runs faster alone"})
-    return Selection(["stacked"])
+        choice.order.append("stacked")
+    elif total_members == 1:
+        choice.passed_over["stacked"] = "there is only one member"
+    elif job.config.block_size is None and blocks.footprint(job).faster_alone:
+        choice.passed_over["stacked"] = "on a CPU, a member this large runs faster alone"
+    else:
+        choice.order.append("stacked")
 
 
-def _on_cuda(job: Job, earlier_engine: str | None) -> Selection:
-    engines = ["stacked", "streams"]
+def _rank_on_cuda(choice: Choice, earlier_engine: str | None) -> None:
+    job = choice.job
+    choice.order = ["stacked", "streams"]
     if earlier_engine is not None:
-        return Selection(
-            [earlier_engine], dict.fromkeys(engines, f"the stored members were trained by {earlier_engine!r}")
-        )
-    if is_dense(job.probe_model, job.pool):
-        return Selection(engines)
-    if _worth_timing(job):
-        return _by_timing(job, [*engines, "loop"])
-    if has_convolutions(job.probe_model):
-        reason = "grouped convolutions are often slower, and the job is too short to time"
-        return Selection(["streams", "stacked"], {"stacked": reason})
-    return Selection(engines)
+        choice.passed_over = dict.fromkeys(choice.order, f"the stored members were trained by {earlier_engine!r}")
+        choice.order = [earlier_engine]
+        return
+    worth_timing = job.timeline.steps >= WORTH_TIMING * TIMED_STEPS
+    if worth_timing and not is_dense(job.probe_model, job.pool):
+        _rank_by_timing(choice)
+    elif has_convolutions(job.probe_model):
+        choice.order.reverse()
+        choice.passed_over["stacked"] = "grouped convolutions are often slower, and the job is too short to time"
+    if worth_timing:
+        _put_fused_first_if_faster(choice)
 
 
-def _worth_timing(job: Job) -> bool:
-    return job.timeline.steps >= WORTH_TIMING * TIMED_STEPS
-
-
-def _by_timing(job: Job, engines: list[str]) -> Selection:
-    selection = Selection([])
-    seconds = {}
-    for name in engines:
-        try:
-            seconds[name] = time_step(ENGINES[name], job)
-        except Exception as error:
-            selection.note_failure(name, error)
+def _rank_by_timing(choice: Choice) -> None:
+    seconds = {name: taken for name in (*choice.order, "loop") if (taken := _timed(choice, name)) is not None}
     ranked = sorted(seconds, key=seconds.__getitem__)
     for name in ranked[1:]:
         if name != "loop":
-            selection.passed_over[name] = f"timed at {seconds[name] / seconds[ranked[0]]:.2f} times {ranked[0]!r}"
-    selection.engines = ranked[: ranked.index("loop")] if "loop" in ranked else ranked
-    return selection
+            choice.passed_over[name] = f"timed at {seconds[name] / seconds[ranked[0]]:.2f} times {ranked[0]!r}"
+    choice.order = ranked[: ranked.index("loop")]
 
 
-def _put_fused_first_if_faster(job: Job, selection: Selection) -> None:
+def _put_fused_first_if_faster(choice: Choice) -> None:
     """On a GPU it gives each member one multiprocessor, which loses where members are few and batches large."""
-    fused = ENGINES["fused"]
-    rival = selection.engines[0] if selection.engines else "loop"
-    try:
-        if reason := fused.supports(job):
-            raise UnsupportedByEngine(reason)
-        key = spec_of(job), fused.block_size(job), job.device, job.config.precision, rival
-        if key not in _fused_timings:
-            _fused_timings[key] = time_step(fused, job) / time_step(ENGINES[rival], job)
-    except Exception as error:
-        selection.note_failure("fused", error)
+    if (fused := choice.prepare("fused")) is None:
         return
+    job = choice.job
+    rival = choice.order[0] if choice.order else "loop"
+    key = fused.kind, fused.block_size, job.device, job.config.precision, rival
+    if key not in _fused_timings:
+        if (ours := _timed(choice, "fused")) is None:
+            return
+        _fused_timings[key] = ours / (_timed(choice, rival) or float("inf"))
     if _fused_timings[key] < 1:
-        selection.engines.insert(0, "fused")
+        choice.order.insert(0, "fused")
     else:
-        selection.passed_over["fused"] = f"timed at {_fused_timings[key]:.2f} times {rival!r}"
+        choice.passed_over["fused"] = f"timed at {_fused_timings[key]:.2f} times {rival!r}"
 
 
-def time_step(engine: Engine, job: Job) -> float:
-    """Seconds for a step of one member, on a block that is then thrown away."""
-    block = Block(_with_whole_batches(job), range(engine.block_size(job)))
+def _timed(choice: Choice, name: str) -> float | None:
+    prepared = choice.prepare(name)
+    try:
+        return prepared and time_step(prepared, choice.job)
+    except Exception as error:
+        choice.note_failure(name, error)
+        return None
+
+
+def time_step(engine: Prepared, job: Job) -> float:
+    """Time a step of one member in seconds, on a block that is then thrown away."""
+    block = Block(_with_whole_batches(job), range(engine.block_size))
     with closing(engine.start(block)) as runner:
         steps = max(TIMED_STEPS // 2, min(runner.steps_per_call, _TIMED_STEPS_PER_CALL))
         runner.run(TIMED_STEPS // 2)
@@ -163,7 +206,7 @@ def time_step(engine: Engine, job: Job) -> float:
 
 
 def _with_whole_batches(job: Job) -> Job:
-    """So that the timed steps hold no warm-up of a short batch."""
+    """Drop the short batch, so that the timed steps hold no warm-up for it."""
     timeline = job.timeline
     size = timeline.size - timeline.size % timeline.batch_size
     config = replace(job.config, checkpoints=(), epochs=None, steps=timeline.steps)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._utils import seeds
 from .checkpointer import Checkpointer
 from .device_dataset import DeviceDataset
-from .engines.protocol import Engine, Runner
+from .engines.protocol import Prepared, Runner
 from .evaluation import predict_points, train_error
 from .fit import FitContext
 from .job import Block, Job
@@ -127,7 +127,7 @@ class Trainer:
     """Trains all members of a job under one engine, a block at a time."""
 
     def __init__(
-        self, engine: Engine, job: Job, points: DeviceDataset, context: FitContext, passed_over: dict[str, str]
+        self, engine: Prepared, job: Job, points: DeviceDataset, context: FitContext, passed_over: dict[str, str]
     ) -> None:
         self._engine = engine
         self._job = job
@@ -151,7 +151,7 @@ class Trainer:
     def _train_blocks(self) -> None:
         """A block that runs out of device memory is halved and started again."""
         everyone = range(self._job.members)
-        size = self._checkpointer.saved.get("block_size") or self._engine.block_size(self._job)
+        size = self._checkpointer.saved.get("block_size") or self._engine.block_size
         while self._results.done < len(everyone):
             block = Block(self._job, everyone[self._results.done :][:size])
             try:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from types import FunctionType
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..._utils import torch_compat
 from ..._utils.mutation import first_difference
 from ..errors import UnsupportedByEngine
+from ..evaluation import evaluation_mode
 from ..factory import tensors_of
 
 _TORCH = ("torch.", "typing_extensions", "warnings", "_py_warnings")  # the last three wrap deprecated methods
@@ -50,6 +53,34 @@ def check_plain(module: nn.Module) -> None:
             raise UnsupportedByEngine(f"{name!r} has a gradient hook")
         if tensor.is_complex() or tensor.layout != torch.strided or type(tensor) not in (nn.Parameter, torch.Tensor):
             raise UnsupportedByEngine(f"{name!r} is not a plain, dense, real tensor")
+
+
+def check_modes(module: nn.Module) -> None:
+    """Switching between training and evaluation must leave the tensors alone, as only the loop switches every member.
+
+    A ``train`` method that merges or clamps weights may do nothing to new ones, so the calls are watched.
+    """
+    own = tensors_of(module)
+    trainable = [tensor.requires_grad for tensor in own.values()]
+    with _Untouched({id(tensor): name for name, tensor in own.items()}), evaluation_mode(module):
+        pass
+    for (name, tensor), before, required in zip(tensors_of(module).items(), own.values(), trainable, strict=False):
+        if tensor is not before or tensor.requires_grad != required:
+            raise UnsupportedByEngine(f"the module's train() or eval() replaces, freezes or thaws {name!r}")
+
+
+class _Untouched(TorchFunctionMode):
+    _HARMLESS = (Tensor.requires_grad_, Tensor.requires_grad.__get__, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+
+    def __init__(self, names: dict[int, str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        flat = [part for argument in args for part in (argument if isinstance(argument, list) else [argument])]
+        if func not in self._HARMLESS and (used := [self._names[id(a)] for a in flat if id(a) in self._names]):
+            raise UnsupportedByEngine(f"the module's train() or eval() uses or changes {used[0]!r}")
+        return func(*args, **(kwargs or {}))
 
 
 def check_alike(modules: Sequence[nn.Module]) -> None:

@@ -18,19 +18,14 @@ from ..evaluation import evaluation_mode
 from ..factory import tensors_of
 from ..job import Block, Job
 from ..train_state import TrainState
+from .protocol import Prepared
 
 
 class LoopEngine:
     name = "loop"
 
-    def supports(self, job: Job) -> str | None:
-        return None
-
-    def block_size(self, job: Job) -> int:
-        return 1
-
-    def start(self, block: Block) -> LoopRunner:
-        return LoopRunner(block)
+    def prepare(self, job: Job) -> Prepared:
+        return Prepared(self.name, 1, LoopRunner)
 
 
 class LoopRunner:

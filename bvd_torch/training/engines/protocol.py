@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from ..device_dataset import DeviceDataset
 from ..errors import UnsupportedByEngine
 from ..job import Block, Job
 
-__all__ = ["Engine", "Gradients", "Runner", "UnsupportedByEngine", "Update"]
+__all__ = ["Engine", "Gradients", "Prepared", "Runner", "UnsupportedByEngine", "Update"]
 
 # For each trained tensor; None where the loss does not depend on it.
 Gradients = Sequence[Tensor | None]
@@ -78,13 +79,18 @@ class Runner(Protocol):
         """Wait for the device, and free what the block holds."""
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """What an engine has learned of a job: how many members to train together, and how to start a block of them."""
+
+    name: str
+    block_size: int
+    start: Callable[[Block], Runner]
+    kind: Hashable = None  # equal for jobs whose steps take the same time, if the engine can tell
+
+
 class Engine(Protocol):
     name: str
 
-    def supports(self, job: Job) -> str | None:
-        """Why this engine cannot take the job, or None if it can."""
-
-    def block_size(self, job: Job) -> int:
-        """How many members to train together."""
-
-    def start(self, block: Block) -> Runner: ...
+    def prepare(self, job: Job) -> Prepared:
+        """Examine a job. Raises ``UnsupportedByEngine`` unless the engine is shown to give the loop's result."""

@@ -26,7 +26,7 @@ from ..job import Block, Job
 from ..train_state import TrainState
 from . import cuda_graphs
 from .optimizers import is_joint, make_update
-from .protocol import Gradients
+from .protocol import Gradients, Prepared, UnsupportedByEngine
 
 # torch hands out streams from a pool of 32, and two members on one stream would take turns.
 MOST_MEMBERS = 24
@@ -35,11 +35,10 @@ MOST_MEMBERS = 24
 class StreamsEngine:
     name = "streams"
 
-    def supports(self, job: Job) -> str | None:
-        return None if cuda_graphs.available(job.device) else f"it needs CUDA, but the device is {job.device}"
-
-    def block_size(self, job: Job) -> int:
-        return blocks.block_size(job, MOST_MEMBERS)
+    def prepare(self, job: Job) -> Prepared:
+        if not cuda_graphs.available(job.device):
+            raise UnsupportedByEngine(f"it needs CUDA, but the device is {job.device}")
+        return Prepared(self.name, blocks.block_size(job, MOST_MEMBERS), self.start)
 
     def start(self, block: Block) -> StreamsRunner:
         return StreamsRunner(block)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from ...checks.modules import check_modes
 from ...errors import UnsupportedByEngine
 from ...job import Block, Job
+from ..protocol import Prepared
 from . import cpu, triton
 from .describe import describe, examine, why_not_these_settings
 from .runner import FusedRunner
@@ -21,15 +23,12 @@ _CPU_BLOCK_BYTES = 2**27
 _CUDA_BLOCK_BYTES = 2**30
 
 
-def repays(job: Job) -> bool:
-    """From one member's settings, so that the answer is the same for each part of a run, and in every process."""
+def worth_fusing(job: Job, total_members: int) -> bool:
+    """Tell from the settings whether the job repays loading the kernel, and keeps enough threads busy."""
     steps = job.timeline.steps
-    return steps >= WORTH_STEPS or steps * _operations_per_step(job) >= WORTH_OPERATIONS
-
-
-def leaves_threads_idle(job: Job, total_members: int) -> bool:
-    """Whether large members are so few that a thread for each loses to sharing every product among all threads."""
-    return 3 * total_members < torch.get_num_threads() and _operations_per_step(job) >= _SHAREABLE_OPERATIONS
+    operations = _operations_per_step(job)
+    idle = 3 * total_members < torch.get_num_threads() and operations >= _SHAREABLE_OPERATIONS
+    return not idle and (steps >= WORTH_STEPS or steps * operations >= WORTH_OPERATIONS)
 
 
 def _parameters(job: Job) -> int:
@@ -51,14 +50,14 @@ def spec_of(job: Job) -> Spec:
 class FusedEngine:
     name = "fused"
 
-    def supports(self, job: Job) -> str | None:
+    def prepare(self, job: Job) -> Prepared:
         if reason := why_not_these_settings(job):
-            return reason
-        try:
-            spec = spec_of(job)
-            return _why_not_on_cuda(job, spec) if job.device.type == "cuda" else cpu.why_not()
-        except UnsupportedByEngine as refusal:
-            return str(refusal)
+            raise UnsupportedByEngine(reason)
+        check_modes(job.make_member(0).module)
+        spec = spec_of(job)
+        if reason := _why_not_on_cuda(job, spec) if job.device.type == "cuda" else cpu.why_not():
+            raise UnsupportedByEngine(reason)
+        return Prepared(self.name, self.block_size(job), self.start, spec)
 
     def block_size(self, job: Job) -> int:
         """No result depends on it, so on a CPU it may follow the number of threads."""

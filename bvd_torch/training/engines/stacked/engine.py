@@ -13,7 +13,7 @@ from ...._utils import seeds
 from ....data.features import map_inputs
 from ... import blocks
 from ...batches import Batches
-from ...checks.modules import check_alike
+from ...checks.modules import check_alike, check_modes
 from ...checks.mutation_guard import MutationGuard
 from ...checks.optimizers import check_no_views
 from ...checks.trial import check_against_loop
@@ -24,7 +24,7 @@ from ...job import Block, Job
 from ...train_state import TrainState
 from .. import cuda_graphs
 from ..optimizers import is_joint, make_update
-from ..protocol import Gradients, UnsupportedByEngine
+from ..protocol import Gradients, Prepared
 from .dense import DenseEnsemble, as_dense, is_dense
 from .tensors import StackedTensors
 from .vmap import VmapEnsemble
@@ -33,20 +33,15 @@ from .vmap import VmapEnsemble
 class StackedEngine:
     name = "stacked"
 
-    def supports(self, job: Job) -> str | None:
-        try:
-            member = job.make_member(0, stacked=True)
-            check_alike([member.module])
-            # A dense stack with a built-in loss and a joint update is exact by construction. Anything else must be
-            # shown to be.
-            if not (is_joint([member]) and is_dense(member.module, job.pool) and job.make_loss().name is not None):
-                check_against_loop(job, self.start)
-        except UnsupportedByEngine as reason:
-            return str(reason)
-        return None
-
-    def block_size(self, job: Job) -> int:
-        return blocks.block_size(job)
+    def prepare(self, job: Job) -> Prepared:
+        member = job.make_member(0, stacked=True)
+        check_alike([member.module])
+        # A dense stack with a built-in loss and a joint update is exact by construction. Anything else must be
+        # shown to be.
+        if not (is_joint([member]) and is_dense(member.module, job.pool) and job.make_loss().name is not None):
+            check_modes(member.module)
+            check_against_loop(job, self.start)
+        return Prepared(self.name, blocks.block_size(job), self.start)
 
     def start(self, block: Block) -> StackedRunner:
         stream = cuda_graphs.SideStream(block.job.device)
