@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import torch
 
-from bvd_torch.training.engines.fused.spec import Layer, Spec
-from bvd_torch.training.engines.fused.triton import compiler
-from tests.training.fused.triton_simulator import absent_gpu, triton
+from bvd_torch.fused.spec import Layer, Spec
+from bvd_torch.fused.triton import compiler
+from tests.fused.triton_simulator import absent_gpu, triton
 
 ARCHITECTURES = (80, 90)
 

@@ -8,9 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-
-class UnsupportedByEngine(Exception):
-    """An engine cannot be shown to give the loop's result. The message says why."""
+from .._utils.refusal import UnsupportedByEngine
 
 
 def explain(error: BaseException) -> str:

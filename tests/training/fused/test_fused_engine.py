@@ -14,7 +14,8 @@ from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
 from bvd_torch._utils import seeds
-from bvd_torch.training.engines.fused import cpu, engine, order, runner
+from bvd_torch.fused import cpu
+from bvd_torch.training.engines.fused import engine, order, runner
 from tests import test_heads
 from tests.support import assert_same, blobs, curves, measure, net64, small_mlp
 from tests.training import by_hand, research_code
@@ -232,7 +233,7 @@ def test_where_it_cannot_run_auto_says_why_and_stacks(monkeypatch, always_repays
 
 @pytest.mark.parametrize(("size", "used"), [(2, 2), (17, 17), (64, 60), (1025, 1025)])
 def test_the_batch_order_is_numpys_from_any_step_on(size, used):
-    from bvd_torch.training.engines.fused.cpu.shuffle import Permutations
+    from bvd_torch.fused.cpu.shuffle import Permutations
 
     assert order._quickest_permutations() is Permutations
     stream = seeds.stream(7, "order")

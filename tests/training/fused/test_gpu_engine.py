@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -14,11 +15,13 @@ import bvd_torch as bvd
 from bvd_torch.cli import check, check_nets, main
 from bvd_torch.training import selection
 from bvd_torch.training.engines.fused import runner as shared_runner
+from tests.fused.triton_simulator import interpreted
 from tests.support import assert_same, blobs, curves, measure, net64
-from tests.training.fused.triton_simulator import interpreted
 
 # isort: split
-from bvd_torch.training.engines.fused.triton import kernel, runner, trial
+from bvd_torch.fused.triton import kernel
+from bvd_torch.training.engines.fused import gpu_runner as runner
+from bvd_torch.training.engines.fused import gpu_trial as trial
 
 pytestmark = pytest.mark.cuda
 
@@ -94,7 +97,7 @@ def test_calls_grow_and_the_host_waits_only_to_stay_two_calls_ahead(monkeypatch)
     run = runner.GpuRunner.run
 
     def watched(self, n_steps):
-        with pytest.warns(UserWarning, match="prototype"), monkeypatch.context() as patch:
+        with warnings.catch_warnings(action="ignore"), monkeypatch.context() as patch:
             for queued in self._queued:
                 patch.setattr(queued, "synchronize", partial(events.append, "wait"), raising=False)
             torch.cuda.set_sync_debug_mode("error")

@@ -8,6 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from ....fused.chain import Chain
+from ....fused.coefficients import kind_of
+from ....fused.spec import LOSSES, Spec
+from ....fused.tracing import confirm, recognise
 from ...checks.modules import check_plain, has_hooks
 from ...checks.mutation_guard import MutationGuard
 from ...checks.optimizers import why_not_joint
@@ -15,10 +19,6 @@ from ...device_dataset import DeviceDataset
 from ...errors import UnsupportedByEngine
 from ...factory import MemberState
 from ...job import Job
-from .chain import Chain
-from .coefficients import kind_of
-from .spec import LOSSES, Spec
-from .tracing import confirm, recognise
 
 # Rows that are stored in another type, such as uint8 images, are converted at once if they then take no more.
 _MOST_CONVERTED_BYTES = 2**30

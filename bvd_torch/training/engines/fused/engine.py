@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
+from ....fused import cpu, triton
+from ....fused.spec import Spec
 from ...checks.modules import check_modes
 from ...errors import UnsupportedByEngine
 from ...job import Block, Job
 from ..protocol import Prepared
-from . import cpu, triton
 from .describe import describe, examine, why_not_these_settings
 from .runner import FusedRunner
-from .spec import Spec
 
 # A member of this many steps or operations repays loading the kernel, which takes about a second in each process.
 WORTH_STEPS = 200
@@ -73,10 +73,10 @@ class FusedEngine:
 
     def start(self, block: Block) -> FusedRunner:
         if block.job.device.type == "cuda":
-            from .triton.runner import GpuRunner
+            from .gpu_runner import GpuRunner
 
             return GpuRunner(block)
-        from .cpu.kernel import CpuKernel
+        from ....fused.cpu.kernel import CpuKernel
 
         return FusedRunner(block, CpuKernel)
 
@@ -84,7 +84,7 @@ class FusedEngine:
 def _why_not_on_cuda(job: Job, spec: Spec) -> str | None:
     if reason := triton.why_not(spec, job.device):
         return reason
-    from .triton import trial
+    from . import gpu_trial as trial
 
     trial.check_against_stacked(job, spec)
     return None

@@ -63,10 +63,10 @@ def _by_numpy(generator: np.random.Generator, count: int, size: int) -> np.ndarr
 @cache
 def _quickest_permutations() -> Callable[[np.random.Generator], Permute]:
     """NumPy does not promise to keep its algorithm, so the compiled copy of it is used only while the two agree."""
-    from .cpu import why_not
+    from ....fused.cpu import why_not
 
     if why_not() is None:
-        from .cpu.shuffle import Permutations
+        from ....fused.cpu.shuffle import Permutations
 
         if np.array_equal(Permutations(seeds.stream(0))(3, 300), _by_numpy(seeds.stream(0), 3, 300)):
             return Permutations

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ....fused.coefficients import OptimizerSteps
+from ....fused.spec import Kernel, Spec, Steps, TrainingSets
 from ...checks.optimizers import record_schedule
 from ...device_dataset import DeviceDataset
 from ...job import Block
 from ...train_state import NotResumable
-from .coefficients import OptimizerSteps
 from .describe import describe, is_ready
 from .order import BatchOrder, batch_bounds
-from .spec import Kernel, Spec, Steps, TrainingSets
 
 # What one call may take: operations on each thread (about half a second), batch positions, and values predicted.
 _OPERATIONS_PER_CALL = 5e10

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...errors import UnsupportedByEngine
+from .._utils.refusal import UnsupportedByEngine
 from .chain import Activation, Call, Chain, Dropout, Linear, chain_of
 
 _ACTIVATIONS: dict[Callable[..., Any], str] = {

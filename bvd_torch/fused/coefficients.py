@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import optim
 
-from ...errors import UnsupportedByEngine
+from .._utils.refusal import UnsupportedByEngine
 from .spec import Coefficients
 
 # Below this, squared gradients that the kernels round to zero would show beside it.

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ....._utils import seeds
-from .....plans import TrainingSets as MemberSets
-from ....checks.trial import NoDropout
-from ....job import Block, Job
-from ....precision import float32_arithmetic
-from ...protocol import Runner
-from ...stacked.engine import StackedEngine
-from ..runner import FusedRunner
-from ..spec import Spec, TrainingSets
-from .kernel import TritonKernel
+from ...._utils import seeds
+from ....fused.spec import Spec, TrainingSets
+from ....fused.triton.kernel import TritonKernel
+from ....plans import TrainingSets as MemberSets
+from ...checks.trial import NoDropout
+from ...job import Block, Job
+from ...precision import float32_arithmetic
+from ..protocol import Runner
+from ..stacked.engine import StackedEngine
+from .runner import FusedRunner
 
 MEMBERS = 3
 # A whole batch, a short one, and the first of the next epoch.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ...errors import UnsupportedByEngine
+from .._utils.refusal import UnsupportedByEngine
 from .spec import Layer
 
 

@@ -14,10 +14,10 @@ import torch
 from torch import nn, optim
 from torch.nn import functional as F
 
-from bvd_torch.training.engines.fused.coefficients import OptimizerSteps, kind_of
-from bvd_torch.training.engines.fused.cpu import kernel as cpu
-from bvd_torch.training.engines.fused.cpu.target import Target, processor, vector_registers
-from bvd_torch.training.engines.fused.spec import ACTIVATIONS, LOSSES, Coefficients, Layer, Spec, Steps, TrainingSets
+from bvd_torch.fused.coefficients import OptimizerSteps, kind_of
+from bvd_torch.fused.cpu import kernel as cpu
+from bvd_torch.fused.cpu.target import Target, processor, vector_registers
+from bvd_torch.fused.spec import ACTIVATIONS, LOSSES, Coefficients, Layer, Spec, Steps, TrainingSets
 
 FUNCTIONS = {
     "identity": lambda h: h,

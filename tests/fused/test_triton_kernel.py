@@ -11,7 +11,7 @@ import torch
 from torch import optim
 from torch.nn import functional as F
 
-from tests.training.fused.triton_simulator import (
+from tests.fused.triton_simulator import (
     SHARED_MEMORY,
     absent_gpu,
     binaries,
@@ -21,10 +21,10 @@ from tests.training.fused.triton_simulator import (
 )
 
 # isort: split
-from bvd_torch.training.engines.fused.coefficients import OptimizerSteps
-from bvd_torch.training.engines.fused.spec import ACTIVATIONS, LOSSES, Coefficients, Layer, Spec, Steps, TrainingSets
-from bvd_torch.training.engines.fused.triton import compiler, why_not
-from bvd_torch.training.engines.fused.triton.kernel import TritonKernel
+from bvd_torch.fused.coefficients import OptimizerSteps
+from bvd_torch.fused.spec import ACTIVATIONS, LOSSES, Coefficients, Layer, Spec, Steps, TrainingSets
+from bvd_torch.fused.triton import compiler, why_not
+from bvd_torch.fused.triton.kernel import TritonKernel
 
 CPU = torch.device("cpu")
 SIZE = 23

@@ -7,9 +7,9 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from ....job import Block
-from ..runner import FusedRunner
-from .kernel import TritonKernel
+from ....fused.triton.kernel import TritonKernel
+from ...job import Block
+from .runner import FusedRunner
 
 # The GPU waits for the first call's shuffling, so that call is short, and each later one is twice as long.
 _FIRST_STEPS = 128

@@ -10,11 +10,11 @@ import pytest
 import torch
 from numba.core import caching
 
-from bvd_torch.training.engines.fused.cpu import compiler, target
-from bvd_torch.training.engines.fused.cpu.values import lanes
-from bvd_torch.training.engines.fused.spec import Spec
-from bvd_torch.training.engines.fused.threads import for_each_member
-from tests.training.fused.test_cpu_kernel import SIZE, chain_of, random_kernel, steps_of, training_sets
+from bvd_torch.fused.cpu import compiler, target
+from bvd_torch.fused.cpu.values import lanes
+from bvd_torch.fused.spec import Spec
+from bvd_torch.fused.threads import for_each_member
+from tests.fused.test_cpu_kernel import SIZE, chain_of, random_kernel, steps_of, training_sets
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from bvd_torch.training.engines.fused.spec import Layer
-from bvd_torch.training.engines.fused.tracing import confirm, recognise
+from bvd_torch.fused.spec import Layer
+from bvd_torch.fused.tracing import confirm, recognise
 from bvd_torch.training.errors import UnsupportedByEngine
 
 CONSTANT = torch.ones(3, 6)

@@ -18,7 +18,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from bvd_torch.training.engines.fused.triton import program, why_not
+from bvd_torch.fused.triton import program, why_not
 
 # The most that a block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
