@@ -95,7 +95,9 @@ def test_regression_gives_the_residual_of_a_fit_without_the_row():
     fits = [np.linalg.lstsq(design[rows], y[rows].numpy())[0] for rows in run.rows.tolist() if 7 not in rows]
     table = run.by_row()
     assert table.residual[7] == close(float(y[7]) - design[7] @ np.mean(fits, 0), 1e-6)
-    assert table.row[table.suspect].tolist() == [7]
+    scores = (table.residual - table.residual.median()) / stats.median_abs_deviation(table.residual, scale="normal")
+    assert scores.abs().idxmax() == 7
+    assert table.suspect.tolist() == (scores.abs() > 3.5).tolist()
     several = measure(bvd.LeastSquares(), curves(2), bvd.Crossed(30, samples=4, seeds=2), predict_pool=True).by_row()
     assert len(several.residual[0]) == 2
 

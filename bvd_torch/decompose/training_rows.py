@@ -51,8 +51,8 @@ def suspect_labels(labels: Tensor, own: Tensor, rival: Tensor, rival_probability
 
 def outlying_residuals(residuals: Tensor) -> Tensor:
     """Flag the rows of ``(rows, outputs)`` that lie over 3.5 robust standard deviations from an output's median."""
-    distances = (residuals - residuals.nanmedian(0).values).abs()
-    deviation = _MAD_TO_DEVIATION * distances.nanmedian(0).values
+    distances = (residuals - residuals.nanquantile(0.5, 0)).abs()
+    deviation = _MAD_TO_DEVIATION * distances.nanquantile(0.5, 0)
     # Where most rows are fitted exactly, the median says nothing of the rest.
     deviation = deviation.where(deviation > 1e-6 * distances.nanmean(0), distances.square().nanmean(0).sqrt())
     return (distances > _OUTLIER * deviation).any(1)
