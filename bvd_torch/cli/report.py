@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
-from ..report import comparison, figures, forest, heat_map, page, tables
+from ..report import comparison, figures, forest, heat_map, page, suspects, tables
 from ..report.display import as_text, of_results
 from ..report.latex import as_latex
-from ..report.rows import Row, axes_of
+from ..report.rows import Row, axes_of, caption
 from ..report.text import show
 from ..results import storage
 from ..sweeps import Sweep, load_sweep
@@ -41,6 +41,7 @@ def run(arguments: Namespace) -> int:
         xlabel=arguments.xlabel,
         ylabel=arguments.ylabel,
         baseline=arguments.baseline,
+        **({"calibrated": True} if getattr(arguments, "calibrated", False) else {}),
         **options,
     )
     return 0
@@ -73,11 +74,14 @@ def write_report(
 
     matplotlib.use("Agg")
     facts = []
+    judged = None
     for entry in result._entries.values():
         if entry.load is not None and not entry.failure:
             run = entry.load()
             decomposition = decomposition or run.losses[0]
             facts.append(page.facts_of(entry.point, run))
+            if run._pool is not None and run._pool.scored and run.output != "scores":
+                judged = min(filter(None, [judged, suspects.Judged(entry.point, run.by_row())]), key=suspects.misfit)
     if decomposition is None or not facts:
         raise ValueError(f"no grid point of {folder} has results yet: {result.failed[0][1]}")
 
@@ -89,7 +93,10 @@ def write_report(
     if sum(len(values) > 1 for values in axes_of(rows).values()) == 2 and _varies(rows, x) and _varies(rows, hue):
         drawn["heat_map"] = heat_map.plot(rows, label, x=x, y=hue, terms=terms, xlabel=xlabel)
     shown = {"Results": of_results(rows)}
-    texts = {"table.csv": tables.as_csv(tables.frame(rows, tables.RESULTS)), "table.tex": as_latex(shown["Results"])}
+    texts = {
+        "table.csv": tables.as_csv(tables.frame(rows, tables.RESULTS)._without_noise()),
+        "table.tex": as_latex(shown["Results"]),
+    }
 
     if reference is not None:
         differences = result._compare_rows(decomposition, reference, _LEVEL, **options)
@@ -100,15 +107,18 @@ def write_report(
         texts["comparison.csv"] = tables.as_csv(comparison.table(by_term))
         texts["comparison.tex"] = as_latex(shown["Comparison"])
 
+    if judged is not None:
+        shown["Suspect rows"] = suspects.display(judged)
+        texts["suspect_rows.csv"] = tables.as_csv(suspects.table(judged))
+
     files = {f"{name}.{kind}": _render(figure, kind) for name, figure in drawn.items() for kind in ("png", "pdf")}
-    title = label + "".join(f", {name}={value}" for name, value in options.items())
     images = {name: files[f"{name}.png"] for name in drawn}
-    texts["report.html"] = page.html(folder.resolve().name, title, shown, images, facts)
+    texts["report.html"] = page.html(caption(rows), shown, images, facts)
     files |= {name: text.encode() for name, text in texts.items()}
     for name, content in files.items():
         storage.write_atomically(out / name, content)
     print(*map(as_text, shown.values()), sep="\n\n")
-    print(f"The table is of {title}. Wrote {', '.join(files)} in {out}", file=sys.stderr)
+    print(f"Wrote {', '.join(files)} in {out}", file=sys.stderr)
 
 
 def _varies(rows: Sequence[Row], axis: str | None) -> bool:

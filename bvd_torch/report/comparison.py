@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 from .._utils.arguments import check_choice
 from ..data.eval_sets import MAIN
 from ..decompose import Decomposition, compare
+from ..decompose.prepared import GIVEN_POOL
+from ..decompose.spec import get_loss
 from ..decompose.stats.intervals import check_level
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.stats.multiple_tests import holm
 from ..decompose.terms import TERMS
 from ..results.run import Run
 from .display import Display, display, with_error
-from .rows import RUN_AXES, Entry, Row, places_in, view_of, with_run_axes
+from .rows import NAMES, RUN_AXES, Entry, Row, caption, names_of, places_in, view_of, with_run_axes
 from .tables import frame
 from .terms import check_terms, choose_terms
 from .text import show_point
@@ -43,6 +45,12 @@ def compare_rows(
     def decompose(run: Run) -> Decomposition:
         return run.decompose(decomposition, **options)
 
+    def difference(before: Decomposition, after: Decomposition) -> dict[str, Any]:
+        names = names_of(after, get_loss(decomposition).name, options)
+        if before.scope != after.scope:
+            names["scope"] = GIVEN_POOL if GIVEN_POOL in (before.scope, after.scope) else ""
+        return _difference(before, after, level) | names
+
     groups: dict[tuple[Any, ...], list[int]] = {}
     for index, entry in enumerate(entries):
         groups.setdefault(tuple(value for name, value in entry.point.items() if name not in on_grid), []).append(index)
@@ -50,7 +58,7 @@ def compare_rows(
     for indices in groups.values():
         group = [entries[index] for index in indices]
         reference = next((entry for entry in group if on_grid.items() <= entry.point.items()), None)
-        by_entry.update(zip(indices, _compare_group(group, reference, in_run, decompose, level), strict=True))
+        by_entry.update(zip(indices, _compare_group(group, reference, in_run, decompose, difference), strict=True))
     found = [item for index in sorted(by_entry) for item in by_entry[index]]
     if not found:
         raise ValueError(f"the sweep has nothing to compare with {show_point(baseline)}")
@@ -74,7 +82,7 @@ def _compare_group(
     reference: Entry | None,
     in_run: Mapping[str, Any],
     decompose: Callable[[Run], Decomposition],
-    level: float,
+    difference: Callable[[Decomposition, Decomposition], dict[str, Any]],
 ) -> Iterator[list[Found]]:
     """The rows of each entry, all of which share the baseline ``reference``."""
     if reference is None or reference.load is None:
@@ -98,7 +106,7 @@ def _compare_group(
         for place in places_in(run):
             counterpart = {**place, **in_run}
             if not base.epochs:  # then every checkpoint is compared with its only result
-                counterpart.pop("epoch", None)
+                counterpart = {name: value for name, value in counterpart.items() if name == "eval_set"}
             if entry is reference and counterpart == place:
                 continue
             if lacking := _lacking(base, counterpart):
@@ -106,7 +114,7 @@ def _compare_group(
                 continue
             terms = decompose(view_of(run, place))
             try:
-                values = _difference(base_terms(**counterpart), terms, level)
+                values = difference(base_terms(**counterpart), terms)
             except ValueError as error:
                 raise ValueError(f"{show_point({**entry.point, **place})} and its baseline: {error}") from error
             rows.append((Row(entry.point, values, entry.failure), place))
@@ -114,8 +122,11 @@ def _compare_group(
 
 
 def _lacking(run: Run, place: Mapping[str, Any]) -> dict[str, Any]:
-    known = {"epoch": run.epochs, "eval_set": run.eval_sets or (MAIN,)}
-    return {name: value for name, value in place.items() if value not in known[name]}
+    """Return the part of a place that the run does not have."""
+    places = [{"eval_set": MAIN, **own} for own in places_in(run)]
+    if any(place.items() <= own.items() for own in places):
+        return {}
+    return {name: value for name, value in place.items() if all(own.get(name) != value for own in places)} or {**place}
 
 
 def _difference(before: Decomposition, after: Decomposition, level: float) -> dict[str, Any]:
@@ -154,21 +165,19 @@ def by_term(rows: Sequence[Row], terms: Sequence[str]) -> list[Row]:
     long = []
     for row in rows:
         for term in terms:
-            values: dict[str, Any] = {"term": term, "difference": row.values.get(term, math.nan)}
+            values = {**row.values, "term": term, "difference": row.values.get(term, math.nan)}
             values |= {column: row.values.get(f"{term}_{column}", math.nan) for column in COLUMNS[1:]}
-            if "caveat" in row.values:
-                values["caveat"] = row.values["caveat"]
             long.append(Row(row.point, values, row.failure))
     return long
 
 
 def table(rows: Sequence[Row]) -> DataFrame:
     """``rows`` are those of ``by_term``."""
-    return frame(rows, ("term", *COLUMNS))
+    return frame(rows, ("term", *COLUMNS, *NAMES))
 
 
-def of_comparison(rows: Sequence[Row], baseline: Mapping[str, Any], level: float) -> Display:
-    """``rows`` are those of ``by_term``."""
+def of_comparison(rows: Sequence[Row], baseline: Mapping[str, Any], level: float, title: str | None = None) -> Display:
+    """Lay out the rows of ``by_term`` for people. ``title`` replaces their own caption."""
     values = [row.values for row in rows]
     columns = {
         "term": [row["term"] for row in values],
@@ -183,7 +192,7 @@ def of_comparison(rows: Sequence[Row], baseline: Mapping[str, Any], level: float
         f"Each row minus the baseline, {show_point(baseline)}. Holm's adjustment is over the rows of one term; "
         "the intervals are not adjusted."
     )
-    return display(rows, columns, [note])
+    return display(rows, columns, [caption(rows) if title is None else title, note])
 
 
 def _show_p(p: float) -> str:

@@ -8,9 +8,9 @@ import pandas as pd
 
 from .comparison import COLUMNS, of_comparison
 from .display import NOTEBOOK_ROWS, as_html
-from .rows import Row
+from .rows import NAMES, Row
 
-_RESULTS = ("term", *COLUMNS)
+_RESULTS = ("term", *COLUMNS, *NAMES)
 
 
 class ComparisonFrame(pd.DataFrame):  # type: ignore[misc]
@@ -22,4 +22,4 @@ class ComparisonFrame(pd.DataFrame):  # type: ignore[misc]
         if self.empty or tuple(names[len(axes) :]) != _RESULTS:  # it was changed in place
             return super()._repr_html_()
         rows = [Row({name: row[name] for name in axes}, row, row.get("failure")) for row in self.to_dict("records")]
-        return as_html(of_comparison(rows, self.attrs["baseline"], self.attrs["level"]), NOTEBOOK_ROWS)
+        return as_html(of_comparison(rows, **self.attrs), NOTEBOOK_ROWS)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from html import escape
 
 from ..decompose.terms import TERMS
-from .rows import Row, set_apart
+from .rows import Row, caption, set_apart
 from .terms import check_terms, choose_terms
 from .text import show
 
@@ -32,7 +32,8 @@ def of_results(rows: Sequence[Row], terms: Sequence[str] | None = None) -> Displ
     names = default if terms is None else check_terms(terms, (*COUNTS, "train_error", *TERMS))
     columns = {name: [_result(row, name) for row in rows] for name in names}
     includes_noise = "bias" in names and "noise" not in default
-    return display(rows, columns, ["The bias includes any noise in the labels."] if includes_noise else [])
+    notes = [caption(rows)] if set(names) & set(TERMS) else []
+    return display(rows, columns, notes + ["The bias includes any noise in the labels."] * includes_noise)
 
 
 def _result(row: Row, name: str) -> str:
@@ -51,7 +52,9 @@ def display(rows: Sequence[Row], columns: Mapping[str, Sequence[str]], notes: Se
     if marks:
         table["note"] = [marks.get(remark, "") for remark in remarks]
     cells = [list(line) for line in zip(*table.values(), strict=True)]
-    return Display(list(table), cells, len(axes), [*(f"{mark} {remark}" for remark, mark in marks.items()), *notes])
+    return Display(
+        list(table), cells, len(axes), [*(f"{mark} {remark}" for remark, mark in marks.items()), *filter(None, notes)]
+    )
 
 
 def with_error(value: float, error: float) -> str:
@@ -65,7 +68,8 @@ def with_error(value: float, error: float) -> str:
 def as_text(table: Display) -> str:
     import pandas as pd
 
-    return "\n".join([pd.DataFrame(table.cells, columns=table.header).to_string(index=False), *table.notes])
+    lines = [pd.DataFrame(table.cells, columns=table.header).to_string(index=False)] if table.cells else []
+    return "\n".join([*lines, *table.notes])
 
 
 def as_html(table: Display, most: int | None = None) -> str:

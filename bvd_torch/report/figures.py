@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from . import marks
-from .finishing import figure_of, finish
-from .layout import MOST_CURVES, Curve, Layout
+from .finishing import Size, finish, new_panels
+from .layout import MOST_CURVES, Curve, Layout, by_setting
 from .rows import Row
 from .scales import style_axes
 from .styles import TERM_STYLES, THRESHOLD_COLOR, Style, colors_for, curve_styles, legend_key
@@ -39,18 +39,19 @@ def plot(
     xscale: str | None = None,
     lines: bool | None = None,
     legend: bool = True,
+    figsize: Size = None,
 ) -> Figure:
     """``rows`` are those of ``figure_rows``, and ``loss`` is the label of their loss. See ``Sweep.plot``."""
     if not (threshold is None or threshold == "auto" or is_number(threshold)):
         raise ValueError(f"threshold must be 'auto', None or a place along x, not {threshold!r}")
-    layout = Layout(rows, x, hue)
+    layout = Layout(by_setting(rows, x, hue), x, hue)
     _check_scale(xscale, layout)
     curves = layout.curves
     panel_each = ax is None and len(curves) > 1
     error_label = train_error_label(rows)
     shown = choose_terms(rows, terms, train_error=panel_each or error_label is None)
 
-    panels = [ax] if ax is not None else _new_panels(len(shown) if panel_each else 1, panel_each)
+    panels = [ax] if ax is not None else new_panels(len(shown) if panel_each else 1, figsize)
     panel_of = {term: panels[index if panel_each else 0] for index, term in enumerate(shown)}
     twin = None
     if error_label is not None and "train_error" in shown and len(shown) > 1 and not panel_each:
@@ -79,8 +80,7 @@ def plot(
         twin.spines["top"].set_visible(False)
         twin.update_datalim([(curves[0].places[0], 0)])
         twin.autoscale_view()
-    finish(panels, keys if legend else [], own_figure=ax is None, gap=0 if twin is None else _TWIN_INCHES)
-    return figure_of(panels[0])
+    return finish(panels, keys if legend else [], rows, own_figure=ax is None, gap=0 if twin is None else _TWIN_INCHES)
 
 
 def _check_scale(xscale: str | None, layout: Layout) -> None:
@@ -88,13 +88,6 @@ def _check_scale(xscale: str | None, layout: Layout) -> None:
         raise ValueError(f"xscale must be 'linear', 'log' or None, not {xscale!r}")
     if xscale == "log" and not (layout.numeric and min(layout.places) >= 0):
         raise ValueError(f"xscale='log' needs numbers of at least 0, but {layout.x} has {list(layout.places)}")
-
-
-def _new_panels(count: int, small: bool) -> list[Axes]:
-    import matplotlib.pyplot as plt
-
-    size = (3.2 * count, 3.6) if small else (5.4, 4)
-    return list(plt.figure(figsize=size, layout="constrained").subplots(1, count, squeeze=False)[0])
 
 
 def _join(style: Style, joined: bool) -> Style:

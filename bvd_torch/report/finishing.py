@@ -1,26 +1,58 @@
-"""The last steps of every figure: its legend, its fonts, and room for both."""
+"""The first and last steps of every figure: its size and panels, and then its legend, caption and fonts."""
 
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from .._utils.arguments import check_positive
 from .fonts import add_fallback_fonts
+from .rows import Row, caption, where_given_pool
+from .text import plain
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Size = tuple[float, float] | None
+
+PAGE_INCHES = 6.5  # the text of a paper's page
 _LEGEND_ROWS = 16
+_CAPTION_LETTERS = 15  # to an inch
 
 
-def finish(panels: Sequence[Axes], keys: Sequence[tuple[Artist, str]], *, own_figure: bool, gap: float = 0) -> None:
-    """Put a legend of ``keys``, if any, ``gap`` inches to the right of the last panel, where it covers no data.
+def new_panels(
+    count: int, figsize: Size, *, columns: int = 2, height: float | None = None, **shared: Any
+) -> list[Axes]:
+    """Make a figure as wide as a page, unless it is given a size. A wide one has all its panels in one row."""
+    import matplotlib.pyplot as plt
 
-    Our own figure grows to hold the legend and any slanted labels. In the caller's figure the panel gives up the
-    room, as it does for a colour bar.
+    columns = min(count, columns)
+    if figsize is None:
+        lines = math.ceil(count / columns)
+        figsize = PAGE_INCHES, height or (4.0 if count == 1 else 0.5 + 2.3 * lines)
+    elif not isinstance(figsize, tuple | list) or len(figsize) != 2:
+        raise ValueError(f"figsize must be (width, height) in inches, not {figsize!r}")
+    else:
+        figsize = check_positive(figsize[0], "figsize's width"), check_positive(figsize[1], "figsize's height")
+        columns = min(count, max(1, round(math.sqrt(count * figsize[0] / figsize[1]))))
+    figure = plt.figure(figsize=figsize, layout="constrained")
+    cells = list(figure.subplots(math.ceil(count / columns), columns, squeeze=False, **shared).flat)
+    for spare in cells[count:]:
+        spare.remove()
+    return cells[:count]
+
+
+def finish(
+    panels: Sequence[Axes], keys: Sequence[tuple[Artist, str]], rows: Sequence[Row], *, own_figure: bool, gap: float = 0
+) -> Figure:
+    """Put a legend of ``keys``, if any, ``gap`` inches to the right of the last panel, and say what ``rows`` are.
+
+    Our own figure gets a caption. The caller's panel only says where its terms are given the pool, and gives up room
+    for the legend as it would for a colour bar.
     """
     from matplotlib.transforms import ScaledTranslation
 
@@ -39,19 +71,28 @@ def finish(panels: Sequence[Axes], keys: Sequence[tuple[Artist, str]], *, own_fi
             fontsize="small",
             ncols=math.ceil(len(keys) / _LEGEND_ROWS),
         )
-    add_fallback_fonts(panels)  # before any text is measured
-
-    width = 0 if legend is None else gap * figure.dpi + legend.get_window_extent().width
+    texts: list[Artist] = [*panels]
     if own_figure:
-        slanted = [label.get_window_extent().height for label in ax.get_xticklabels() if label.get_rotation()]
-        figure.set_figwidth(figure.get_figwidth() + width / figure.dpi)
-        figure.set_figheight(figure.get_figheight() + max(slanted, default=0) / figure.dpi)
-    elif not has_room:
-        ax.set_position(ax.get_position().shrunk(1 - min(width / ax.bbox.width, 0.5), 1))
-        ax.set_in_layout(True)  # set_position takes it out of a later tight_layout
+        letters = int(_CAPTION_LETTERS * figure.get_figwidth())
+        text = textwrap.fill(caption(rows), letters, max_lines=4, placeholder=" …")
+        texts.append(figure.supxlabel(plain(text), fontsize="small", color="#444444"))
+    elif (scope := plain(where_given_pool(rows))) and scope not in [text.get_text() for text in ax.texts]:
+        ax.text(0.99, 0.99, scope, transform=ax.transAxes, ha="right", va="top", fontsize="x-small", color="#555555")
+    add_fallback_fonts(texts)  # before any text is measured
+
+    if legend is not None:
+        width = gap * figure.dpi + legend.get_window_extent().width
+        if own_figure:
+            place = ax.get_subplotspec()
+            spare_cell = place is not None and not place.is_last_col()
+            legend.set_in_layout(not (spare_cell and width < ax.bbox.width))
+        elif not has_room:
+            ax.set_position(ax.get_position().shrunk(1 - min(width / ax.bbox.width, 0.5), 1))
+            ax.set_in_layout(True)  # set_position takes it out of a later tight_layout
+    return figure
 
 
 def figure_of(ax: Axes) -> Figure:
-    """The whole figure, where ``ax`` may be in a subfigure."""
+    """Return the whole figure, where ``ax`` may be in a subfigure."""
     figure: Figure = ax.figure.figure
     return figure

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .finishing import figure_of, finish
+from .finishing import Size, finish, new_panels
 from .marks import TOO_NARROW, TOO_NARROW_STYLE
 from .rows import Row, axes_of
 from .styles import TERM_STYLES, legend_key
-from .text import letters, plain, show_point
+from .text import plain, show_point
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _ROW_INCHES = 0.28
-_MOST_LABELS = 60
+_MOST_LABELS = 28
+_LABEL_LETTERS = 28
 
 
 def plot(
@@ -33,21 +35,14 @@ def plot(
     xlabel: str | None = None,
     ylabel: str | None = None,
     legend: bool = True,
+    figsize: Size = None,
 ) -> Figure:
     """``rows`` are those of ``compare_rows``, and ``loss`` is the label of their loss."""
-    import matplotlib.pyplot as plt
-
-    named = [name for name, values in axes_of(rows).items() if len(values) > 1 or name in baseline]
-    labels = [show_point({name: row.point[name] for name in named or row.point}) for row in rows]
-    labels = [label if row.values else f"{label} (failed)" for label, row in zip(labels, rows, strict=True)]
+    labels = _labels(rows, baseline)
     panel_each = ax is None
-    if ax is None:
-        width = 0.08 * max(map(letters, labels)) + max(2.8 * len(terms), 4.5)
-        height = 1.3 + _ROW_INCHES * min(max(len(rows), 3), _MOST_LABELS)
-        figure = plt.figure(figsize=(width, height), layout="constrained")
-        panels = list(figure.subplots(1, len(terms), sharey=True, squeeze=False)[0])
-    else:
-        panels = [ax]
+    lines = min(max(sum(1 + label.count("\n") for label in labels), 3), _MOST_LABELS)
+    height = 1.6 + _ROW_INCHES * lines
+    panels = [ax] if ax is not None else new_panels(len(terms), figsize, columns=len(terms), height=height, sharey=True)
 
     for index, term in enumerate(terms):
         shift = 0 if panel_each else 0.7 * ((index + 0.5) / len(terms) - 0.5)
@@ -57,13 +52,13 @@ def plot(
     for panel in panels:
         panel.axvline(0, color="#777777", linewidth=1, zorder=0)
         panel.spines[["top", "right"]].set_visible(False)
-        panel.locator_params(axis="x", nbins=4)
+        panel.locator_params(axis="x", nbins=3)
     step = math.ceil(len(rows) / _MOST_LABELS)
     panels[0].set_yticks(range(0, len(rows), step), [plain(label) for label in labels[::step]])
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
     panels[0].set_ylabel(ylabel or "")
     if xlabel is None:
-        xlabel = plain(f"{loss}: difference from {show_point(baseline)}")
+        xlabel = plain(textwrap.fill(f"{loss}: difference from {show_point(baseline)}", 60))
     panels[len(panels) // 2].set_xlabel(xlabel)
 
     keys = [] if panel_each else [legend_key(**{**TERM_STYLES[term], "linestyle": ""}) for term in terms]
@@ -73,8 +68,22 @@ def plot(
     keys.append(legend_key("not significant", markerfacecolor="white", **marker))
     if "variance" in terms and any(row.values.get("too_narrow") for row in rows):
         keys.append(legend_key(TOO_NARROW, color="grey", **TOO_NARROW_STYLE))
-    finish(panels, keys if legend else [], own_figure=panel_each)
-    return figure_of(panels[0])
+    if panel_each and legend:  # above the panels, which need the page's width
+        handles, texts = zip(*keys, strict=True)
+        panels[0].figure.legend(handles, texts, loc="outside upper center", ncols=4, frameon=False, fontsize="small")
+    return finish(panels, keys if legend and not panel_each else [], rows, own_figure=panel_each)
+
+
+def _labels(rows: Sequence[Row], baseline: Mapping[str, Any]) -> list[str]:
+    """Name each row by how it differs from its baseline, and by the axes that are held equal, a few to a line."""
+    held = [name for name, values in axes_of(rows).items() if len(values) > 1 and name not in baseline]
+    labels = []
+    for row in rows:
+        own = {name: value for name, value in row.point.items() if name in held or baseline.get(name, value) != value}
+        label = show_point(own or row.point) + " (failed)" * (not row.values)
+        unbroken = label.replace(" = ", "\0=\0")
+        labels.append(textwrap.fill(unbroken, _LABEL_LETTERS, break_long_words=False).replace("\0", " "))
+    return labels
 
 
 def _draw_term(ax: Axes, rows: Sequence[Row], term: str, shift: float, alpha: float) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .finishing import finish
+from .finishing import Size, finish, new_panels
 from .layout import Layout
 from .rows import Row
 from .scales import slant_crowded_labels
@@ -29,10 +29,9 @@ def plot(
     terms: Sequence[str] | None = None,
     xlabel: str | None = None,
     ylabel: str | None = None,
+    figsize: Size = None,
 ) -> Figure:
     """``rows`` are those of ``figure_rows``, and ``loss`` is the label of their loss. See ``Sweep.plot_heat_map``."""
-    import matplotlib.pyplot as plt
-
     layout = Layout(rows, x, y)
     if len(layout.others) != 1:
         raise ValueError(
@@ -42,21 +41,20 @@ def plot(
     (y,) = layout.others
     columns = sorted(layout.places, key=layout.places.__getitem__)
     shown = choose_terms(rows, terms, train_error=True)
-    figure = plt.figure(figsize=(3.8 * len(shown), 3.4), layout="constrained")
-    panels = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+    panels = new_panels(len(shown), figsize, sharey=True)
     for panel, term in zip(panels, shown, strict=True):
         by_place = [dict(zip(curve.places, curve.of(term), strict=True)) for curve in layout.curves]
         cells = np.array([[row.get(layout.places[column], np.nan) for column in columns] for row in by_place])
         image = panel.imshow(cells, origin="lower", aspect="auto", cmap="viridis", interpolation="nearest")
-        figure.colorbar(image, ax=panel, label=(term == "train_error" and train_error_label(rows)) or loss)
+        panel.figure.colorbar(image, ax=panel, label=(term == "train_error" and train_error_label(rows)) or loss)
         panel.set_title(TERM_STYLES[term]["label"])
         panel.set_xlabel(plain(layout.x) if xlabel is None else xlabel)
-        panel.set_xticks(*_ticks(columns, 7))
+        panel.set_xticks(*_ticks(columns, 6))
+        if any(label.get_visible() for label in panel.get_yticklabels()):
+            panel.set_ylabel(plain(y) if ylabel is None else ylabel)
         slant_crowded_labels(panel)
     panels[0].set_yticks(*_ticks([curve.point[y] for curve in layout.curves], 12))
-    panels[0].set_ylabel(plain(y) if ylabel is None else ylabel)
-    finish(list(panels), [], own_figure=True)
-    return figure
+    return finish(panels, [], rows, own_figure=True)
 
 
 def _ticks(values: list[Any], most: int) -> tuple[list[int], list[str]]:

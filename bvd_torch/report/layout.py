@@ -9,7 +9,7 @@ from typing import Any
 
 from .._utils.arguments import check_choice
 from .rows import RUN_AXES, Row, axes_of
-from .text import is_number
+from .text import is_number, show_point
 
 MOST_CURVES = 12  # that colours can tell apart
 
@@ -45,6 +45,28 @@ class Layout:
             curve.values.append(row.values)
         keys = sorted(curves) if all(is_number(value) for key in curves for value in key) else list(curves)
         self.curves = [curves[key] for key in keys]
+
+
+def by_setting(rows: Sequence[Row], *chosen: str | None) -> Sequence[Row]:
+    """Merge the grid's axes into the one axis ``setting``, if its points are too scattered to form curves.
+
+    That is so for an ablation. Each setting is named by how it differs from the first. Axes that the caller has
+    ``chosen`` stay as they are.
+    """
+    axes = [name for name, values in axes_of(rows).items() if name not in (*RUN_AXES, *chosen) and len(values) > 1]
+
+    def count(names: list[str]) -> int:
+        return len({tuple(row.point[name] for name in names) for row in rows})
+
+    if len(axes) < 2 or any(2 * count([other for other in axes if other != name]) <= count(axes) for name in axes):
+        return rows
+    first = rows[0].point
+    merged = []
+    for row in rows:
+        changes = {name: row.point[name] for name in axes if row.point[name] != first[name]}
+        rest = {name: value for name, value in row.point.items() if name not in axes}
+        merged.append(Row({**rest, "setting": show_point(changes) or "baseline"}, row.values, row.failure))
+    return merged
 
 
 def _roles(axes: dict[str, list[Any]], x: str | None, hue: str | None) -> tuple[str, list[str]]:

@@ -16,7 +16,7 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 72rem; margin: 2rem auto;
        padding: 0 1rem }
 h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-top: 2rem }
-img { display: block; max-width: 100%; max-height: 30rem; margin: 1rem 0 }
+img { display: block; max-width: 100%; max-height: 36rem; margin: 1rem 0 }
 div { overflow-x: auto } table { border-collapse: collapse }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
 thead th { border-bottom: 2px solid #888 } tbody th { white-space: nowrap }
@@ -46,21 +46,19 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{name}".removesuffix(" type"), str(value)
 
 
-def html(
-    name: str, title: str, tables: Mapping[str, Display], images: Mapping[str, bytes], facts: Sequence[Facts]
-) -> str:
-    """``tables`` are by heading, and ``images`` are PNG files by the names of ``_CAPTIONS``."""
+def html(title: str, tables: Mapping[str, Display], images: Mapping[str, bytes], facts: Sequence[Facts]) -> str:
+    """Write the page. ``tables`` are by heading, and ``images`` are PNG files by the names of ``_CAPTIONS``."""
     parts = [
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">',
-        f"<title>{escape(name)}: bias and variance</title><style>{_STYLE}</style></head><body>",
-        f"<h1>{escape(name)}: bias and variance of {escape(title)}</h1>",
+        f"<title>Bias and variance</title><style>{_STYLE}</style></head><body>",
+        f"<h1>Bias and variance</h1><p>{escape(title)}</p>",
         *(
             f'<img alt="{_CAPTIONS[kind]}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
             for kind, png in images.items()
         ),
         "<p>Bands and bars are 95% intervals, and ± is one standard error. Both cover the sampling of members and of "
-        "points, but not the choice of pool.</p>",
+        "points. Terms over fresh training sets cover the choice of pool too.</p>",
         *(f"<h2>{escape(heading)}</h2>{as_html(table)}" for heading, table in tables.items()),
     ]
     for heading in facts[0][1]:

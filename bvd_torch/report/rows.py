@@ -9,13 +9,17 @@ from typing import Any
 
 from .._utils.arguments import check_choice
 from ..data.eval_sets import MAIN
+from ..decompose.prepared import GIVEN_POOL
+from ..decompose.spec import get_loss
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar
-from ..decompose.terms import TERMS
+from ..decompose.terms import TERMS, Decomposition
 from ..results.entry import Entry
 from ..results.run import Run
+from .text import show_point
 
-RUN_AXES = ("epoch", "eval_set")  # axes that lie within one run
+RUN_AXES = ("epoch", "step", "eval_set")  # axes that lie within one run
+NAMES = ("decomposition", "estimator", "scope")  # the values by which a row says what its terms are
 
 
 @dataclass(frozen=True)
@@ -49,15 +53,22 @@ def collect(
 
 
 def places_in(run: Run) -> list[dict[str, Any]]:
-    """Each combination of the run's checkpoints and evaluation sets. An axis that it lacks is left out."""
-    axes = {name: values for name, values in zip(RUN_AXES, (run.epochs, run.eval_sets), strict=True) if values}
-    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    """List the run's checkpoints, each with the evaluation sets that it has. An axis that the run lacks is left out."""
+    unit, stops = ("step", run.steps) if run.steps else ("epoch", run.epochs)
+    axes = {name: values for name, values in ((unit, stops), ("eval_set", run.eval_sets)) if values}
+    places = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    late = [name for name, own in run._evaluations.items() if stops and own.checkpoint_outputs is None]
+    return [place for place in places if place.get("eval_set") not in late or place[unit] == stops[-1]]
 
 
 def view_of(run: Run, place: Mapping[str, Any]) -> Run:
-    if "eval_set" in place:
-        run = run.on(place["eval_set"])
-    return run.at(place["epoch"]) if "epoch" in place else run
+    """Return the run at a checkpoint and on an evaluation set, where ``place`` names them."""
+    unit, other = ("step", "epoch") if run.steps else ("epoch", "step")
+    if other in place:
+        raise ValueError(f"the run has no checkpoints by {other}" + f"; pass {unit}=" * bool(run.epochs))
+    if unit in place:
+        run = run.at(place[unit])
+    return run.on(place["eval_set"]) if "eval_set" in place else run
 
 
 def with_run_axes(found: Sequence[tuple[Row, Mapping[str, Any]]]) -> list[Row]:
@@ -108,7 +119,7 @@ def results(run: Run, decomposition: Any, *, level: float | None = None, **optio
     terms = run.decompose(decomposition, **options)
     row: dict[str, Any] = {"parameters": run.parameters, "members": run.members}
     row["train_error"] = run.train_error.mean().item()
-    row |= terms.as_dict()
+    row |= terms.as_dict() | names_of(terms, get_loss(decomposition).name, options)
     caveats = [f"points with too few members are left out: {terms.left_out}"] if terms.left_out else []
     try:
         errors = terms.stderr
@@ -123,3 +134,48 @@ def results(run: Run, decomposition: Any, *, level: float | None = None, **optio
     if errors.too_narrow:
         caveats.insert(0, TOO_NARROW)
     return row | ({"caveat": "; ".join(caveats)} if caveats else {})
+
+
+def names_of(terms: Decomposition, loss: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Say what the terms are: the ``NAMES``, and for a caption the loss's ``title`` and ``variant``."""
+    variant = [options.get("definition"), *(name for name in ("soft", "calibrated") if options.get(name))]
+    chosen = ", ".join(filter(None, variant))
+    return {
+        "decomposition": f"{loss} ({chosen})" if chosen else loss,
+        "variant": chosen,
+        "title": terms.title.partition(" (")[0],
+        "estimator": terms.estimator,
+        "scope": terms.scope or "",
+    }
+
+
+def caption(rows: Sequence[Row]) -> str:
+    """Name the rows' loss and estimator, and what their terms are taken over."""
+    finished = [row.values for row in rows if "estimator" in row.values]
+    if not finished:
+        return ""
+    first = finished[0]
+    loss = f"{first['title'].capitalize()} loss" + f" ({first['variant']})" * bool(first["variant"])
+    estimators = " or ".join(dict.fromkeys(values["estimator"] for values in finished))
+    scopes = {values["scope"] for values in finished}
+    scope = scopes.pop() if len(scopes) == 1 else where_given_pool(rows)
+    return ", ".join(filter(None, [loss, f"{estimators} estimate", scope])) + "."
+
+
+def where_given_pool(rows: Sequence[Row]) -> str:
+    """Say which rows have their terms given the pool, by the fewest axes that tell them from the others."""
+    finished = [row for row in rows if "scope" in row.values]
+    given = [row.point for row in finished if GIVEN_POOL in row.values["scope"]]
+    others = [row.point for row in finished if GIVEN_POOL not in row.values["scope"]]
+    if not given or not others:
+        return GIVEN_POOL if given else ""
+    axes = list(given[0])
+
+    def labels(points: list[Mapping[str, Any]], names: list[str]) -> dict[str, None]:
+        return dict.fromkeys(show_point({name: point[name] for name in names}) for point in points)
+
+    for name in list(axes):
+        fewer = [other for other in axes if other != name]
+        if not labels(given, fewer).keys() & labels(others, fewer).keys():
+            axes = fewer
+    return f"{GIVEN_POOL} at {'; '.join(labels(given, axes))}"

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..results.analysis import source_variances
-from .finishing import figure_of, finish
-from .layout import Curve, Layout
-from .rows import Entry, Row, collect, select
+from ..results.analysis import loss_of, source_variances
+from ..results.run import Run
+from .finishing import Size, finish, new_panels
+from .layout import Curve, Layout, by_setting
+from .rows import NAMES, Entry, Row, collect, names_of, select
 from .scales import style_axes
 from .styles import Style
 from .tables import frame
@@ -34,21 +35,23 @@ _COLORS = {
 
 
 def _rows(entries: Sequence[Entry], decomposition: Any) -> tuple[list[Row], list[str]]:
-    rows = collect(entries, lambda run: [source_variances(run._predictions, decomposition)])
+    def compute(run: Run) -> list[dict[str, Any]]:
+        variances = source_variances(run._predictions, decomposition)
+        loss = loss_of(run._predictions, decomposition).name
+        return [{**variances, "variance": sum(variances.values()), **names_of(run.decompose(loss), loss, {})}]
+
+    rows = collect(entries, compute)
     sources = [name for name in _COLORS if any(name in row.values for row in rows)]
     # A factor that one point does not vary adds nothing to its variance.
     filled = [
-        Row(row.point, dict.fromkeys(sources, 0.0) | {**row.values, "variance": sum(row.values.values())}, None)
-        if row.values
-        else row
-        for row in rows
+        Row(row.point, {**dict.fromkeys(sources, 0.0), **row.values}, None) if row.values else row for row in rows
     ]
     return filled, sources
 
 
 def table(entries: Sequence[Entry], decomposition: Any) -> DataFrame:
     rows, sources = _rows(entries, decomposition)
-    return frame(rows, (*sources, "variance"))
+    return frame(rows, (*sources, "variance", *NAMES))
 
 
 def plot(
@@ -60,15 +63,14 @@ def plot(
     where: Mapping[str, Any] | None,
     xlabel: str | None,
     ylabel: str | None,
+    figsize: Size,
 ) -> Figure:
-    import matplotlib.pyplot as plt
-
     rows, sources = _rows(entries, decomposition)
-    layout = Layout(select(rows, where), x, None)
+    rows = select(rows, where)
+    layout = Layout(by_setting(rows, x), x, None)
     count = len(layout.curves)
     if ax is None:
-        figure = plt.figure(figsize=(0.5 + 4.5 * count, 4), layout="constrained")
-        panels = list(figure.subplots(1, count, sharey=True, squeeze=False)[0])
+        panels = new_panels(count, figsize, sharey=True)
     elif count == 1:
         panels = [ax]
     else:
@@ -80,8 +82,7 @@ def plot(
         if xlabel is not None:
             panel.set_xlabel(xlabel)
     panels[0].set_ylabel("variance" if ylabel is None else ylabel)
-    finish(panels, keys[::-1], own_figure=ax is None)
-    return figure_of(panels[0])
+    return finish(panels, keys[::-1], rows, own_figure=ax is None)
 
 
 def _draw_stack(ax: Axes, curve: Curve, sources: Sequence[str], *, joined: bool) -> list[tuple[Any, str]]:

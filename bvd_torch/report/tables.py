@@ -6,15 +6,14 @@ import csv
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..decompose.spec import get_loss
 from ..decompose.terms import TERMS
 from ..results.run import Run
-from .rows import Entry, Row, collect, results, set_apart
+from .rows import NAMES, Entry, Row, collect, results, set_apart
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-RESULTS = ("parameters", "members", "train_error", *TERMS, *(f"{name}_stderr" for name in TERMS))
+RESULTS = ("parameters", "members", "train_error", *TERMS, *(f"{name}_stderr" for name in TERMS), *NAMES)
 
 
 def result_rows(entries: Sequence[Entry], decomposition: str, most: int | None = None, **options: Any) -> list[Row]:
@@ -23,10 +22,11 @@ def result_rows(entries: Sequence[Entry], decomposition: str, most: int | None =
 
 def csv_text(entries: Sequence[Entry]) -> str:
     """Every decomposition that applies, a row for each at each grid point."""
-    return as_csv(frame(collect(entries, _every_decomposition), ("decomposition", *RESULTS)))
+    return as_csv(frame(collect(entries, _every_decomposition), list(dict.fromkeys(["decomposition", *RESULTS]))))
 
 
 def as_csv(table: DataFrame) -> str:
+    """Write a table with no cell that a spreadsheet would run."""
     counts = {name: "Int64" for name in ("parameters", "members") if "loss_stderr" in table}
     cells = table.astype(counts).astype(object).map(_quoted).rename(columns=_quoted)
     text: str = cells.to_csv(index=False, lineterminator="\n")
@@ -37,11 +37,11 @@ def as_csv(table: DataFrame) -> str:
 
 def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:
     for name in run.losses:
-        options: dict[str, Any] = {"unbiased": False} if run.members == 1 and get_loss(name).quadratic else {}
+        options: dict[str, Any] = {"unbiased": False} if run.members == 1 else {}
         values = results(run, name, **options)
         if run.members == 1:  # one member has a loss, but no variance to tell from its bias
             del values["bias"], values["variance"]
-        yield {"decomposition": name, **values}
+        yield values
 
 
 def _quoted(cell: Any) -> Any:
@@ -50,7 +50,8 @@ def _quoted(cell: Any) -> Any:
 
 
 def frame(rows: Sequence[Row], columns: Sequence[str]) -> DataFrame:
-    import pandas as pd
+    """Make a data frame of the axes and ``columns``."""
+    from ..results.terms_frame import TermsFrame
 
     axes = set_apart(rows[0].point, (*columns, "caveat", "failure"))
     cells = {column: [row.point[name] for row in rows] for name, column in axes.items()}
@@ -59,4 +60,4 @@ def frame(rows: Sequence[Row], columns: Sequence[str]) -> DataFrame:
         cells["caveat"] = [row.values.get("caveat", "") for row in rows]
     if any(row.failure for row in rows):
         cells["failure"] = [row.failure or "" for row in rows]
-    return pd.DataFrame(cells)
+    return TermsFrame(cells)

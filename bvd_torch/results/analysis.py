@@ -105,11 +105,21 @@ def variance_sources(run: Predictions, decomposition: Any) -> DataFrame:
 
     variances = source_variances(run, decomposition)
     frame = pd.DataFrame({"source": list(variances), "variance": list(variances.values())})
-    return frame.assign(share=frame["variance"] / frame["variance"].sum())
+    return frame.assign(share=frame["variance"] / frame["variance"].sum(), scope=run.scope)
+
+
+def advice(run: Predictions) -> str | None:
+    """Say what would narrow the interval of the default loss's variance most."""
+    try:
+        remedy = decompose(run, None).narrowed_by()
+    except ValueError:  # there are no terms, or no error bars
+        return None
+    remedy = "a larger pool" if run.mask is not None and remedy == "more points" else remedy
+    return f"{remedy} would narrow the variance's interval most"
 
 
 def notebook_table(run: Predictions, description: str) -> str:
-    """A row of terms and standard errors for each loss. ``description`` is a title, and then a note on each line."""
+    """Show each loss's terms and standard errors. ``description`` is a title, and then a note on each line."""
     title, *notes = map(str.strip, description.splitlines())
     rows = [["", *TERMS]]
     remarks: dict[str, list[str]] = {}
@@ -118,7 +128,9 @@ def notebook_table(run: Predictions, description: str) -> str:
         rows.append([name, *cells])
         for remark in found:
             remarks.setdefault(remark, []).append(name)
-    notes += [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()]
+    notes += [f"{', '.join(names)}: {remark}" for remark, names in remarks.items() if remark != run.scope]
+    if not any(row[-1] for row in rows[1:]):
+        rows = [row[:-1] for row in rows]
     return display.html_table(title, rows, ["± is one standard error", *notes])
 
 
@@ -127,7 +139,7 @@ def _notebook_row(run: Predictions, name: str) -> tuple[list[str], list[str]]:
         terms = decompose(run, name)
     except ValueError as refusal:
         return [""] * len(TERMS), [str(refusal)]
-    cells = [f"{getattr(terms, term):.4g}" for term in TERMS]
+    cells = [f"{getattr(terms, term):.4g}" if term != "noise" or terms.noise_known else "" for term in TERMS]
     try:
         errors = terms.stderr
     except NoErrorBar as refusal:

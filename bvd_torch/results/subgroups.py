@@ -13,6 +13,7 @@ from torch import Tensor
 from ..data.origin import unpack_columns
 from ..decompose.losses.zero_one.hard import agreement, cast_votes
 from ..decompose.predictions import Predictions
+from ..decompose.prepared import GIVEN_POOL
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar, count_units, sum_by_cluster, weighted_deviations
 from ..decompose.terms import TERMS, Decomposition, select_points
@@ -85,7 +86,7 @@ def _point_table(
     run: Predictions, columns: Tensor | None, terms: Decomposition, positions: bool, at: Tensor | None, **more: Tensor
 ) -> DataFrame:
     """Describe the rows ``at``, or all of them."""
-    import pandas as pd
+    from .terms_frame import TermsFrame
 
     shape = terms.per_point.loss.shape
     if positions and len(shape) == 1:
@@ -104,7 +105,7 @@ def _point_table(
     table |= {name: own.numpy() for name, own in more.items()}
     if run.row_numbers is not None:
         table["row"] = run.row_numbers[point].numpy()
-    return with_columns(pd.DataFrame(table), columns, point.numpy())
+    return TermsFrame(with_columns(TermsFrame(table | _scope(terms)), columns, point.numpy()))
 
 
 def with_columns(table: DataFrame, packed: Tensor | None, rows: Any = slice(None)) -> DataFrame:
@@ -159,7 +160,7 @@ def by(run: Predictions, columns: DataFrame | None, values: Any, decomposition: 
         raise ValueError(f"values must give each point's subgroup, in shape {shapes}, not {values.shape}{hint}")
     codes, names = pd.factorize(values.ravel() if values.ndim > 1 else values, sort=True, use_na_sentinel=False)
     subgroups = torch.from_numpy(codes).view(shape[0], -1).expand(shape[0], terms.per_point.loss[0].numel())
-    usable = isinstance(name, str) and name not in (*_RESULTS, "caveat")
+    usable = isinstance(name, str) and name not in (*_RESULTS, "caveat", "scope")
     return _table(terms, subgroups, list(names), str(name) if usable else "group")
 
 
@@ -188,7 +189,7 @@ def by_class(run: Predictions, decomposition: Any, **options: Any) -> DataFrame:
 
 def _table(terms: Decomposition, subgroups: Tensor, names: Sequence[Any], heading: str) -> DataFrame:
     """``subgroups`` gives each point's place in ``names``, or -1."""
-    import pandas as pd
+    from .terms_frame import TermsFrame
 
     numbers, order = subgroups.flatten().sort(stable=True)
     present, sizes = numbers.unique_consecutive(return_counts=True)
@@ -197,10 +198,14 @@ def _table(terms: Decomposition, subgroups: Tensor, names: Sequence[Any], headin
         for number, index in zip(present.tolist(), order.split(sizes.tolist()), strict=True)
         if number >= 0
     ]
-    table = pd.DataFrame(rows, columns=[heading, *_RESULTS])
+    table = TermsFrame(rows, columns=[heading, *_RESULTS])
     if any("caveat" in row for row in rows):
         table["caveat"] = [row.get("caveat", "") for row in rows]
-    return table
+    return TermsFrame(table.assign(**_scope(terms)))
+
+
+def _scope(terms: Decomposition) -> dict[str, str]:
+    return {"scope": GIVEN_POOL} if terms.scope == GIVEN_POOL else {}
 
 
 def _row(terms: Decomposition) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from ..decompose.spec import get_loss
 from ..report import comparison, figures, forest, heat_map, sources, tables
 from ..report.display import NOTEBOOK_ROWS, as_html, of_results
+from ..report.finishing import Size
 from ..report.latex import as_latex
-from ..report.rows import RUN_AXES, Entry, Row, select, view_of
+from ..report.rows import RUN_AXES, Entry, Row, caption, select, view_of
 from ..report.terms import figure_rows
 from ..results.run import Run
 from . import grid
@@ -45,7 +46,7 @@ class Sweep:
         return [(dict(entry.point), entry.failure) for entry in self._entries.values() if entry.failure]
 
     def run(self, /, **point: Any) -> Run:
-        """The run at one grid point. ``epoch`` picks a checkpoint, and ``eval_set`` an evaluation set."""
+        """Return the run at one grid point. ``epoch`` or ``step`` picks a checkpoint, and ``eval_set`` its points."""
         grid_axes = next(iter(self._entries.values())).point
         place = {name: point.pop(name) for name in RUN_AXES if name in point and name not in grid_axes}
         entry = self._entries.get(grid.key(grid.stored_point(point)))
@@ -57,11 +58,13 @@ class Sweep:
         return view_of(run if self._with_model is None else self._with_model(entry.point, run), place)
 
     def table(self, decomposition: str, **options: Any) -> DataFrame:
-        """A row for each grid point: the axes, ``parameters``, ``members``, ``train_error``, the terms and
-        their standard errors. Where runs have checkpoints or evaluation sets, ``epoch`` and ``eval_set`` are axes.
+        """Make a row for each grid point: the axes, ``parameters``, ``members``, ``train_error``, the terms, their
+        standard errors, and what they are: the ``decomposition``, its ``estimator`` and its ``scope``.
 
-        ``decomposition`` names the method of ``Run`` that gets ``options``. An axis named like a result
-        column gets the prefix ``grid_``. A failed grid point's row is NaN, and a column ``failure`` says why.
+        ``decomposition`` names the method of ``Run`` that gets ``options``, such as ``calibrated=True``. Where runs
+        have checkpoints or evaluation sets, ``epoch`` (or ``step``) and ``eval_set`` are axes. An axis named like a
+        result column gets the prefix ``grid_``. A noise of 0 is not shown. A failed grid
+        point's row is NaN, and a column ``failure`` says why.
         """
         return tables.frame(self._rows(decomposition, **options), tables.RESULTS)
 
@@ -86,9 +89,10 @@ class Sweep:
             shown = of_results(select(self._rows(decomposition, **options), self._labels(where)), terms)
         else:
             level = options.pop("level", 0.95)
+            baseline = self._baseline(baseline)
             rows = self._compare_rows(decomposition, baseline, level, where, **options)
             by_term = comparison.by_term(rows, comparison.terms_of(rows, terms))
-            shown = comparison.of_comparison(by_term, grid.stored_point(baseline), level)
+            shown = comparison.of_comparison(by_term, baseline, level)
         return as_latex(shown, caption, label)
 
     def plot(
@@ -107,12 +111,14 @@ class Sweep:
         xscale: str | None = None,
         lines: bool | None = None,
         legend: bool = True,
+        figsize: Size = None,
         **options: Any,
     ) -> Figure:
         """Draw the terms with their intervals along the axis ``x``, a curve for each value of the other axes.
 
         Args:
-            x, hue: the axis along the figure, and the one that sets the colours.
+            x, hue: the axis along the figure, and the one that sets the colours. Settings that form no curves, as in
+                an ablation, stand side by side.
             ax: draw everything into this panel. Without it, several curves get a panel for each term.
             threshold: where to mark interpolation. ``"auto"`` finds it from the training error; None omits it.
             level: of the intervals, or None for none.
@@ -124,6 +130,7 @@ class Sweep:
             xscale: ``"linear"`` or ``"log"``, where 0 stands before a break. By default it follows the grid.
             lines: whether to join the values. By default numbers are joined, and names are not.
             legend: whether to put a legend beside the last panel.
+            figsize: ``(width, height)`` in inches, without ``ax``. By default it is 6.5 wide, as a paper's text is.
             options: for the decomposition, as in ``table``.
         """
         return figures.plot(
@@ -139,6 +146,7 @@ class Sweep:
             xscale=xscale,
             lines=lines,
             legend=legend,
+            figsize=figsize,
         )
 
     def plot_heat_map(
@@ -151,23 +159,25 @@ class Sweep:
         where: Mapping[str, Any] | None = None,
         xlabel: str | None = None,
         ylabel: str | None = None,
+        figsize: Size = None,
         **options: Any,
     ) -> Figure:
-        """For two axes that vary, a panel for each term and for the training error. Arguments are as in ``plot``."""
+        """Draw each term and the training error over two axes that vary. The arguments are as in ``plot``."""
         rows = select(self._figure_rows(decomposition, options.pop("level", None), **options), self._labels(where))
-        return heat_map.plot(rows, get_loss(decomposition).label, x=x, y=y, terms=terms, xlabel=xlabel, ylabel=ylabel)
+        label = get_loss(decomposition).label
+        return heat_map.plot(rows, label, x=x, y=y, terms=terms, xlabel=xlabel, ylabel=ylabel, figsize=figsize)
 
     def compare(
         self,
         decomposition: str,
-        baseline: Mapping[str, Any],
+        baseline: Mapping[str, Any] | None = None,
         *,
         terms: Sequence[str] | None = None,
         where: Mapping[str, Any] | None = None,
         level: float = 0.95,
         **options: Any,
     ) -> DataFrame:
-        """``bvd.compare`` of every grid point with the baseline, such as ``{"method": "none"}``.
+        """Compare every grid point with the baseline, such as ``{"method": "none"}``; by default with the first.
 
         Axes that ``baseline`` does not name are held equal, so each width is compared with its own baseline.
         There is a row for each other grid point and ``term``: the ``difference`` (it minus the baseline), its
@@ -176,15 +186,16 @@ class Sweep:
         """
         from ..report.comparison_frame import ComparisonFrame
 
+        baseline = self._baseline(baseline)
         rows = self._compare_rows(decomposition, baseline, level, where, **options)
         table = ComparisonFrame(comparison.table(comparison.by_term(rows, comparison.terms_of(rows, terms))))
-        table.attrs.update(baseline=grid.stored_point(baseline), level=level)
+        table.attrs.update(baseline=baseline, level=level, title=caption(rows))
         return table
 
     def plot_comparison(
         self,
         decomposition: str,
-        baseline: Mapping[str, Any],
+        baseline: Mapping[str, Any] | None = None,
         *,
         terms: Sequence[str] | None = None,
         where: Mapping[str, Any] | None = None,
@@ -193,20 +204,23 @@ class Sweep:
         xlabel: str | None = None,
         ylabel: str | None = None,
         legend: bool = True,
+        figsize: Size = None,
         **options: Any,
     ) -> Figure:
-        """A forest plot of ``compare``. A marker is filled where ``p_holm`` is at most ``1 - level``."""
+        """Draw ``compare`` as a forest plot. A marker is filled where ``p_holm`` is at most ``1 - level``."""
+        baseline = self._baseline(baseline)
         rows = self._compare_rows(decomposition, baseline, level, where, **options)
         return forest.plot(
             rows,
             get_loss(decomposition).label,
-            grid.stored_point(baseline),
+            baseline,
             level,
             comparison.terms_of(rows, terms),
             ax=ax,
             xlabel=xlabel,
             ylabel=ylabel,
             legend=legend,
+            figsize=figsize,
         )
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
@@ -222,10 +236,14 @@ class Sweep:
         where: Mapping[str, Any] | None = None,
         xlabel: str | None = None,
         ylabel: str | None = None,
+        figsize: Size = None,
     ) -> Figure:
-        """The sources stacked along the axis ``x``, with a panel for each value of the others."""
+        """Stack the sources of variance along the axis ``x``, with a panel for each value of the others."""
         entries = list(self._entries.values())
-        return sources.plot(entries, decomposition, x=x, ax=ax, where=self._labels(where), xlabel=xlabel, ylabel=ylabel)
+        where = self._labels(where)
+        return sources.plot(
+            entries, decomposition, x=x, ax=ax, where=where, xlabel=xlabel, ylabel=ylabel, figsize=figsize
+        )
 
     def _rows(self, decomposition: str, **options: Any) -> list[Row]:
         return tables.result_rows(list(self._entries.values()), decomposition, **options)
@@ -241,11 +259,17 @@ class Sweep:
         where: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[Row]:
+        entries = list(self._entries.values())
+        rows = comparison.compare_rows(entries, decomposition, baseline, level, **options)
+        return comparison.with_holm(select(rows, self._labels(where)))
+
+    def _baseline(self, baseline: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Return the baseline in the labels that tables use."""
+        if baseline is None:
+            return self.points[0]
         if not isinstance(baseline, Mapping) or not baseline:
             raise ValueError(f"baseline must map axes to values, as {{'method': 'none'}} does, not {baseline!r}")
-        entries = list(self._entries.values())
-        rows = comparison.compare_rows(entries, decomposition, grid.stored_point(baseline), level, **options)
-        return comparison.with_holm(select(rows, self._labels(where)))
+        return grid.stored_point(baseline)
 
     @staticmethod
     def _labels(where: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ NONE = {"method": "none"}
 
 def test_each_row_is_the_comparison_with_the_baseline_of_its_own_width():
     table = family().compare("squared", baseline=NONE, level=0.9)
-    assert list(table) == ["method", "width", "term", "difference", "stderr", "low", "high", "p_value", "p_holm"]
+    assert list(table)[:9] == ["method", "width", "term", "difference", "stderr", "low", "high", "p_value", "p_holm"]
     assert len(table) == 4 * 3 and set(table.method) == {"dropout", "mixup"}
     terms = family().table("squared").set_index(["method", "width"])
     for row in table.itertuples():

@@ -6,13 +6,14 @@ import re
 from functools import cache
 from html.parser import HTMLParser
 
+import matplotlib.pyplot as plt
 import pytest
 import torch
 
 import bvd_torch as bvd
 from bvd_torch.report import tables
 from tests.report.test_appearance import family, ridge_sweep
-from tests.support import blobs, net64
+from tests.support import blobs, curves, net64
 from tests.sweeps.test_figures import lines
 
 
@@ -115,3 +116,49 @@ def test_an_out_of_bag_table_says_how_many_points_are_left_out():
     result = bvd.sweep(lambda k: (bvd.KNN(k), data, bvd.Subsample(5, 30)), {"k": [1]}, progress=False)
     unseen = sum(torch.isin(torch.arange(60), rows, invert=True).int() for rows in result.run(k=1).rows)
     assert result.table("zero_one").caveat[0].endswith(f"left out: {int((unseen < 2).sum())}")
+
+
+@cache
+def plans():
+    chosen = {"halves": bvd.Disjoint(6), "overlapping": bvd.Subsample(6, 30)}
+    return bvd.sweep(
+        lambda plan, k: (bvd.KNN(k), blobs(), chosen[plan]), {"plan": [*chosen], "k": [1, 3]}, progress=False
+    )
+
+
+@pytest.mark.parametrize("plan", ["halves", "overlapping"])
+def test_terms_of_overlapping_members_are_named_as_given_this_pool(plan):
+    where = {"plan": plan}
+    run = plans().run(plan=plan, k=1)
+    panel = plt.subplots()[1]
+    plans().plot("zero_one", where=where, ax=panel)
+    shown = [
+        *map(repr, (run, run.zero_one(), run.by_class(), run.worst_points())),
+        run._repr_html_(),
+        tables.as_csv(plans().table("zero_one").query("plan == @plan")),
+        plans().to_latex("zero_one", where=where),
+        plans().to_latex("zero_one", where=where, baseline={"k": 1}),
+        plans().compare("zero_one", {"k": 1}, where=where)._repr_html_(),
+        plans().plot("zero_one", where=where, ylabel="error").get_supxlabel(),
+        plans().plot_comparison("zero_one", {"k": 1}, where=where).get_supxlabel(),
+        " ".join(text.get_text() for text in panel.texts),
+    ]
+    assert ["given this pool" in text for text in shown] == [plan == "overlapping"] * len(shown)
+
+
+def test_exports_name_their_loss_their_estimator_and_the_rows_that_are_given_the_pool():
+    assert "Squared loss, unbiased estimate, given this pool at plan = overlapping." in plans().to_latex("squared")
+    assert "given this pool at plan = overlapping" in plans().plot_heat_map("squared").get_supxlabel()
+    row = plans().table("zero_one", definition="domingos").iloc[0]
+    assert (row.decomposition, row.estimator, row.scope) == ("zero_one (domingos)", "plug-in", "given this pool")
+    assert set(plans().compare("zero_one", {"plan": "overlapping"}).scope) == {"given this pool"}
+
+
+def test_a_noise_that_is_0_by_definition_is_not_shown():
+    table = plans().table("squared")
+    assert not table.noise.any()
+    assert "noise_stderr" not in repr(table)
+    assert "<th>noise</th>" not in table._repr_html_() + plans().run(plan="halves", k=1)._repr_html_()
+    data = curves()
+    known = bvd.Data(data.x, data.y, data.x_eval, data.y_eval, expected=data.y_eval, noise=0.5)
+    assert "noise_stderr" in repr(ridge_sweep({"n": [1]}, known).table("squared"))

@@ -75,7 +75,7 @@ def test_sources_of_variance_stack_up_to_the_variance():
 
     result = bvd.sweep(setup, {"width": [2, 4]}, progress=False)
     table, (ax,) = result.variance_sources("squared"), result.plot_variance_sources("squared").axes
-    assert list(table) == ["width", "sample", "seed", "sample × seed", "variance"]
+    assert list(table)[:5] == ["width", "sample", "seed", "sample × seed", "variance"]
     assert table.variance.tolist() == pytest.approx(result.table("squared").variance.tolist())
     top = max(y for x, y in ax.collections[4].get_paths()[0].vertices.tolist() if x == 4)
     assert top == pytest.approx(table.iloc[1, 1:4].clip(lower=0).sum())
