@@ -19,7 +19,8 @@ CALLS: dict[str, Callable[..., object]] = {
     "zero_one": bvd.zero_one,
     "squared of logits": partial(bvd.squared, from_logits=True),
     "soft zero_one": partial(bvd.zero_one, soft=True),
-    "cross_entropy": bvd.cross_entropy,
+    "cross_entropy": partial(bvd.cross_entropy, from_logits=True),
+    "its plug-in": partial(bvd.cross_entropy, from_logits=True, unbiased=False),
 }
 
 

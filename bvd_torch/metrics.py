@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .decompose.accumulators.state import read_settings
+from .decompose.accumulators.state import once_confirmed, read_settings
 from .decompose.call import read_call
 from .decompose.compute import evaluate
 from .decompose.spec import get_loss
@@ -71,6 +71,7 @@ class BiasVariance(Metric):
         spec = get_loss(self.decomposition)
         call = read_call(spec, preds, {"target": target, "weights": weights, "mask": mask, **self.options})
         _, points, terms = evaluate(spec, call)
+        self.options |= once_confirmed(spec, read_settings("BiasVariance", spec, self.options))
         values = torch.stack([terms[name] for name in TERMS])
         net = points.net_weights()
         net = torch.ones_like(values[0]) if net is None else net

@@ -256,9 +256,9 @@ class Crossed:
         samples = Subsample(self.samples, self.size, stratify=self.stratify)
         rows = samples._draw(data, seed, range(self.samples)).rows[sample]
         labels = noisy_labels(data, rows, self.label_noise, seed, draw)
-        return TrainingSets(
-            rows, labels, _seeds(seed, start), _seeds(seed, members), levels=levels, numbers=tuple(members)
-        )
+        # By a member's levels and not its number, which changes when a factor gains levels.
+        private = tuple(seeds.derive(seed, "crossed", *own) for own in zip(sample, start, draw, strict=True))
+        return TrainingSets(rows, labels, _seeds(seed, start), private, levels=levels, numbers=tuple(members))
 
 
 def rows_each(plan: Plan, data: Data) -> int:

@@ -63,7 +63,9 @@ def read_call(spec: LossSpec, predictions: Any, arguments: Mapping[str, Any]) ->
         noise = inputs.to_device(inputs.as_tensor(options["noise"], "noise"), predictions.device)
         options["noise"] = layout.per_point(noise, "noise") if noise.ndim else noise
     ignored = _ignored(arguments.get("ignore_index"), target)
-    separable = spec.neutral is not None and name == "target" and not options.get("from_logits")
+    # A loss's neutral outputs are neutral only if nothing converts them first.
+    converted = options.get("from_logits") is spec.quadratic or options.get("log_input") is False
+    separable = spec.neutral is not None and name == "target" and not converted
     return Call(
         predictions=predictions,
         target_name=name,

@@ -12,13 +12,14 @@ _VECTOR = 16
 _NUMPY_CLASSES = 64
 
 
-def _eager_on_cpu(scores: Tensor) -> bool:
+def eager_on_cpu(scores: Tensor) -> bool:
+    """Tell whether values can be read at no cost, and code may branch on them."""
     return scores.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
 def are_few(scores: Tensor) -> bool:
     """Whether the classes fill no vector, so that it pays to lay the points innermost."""
-    return scores.shape[-1] < _VECTOR and _eager_on_cpu(scores)
+    return scores.shape[-1] < _VECTOR and eager_on_cpu(scores)
 
 
 def softmax(logits: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def first_max(scores: Tensor) -> tuple[Tensor, Tensor]:
     A NaN is the greatest score, and its class is then any valid one.
     """
     classes = scores.shape[-1]
-    if not _eager_on_cpu(scores) or scores.dtype not in (torch.float32, torch.float64):
+    if not eager_on_cpu(scores) or scores.dtype not in (torch.float32, torch.float64):
         return scores.max(-1)
     if are_few(scores):
         by_class = scores.mT.clone(memory_format=torch.contiguous_format)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from . import display, inputs
 from .points import signature
-from .stats.errors import MemberVariance, Sample, check_over, standard_errors, too_narrow
+from .stats.errors import OVER_POINTS, Errors, MemberVariance, Sample, check_over
 from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, PValues, check_level
 from .stats.jackknife import NAMES, NoErrorBar, member_sums, weighted_deviations
 from .terms import Decomposition
@@ -23,7 +23,6 @@ class _Members:
     """The members' part of the error bars: one if they are paired, else one for each result."""
 
     errors: list[MemberVariance]
-    too_narrow: bool
     caveat: str | None = None
 
 
@@ -47,19 +46,20 @@ class Comparison:
 
     @property
     def stderr(self) -> ErrorBars[Tensor]:
-        """Each difference's standard error, over both members and points."""
+        """Each difference's standard error, over both the members' training and the points."""
         return self.standard_errors()
 
     def standard_errors(self, *, over: str = "both") -> ErrorBars[Tensor]:
         """``over`` is as for ``Decomposition.standard_errors``, here and below."""
-        errors = {name: self.loss.new_tensor(found.error) for name, found in self._estimates(over).items()}
-        return ErrorBars(**errors, too_narrow=self._too_narrow(over))
+        estimates, narrow = self._estimates(over)
+        errors = {name: self.loss.new_tensor(found.error) for name, found in estimates.items()}
+        return ErrorBars(**errors, too_narrow=narrow)
 
     def interval(self, level: float = 0.95, *, over: str = "both") -> ErrorBars[tuple[float, float]]:
         """Each difference's ``(low, high)``."""
         check_level(level)
-        intervals = {name: found.interval(level) for name, found in self._estimates(over).items()}
-        return ErrorBars(**intervals, too_narrow=self._too_narrow(over))
+        estimates, narrow = self._estimates(over)
+        return ErrorBars(**{name: found.interval(level) for name, found in estimates.items()}, too_narrow=narrow)
 
     @property
     def p_value(self) -> PValues:
@@ -67,8 +67,8 @@ class Comparison:
         return self.p_values()
 
     def p_values(self, *, over: str = "both") -> PValues:
-        p_values = {name: found.p_value() for name, found in self._estimates(over).items()}
-        return PValues(**p_values, too_narrow=self._too_narrow(over))
+        estimates, narrow = self._estimates(over)
+        return PValues(**{name: found.p_value() for name, found in estimates.items()}, too_narrow=narrow)
 
     @property
     def caveats(self) -> list[str]:
@@ -85,10 +85,7 @@ class Comparison:
         names = max(self._a._names, self._b._names, key=len)
         return {prefix + name: float(getattr(self, name)) for name in names}
 
-    def _too_narrow(self, over: str) -> bool:
-        return over != "points" and isinstance(self._members, _Members) and self._members.too_narrow
-
-    def _estimates(self, over: str) -> dict[str, Estimate]:
+    def _estimates(self, over: str) -> tuple[dict[str, Estimate], bool]:
         check_over(over)
         members = []
         if over != "points":
@@ -98,7 +95,8 @@ class Comparison:
         a = self._a._sample()
         b = self._b._sample()
         clusters = int((a.shares + b.shares).count_nonzero())
-        errors, degrees = standard_errors(None if over == "members" else b.influence - a.influence, clusters, members)
+        sources = Errors(b.influence - a.influence if over in OVER_POINTS else None, clusters, members, over)
+        errors, degrees = sources.combined()
         sizes = torch.maximum(a.terms.abs().amax(1), b.terms.abs().amax(1)).tolist()
         estimates = {}
         for at, name in enumerate(NAMES):
@@ -110,11 +108,12 @@ class Comparison:
                 degrees=degrees[at],
                 limits=(least - most, most - least),
                 log_scale=False,
+                tails=sources.tails(name),
                 constant=varies and errors[at] <= max(a.rounding, b.rounding) * sizes[at],
-                draws=members[0].degrees + 1 if over == "members" else clusters,
+                draws=sources.draws,
                 largest_loss=sizes[0],
             )
-        return estimates
+        return estimates, sources.too_narrow
 
     def _table(self) -> tuple[str, display.Rows, list[str]]:
         a = self._a.as_dict()
@@ -124,7 +123,7 @@ class Comparison:
             if name != "noise" or self._a.noise_known or self._b.noise_known:
                 rows[name] = [name, f"{a.get(name, 0):.4g}", f"{b.get(name, 0):.4g}", f"{difference:+.4g}"]
         try:
-            estimates = self._estimates("both")
+            estimates = self._estimates("both")[0]
         except NoErrorBar:
             estimates = {}
         for name, row in rows.items() if estimates else ():
@@ -132,7 +131,11 @@ class Comparison:
                 row += [f"{found.error:.2g}", display.show_interval(found.interval(0.95)), f"{found.p_value():.2g}"]
             else:
                 row += ["stderr", "95% interval", "p"]
-        return f"{self._a._kind.title} loss", list(rows.values()), self._a._remarks() + self.caveats
+        notes = self._a._remarks()
+        if self._a.scope != self._b.scope:
+            notes = [note for note in notes if note != self._a.scope]
+            notes += [f"{side} is {terms.scope}" for side, terms in (("a", self._a), ("b", self._b)) if terms.scope]
+        return f"{self._a.title} loss", list(rows.values()), notes + self.caveats
 
     def __repr__(self) -> str:
         return display.text_table(*self._table())
@@ -201,21 +204,21 @@ def _check_same_points(a: Decomposition, b: Decomposition, in_a: Sample, in_b: S
 
 
 def _compare_members(a: Decomposition, b: Decomposition, in_a: Sample, in_b: Sample) -> _Members:
-    sums_a = a._jackknife.sums(in_a.terms, in_a.weights, in_a.clusters)
-    sums_b = b._jackknife.sums(in_b.terms, in_b.weights, in_b.clusters)
-    error_a = MemberVariance.of(sums_a, in_a.shares)
-    error_b = MemberVariance.of(sums_b, in_b.shares)
-    narrow = not a._kind.signed_variance and (too_narrow(error_a, in_a.values) or too_narrow(error_b, in_b.values))
+    sums_a, scores_a = a._members(in_a)
+    sums_b, scores_b = b._members(in_b)
+    error_a = MemberVariance.of(sums_a, in_a.shares, -scores_a)
+    error_b = MemberVariance.of(sums_b, in_b.shares, scores_b)
     if sums_a.design != sums_b.design or sums_a.first.shape != sums_b.first.shape:
-        return _Members([error_a, error_b], narrow, _UNPAIRED)
+        return _Members([error_a, error_b], _UNPAIRED)
 
+    scores = scores_b - scores_a
     inputs_a = a._jackknife.intact_inputs(in_a.terms, in_a.weights)
     inputs_b = b._jackknife.intact_inputs(in_b.terms, in_b.weights)
     if inputs_a is None or inputs_b is None:
         # The interaction of a difference needs both predictions. This is the least that it can be.
         interaction = (error_b.interaction.sqrt() - error_a.interaction.sqrt()).square()
         variance = (sums_b.first - sums_a.first).square().sum(1)
-        return _Members([MemberVariance(variance, interaction, sums_a.degrees)], narrow, _NO_PREDICTIONS)
+        return _Members([replace(error_b, variance=variance, interaction=interaction, scores=scores)], _NO_PREDICTIONS)
 
     def differences(at: slice) -> Tensor:
         of_a = weighted_deviations(inputs_a, in_a.weights, at)
@@ -223,4 +226,4 @@ def _compare_members(a: Decomposition, b: Decomposition, in_a: Sample, in_b: Sam
 
     larger = max(inputs_a, inputs_b, key=lambda prepared: prepared.cost)
     sums = member_sums(larger, (in_a.weights + in_b.weights) / 2, in_a.clusters, differences)
-    return _Members([MemberVariance.of(sums, (in_a.shares + in_b.shares) / 2)], narrow)
+    return _Members([MemberVariance.of(sums, (in_a.shares + in_b.shares) / 2, scores)])

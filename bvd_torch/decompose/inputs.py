@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+COUNTS = "If it counts annotators' votes for each class, divide each row of counts by its sum"
+
 
 def as_tensor(values: Any, name: str) -> Tensor:
     """A tensor, array, data frame or nested list as a tensor, read by position."""
@@ -41,7 +43,11 @@ def working_dtype(*tensors: Tensor) -> torch.dtype:
     """float32 where the floating inputs are no wider; float64 for wider ones and for integers alone."""
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     wide = not floats or torch.float64 in floats
-    return torch.float64 if wide and tensors[0].device.type != "mps" else torch.float32
+    return widest_dtype(tensors[0]) if wide else torch.float32
+
+
+def widest_dtype(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.device.type == "mps" else torch.float64
 
 
 def name_members(members: Sequence[int]) -> str:
@@ -133,6 +139,33 @@ def improper_row(rows: Tensor) -> str | None:
             place = f"{f'member {at[0]} at ' if len(at) == 2 else ''}point {number * step + at[-1]}"
             return f"the row of {place} has sum {sums[at].item():.4g} and least entry {lows[at].item():.4g}"
     return None
+
+
+def sample_points(predictions: Tensor) -> Tensor:
+    """Take up to 256 evenly spaced points, which is enough to tell what kind of outputs these are."""
+    return predictions.detach()[:, :: math.ceil(predictions.shape[1] / 256)]
+
+
+def members_like_probabilities(scores: Tensor) -> list[int]:
+    """List the members whose rows are not negative and sum to 1, give or take the rounding in a file."""
+    if not scores[:, :1].ge(0).flatten(1).all(1).any():
+        return []
+    rows = sample_points(scores)
+    proper = ((rows.sum(-1, dtype=torch.float32) - 1).abs() < 0.05) & (rows.amin(-1) >= 0)
+    return proper.all(1).nonzero().flatten().tolist()
+
+
+def check_logits(scores: Tensor, advice: str) -> None:
+    if members := members_like_probabilities(scores):
+        raise ValueError(
+            f"logits are needed, but the outputs of {name_members(members)} are probabilities: no entry is negative, "
+            f"and each row sums to 1. {advice}"
+        )
+
+
+def are_counts(target: Tensor) -> bool:
+    """Tell whether the rows of a target could count annotators' votes for each class, and are no distributions."""
+    return bool(target.amax() > 1 and target.amin() >= 0 and (target % 1 == 0).all())
 
 
 def check_probabilities(rows: Tensor, name: str, advice: str = "") -> None:

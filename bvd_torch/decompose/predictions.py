@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .inputs import check_logits
 from .stats.anova import Crossing
 
 
@@ -30,6 +31,13 @@ class Predictions:
     ignore_index: int | None
     row_numbers: Tensor | None
     scope: str | None = None
+
+    def check_logits(self, options: Mapping[str, Any]) -> None:
+        """Refuse to take a softmax of probabilities, which a stored run can hold under the name of logits."""
+        if self.output == "logits" and options.get("from_logits") is None:
+            check_logits(
+                self.outputs.flatten(1, -2), "Give the learner output='probabilities', or pass from_logits=False"
+            )
 
     def scores(self) -> Tensor:
         """A score for each class, along the last axis. Each binary label gets the two logits (0, z)."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import inputs
 
-_NO_CLASS_AXIS = ". For votes and labels at each pixel or token, pass class_dim=None"
+_NO_DISTRIBUTION = f". {inputs.COUNTS}. For votes and labels at each pixel or token, pass class_dim=None"
 
 
 def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
@@ -50,7 +50,7 @@ def read_classes(name: str, values: Tensor, classes: int | None, validate: bool)
         if classes is not None and values.shape[1] != classes:
             raise ValueError(f"target has {values.shape[1]} classes but predictions have {classes}")
         if validate:
-            inputs.check_probabilities(values, "a target of shape (points, classes)", _NO_CLASS_AXIS)
+            inputs.check_probabilities(values, "a target of shape (points, classes)", _NO_DISTRIBUTION)
         return values if values.is_floating_point() else values.float()
     if values.ndim == 3:
         raise ValueError(f"{name} must hold labels, and so have 2 axes and not 3")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from . import display
 from .points import Points
-from .prepared import GIVEN_POOL, Inputs, Kind, Terms
-from .stats.errors import MemberVariance, Sample, check_over, sample_of, standard_errors, too_narrow
+from .prepared import FRESH, Inputs, Kind, Terms
+from .stats.errors import OVER_POINTS, Errors, MemberVariance, Sample, Scores, check_over, sample_of
 from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, allow_for_rare_errors, check_level
 from .stats.jackknife import NAMES, Jackknife, MemberSums, NoErrorBar
 
@@ -84,11 +84,14 @@ class Decomposition(PointTerms):
 
     @property
     def stderr(self) -> ErrorBars[Tensor]:
-        """Each term's standard error, over both members and points."""
+        """Each term's standard error, over both the members' training and the points."""
         return self.standard_errors()
 
     def standard_errors(self, *, over: str = "both") -> ErrorBars[Tensor]:
-        """``over`` is the sampling variability to cover: of the ``"members"``, the ``"points"``, or ``"both"``.
+        """Return each term's standard error.
+
+        By default it covers the members drawn, the points and, with ``groups``, the choice of pool. ``over`` gives one
+        part alone: that of the ``"members"``, the ``"points"`` or the ``"pool"``.
 
         Raises:
             ValueError: if there are too few members, groups or points, or the input was overwritten.
@@ -98,55 +101,75 @@ class Decomposition(PointTerms):
         return ErrorBars(**dict(zip(NAMES, errors, strict=True)), too_narrow=narrow)
 
     def interval(self, level: float = 0.95, *, over: str = "both") -> ErrorBars[tuple[float, float]]:
-        """Each term's ``(low, high)``, within what the true term can be. It does not cover the choice of pool."""
+        """Return each term's ``(low, high)``, within what it can be. ``over`` is as for ``standard_errors``."""
         check_level(level)
         sample = self._sample()
         estimates, narrow = self._estimates(sample, over)
         points = int(sample.weights.count_nonzero())
         intervals = {name: found.interval(level) for name, found in estimates.items()}
         for name, found in estimates.items():
-            if over != "members" and self._varies(name, over):
+            if over in OVER_POINTS and self._varies(name, over):
                 intervals[name] = allow_for_rare_errors(intervals[name], found.limits, level, points)
         return ErrorBars(**intervals, too_narrow=narrow)
+
+    def narrowed_by(self) -> str:
+        """Say what would narrow the error bars of the bias and the variance most.
+
+        The answer is ``"more members"``, ``"more points"`` or, with ``groups``, ``"a larger pool"``.
+        """
+        remedies = {"members": "more members", "points": "more points"}
+        if self._members(self._sample())[0].cuts:
+            remedies["pool"] = "a larger pool"
+        errors = {over: self.standard_errors(over=over) for over in remedies}
+        return remedies[max(errors, key=lambda over: float(errors[over].bias.hypot(errors[over].variance)))]
 
     def _sample(self) -> Sample:
         terms = torch.stack([getattr(self.per_point, name).detach().flatten() for name in NAMES])
         return sample_of(terms, self._points)
 
+    def _members(self, sample: Sample) -> tuple[MemberSums, Scores]:
+        sums = self._jackknife.sums(sample.terms, sample.weights, sample.clusters)
+        variance = float(sample.values[NAMES.index("variance")])
+        return sums, Scores.of(sums, variance, signed=self._kind.signed_variance)
+
     def _estimates(self, sample: Sample, over: str) -> tuple[dict[str, Estimate], bool]:
-        """Each term's estimate, and whether the error bars are too narrow."""
+        """Return each term's estimate, and whether the error bars may be too narrow."""
         check_over(over)
         members = []
         if over != "points":
-            sums = self._jackknife.sums(sample.terms, sample.weights, sample.clusters)
-            members.append(MemberVariance.of(sums, sample.shares))
-        clusters = int(sample.shares.count_nonzero())
-        errors, degrees = standard_errors(None if over == "members" else sample.influence, clusters, members)
-        values = sample.values
+            sums, scores = self._members(sample)
+            members.append(MemberVariance.of(sums, sample.shares, scores))
+        influence = sample.influence if over in OVER_POINTS else None
+        sources = Errors(influence, int(sample.shares.count_nonzero()), members, over)
+        errors, degrees = sources.combined()
         sizes = sample.terms.abs().amax(1).tolist()
         variance = NAMES.index("variance")
         if self._kind.bregman and sizes[variance] <= 4 * sample.rounding * sizes[0]:
             sizes[variance] = 4 * sizes[0]  # equal members leave only rounding, at the size of the loss
-        estimates = {
-            name: Estimate(
-                value=float(values[at]),
+        estimates = {}
+        for at, (name, value) in enumerate(zip(NAMES, sample.values.tolist(), strict=True)):
+            tails = sources.tails(name)
+            if name == "bias" and (pool := float(sources.pool[at])):
+                # The pool moves the root of the bias, so the interval reaches further up, as that of a square does.
+                tails = (0.0, pool / (2 * max(value, 2 * pool**0.5)))
+            estimates[name] = Estimate(
+                value=value,
                 error=errors[at],
                 degrees=degrees[at],
                 limits=self._kind.limits_of(name),
                 log_scale=name in ("loss", "variance") and self._kind.limits_of(name)[0] == 0,
-                skewness=sample.skewness(name, errors[at]) if name == "bias" and over != "members" else 0.0,
+                skewness=sample.skewness(name, errors[at]) if name == "bias" and over in OVER_POINTS else 0.0,
+                tails=tails,
                 constant=self._varies(name, over) and errors[at] <= sample.rounding * sizes[at],
-                draws=members[0].degrees + 1 if over == "members" else clusters,
+                draws=sources.draws,
                 largest_loss=sizes[0],
             )
-            for at, name in enumerate(NAMES)
-        }
-        return estimates, bool(members) and not self._kind.signed_variance and too_narrow(members[0], values)
+        return estimates, sources.too_narrow
 
     def _varies(self, name: str, over: str) -> bool:
         """False for a term that holds by definition, or that the caller stated."""
         if name == "noise":
-            return self.noise_known and not self._kind.noise_given and (self._paired or over != "members")
+            return self.noise_known and not self._kind.noise_given and (self._paired or over in OVER_POINTS)
         return name != "covariance" or self._paired
 
     @property
@@ -177,8 +200,8 @@ class Decomposition(PointTerms):
 
     def _remarks(self, noise: float | None = None) -> list[str]:
         remarks = [] if self._kind.estimate == "unbiased" else [f"{self._kind.estimate} estimate"]
-        if self.scope == GIVEN_POOL:
-            remarks.insert(0, GIVEN_POOL)
+        if self.scope not in (None, FRESH):
+            remarks.insert(0, self.scope)
         if not self._noise_known(self.noise if noise is None else noise):
             remarks.append("the bias includes the noise")
         if left_out := self.left_out:

@@ -11,7 +11,7 @@ from . import inputs, votes
 from .dense import layout_of
 from .spec import LossSpec, get_loss
 
-_OF_MEMBERS = ("soft", "definition", "from_logits", "groups", "class_dim", "unbiased", "validate")
+_OF_MEMBERS = ("soft", "definition", "from_logits", "log_input", "groups", "class_dim", "unbiased", "validate")
 
 
 def variance(predictions: Any, decomposition: Any = None, **options: Any) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import bvd_torch as bvd
 from bvd_torch.decompose.stats.anova import Crossing
 from tests.decompose.test_compare import pseudo_values, standard_error, two_way
+from tests.decompose.test_error_bars import pool_part
 from tests.decompose.test_training_loop import through_a_file
 from tests.support import close, values
 
@@ -58,16 +59,70 @@ def jackknife(name, outputs):
 
 @each_loss
 def test_terms_are_log_likelihoods_and_divergences(name):
-    terms = getattr(bvd, name)(OUTPUTS, TARGETS[name])
+    terms = getattr(bvd, name)(OUTPUTS, TARGETS[name], unbiased=False)
     assert values(terms) == close(brute_force(name, OUTPUTS))
     assert "plug-in estimate; the bias includes the noise" in str(terms)
-    assert float(bvd.variance(OUTPUTS, name)) == close(float(terms.variance))
+    assert float(bvd.variance(OUTPUTS, name, unbiased=False)) == close(float(terms.variance))
 
 
 @each_loss
-def test_unbiased_is_the_jackknife(name):
-    terms = getattr(bvd, name)(OUTPUTS, TARGETS[name], unbiased=True)
-    assert values(terms) == close(jackknife(name, OUTPUTS)) and "jackknife estimate" in str(terms)
+@pytest.mark.parametrize("members", [2, 3, 12])
+def test_the_default_is_the_jackknife(name, members):
+    function = getattr(bvd, name)
+    terms = function(OUTPUTS[:members], TARGETS[name])
+    assert values(terms) == close(jackknife(name, OUTPUTS[:members]))
+    assert terms.estimator == "jackknife"
+    assert values(function(OUTPUTS[:members].float(), TARGETS[name])) == pytest.approx(values(terms), rel=1e-5)
+    assert float(function(OUTPUTS[:1], TARGETS[name]).variance) == close(0)
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 30, 1e4])
+@pytest.mark.parametrize("outlier", [None, -200, -1e30, -torch.inf])
+def test_the_jackknife_of_cross_entropy_keeps_its_digits_in_float32(scale, outlier):
+    logits = torch.randn(1, 7, 4) + scale * torch.randn(100, 7, 4)
+    if outlier:
+        logits[3, :, 0] = outlier
+    log_q = logits.double().log_softmax(-1)
+    without = torch.stack([log_q[torch.arange(100) != i].mean(0) for i in range(100)])
+    expected = 99 * without.logsumexp(-1).mean() - 100 * log_q.mean(0).logsumexp(-1).mean()
+    assert float(bvd.cross_entropy(logits, [1] * 7).variance) == pytest.approx(float(expected), rel=2e-5, abs=5e-7)
+
+
+def test_an_infinite_variance_stays_infinite():
+    logits = torch.tensor([[[0, -torch.inf]], [[-torch.inf, 0]], [[0, 0]]])
+    assert bvd.cross_entropy(logits, [0]).variance == torch.inf
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "link"),
+    [
+        ("cross_entropy", "from_logits", lambda z: z.softmax(-1)),
+        ("binary_cross_entropy", "from_logits", torch.sigmoid),
+        ("poisson", "log_input", torch.exp),
+    ],
+)
+def test_probabilities_and_rates_are_never_taken_for_their_logarithms(name, option, link):
+    def function(outputs, **options):
+        return getattr(bvd, name)(outputs, TARGETS[name], **options)
+
+    expected = close(values(function(OUTPUTS)))
+    with pytest.raises(ValueError, match=f"{option}=False"):
+        function(link(OUTPUTS))
+    assert values(function(link(OUTPUTS), **{option: False})) == expected
+    assert values(function(link(OUTPUTS), **{option: True})) == values(function(link(OUTPUTS), validate=False))
+    members = bvd.MemberAccumulator(name, TARGETS[name], **{option: False})
+    for member in link(OUTPUTS):
+        members.update(member)
+    assert values(members.compute()) == expected
+    with pytest.raises(ValueError, match=f"{option}=False"):
+        bvd.PointAccumulator(name).update(link(OUTPUTS), TARGETS[name])
+
+
+def test_a_later_batch_of_small_logits_is_not_refused():
+    points = bvd.PointAccumulator("binary_cross_entropy")
+    points.update([[2.0], [-1.0]], [1])
+    points.update([[0.2], [0.7]], [0])
+    assert values(points.compute()) == close(values(bvd.binary_cross_entropy([[2.0, 0.2], [-1.0, 0.7]], [1, 0])))
 
 
 @each_loss
@@ -84,8 +139,9 @@ def test_error_bars_of_the_grouped_jackknife_leave_out_each_group():
         return bvd.poisson(outputs, TARGETS["poisson"], unbiased=True, groups=groups)
 
     groups = [0, 1, 2, 3] * 3
-    expected = standard_error(*two_way(pseudo_values(call, OUTPUTS, groups)))
-    assert values(call(OUTPUTS, groups).stderr) == close(expected, 1e-9)
+    terms = call(OUTPUTS, groups)
+    expected = standard_error(*two_way(pseudo_values(call, OUTPUTS, groups))) ** 2 + pool_part(terms, groups)
+    assert values(terms.stderr) == close(expected**0.5, 1e-9)
 
 
 def test_error_bars_of_the_jackknife_are_near_those_of_a_second_jackknife():
@@ -116,8 +172,8 @@ def test_the_jackknife_removes_most_of_the_error_of_five_members():
     center = torch.randn(100, 10)
     exact = bvd.variance(center + 1.5 * torch.randn(500, 100, 10), "cross_entropy")
     few = center.repeat(40, 1) + 1.5 * torch.randn(5, 4000, 10)
-    assert bvd.variance(few, "cross_entropy") / exact == close(0.78, 0.02)
-    assert bvd.variance(few, "cross_entropy", unbiased=True) / exact == close(1, 0.02)
+    assert bvd.variance(few, "cross_entropy", unbiased=False) / exact == close(0.78, 0.02)
+    assert bvd.variance(few, "cross_entropy") / exact == close(1, 0.02)
 
 
 def test_one_logit_is_two_classes_and_probabilities_reveal_the_noise():
@@ -190,7 +246,14 @@ def test_a_class_that_every_member_rules_out_changes_nothing():
         (lambda: bvd.poisson(OUTPUTS[..., 0] / 0, [1] * 7), "must be finite"),
         (lambda: bvd.gaussian_nll(OUTPUTS[..., 0], [1.0] * 7), "a mean and a log variance"),
         (lambda: bvd.gaussian_nll(OUTPUTS[..., :2], [torch.nan] * 7), "target must be finite"),
-        (lambda: bvd.poisson(OUTPUTS[:1], TARGETS["poisson"], unbiased=True), "at least 2 members"),
+        (lambda: bvd.cross_entropy(torch.cat([OUTPUTS, OUTPUTS[:1].softmax(-1)]), [0] * 7), "member 12 are probab"),
+        (lambda: bvd.cross_entropy(OUTPUTS, [0] * 7, from_logits=False), "must be probabilities"),
+        (lambda: bvd.binary_cross_entropy([[0.5], [1.0]], [0], from_logits=False), "strictly between.*member 1"),
+        (lambda: bvd.poisson([[0.5], [0.0]], [0], log_input=False), "positive, but member 1"),
+        (lambda: bvd.cross_entropy(OUTPUTS, TARGETS["poisson"]), "counts annotators' votes"),
+        (lambda: bvd.zero_one(OUTPUTS, TARGETS["poisson"]), "counts annotators' votes"),
+        (lambda: bvd.squared(OUTPUTS.softmax(-1), TARGETS["poisson"]), "counts annotators' votes"),
+        (lambda: bvd.squared(OUTPUTS, TARGETS["poisson"].float(), from_logits=True), "counts annotators' votes"),
     ],
 )
 def test_bad_input(call, message):

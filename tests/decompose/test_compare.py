@@ -10,7 +10,7 @@ from scipy import stats
 
 import bvd_torch as bvd
 from bvd_torch.decompose.stats.multiple_tests import holm
-from tests.decompose.test_error_bars import CALLS, LABELS, SCORES, TRUTH, per_point
+from tests.decompose.test_error_bars import CALLS, LABELS, SCORES, TRUTH, per_point, pool_part
 from tests.support import close, values
 
 OTHER = (SCORES.log() + torch.tensor(np.random.default_rng(1).normal(size=SCORES.shape))).softmax(-1)
@@ -50,7 +50,7 @@ def test_a_difference_is_the_recipe_on_subtracted_pseudo_values(name, groups):
     found = bvd.compare(a, b)
     table = pseudo_values(call, OTHER, groups) - pseudo_values(call, SCORES, groups)
     assert values(found) == close(np.subtract(values(b), values(a)))
-    assert values(found.stderr) == close(standard_error(*two_way(table)), 1e-9)
+    assert values(found.stderr) == close((standard_error(*two_way(table)) ** 2 + pool_part(found, groups)) ** 0.5, 1e-9)
     assert found.paired_members
 
 
@@ -130,10 +130,10 @@ def test_other_points_and_losses_are_refused(other, message):
 
 def test_several_targets_are_compared_by_value():
     counts = torch.eye(3)[LABELS].long()
-    a = bvd.poisson(SCORES, counts)
-    assert bvd.compare(a, bvd.poisson(SCORES, counts.double())).loss == 0
+    a = bvd.poisson(SCORES.log(), counts)
+    assert bvd.compare(a, bvd.poisson(SCORES.log(), counts.double())).loss == 0
     with pytest.raises(ValueError, match="targets differ"):
-        bvd.compare(a, bvd.poisson(SCORES, counts.roll(1, 1)))
+        bvd.compare(a, bvd.poisson(SCORES.log(), counts.roll(1, 1)))
 
 
 @pytest.mark.parametrize("name", ["votes", "soft", "squared", "cross-entropy"])

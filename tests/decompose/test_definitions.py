@@ -90,7 +90,7 @@ def test_cross_entropy_against_scipy(scale):
         rel_entr(f, centre).sum(-1).mean(),
         rel_entr(centre, np.exp(log_q)).sum(-1).mean(),
     ]
-    terms = values(bvd.cross_entropy(logits, f))
+    terms = values(bvd.cross_entropy(logits, f, unbiased=False))
     assert terms[:3] == close(expected, 1e-10) and terms[0] == close(sum(terms[1:]), 1e-10)
     labels = f.argmax(1)
     assert values(bvd.cross_entropy(logits, labels)) == close(values(bvd.cross_entropy(logits, np.eye(4)[labels])))

@@ -85,7 +85,9 @@ def test_dense_cross_entropy_has_torchs_loss_and_gradient_and_reads_no_value():
 def test_an_ignored_target_adds_nothing_to_its_points_sum(name):
     function = partial(getattr(bvd, name), unbiased=True)
     target = torch.tensor(TRUTH).where(MASK[:3].T, -100)
-    outputs = torch.stack([SCORES, OTHER][: 1 + (name == "gaussian_nll")], 2).where(target[:, None] >= 0, torch.nan)
+    outputs = torch.stack([SCORES.log(), OTHER][: 1 + (name == "gaussian_nll")], 2).where(
+        target[:, None] >= 0, torch.nan
+    )
     one_by_one = function(outputs.movedim(2, -1)[:, target >= 0], target[target >= 0])
     expected = close(np.array(values(one_by_one)) * int((target >= 0).sum()) / int((target >= 0).any(1).sum()))
     assert values(function(outputs.flatten(2), target, ignore_index=-100)) == expected
@@ -158,7 +160,7 @@ def point_by_point(call, mask, groups=None):
 @pytest.mark.parametrize("groups", [None, [0, 0, 0, 1, 1, 1, 2, 2, 2]])
 @pytest.mark.parametrize("name", [*CALLS, "jackknife"])
 def test_a_mask_gives_each_point_its_own_members(name, groups):
-    call = CALLS.get(name) or partial(bvd.cross_entropy, target=LABELS, unbiased=True)
+    call = CALLS.get(name) or partial(bvd.cross_entropy, target=LABELS, from_logits=False)
     hidden = SCORES.where(MASK[..., None], torch.nan)
     terms = call(hidden, mask=MASK, groups=groups)
     assert values(terms) == close(point_by_point(call, MASK, groups)) and terms.left_out == 0

@@ -47,7 +47,7 @@ def test_unbounded_terms_have_intervals_of_some_width_from_zero_up():
     assert off.bias[0] < 3.9 and off.bias[1] > 4.1 and off.variance[0] == 0 < off.variance[1] < 1
     assert off.noise == close((0.5, 0.5))
     assert bvd.squared(y.expand(5, 30), y).interval().loss == (0, math.inf)
-    equal = bvd.cross_entropy(SCORES[:1].float().expand(5, 12, 3), LABELS).interval()
+    equal = bvd.cross_entropy(SCORES[:1].log().float().expand(5, 12, 3), LABELS).interval()
     assert equal.variance[0] == 0 and equal.variance[1] > 0.1
     negative = bvd.squared(torch.tensor([[-1.0], [0.0], [1.0]]) * y, 0 * y)
     assert negative.bias < 0 == negative.interval().bias[0] < negative.interval().bias[1]
@@ -69,13 +69,13 @@ def spoilt(tensor, value, axis):
             ),
             LABELS,
         ),
-        ("cross_entropy", {}, SCORES, spoilt(LABELS, -100, 0)),
+        ("cross_entropy", {}, SCORES.log(), spoilt(LABELS, -100, 0)),
         ("squared", {}, spoilt(SCORES, math.nan, 1), TRUTH),
         ("squared", {}, spoilt(SCORES, 1e200, 1), TRUTH),
         ("squared", {}, SCORES, spoilt(TRUTH, math.nan, 0)),
         ("zero_one", {"soft": True}, spoilt(SCORES, 0, 1), LABELS),
         ("zero_one", {}, SCORES.argmax(-1), spoilt(LABELS, -100, 0)),
-        ("poisson", {}, SCORES, spoilt(TRUTH, -1, 0)),
+        ("poisson", {}, SCORES.log(), spoilt(TRUTH, -1, 0)),
     ],
 )
 def test_a_point_of_weight_zero_counts_for_nothing(name, options, predictions, target):

@@ -25,7 +25,7 @@ CALLS = {
     "squared": partial(bvd.squared, target=TRUTH, noise=np.linspace(0, 1, 12)),
     "plug-in squared": partial(bvd.squared, target=LABELS, unbiased=False),
     "squared repeats": partial(bvd.squared, repeats=REPEATS),
-    "cross-entropy": partial(bvd.cross_entropy, target=TRUTH),
+    "cross-entropy": partial(bvd.cross_entropy, target=TRUTH, from_logits=False, unbiased=False),
     "paired votes": partial(bvd.zero_one, member_targets=PAIRED),
     "paired soft": partial(bvd.zero_one, member_targets=PAIRED, soft=True),
     "paired squared": partial(bvd.squared, member_targets=PAIRED),
@@ -34,6 +34,13 @@ CALLS = {
 
 def per_point(terms):
     return np.array([getattr(terms.per_point, name).numpy() for name in TERMS])
+
+
+def pool_part(result, groups):
+    """What the pool adds to the squared standard errors. test_pool.py checks it."""
+    if groups is None or "plug-in" in str(result):
+        return 0
+    return np.square(values(result.standard_errors(over="pool")))
 
 
 def mean_squares(call, groups):
@@ -58,7 +65,8 @@ def test_standard_errors_are_the_jackknifes_two_way_mean_squares(name, groups, m
     terms = CALLS[name](SCORES, groups=groups)
     assert values(terms.standard_errors(over="members")) == close(members**0.5, 1e-9)
     assert values(terms.standard_errors(over="points")) == close(points**0.5, 1e-9)
-    assert values(terms.stderr) == close(np.max([members + points - interaction, members, points], 0) ** 0.5, 1e-9)
+    given_pool = np.max([members + points - interaction, members, points], 0)
+    assert values(terms.stderr) == close((given_pool + pool_part(terms, groups)) ** 0.5, 1e-9)
 
 
 def test_intervals_are_students_with_a_log_scale_for_loss_and_variance():
@@ -102,7 +110,7 @@ def test_a_dominant_member_is_flagged():
     ("ask", "message"),
     [
         (lambda: bvd.squared(SCORES[:2], LABELS).stderr, "at least 3 members, but there are 2"),
-        (lambda: bvd.squared(SCORES, LABELS, groups=[0] * 4 + [1] * 4 + [2]).stderr, "at least 3 groups.*are 2"),
+        (lambda: bvd.squared(SCORES, LABELS).standard_errors(over="pool"), "several groups"),
         (lambda: bvd.squared(SCORES[:, :1], LABELS[:1]).stderr, "at least 2 points"),
         (lambda: bvd.squared(SCORES, LABELS).detach().stderr, "detach"),
         (lambda: bvd.squared(SCORES, LABELS).interval(95), "between 0 and 1, not 95"),

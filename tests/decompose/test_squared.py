@@ -1,4 +1,3 @@
-import warnings
 from itertools import permutations, product
 
 import numpy as np
@@ -71,14 +70,14 @@ def test_integers_beside_one_output_are_values():
     assert values(bvd.squared([[0.5], [0.5]], [3])) == close([6.25, 6.25, 0, 0])
 
 
-def test_labels_beside_logits_warn_unless_the_caller_says_which():
+def test_labels_beside_logits_are_refused_unless_the_caller_says_which():
     logits, labels = torch.randn(3, 5, 4, dtype=torch.float64), torch.randint(4, (5,))
-    with pytest.warns(UserWarning, match="from_logits=True"):
-        unsaid = bvd.squared(logits, labels)
-    with warnings.catch_warnings(action="error"):
-        assert values(bvd.squared(logits, labels, from_logits=False)) == values(unsaid)
-        soft = values(bvd.squared(logits.softmax(-1), labels))
-        assert values(bvd.squared(logits, labels, from_logits=True)) == close(soft)
+    with pytest.raises(ValueError, match="from_logits=True"):
+        bvd.squared(logits, labels)
+    as_they_are = bvd.squared(logits, labels, from_logits=False)
+    assert values(as_they_are) == close(values(bvd.squared(logits, torch.eye(4)[labels])))
+    soft = values(bvd.squared(logits.softmax(-1), labels))
+    assert values(bvd.squared(logits, labels, from_logits=True)) == close(soft)
     assert soft == close(values(bvd.squared(logits.softmax(-1), torch.eye(4)[labels])))
 
 

@@ -68,7 +68,8 @@ def test_scores_need_less_than_half_their_size_again(classes, python):
 import torch, bvd_torch as bvd
 scores = torch.full((50, 2_000_000 // {classes}, {classes}), 1 / {classes})
 labels, before = torch.zeros(scores.shape[1], dtype=torch.long), peak()
-bvd.zero_one(scores, labels), bvd.zero_one(scores, labels, soft=True), bvd.cross_entropy(scores, labels)
+bvd.zero_one(scores, labels), bvd.zero_one(scores, labels, soft=True)
+bvd.cross_entropy(scores, labels, from_logits=True)
 bvd.squared(scores, labels), bvd.squared(scores, labels, from_logits=True)
 print((peak() - before) / scores.nbytes)
 """

@@ -18,7 +18,7 @@ from ..prepared import Inputs, RunningMean, Terms, check_overflow, complete
 from ..spec import get_loss
 from ..stats.moments import Moments, squared_norm
 from ..terms import Decomposition, average
-from .state import read_settings, state_of
+from .state import once_confirmed, read_settings, state_of
 
 _ONLY_MEANS = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
 # A group's "mean" (points, values) and sum of squares "scatter" (points,) in float64, and its "count": one number,
@@ -29,8 +29,9 @@ Running = dict[str, Any]
 class MemberAccumulator:
     """Gives what ``decomposition`` would on all the members together.
 
-    For hard votes it keeps each member's votes ``(points,)``, and for a jackknife estimate each member's outputs.
-    It then has every error bar. Otherwise it keeps a running mean ``(points, outputs)`` for each group, and has
+    For hard votes it keeps each member's votes ``(points,)``. For cross-entropy and the other Bregman losses it keeps
+    each member's outputs, which the jackknife needs. It then has every error bar. For squared loss, soft votes and a
+    Bregman loss with ``unbiased=False``, it keeps only a running mean ``(points, outputs)`` for each group, and has
     error bars only ``over="points"``. It keeps no gradients.
 
     ``options`` go to the function, as do ``weights``, ``clusters``, ``noise`` and ``repeats``. So ``class_dim``
@@ -76,7 +77,8 @@ class MemberAccumulator:
         if member.device.type == "mps":  # it has no float64, in which the running means are kept
             member = member.cpu()
         self._check_shape(member)
-        call = self._read(member, mask=None if mask is None else inputs.as_tensor(mask, "mask")[None])
+        confirmed = once_confirmed(self._spec, self._settings) if self._groups else {}
+        call = self._read(member, mask=None if mask is None else inputs.as_tensor(mask, "mask")[None], **confirmed)
         try:
             prepared, points, excused = excusing_zero_weights(lambda attempt: self._check(attempt, call), call)
         except inputs.NotFinite:
@@ -152,7 +154,7 @@ class MemberAccumulator:
         first = state["first"].expand(state["shape"])
         self._check_shape(first)
         self._first = first if self._first is None else self._first
-        self._masks += state.get("masks", [None] * len(state["groups"]))
+        self._masks += state["masks"]
         self._groups += state["groups"]
         self._kept += state["votes"]
         for group, running in state["running"].items():

@@ -19,7 +19,7 @@ from ..spec import get_loss
 from ..stats import jackknife
 from ..stats.jackknife import MemberSums, NoErrorBar
 from ..terms import Decomposition, average
-from .state import read_settings, state_of
+from .state import once_confirmed, read_settings, state_of
 
 _PER_BATCH = ("weights", "clusters", "mask", "noise", "repeats", "member_targets")
 _DEFAULTS = {"weights": 1.0, "counted": True, "too_few": False}  # for a batch without such a column
@@ -64,7 +64,8 @@ class PointAccumulator:
         """
         if unknown := set(batch) - set(_PER_BATCH):
             raise ValueError(f"update takes {', '.join(_PER_BATCH)}, not {sorted(unknown)}")
-        call = read_call(self._spec, predictions, {"target": target, **self._options, **batch})
+        confirmed = once_confirmed(self._spec, self._settings) if self._batches else {}
+        call = read_call(self._spec, predictions, {"target": target, **self._options, **confirmed, **batch})
         prepared, points, terms = evaluate(self._spec, call)
         named = batch.get("clusters") is not None
         columns = terms | _columns(points, named)
@@ -100,6 +101,7 @@ class PointAccumulator:
         deviations = jackknife.sum_by_cluster(
             lambda at: jackknife.weighted_deviations(prepared, weights, at), prepared.slices(more=8), index
         )
+        sums = jackknife.add_scores(sums, prepared, weights)
         return sums, [{"names": names.cpu(), "deviations": deviations.cpu().double()}]
 
     def _check_layout(self, layout: Mapping[str, Any]) -> None:
@@ -189,10 +191,10 @@ class PointAccumulator:
         self._add(
             state["layout"],
             state["points"],
-            state.get("shapes", [[len(state["points"]["loss"])]]),
-            state.get("vote_ranges", []),
+            state["shapes"],
+            state["vote_ranges"],
             state["sums"] if isinstance(state["sums"], str) else MemberSums(**state["sums"]),
-            state.get("open_clusters", []),
+            state["open_clusters"],
         )
         return self
 
@@ -241,6 +243,6 @@ def _comparable(layout: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "members": layout["members"],
         "outputs": layout["outputs"],
-        "use of clusters": layout.get("use of clusters", False),
+        "use of clusters": layout["use of clusters"],
         "kind of target": {"terms": layout["terms"], "noise known": layout["kind"]["noise_known"]},
     }

@@ -25,14 +25,21 @@ def read_settings(
     return {"accumulator": kind, "decomposition": spec.name, **defaults, **plain}
 
 
+def once_confirmed(spec: LossSpec, settings: Mapping[str, Any]) -> dict[str, bool]:
+    """Return the options for updates after the first, whose outputs passed as logits or log rates.
+
+    A small batch or a weak member could look like probabilities by chance.
+    """
+    return {key: True for key in ("from_logits", "log_input") if not spec.quadratic and settings.get(key, 0) is None}
+
+
 def state_of(other: Any, settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """The state of an accumulator, or a state itself, if it has these settings."""
     state = other.state_dict() if hasattr(other, "state_dict") else other
     if not isinstance(state, Mapping) or "settings" not in state:
         raise ValueError(f"expected an accumulator or its state_dict, not {type(other).__name__}")
     for key, ours in settings.items():
-        # A state that was saved before an option existed had these defaults.
-        theirs = state["settings"].get(key, (_SHARED | {"unbiased": False}).get(key))
+        theirs = state["settings"].get(key)
         if key != "validate" and theirs != ours:
             raise ValueError(
                 f"accumulators must have the same settings, but {key} is {ours!r} here and {theirs!r} there"

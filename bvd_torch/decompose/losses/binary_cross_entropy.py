@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,18 +18,21 @@ from ..spec import Arguments, LossSpec, needs_output, zeros_like_a_member
 from ..terms import Decomposition
 from .bregman import Family, bregman_inputs, read_values
 
+_CERTAIN = -1e4  # a logit that adds nothing to any term beside the label 0
+
 
 def binary_cross_entropy(
     logits: Any,
     target: Any,
     *,
+    from_logits: bool | None = None,
     weights: Any = None,
     groups: Any = None,
     clusters: Any = None,
     mask: Any = None,
     ignore_index: int | None = None,
     class_dim: int | None = -1,
-    unbiased: bool = False,
+    unbiased: bool = True,
     validate: bool = True,
 ) -> Decomposition:
     """Split binary cross-entropy, in nats, summed over labels and averaged over points. Differentiable.
@@ -37,15 +41,17 @@ def binary_cross_entropy(
     ``bias = KL(f ‖ q*)``, ``variance = mean KL(q* ‖ q)`` and ``noise = H(f)``.
 
     ``logits`` is ``(members, points)`` or ``(members, points, labels)``. ``target`` has the shape of one member's
-    logits, and holds 0 and 1 or true probabilities. The other arguments are those of ``cross_entropy``.
+    logits, and holds 0 and 1 or true probabilities. The other arguments are those of ``cross_entropy``. By default,
+    logits that all lie between 0 and 1 are refused, as they look like probabilities.
 
-    >>> binary_cross_entropy(torch.tensor([[2.0], [-2.0]]), torch.tensor([1])).bias
+    >>> binary_cross_entropy(torch.tensor([[2.0], [-2.0]]), torch.tensor([1]), unbiased=False).bias
     tensor(0.6931)
     """
     return decompose(
         SPEC,
         logits,
         target=target,
+        from_logits=from_logits,
         weights=weights,
         groups=groups,
         clusters=clusters,
@@ -58,7 +64,13 @@ def binary_cross_entropy(
 
 
 def prepare(
-    logits: Tensor, target: Tensor, *, groups: Any = None, unbiased: bool = False, validate: bool = True
+    logits: Tensor,
+    target: Tensor,
+    *,
+    from_logits: bool | None = None,
+    groups: Any = None,
+    unbiased: bool = True,
+    validate: bool = True,
 ) -> Inputs:
     logits, truth = read_values(logits, target, validate)
     if validate and (at := inputs.first_where((truth < 0) | (truth > 1))):
@@ -71,7 +83,29 @@ def prepare(
         noise_if_positive=True,
     )
     dtype = inputs.working_dtype(logits, truth)
-    return bregman_inputs(BERNOULLI, kind, logits, truth.to(dtype), groups, unbiased, dtype)
+    if validate and not from_logits:
+        _check_meaning(logits, from_logits)
+    family = BERNOULLI if from_logits or from_logits is None else replace(BERNOULLI, natural=_from_probabilities)
+    return bregman_inputs(family, kind, logits, truth.to(dtype), groups, unbiased, dtype)
+
+
+def _check_meaning(outputs: Tensor, from_logits: bool | None) -> None:
+    if from_logits is None:
+        values = inputs.sample_points(outputs)
+        if (values > 0).any() and ((values >= 0) & (values <= 1) | (values == _CERTAIN)).all():
+            raise ValueError(
+                "logits are needed, but the outputs all lie between 0 and 1, as probabilities do. Pass "
+                "from_logits=False if that is what they are, and else from_logits=True"
+            )
+    elif at := inputs.first_where((outputs <= 0) | (outputs >= 1)):
+        raise ValueError(
+            "with from_logits=False, predictions must be probabilities strictly between 0 and 1, so that their logits "
+            f"are finite, but member {at[0]} has {outputs[at].item():g} at point {at[1]}; clamp them, or pass logits"
+        )
+
+
+def _from_probabilities(probabilities: Tensor, truth: Tensor) -> Tensor:
+    return _log_odds_of_error(probabilities.logit(), truth)
 
 
 def _log_odds_of_error(logits: Tensor, truth: Tensor) -> Tensor:
@@ -93,7 +127,7 @@ def _entropy(truth: Tensor) -> Tensor:
 
 
 def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
-    return run.outputs, {"target": run.expected_values()}
+    return run.outputs, {"target": run.expected_values(), "from_logits": True}
 
 
 BERNOULLI = Family(natural=_log_odds_of_error, log_partition=_log_partition, loss=_loss, noise=_entropy)
@@ -105,6 +139,6 @@ SPEC = LossSpec(
     why_not=needs_output("binary_logits", "binary cross-entropy"),
     from_run=_from_run,
     placeholder_target=zeros_like_a_member,
-    neutral=(0, (-1e4,)),
+    neutral=(0, (_CERTAIN,)),
     running_losses=BERNOULLI.running_losses,
 )

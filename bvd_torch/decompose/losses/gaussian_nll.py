@@ -26,7 +26,7 @@ def gaussian_nll(
     mask: Any = None,
     ignore_index: int | None = None,
     class_dim: int | None = -1,
-    unbiased: bool = False,
+    unbiased: bool = True,
     validate: bool = True,
 ) -> Decomposition:
     """Split ``(y − μ)² / (2σ²) + log σ + ½ log 2π``, summed over targets and averaged over points. Differentiable.
@@ -39,7 +39,7 @@ def gaussian_nll(
     ``(points,)`` for k = 1. The other arguments are those of ``cross_entropy``.
 
     >>> gaussian_nll(torch.tensor([[[1.0, 0.0]], [[3.0, 0.0]]]), torch.tensor([2.0])).variance
-    tensor(0.5000)
+    tensor(1.)
     """
     return decompose(
         SPEC,
@@ -57,7 +57,7 @@ def gaussian_nll(
 
 
 def prepare(
-    outputs: Tensor, target: Tensor, *, groups: Any = None, unbiased: bool = False, validate: bool = True
+    outputs: Tensor, target: Tensor, *, groups: Any = None, unbiased: bool = True, validate: bool = True
 ) -> Inputs:
     outputs, truth = read_values(outputs, target, validate, per_target=2)
     unbounded = (-math.inf, math.inf)

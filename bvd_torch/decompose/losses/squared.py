@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -50,7 +49,7 @@ def squared(
         target: ``(points,)`` or ``(points, outputs)``. Integer labels beside two or more outputs are
             one-hot encoded.
         from_logits: true takes the softmax first. False and the default use the predictions as they
-            are, but the default warns when labels stand beside rows that are not probabilities.
+            are, but the default refuses when labels stand beside rows that are not probabilities.
         noise: the label's variance summed over outputs, one number or ``(points,)``. With it,
             ``target`` is the expected label.
         repeats: in place of ``target``, k independent labels a point, ``(points, k[, outputs])``.
@@ -199,19 +198,25 @@ def _fit(name: str, truth: Tensor, outputs: int) -> Tensor:
 def _check_values(name: str, predictions: Tensor, truth: Tensor, from_logits: bool | None) -> None:
     inputs.check_finite(truth, name)
     if truth.ndim == 3:
+        over_classes = truth.shape[2] > 1 and (from_logits or inputs.members_like_probabilities(predictions))
+        if over_classes and inputs.are_counts(truth):
+            raise ValueError(
+                f"the predictions are probabilities, but {name} holds numbers up to {truth.amax():g}. {inputs.COUNTS}"
+            )
         return
     inputs.check_labels(truth, predictions.shape[2], name)
-    # Logits show in any member, so one is enough to look at.
-    if from_logits is None and (fault := inputs.improper_row(predictions[:1])):
+    if from_logits is None and (
+        fault := inputs.improper_row(predictions[:1]) or inputs.improper_row(predictions[:, :1])
+    ):
         inputs.check_members_finite(predictions)
-        warnings.warn(
+        raise ValueError(
             f"the target is class labels but the predictions are not probabilities ({fault}). Pass "
-            "from_logits=True to take their softmax, or from_logits=False to use them as they are",
-            stacklevel=10,
+            "from_logits=True to take their softmax, or from_logits=False to use them as they are"
         )
 
 
 def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
+    run.check_logits(options)
     target = run.best_target(options)
     noise = run.noise
     if run.task == "classification" and run.expected is not None:

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from ..points import Points
-from .jackknife import NAMES, NOT_FINITE, MemberSums, NoErrorBar
+from .jackknife import LEAST_UNITS, NAMES, NOT_FINITE, MemberSums, NoErrorBar
+
+OVER_POINTS = ("both", "points")
+_VARIANCE = NAMES.index("variance")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,51 +78,190 @@ def _by_first_point(clusters: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """What each member contributes to a result, or to a difference of two.
+
+    Attributes:
+        pulls: ``(terms, members)``, how far each member pulls each term. Their squares sum to a variance.
+        crossed: ``(terms, members, members)``, how one member's rows move another's terms. It is 0 without a mask.
+        overlap: the share of the variance that is lost by comparing members of different cuts.
+        scatter: the members' coefficient of variation in the variance that is subtracted, and in the one that is added.
+    """
+
+    pulls: Tensor
+    crossed: Tensor
+    overlap: float
+    scatter: tuple[float, float]
+
+    @classmethod
+    def of(cls, sums: MemberSums, variance: float, *, signed: bool) -> Scores:
+        """``variance`` is the result's. Members have no shares of one that is ``signed``, so it has no scatter."""
+        pulls = -(sums.scores if sums.cuts else sums.first)
+        overlap = 0.0
+        if sums.cuts and sums.spread > 0 and variance > 0:
+            overlap = 1 - float(sums.spread) / variance
+            pulls[_VARIANCE] *= variance / sums.spread
+        crossed = sums.crossed
+        if crossed.ndim:
+            kept = len(sums.hidden)
+            members = sums.scores.shape[1]
+            centred = crossed - sums.hidden[:, None] * sums.scores[:, None, :kept]
+            crossed = centred * (members / kept) * (1 - torch.eye(kept, device="cpu"))
+        count = len(sums.cuts) or sums.degrees + 1
+        deviation = float(pulls[_VARIANCE].norm()) * count**0.5
+        return cls(pulls, crossed, overlap, (0.0, 0.0 if signed else deviation / (abs(variance) + 1e-12)))
+
+    def __sub__(self, other: Scores) -> Scores:
+        overlap = max(self.overlap, other.overlap)
+        return Scores(
+            self.pulls - other.pulls, self.crossed - other.crossed, overlap, (other.scatter[1], self.scatter[1])
+        )
+
+    def __neg__(self) -> Scores:
+        return Scores(-self.pulls, -self.crossed, self.overlap, (self.scatter[1], self.scatter[0]))
+
+    def tails(self) -> tuple[float, float]:
+        """Return what a long tail adds to the standard error of the variance, below and above.
+
+        Members that are rare and far out are mostly missing from a sample, whose mean and error are then both too
+        low. The allowance grows with the furthest member seen, from none at a scatter of ½ to all of it at 1. Its
+        factor is the least whole number that covers least squares at the interpolation threshold with room to spare.
+        """
+        furthest = (-self.pulls[_VARIANCE].min(), self.pulls[_VARIANCE].max())
+        below, above = (
+            9 * float(pull) * min(max(s - 0.5, 0), 0.5) for pull, s in zip(furthest, self.scatter, strict=True)
+        )
+        return below, above
+
+    def out_of_bag(self) -> Tensor | float:
+        """Return the covariance between points, each of which also trains the members that predict the others."""
+        return (self.crossed * self.crossed.mT).sum((1, 2)).clamp(min=0) if self.crossed.ndim else 0.0
+
+
+@dataclass(frozen=True)
 class MemberVariance:
     """Each term's ``variance`` over the members drawn, and the part of it that is their ``interaction`` with points."""
 
     variance: Tensor
     interaction: Tensor
     degrees: int
+    cuts: tuple[int, ...]
+    scores: Scores
 
     @classmethod
-    def of(cls, sums: MemberSums, shares: Tensor) -> MemberVariance:
-        return cls(sums.first.square().sum(1), sums.interaction(shares), sums.degrees)
+    def of(cls, sums: MemberSums, shares: Tensor, scores: Scores) -> MemberVariance:
+        return cls(sums.first.square().sum(1), sums.interaction(shares), sums.degrees, sums.cuts, scores)
+
+    @property
+    def pool_degrees(self) -> int:
+        return len(self.cuts) - len(set(self.cuts))
+
+    def pool(self) -> Tensor:
+        """Estimate each term's variance over the choice of pool, which more cuts of this pool do not reduce.
+
+        The members of one cut are independent, so what their scatter exceeds that of the cuts' means by is the pool's.
+        That estimate is noisy, and blind to what both halves of a cut share. So it is kept above a bound, which takes
+        all of the members' scatter to come from their rows, as far as the overlap shows that the rows matter.
+        """
+        if not self.cuts:
+            return torch.zeros_like(self.variance)
+        index = torch.tensor(self.cuts, device="cpu")
+        sizes = index.bincount().double()
+        members = len(index)
+        parts = float(sizes.max())
+        pulls = self.scores.pulls
+        total = members * pulls.square().sum(1)
+        by_cut = pulls.new_zeros(len(pulls), len(sizes)).index_add_(1, index, pulls)
+        explained = members * (by_cut.square() / sizes).sum(1)
+        within = (total - explained) * (members - 1) / self.pool_degrees
+        scatter = within.maximum(total)
+        if (sizes > 1).sum() < LEAST_UNITS:  # the units are then members, and the cuts too few to compare
+            return (scatter / parts - self.variance).clamp(min=0)
+        between = explained * (members - 1) / (len(sizes) - 1)
+        usual_size = (members - sizes.square().sum() / members) / (len(sizes) - 1)
+        matched = (within - between) / usual_size
+        unseen = 1 / parts - 1 / members
+        # A mean of rows has the largest overlap, which makes this 1.
+        from_rows = self.scores.overlap * (1 - 1 / members) / unseen
+        shares = pulls.new_tensor([from_rows * (1 if name in ("loss", "bias") else 2) for name in NAMES])
+        return matched.maximum(shares.clamp(0, 1) * unseen * scatter)
 
 
-def too_narrow(members: MemberVariance, values: Tensor) -> bool:
-    """Whether the members' shares of the variance differ by more than their mean."""
-    place = NAMES.index("variance")
-    return bool(((members.degrees + 1) * members.variance[place]).sqrt() > values[place].abs() + 1e-12)
+@dataclass(frozen=True)
+class Errors:
+    """The squared standard error of each term, by source.
 
-
-def standard_errors(
-    influence: Tensor | None, clusters: int, members: Sequence[MemberVariance]
-) -> tuple[list[float], list[float]]:
-    """Each term's standard error, and its degrees of freedom by Satterthwaite's formula.
-
-    They cover the points if there is an ``influence``, and each independent set of ``members``.
+    It covers the points if there is an ``influence``, and each independent set of ``members``.
     """
-    parts = [(part.variance, part.degrees) for part in members]
-    variance = sum((part.variance for part in members), torch.zeros(len(NAMES), dtype=torch.float64, device="cpu"))
-    least = min((part.degrees for part in members), default=clusters - 1)
-    if influence is not None:
-        if clusters < 2:
-            raise NoErrorBar(f"an error bar over points needs at least 2 points or clusters, but there is {clusters}")
-        inflation = clusters / (clusters - 1)
-        over_points = inflation * influence.square().sum(1)
-        # Both parts hold the interaction of members and points, which must count once.
-        shared = [(inflation * part.interaction, part.degrees * (clusters - 1)) for part in members]
-        both = variance + over_points - sum(interaction for interaction, _ in shared)
-        variance = torch.stack([both, variance, over_points]).amax(0)
-        parts += [(over_points, clusters - 1), *shared]
-        least = min(least, clusters - 1)
-    if not variance.isfinite().all():
-        raise NoErrorBar(NOT_FINITE)
-    degrees = 1 / torch.stack([(part / variance) ** 2 / count for part, count in parts]).sum(0)
-    return variance.sqrt().tolist(), degrees.nan_to_num(0.0).clamp(min=least).tolist()
+
+    influence: Tensor | None
+    clusters: int
+    members: Sequence[MemberVariance]
+    over: str
+
+    @property
+    def too_narrow(self) -> bool:
+        """Whether the members' shares of the variance differ by more than their mean."""
+        return any(max(part.scores.scatter) > 1 for part in self.members)
+
+    @property
+    def draws(self) -> int:
+        """The independent draws behind the errors: clusters, or members where the points are held fixed."""
+        return self.members[0].degrees + 1 if self.influence is None else self.clusters
+
+    @cached_property
+    def pool(self) -> Tensor:
+        if self.over == "pool" and not any(part.cuts for part in self.members):
+            raise NoErrorBar(
+                "only an unbiased estimate from several groups, such as Disjoint's cuts, has a pool's part"
+            )
+        return sum((part.pool() for part in self.members if self.over != "members"), _zeros())
+
+    def tails(self, name: str) -> tuple[float, float]:
+        """Return what long tails add to a term's standard error, below and above."""
+        found = [part.scores.tails() for part in self.members if name in ("loss", "variance") and self.over != "pool"]
+        return sum(below for below, _ in found), sum(above for _, above in found)
+
+    def combined(self) -> tuple[list[float], list[float]]:
+        """Return each term's standard error, and its degrees of freedom by Satterthwaite's formula."""
+        pool = self.pool
+        variance = sum((part.variance for part in self.members if self.over != "pool"), _zeros())
+        # For each independent estimate, its value over the root of its degrees of freedom.
+        parts = []
+        counts = []
+        for part in self.members:
+            own = [] if self.over == "pool" else [(part.variance, part.degrees)]
+            if part.cuts and self.over != "members":
+                own.append((part.pool(), part.pool_degrees))
+            # Both come from the same members, so they count as one estimate.
+            parts.append(sum((value / count**0.5 for value, count in own), _zeros()))
+            counts += [count for _, count in own]
+        if self.influence is not None:
+            clusters = self.clusters
+            if clusters < 2:
+                raise NoErrorBar(
+                    f"an error bar over points needs at least 2 points or clusters, but there is {clusters}"
+                )
+            inflation = clusters / (clusters - 1)
+            over_points = inflation * self.influence.square().sum(1)
+            # Both parts hold the interaction of members and points, which must count once.
+            both = variance + over_points - sum(inflation * part.interaction for part in self.members)
+            variance = torch.stack([both, variance, over_points]).amax(0)
+            variance = variance + sum(part.scores.out_of_bag() for part in self.members)
+            parts.append(over_points / (clusters - 1) ** 0.5)
+            parts += [inflation * part.interaction / (part.degrees * (clusters - 1)) ** 0.5 for part in self.members]
+            counts.append(clusters - 1)
+        variance = variance + pool
+        if not variance.isfinite().all():
+            raise NoErrorBar(NOT_FINITE)
+        degrees = 1 / (torch.stack(parts) / variance).square().sum(0)
+        return variance.sqrt().tolist(), degrees.nan_to_num(0.0).clamp(min=min(counts)).tolist()
+
+
+def _zeros() -> Tensor:
+    return torch.zeros(len(NAMES), dtype=torch.float64, device="cpu")
 
 
 def check_over(over: str) -> None:
-    if over not in ("both", "members", "points"):
-        raise ValueError(f"over must be 'both', 'members' or 'points', not {over!r}")
+    if over not in ("both", "members", "points", "pool"):
+        raise ValueError(f"over must be 'both', 'members', 'points' or 'pool', not {over!r}")

@@ -51,13 +51,13 @@ class Groups:
     def visible(self, like: Tensor, ndim: int = 2) -> Tensor:
         """The mask as numbers of the type of ``like``, which broadcast over ``ndim`` axes."""
         visible = like.new_ones(self.members, 1) if self.mask is None else self.mask.to(like.dtype)
-        return visible.view(*visible.shape, *[1] * (ndim - 2))
+        return visible.view(*visible.shape, *[1] * (ndim - visible.ndim))
 
     def hide(self, values: Tensor) -> Tensor:
         """``(members, points, ...)``, with 0 where a member does not count."""
         if self.mask is None:
             return values
-        return values.where(self.mask.view(*self.mask.shape, *[1] * (values.ndim - 2)), 0)
+        return values.where(self.mask.view(*self.mask.shape, *[1] * (values.ndim - self.mask.ndim)), 0)
 
     def sum(self, values: Tensor) -> Tensor:
         """Over the members."""
@@ -76,7 +76,7 @@ class Groups:
         """Over the members."""
         if self.plain:
             # The result is contiguous, and a CPU is several times faster where the values lie in the same order.
-            return values.mT.mean(0).mT if values.ndim == 3 and values.stride(1) == 1 else values.mean(0)
+            return values.mT.mean(0).mT if values.ndim >= 3 and values.stride(-2) == 1 else values.mean(0)
         return self.sum(values) / self.count(values, values.ndim).clamp(min=1)
 
     def variance(self, plug_in: Callable[[], Tensor], deviations: Deviations) -> Tensor:

@@ -10,15 +10,15 @@ from .jackknife import NAMES
 
 T = TypeVar("T")
 Range = tuple[float, float]
-TOO_NARROW = "a few members dominate the variance, so the error bars are too narrow"
+TOO_NARROW = "a few members dominate the variance, so the error bars may be too narrow"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ErrorBars(Generic[T]):
     """A standard error or an interval for each term.
 
-    ``too_narrow`` is true where a few members dominate the variance. Such tails are longer than the members
-    drawn can show.
+    ``too_narrow`` is true where a few members dominate the variance. Intervals allow for such a tail, and standard
+    errors do not. It can still be longer than the members drawn show.
     """
 
     loss: T
@@ -52,6 +52,7 @@ class Estimate:
         limits: what the true value can be.
         log_scale: whether its interval is taken on a log scale.
         skewness: of its sampling distribution, where the interval should allow for that.
+        tails: what a long tail adds to the error, below and above.
         constant: whether the sample shows no variability beyond rounding, though the term could have some.
         draws: the independent draws behind it: clusters, or members where the points are held fixed.
         largest_loss: at any point. It stands in for a limit that is infinite.
@@ -63,6 +64,7 @@ class Estimate:
     limits: Range
     log_scale: bool
     skewness: float = 0.0
+    tails: Range
     constant: bool
     draws: int
     largest_loss: float
@@ -73,7 +75,8 @@ class Estimate:
 
         least, most = self.limits
         center = min(max(self.value, least), most)
-        reach = float(stdtrit(self.degrees, (1 + level) / 2)) * self.error
+        quantile = float(stdtrit(self.degrees, (1 + level) / 2))
+        reach = quantile * self.error
         if self.constant:
             # A share of the population this large can go unseen, and could have any value.
             share = unseen_share(level, self.draws)
@@ -92,7 +95,7 @@ class Estimate:
         else:
             low = center - reach
             high = center + reach
-        return max(low, least), min(high, most)
+        return max(low - quantile * self.tails[0], least), min(high + quantile * self.tails[1], most)
 
     def p_value(self) -> float:
         """Of a true value of 0. With no variability to scale by, the sign test's."""
@@ -100,7 +103,8 @@ class Estimate:
 
         if self.value == 0:
             return 1.0
-        by_t = 2 * float(stdtr(self.degrees, -abs(self.value) / self.error)) if self.error else 0.0
+        error = self.error + self.tails[self.value < 0]
+        by_t = 2 * float(stdtr(self.degrees, -abs(self.value) / error)) if error else 0.0
         return max(by_t, 0.5 ** (self.draws - 1)) if self.constant else by_t
 
 

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..inputs import widest_dtype
 from ..prepared import Inputs, Terms, complete
 from .groups import Groups
 
 NAMES = ("loss", "bias", "variance", "noise", "covariance")
 LEAST_UNITS = 3
+# The out-of-bag term costs the members squared, and this many estimate it well.
+_MOST_CROSSED = 256
+# The sums of ``MemberSums``, each with the power to which the weights enter it.
+_POWERS = {"first": 1, "second": 2, "squares": 2, "scores": 1, "spread": 1, "hidden": 1, "crossed": 1}
 NOT_FINITE = "there are no error bars, as a term is infinite or NaN, or its square overflows float64"
 
 
@@ -28,25 +35,34 @@ class MemberSums:
     that its squares sum to a variance. Let D be the weighted sum of d in a cluster, and W the cluster's weight.
     ``first`` is Σ D and ``second`` Σ W D, each ``(terms, units)``. ``squares`` is Σ D² over units too, ``(terms,)``.
     ``design`` is equal for results whose units can be paired.
+
+    The rest serve the terms for the pool and for out-of-bag points, and are 0 without groups or a mask. They leave
+    out single members, whatever the units are. ``scores`` is Σ D, ``(terms, members)``, and ``spread`` the weighted
+    sum of the variance among all members. With C the centred indicator that the mask hides a member at a point,
+    ``hidden`` is Σ W C, ``(members,)``, and ``crossed`` is Σ C D, ``(terms, members, members)``. ``cuts`` gives each
+    member's group, where the terms are those over fresh training sets.
     """
 
     first: Tensor
     second: Tensor
     squares: Tensor
+    scores: Tensor
+    spread: Tensor
+    hidden: Tensor
+    crossed: Tensor
     degrees: int
-    design: str = ""
+    design: str
+    cuts: tuple[int, ...]
+
+    def add(self, **sums: Any) -> MemberSums:
+        return replace(self, **{name: getattr(self, name) + more.cpu().double() for name, more in sums.items()})
 
     def __add__(self, other: MemberSums) -> MemberSums:
-        return replace(
-            other,
-            first=self.first + other.first,
-            second=self.second + other.second,
-            squares=self.squares + other.squares,
-        )
+        return self.add(**{name: getattr(other, name) for name in _POWERS})
 
     def normalized(self, total: Tensor) -> MemberSums:
         """As if the weights had been divided by ``total``."""
-        return replace(self, first=self.first / total, second=self.second / total**2, squares=self.squares / total**2)
+        return replace(self, **{name: getattr(self, name) / total**power for name, power in _POWERS.items()})
 
     def interaction(self, shares: Tensor) -> Tensor:
         """Σ (D − W ΣD)², for weights that sum to 1. ``shares`` holds each cluster's W."""
@@ -59,17 +75,20 @@ def as_matrix(terms: Terms) -> Tensor:
     return torch.stack([terms[name] if name in terms else torch.zeros_like(terms["loss"]) for name in NAMES]).detach()
 
 
+def count_groups(groups: Groups) -> int:
+    """Count the groups that can serve as units. It is 0 where they are too few, and members must serve."""
+    usable = 0 if groups.partition is None else int((groups.partition.index.bincount() > groups.unbiased).sum())
+    return usable if usable >= LEAST_UNITS else 0
+
+
 def count_units(groups: Groups) -> int:
-    """The units of the scarcest kind. Members of different groups overlap, so a group is one unit."""
+    """Count the units of the scarcest kind. Members of different groups overlap, so a group is one unit."""
     if groups.crossing is not None:
         kind = "levels of each factor that varies"
         units = min(groups.crossing.levels[factor] for factor in groups.crossing.factors)
-    elif groups.partition is not None:
-        kind = "groups of 2 or more members"
-        units = int((groups.partition.index.bincount() > groups.unbiased).sum())
     else:
         kind = "members"
-        units = groups.members
+        units = count_groups(groups) or groups.members
     if units < LEAST_UNITS:
         raise NoErrorBar(f"an error bar over members needs at least {LEAST_UNITS} {kind}, but there are {units}")
     return units
@@ -80,40 +99,69 @@ def no_sums(groups: Groups) -> MemberSums:
     zero = torch.zeros((), dtype=torch.float64, device="cpu")
     grouping = None if groups.partition is None else groups.partition.index.tolist()
     levels = None if groups.crossing is None else groups.crossing.levels
-    return MemberSums(zero, zero, zero, count_units(groups) - 1, f"{groups.members} {grouping} {levels}")
+    return MemberSums(
+        **dict.fromkeys(_POWERS, zero),
+        degrees=count_units(groups) - 1,
+        design=f"{groups.members} {grouping} {levels}",
+        cuts=tuple(grouping) if grouping and groups.unbiased else (),
+    )
 
 
 def add_clusters(sums: MemberSums, deviations: Tensor, weights: Tensor) -> MemberSums:
     """``deviations`` holds D, ``(terms, units, clusters)``, and ``weights`` W."""
-    return sums + replace(
-        sums,
-        first=deviations.sum(2).cpu().double(),
-        second=(deviations @ weights.to(deviations)).cpu().double(),
-        squares=deviations.square().sum((1, 2)).cpu().double(),
+    return sums.add(
+        first=deviations.sum(2), second=deviations @ weights.to(deviations), squares=deviations.square().sum((1, 2))
     )
 
 
 @torch.no_grad()
-def weighted_deviations(prepared: Inputs, weights: Tensor, at: slice) -> Tensor:
-    """d times its point's weight, ``(terms, units, points)``, at a slice of the points."""
+def _leave_out(part: Inputs, groups: Groups) -> Tensor:
+    """Compute the terms without each unit, ``(terms, units, points)``."""
     # The differences between left-out values are small, so they need every digit.
-    dtype = torch.float32 if prepared.predictions.device.type == "mps" else torch.float64
-    part = prepared.select(at)
+    dtype = widest_dtype(part.predictions)
 
     def terms(groups: Groups) -> Tensor:
         return as_matrix(complete(part.formula(groups, dtype, part.predictions, *part.truth)))
 
-    families = []
-    for factor in (0,) if part.groups.crossing is None else part.groups.crossing.factors:
-        groups = replace(part.groups, leave_out=True, factor=factor)
-        values = terms(groups)
-        if groups.mask is not None:
-            # Where a point cannot spare a unit, its terms stay as they are.
-            values = values.where(groups.degrees(values) > 0, terms(part.groups)[:, None])
-        families.append((values - values.mean(1, keepdim=True)) * (1 - 1 / values.shape[1]) ** 0.5)
-    deviations = torch.cat(families, 1)
-    weights = weights[at].to(deviations)
-    return (deviations * weights).where(weights > 0, 0)
+    without = replace(groups, leave_out=True)
+    values = terms(without)
+    if groups.mask is None:
+        return values
+    # Where a point cannot spare a unit, its terms stay as they are.
+    return values.where(without.degrees(values) > 0, terms(groups)[:, None])
+
+
+def _deviations(left_out: Tensor, weights: Tensor) -> Tensor:
+    weights = weights.to(left_out)
+    scale = weights * (1 - 1 / left_out.shape[1]) ** 0.5
+    return ((left_out - left_out.mean(1, keepdim=True)) * scale).where(weights > 0, 0)
+
+
+def weighted_deviations(prepared: Inputs, weights: Tensor, at: slice) -> Tensor:
+    """Return d times its point's weight, ``(terms, units, points)``, at a slice of the points."""
+    part = prepared.select(at)
+    groups = part.groups if count_groups(part.groups) else replace(part.groups, partition=None)
+    factors = (0,) if groups.crossing is None else groups.crossing.factors
+    return torch.cat([_deviations(_leave_out(part, replace(groups, factor=f)), weights[at]) for f in factors], 1)
+
+
+def add_scores(sums: MemberSums, prepared: Inputs, weights: Tensor) -> MemberSums:
+    """Add the sums that leave out single members, where groups or a mask call for them."""
+    if not sums.cuts and prepared.groups.mask is None:
+        return sums
+    for at in prepared.slices(more=8):
+        part = prepared.select(at)
+        left_out = _leave_out(part, replace(part.groups, partition=None, crossing=None))
+        own = weights[at].to(left_out)
+        deviations = _deviations(left_out, own)
+        spread = left_out[NAMES.index("variance")].mean(0).where(own > 0, 0)
+        sums = sums.add(scores=deviations.sum(2), spread=spread @ own)
+        if part.groups.mask is not None:
+            visible = part.groups.visible(left_out)
+            # Dividing by the share that is visible turns a covariance with C into the effect of the point's row.
+            hidden = 1 - visible[:_MOST_CROSSED] / visible.mean(0)
+            sums = sums.add(hidden=hidden @ own, crossed=hidden @ deviations[:, :_MOST_CROSSED].mT)
+    return sums
 
 
 def sum_by_cluster(deviations: Callable[[slice], Tensor], slices: Iterable[slice], clusters: Tensor) -> Tensor:
@@ -135,7 +183,9 @@ def member_sums(
 ) -> MemberSums:
     """``weights`` is ``(points,)``, on any scale. ``deviations`` replaces ``weighted_deviations``."""
     sums = no_sums(prepared.groups)
-    deviations = deviations or (lambda at: weighted_deviations(prepared, weights, at))
+    if deviations is None:
+        sums = add_scores(sums, prepared, weights)
+        deviations = partial(weighted_deviations, prepared, weights)
     if clusters is not None:
         table = sum_by_cluster(deviations, prepared.slices(more=8), clusters)
         return add_clusters(sums, table, clusters.cpu().bincount(weights.cpu().double()))

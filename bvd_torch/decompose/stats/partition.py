@@ -19,6 +19,15 @@ class Partition:
     size: int
     numbers: tuple[int, ...] = ()
 
+    def by_size(self) -> list[tuple[list[int], list[list[int]]]]:
+        """For each size above 1, list the numbers of the sets of that size, and the members of each."""
+        sets: list[list[int]] = [[] for _ in range(self.size)]
+        for member, number in enumerate(self.numbers):
+            sets[number].append(member)
+        sizes = sorted({len(members) for members in sets} - {1})
+        chosen = [[number for number, members in enumerate(sets) if len(members) == size] for size in sizes]
+        return [(numbers, [sets[number] for number in numbers]) for numbers in chosen]
+
     def index_on(self, like: Tensor) -> Tensor:
         return self.index.to(like.device, non_blocking=True)
 

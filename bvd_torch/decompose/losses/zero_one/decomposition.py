@@ -167,6 +167,7 @@ def _why_not(run: Predictions) -> str | None:
 def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
     scores = run.scores()
     if options.get("soft") and run.output in ("logits", "binary_logits"):
+        run.check_logits(options)
         scores = scores.softmax(-1)
     target = run.best_target(options)
     if target is not None and run.output == "binary_logits":
