@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from common import Experiment, stack
+from common import Experiment, both_tables
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -75,4 +75,4 @@ result = bvd.load_sweep(experiment.folder())
 
 figure = result.plot("squared", threshold=reused[-1])
 figure.suptitle(f"One hidden layer on {size:,} rows of MNIST, {members} members, {epochs:,} epochs at each width")
-experiment.save(stack("decomposition", {name: result.table(name) for name in ("squared", "zero_one")}), figure)
+experiment.save(both_tables(result), figure)

@@ -138,7 +138,11 @@ def both_losses(result: bvd.Sweep, title: str, **options: Any) -> tuple[pd.DataF
         result.plot(name, ax=ax, legend=False, **options)
     legend_below(figure)
     figure.suptitle(title)
-    return stack("decomposition", {name: result.table(name) for name in ("squared", "zero_one")}), figure
+    return both_tables(result), figure
+
+
+def both_tables(result: bvd.Sweep) -> pd.DataFrame:
+    return pd.concat([result.table(name) for name in ("squared", "zero_one")], ignore_index=True)
 
 
 def stack(column: str, tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

@@ -5,6 +5,7 @@ Each repeat draws new members and new points from a population whose bias and va
 
 import argparse
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tqdm import tqdm
 import bvd_torch as bvd
 
 POINTS = 200
+TERMS = ("loss", "bias", "variance")
 # One repeat's decomposition or comparison, and the true bias and variance (any noise is inside the bias).
 Repeat = tuple[bvd.Decomposition | bvd.Comparison, float, float]
 
@@ -72,7 +74,7 @@ def log_rates(draws: np.random.Generator, members: int) -> Repeat:
     s = 0.6
     points = draws.normal(size=(d, POINTS))
     outputs = s * draws.normal(size=(members, d)) @ (points / np.linalg.norm(points, axis=0))
-    terms = bvd.poisson(outputs, draws.poisson(size=POINTS), unbiased=True)
+    terms = bvd.poisson(outputs, draws.poisson(size=POINTS))
     counts = np.arange(30)
     return terms, float(poisson.pmf(counts, 1) @ xlogy(counts, counts)), np.expm1(s**2 / 2)
 
@@ -117,11 +119,11 @@ def two_classifiers(draws: np.random.Generator, members: int, strength: float) -
     return bvd.compare(*results), bias, variance
 
 
-def images(draws: np.random.Generator, members: int, count: int, loss: str, flatten: bool = False) -> Repeat:
+def images(draws: np.random.Generator, members: int, count: int, loss: str) -> Repeat:
     """The 64 pixels of an image share an offset from N(1, 1). Members err by image and by pixel, with variance ¼."""
     offsets = 1 + draws.normal(size=(count, 1))
     errors = 0.3 * draws.normal(size=(members, count, 1)) + 0.4 * draws.normal(size=(members, count, 64))
-    outputs = (offsets + errors).reshape(members, -1) if flatten else offsets + errors
+    outputs = offsets + errors
     if loss == "squared":
         return bvd.squared(outputs, np.zeros(outputs.shape[1:]), class_dim=None), 2.0, 0.25
     nodes, weights = np.polynomial.hermite_e.hermegauss(100)
@@ -166,6 +168,102 @@ def _chance_of_being_nearest() -> np.ndarray:
     return -np.diff(hypergeom.pmf(0, POINTS, np.arange(31), POINTS // 2))
 
 
+@dataclass(frozen=True)
+class Problem:
+    """``draw`` gives inputs and labels in some shape, and ``fit`` each member's predictions at the points."""
+
+    draw: Callable[[np.random.Generator, tuple[int, ...]], tuple[np.ndarray, np.ndarray]]
+    fit: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+    loss: Callable[..., bvd.Decomposition]
+    rows: int = 30
+
+
+def plane(draws: np.random.Generator, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    x = draws.normal(size=(*shape, 8))
+    return x, x.sum(-1) / 8**0.5 + 0.3 * draws.normal(size=shape)
+
+
+def two_classes(draws: np.random.Generator, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    x = draws.normal(size=(*shape, 3))
+    return x, (x[..., 0] + 0.5 * draws.normal(size=shape) > 0).astype(int)
+
+
+def parabola(draws: np.random.Generator, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    x = draws.uniform(-1, 1, (*shape, 1))
+    return x, 2 * x[..., 0] ** 2 + 0.3 * draws.normal(size=shape)
+
+
+def ridge(x: np.ndarray, y: np.ndarray, points: np.ndarray, penalty: float = 8.0) -> np.ndarray:
+    rows = x.swapaxes(1, 2)
+    return np.linalg.solve(rows @ x + penalty * np.eye(x.shape[2]), rows @ y[..., None])[..., 0] @ points.T
+
+
+def neighbour(x: np.ndarray, y: np.ndarray, points: np.ndarray) -> np.ndarray:
+    distances = (x**2).sum(2)[:, None] - 2 * points @ x.swapaxes(1, 2)
+    return np.take_along_axis(y, distances.argmin(2), 1)
+
+
+def kernel_average(x: np.ndarray, y: np.ndarray, points: np.ndarray) -> np.ndarray:
+    weights = np.maximum(1 - np.abs(points - x.swapaxes(1, 2)) / 0.3, 1e-6)
+    return (weights @ y[..., None])[..., 0] / weights.sum(2)
+
+
+def logits(x: np.ndarray, y: np.ndarray, points: np.ndarray) -> np.ndarray:
+    margins = 5 * ridge(x, 2.0 * y - 1, points, 1.0)
+    return np.stack([np.zeros_like(margins), margins], -1)
+
+
+RIDGE = Problem(plane, ridge, bvd.squared)
+WEAKER_RIDGE = Problem(plane, partial(ridge, penalty=2.0), bvd.squared)
+FRESH = {
+    "squared, ridge": RIDGE,
+    "squared, kernel average": Problem(parabola, kernel_average, bvd.squared),
+    "zero-one, nearest neighbour": Problem(two_classes, neighbour, bvd.zero_one),
+    "cross-entropy, linear": Problem(two_classes, logits, bvd.cross_entropy),
+}
+
+
+@cache
+def _fresh_truth(problem: Problem) -> np.ndarray:
+    """The bias and variance of 20,000 members that share no row, at 200,000 points in all."""
+    draws = np.random.default_rng(1)
+    found = []
+    for _ in range(200):
+        points, labels = problem.draw(draws, (1000,))
+        terms = problem.loss(problem.fit(*problem.draw(draws, (100, problem.rows)), points), labels)
+        found.append([float(terms.bias), float(terms.variance)])
+    return np.mean(found, 0)
+
+
+def _cuts(draws: np.random.Generator, members: int, parts: int, rows: int) -> np.ndarray:
+    """Each member's rows under ``Disjoint``."""
+    cuts = draws.permuted(np.tile(np.arange(parts * rows), (members // parts + 1, 1)), axis=1)
+    return cuts.reshape(-1, rows)[:members]
+
+
+def fresh_pool(draws: np.random.Generator, members: int, problem: Problem, other: Problem | None = None) -> Repeat:
+    """Disjoint halves of a new pool. With an ``other`` learner, what that differs by."""
+    x, y = problem.draw(draws, (2 * problem.rows,))
+    points, labels = problem.draw(draws, (POINTS,))
+    rows = _cuts(draws, members, 2, problem.rows)
+
+    def terms(own: Problem) -> bvd.Decomposition:
+        return own.loss(own.fit(x[rows], y[rows], points), labels, groups=np.arange(members) // 2)
+
+    if other is None:
+        return terms(problem), *_fresh_truth(problem)
+    return bvd.compare(terms(problem), terms(other)), *(_fresh_truth(other) - _fresh_truth(problem))
+
+
+def fresh_out_of_bag(draws: np.random.Generator, members: int, problem: Problem) -> Repeat:
+    """Disjoint thirds of a new pool, evaluated at its own rows."""
+    x, y = problem.draw(draws, (3 * problem.rows,))
+    rows = _cuts(draws, members, 3, problem.rows)
+    unseen = (rows[..., None] != np.arange(len(y))).all(1)
+    terms = problem.loss(problem.fit(x[rows], y[rows], x), y, groups=np.arange(members) // 3, mask=unseen)
+    return terms, *_fresh_truth(problem)
+
+
 CASES: list[tuple[str, Callable[[np.random.Generator, int], Repeat], tuple[int, ...]]] = [
     ("squared: least squares, n = 20, d = 60", partial(least_squares, n=20, d=60), (5, 20, 50)),
     ("zero-one: linear classifier", linear_classifier, (5, 20, 50)),
@@ -185,19 +283,26 @@ CASES: list[tuple[str, Callable[[np.random.Generator, int], Repeat], tuple[int, 
     ("clusters: squared, 100 images", partial(images, count=100, loss="squared"), (20,)),
     ("clusters: zero-one, 30 images", partial(images, count=30, loss="zero_one"), (20,)),
     ("clusters: zero-one, 100 images", partial(images, count=100, loss="zero_one"), (20,)),
-    ("clusters ignored: squared, 30 images", partial(images, count=30, loss="squared", flatten=True), (20,)),
     ("out of bag: ridge", out_of_bag_ridge, (20,)),
     ("out of bag: nearest neighbour", out_of_bag_neighbour, (20,)),
+    *((f"fresh pools: {name}", partial(fresh_pool, problem=own), (4, 20, 200)) for name, own in FRESH.items()),
+    ("fresh pools: a difference", partial(fresh_pool, problem=RIDGE, other=WEAKER_RIDGE), (20, 200)),
+    *(
+        (f"fresh pools, out of bag: {name}", partial(fresh_out_of_bag, problem=FRESH[name]), (20,))
+        for name in list(FRESH)[::2]
+    ),
 ]
 
 
-def one_repeat(result: bvd.Decomposition | bvd.Comparison, bias: float, variance: float) -> dict[str, bool]:
+def one_repeat(result: bvd.Decomposition | bvd.Comparison, bias: float, variance: float) -> dict[str, float]:
     """A difference is significant at 5% where its interval lacks 0, so with no difference that is a miss."""
     intervals = result.interval()
-    row = {}
-    for term, truth in {"loss": bias + variance, "bias": bias, "variance": variance}.items():
+    row: dict[str, float] = {}
+    for term, truth in zip(TERMS, (bias + variance, bias, variance), strict=True):
         low, high = getattr(intervals, term)
         row[term] = low <= truth <= high
+        row[f"{term} width"] = high - low
+        row[f"{term} error"] = float(getattr(result, term)) - truth
     return row | {"flagged too narrow": intervals.too_narrow}
 
 
@@ -213,10 +318,14 @@ def main() -> None:
         draws = np.random.default_rng(0)
         for _ in range(arguments.repeats):
             rows.append({"case": name, "members": members, **one_repeat(*repeat(draws, members))})
-    table = pd.DataFrame(rows).groupby(["case", "members"], sort=False).mean()
+    repeats = pd.DataFrame(rows).groupby(["case", "members"], sort=False)
+    table = repeats[[*TERMS, "flagged too narrow"]].mean()
+    for term in TERMS:  # beside the width that holds 95% of the estimates
+        errors = repeats[f"{term} error"]
+        table[f"{term} width"] = repeats[f"{term} width"].median() / (errors.quantile(0.975) - errors.quantile(0.025))
     arguments.out.mkdir(parents=True, exist_ok=True)
     table.to_csv(arguments.out / "coverage.csv")
-    print(table.to_string(float_format="{:.1%}".format))
+    print(table.to_string(float_format="{:.3f}".format))
 
 
 if __name__ == "__main__":

@@ -28,8 +28,8 @@ def test_a_stored_sweep_keeps_the_mask_in_a_format_that_older_readers_refuse(tmp
     sweep(9)
     assert torch.equal(sweep(12).run(k=1).mask, measure(bvd.KNN(1), DATA, bvd.Bootstrap(12)).mask)
     assert [storage.read_metadata(path)["format"] for path in tmp_path.glob("runs/*")] == [2, 2]
-    with pytest.raises(ValueError, match="other settings"), pytest.warns(UserWarning, match="repeat the pool"):
-        sweep(12, bvd.Data(X, Y, X, Y))
+    with pytest.raises(ValueError, match="other settings"):
+        sweep(12, bvd.Data(X, Y, X, Y, expected=Y, noise=0.0))
 
 
 def test_further_sets_are_not_masked():
@@ -43,9 +43,21 @@ def test_a_plan_that_leaves_no_row_out_is_refused(plan):
         measure(bvd.KNN(1), DATA, plan)
 
 
-def test_points_that_repeat_the_pool_get_a_warning():
-    with pytest.warns(UserWarning, match=r"repeat the pool.*out_of_bag"):
-        measure(bvd.KNN(1), bvd.Data(X, Y, X.flip(0), Y.flip(0)))
-    # Other inputs with the same labels, and a fixed design with its truth, are sound.
+@pytest.mark.parametrize(
+    ("pool", "points"), [(range(60), range(59, -1, -1)), (range(60), range(20)), (range(40), range(60))]
+)
+def test_points_that_repeat_the_pool_are_refused(pool, points):
+    with pytest.raises(
+        ValueError, match=rf"{len(set(pool) & set(points))} of the {len(points)} points repeat the pool.*out_of_bag"
+    ):
+        measure(bvd.KNN(1), bvd.Data(X[pool], Y[pool], X[points], Y[points]))
+
+
+def test_rows_that_recur_by_chance_or_by_design_are_sound():
+    labels = torch.arange(60) % 2
+    measure(bvd.KNN(1), bvd.Data(X, labels, X, labels.where(torch.arange(60) > 5, 1 - labels)))
+    for bits in (2, 6, 8):
+        x = torch.randint(2, (400, bits))
+        measure(bvd.KNN(1), bvd.Data.split(x.float(), x[:, 0], pool=100))
     measure(bvd.KNN(1), bvd.Data(X, Y, X + 1, Y))
     measure(bvd.KNN(1), bvd.Data(X, Y, X, Y, expected=Y, noise=0.0))

@@ -96,8 +96,8 @@ def test_a_split_keeps_each_cluster_on_one_side():
     assert torch.equal(X[run.row_numbers], run.target)
 
 
-def test_clusters_on_both_sides_get_a_warning():
-    with pytest.warns(UserWarning, match="both in the pool and among the points"):
+def test_clusters_on_both_sides_are_refused():
+    with pytest.raises(ValueError, match="both in the pool and among the points"):
         bvd.Data(X[:150], X[:150], X[150:], X[150:], clusters=PATIENTS[:150], eval_clusters=PATIENTS[150:])
 
 

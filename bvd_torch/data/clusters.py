@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -38,17 +37,21 @@ def read_clusters(values: Any, name: str, rows: int) -> Tensor | None:
     return torch.from_numpy(pd.factorize(read_ids(values, name, rows))[0].astype(np.int64))
 
 
-def warn_of_shared_clusters(pool: Any, points: Any) -> None:
+def check_clusters_apart(pool: Any, points: Any) -> None:
+    """Refuse clusters that have rows on both sides."""
     sides = [label_array(ids).ravel() for ids in (pool, points)]
     shared = set(sides[0].tolist()) & set(sides[1].tolist())
     if shared and not all(map(_counts_from_zero, sides)):
-        warnings.warn(
+        raise ValueError(
             f"{len(shared):,} cluster(s), such as {min(shared, key=str)!r}, have rows both in the pool and among the "
-            "points, so the loss is too low for new clusters; Data.split(..., clusters=) keeps each on one side",
-            stacklevel=3,
+            "points, so the loss would be too low for new clusters. Data.split(..., clusters=) keeps each on one "
+            "side. If you mean new rows of known clusters, give eval_clusters alone"
         )
 
 
 def _counts_from_zero(ids: np.ndarray) -> bool:
     """Two sides that are each numbered 0, 0, 1, 2, 2, ... share their numbers, not their clusters."""
     return ids.dtype.kind in "iu" and ids[0] == 0 and bool(np.isin(np.diff(ids), (0, 1)).all())
+
+
+warn_of_shared_clusters = check_clusters_apart

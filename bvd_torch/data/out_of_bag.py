@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from .data import Data
-from .features import Inputs, tensors_in
+from .features import tensors_in
 from .lazy import LazyRows
 
 
@@ -25,19 +28,51 @@ def out_of_bag_mask(data: Data, rows: Tensor) -> Tensor | None:
     return unseen[:, clusters]
 
 
-def points_repeat_pool(data: Data) -> bool:
-    """Whether they are the same rows with the same labels, in any order, and nothing allows for it."""
-    if data._out_of_bag or data.expected is not None or data.y.shape != data.y_eval.shape:
-        return False
+def check_points_are_new(data: Data) -> None:
+    """Refuse points that are rows of the pool, unless the data allows for that."""
+    if data._out_of_bag or data.expected is not None or not (repeated := _count_repeats(data)):
+        return
+    raise ValueError(
+        f"{repeated:,} of the {len(data.y_eval):,} points repeat the pool, so members would be evaluated on rows that "
+        "they trained on, and the loss would be too low. Use bvd.Data.split(x, y, pool=...) or "
+        "bvd.Data.out_of_bag(x, y). To evaluate at training rows on purpose, give them as one of eval_sets"
+    )
+
+
+def _count_repeats(data: Data) -> int:
+    """Count the points that are rows of the pool, with the same label. It is 0 if chance can explain them.
+
+    Discrete rows recur by chance. A new row then matches one of the pool about as often as a row of the pool matches
+    another (Good 1953).
+    """
+    points = len(data.y_eval)
     if isinstance(data.x, LazyRows):
-        return bool(data.x.digest == data.x_eval.digest) and torch.equal(data.y, data.y_eval)
-    y_eval = data.y_eval.to(data.y.dtype)
-    if not torch.equal(data.y.sort(0).values, y_eval.sort(0).values):
-        return False
-    return _row_hashes(data.x, data.y) == _row_hashes(data.x_eval, y_eval)
+        return points if data.x.digest == data.x_eval.digest and torch.equal(data.y, data.y_eval) else 0
+    sides = [(*tensors_in(data.x), data.y), (*tensors_in(data.x_eval), data.y_eval.to(data.y.dtype))]
+    for columns in (32, None):  # a few columns rule out most data at little cost
+        pool, new = (_row_hashes(tensors, columns) for tensors in sides)
+        repeated = int(np.isin(new, pool).sum())
+        if repeated < points / 10:
+            return 0
+    if np.array_equal(np.sort(pool), np.sort(new)):
+        return points
+    known, asked = (_row_hashes(tensors[:-1], None) for tensors in sides)
+    if np.isin(asked, known).sum() > 1.02 * repeated:  # the same inputs with new labels: a fixed design
+        return 0
+    copies = np.unique(pool, return_counts=True)[1]
+    by_chance = 1 - (copies == 1).sum() / len(pool)
+    margin = 0.1 + 4 * (by_chance * (1 - by_chance) * (1 / points + 2 / len(pool))) ** 0.5
+    return repeated if repeated >= 10 and repeated / points > by_chance + margin else 0
 
 
-def _row_hashes(x: Inputs, y: Tensor) -> list[int]:
-    tensors = (tensor.cpu().contiguous().view(len(y), -1) for tensor in (*tensors_in(x), y))
-    arrays = [tensor.view(torch.uint8).numpy() for tensor in tensors]
-    return sorted(hash(tuple(part.tobytes() for part in row)) for row in zip(*arrays, strict=True))
+def _row_hashes(tensors: Sequence[Tensor], columns: int | None) -> np.ndarray:
+    """Hash each row, or at most about that many ``columns`` of each tensor."""
+    arrays = []
+    for tensor in tensors:
+        rows = tensor.reshape(len(tensor), -1)
+        step = 1 if columns is None else (rows.shape[1] // columns) | 1  # odd, so as not to follow an image's edge
+        arrays.append(rows[:, ::step].cpu().contiguous().flatten().view(torch.uint8).view(len(rows), -1).numpy())
+    return np.array([hash(row.tobytes()) for row in np.concatenate(arrays, 1)])
+
+
+points_repeat_pool = check_points_are_new
