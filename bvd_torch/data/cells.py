@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from .numerals import as_number, have_units, split_unit, vote_decimal
 
 MISSING = ("", "?", "NA", "N/A", "#N/A", "NaN", "null")
 _MOST_EXPLAINED = 12
+_ID_WORDS = {"id", "ids", "idx", "index", "indices", "uid", "uuid", "guid", "identifier"}
+_ID_NAMES = {"point", "row", "rownumber", "key", "name", "file", "filename", "fname", "path", "filepath", "image"}
+_JOINED_ID = re.compile(r"(?!.*(?:hybr|val|gr|o|u|sol|pa|ac)id$)[a-z]{3,}id")  # customerid, but not hybrid or sigmoid
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,31 @@ def _check_levels(levels: list[str], rows: int, name: object, reading: Reading, 
         raise UnusableColumn(
             f"column {name!r} holds both {pair}; spell them alike or, to keep them apart, {reading.declare}"
         )
+
+
+def check_not_row_numbers(values: Any, name: object, remedy: str) -> None:
+    """Refuse different whole numbers that count the rows or are named as ids. In a sorted file they leak the target."""
+    if not isinstance(values, np.ndarray) or len(values) <= 10 or (values != values.round()).any():
+        return
+    steps = np.diff(values)
+    ordered = (steps > 0).all() or (steps < 0).all()
+    counts = np.ptp(values) == len(steps) or (ordered and (np.median(np.abs(steps)) == 1 or np.ptp(steps) == 0))
+    # A few measurements may happen to count.
+    if (is_id_name(str(name)) or (counts and len(values) > 20)) and len(np.unique(values)) == len(values):
+        raise UnusableColumn(
+            f"column {name!r} only numbers the rows, like an identifier; drop it, or to keep it {remedy}"
+        )
+
+
+def is_id_name(name: str) -> bool:
+    words = words_of(name)
+    usual = "".join(words) in _ID_NAMES or not _ID_WORDS.isdisjoint(words[:1] + words[-1:])
+    return usual or bool(_JOINED_ID.fullmatch(name.lower()))
+
+
+def words_of(name: str) -> list[str]:
+    """Split a name, so that ``PassengerId`` and ``passenger_id`` are alike."""
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).casefold().split()
 
 
 def spelt_twice(words: Iterable[str]) -> str | None:

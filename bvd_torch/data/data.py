@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from . import columns, dense_labels, description, features, labels
+from .cells import check_not_row_numbers
 from .clusters import read_clusters, warn_of_shared_clusters
 from .columns import Columns
 from .eval_sets import EvalSet, check_names, join, read_eval_set
@@ -91,11 +92,13 @@ class Data:
         num_classes: int | None = None,
         keep: Any = (),
     ) -> None:
+        features.check_one_input(x, y)
         table = None
         origin = pool_origin = Origin()
         if columns.is_frame(x) or columns.is_frame(x_eval):
             table = columns.read_frames(x, x_eval)
             origin, pool_origin = origin_of(x_eval), origin_of(x)
+            _check_no_row_numbers(*[x] if x is x_eval else [x, x_eval[x.columns] if x.columns.is_unique else x_eval])
             x, x_eval = columns.encode(table)
         if not isinstance(x, LazyRows):
             x = features.read_columns(x, "x")
@@ -149,7 +152,10 @@ class Data:
         """
         # Reading the whole first lets an error name the row as the caller numbers it.
         frame = x if columns.is_frame(x) else None
+        features.check_one_input(x, y)
         x = features.read_columns(x, "x") if frame is None else columns.typed(x)
+        if frame is not None:
+            _check_no_row_numbers(frame)
         rows = features.count_rows(x) if frame is None else len(x)
         reader = LabelReader.of(y, task, ignore_index, num_classes, beside_frame=frame is not None)
         y = reader.read(y, "y", rows)
@@ -209,7 +215,7 @@ class Data:
             num_classes=num_classes,
             keep=keep,
         )
-        origin = replace(data._origin, row_numbers=torch.arange(len(data.y)))
+        origin = replace(data._origin, row_numbers=torch.arange(len(data.y), device="cpu"))
         return data._with(
             x_eval=data.x, eval_clusters=data.clusters, _origin=origin, _pool_origin=origin, _out_of_bag=True
         )
@@ -361,3 +367,11 @@ class Data:
 
     def __repr__(self) -> str:
         return description.summarise(self)
+
+
+def _check_no_row_numbers(*frames: Any) -> None:
+    """Refuse a column of integers that only numbers the rows of these data frames, unless it is the only input."""
+    for position, (name, dtype) in enumerate(frames[0].dtypes.items()):
+        if dtype.kind in "iu" and frames[0].shape[1] > 1:
+            values = [frame.iloc[:, position].to_numpy(float, na_value=np.nan) for frame in frames]
+            check_not_row_numbers(np.concatenate(values), name, "convert it with .astype(float)")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,16 @@ def _check_alike(pool: Tensor, points: Tensor, pool_name: str, name: str) -> Non
         )
     if _kind(pool) != _kind(points):
         raise ValueError(f"{pool_name} and {name} must be of one kind, but are {pool.dtype} and {points.dtype}")
+
+
+def check_one_input(x: Any, y: Any) -> None:
+    """Refuse several tensors that each have a row for every label, which would be read as a list of rows."""
+    unequal = isinstance(x, tuple | list) and isinstance(y, Sized) and 0 < len(x) != len(y)
+    if unequal and all(getattr(part, "shape", ())[:1] == (len(y),) for part in x):
+        raise ValueError(
+            f"x is a {type(x).__name__} of {len(x)} inputs; give them as a dict, whose keys are the names of the "
+            "arguments of the model's forward"
+        )
 
 
 def read_columns(values: Any, name: str) -> Inputs:

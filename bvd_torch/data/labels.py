@@ -119,7 +119,7 @@ def read_like(y: Any, name: str, like: Tensor, classes: tuple[Any, ...] | None) 
     for row, label in enumerate(labels):
         if label not in numbers:
             raise ValueError(f"{name} has the unknown class {label!r} at row {row}; the classes are {classes!r:.200}")
-    return torch.tensor([numbers[label] for label in labels])
+    return torch.tensor([numbers[label] for label in labels], device="cpu")
 
 
 def absent_classes(
@@ -130,7 +130,7 @@ def absent_classes(
         return None
     if min(labels.min(), others.min()) < 0 or max(labels.max(), others.max()) >= len(classes):  # some are ignored
         return None
-    seen = torch.zeros(len(labels), len(classes), dtype=torch.bool).scatter_(1, labels, True)
+    seen = labels.new_zeros(len(labels), len(classes), dtype=torch.bool).scatter_(1, labels, True)
     lacking = ~seen & (others.bincount(minlength=len(classes)) > 0)
     if not lacking.any():
         return None
@@ -159,4 +159,4 @@ def read_truth(expected: Any, noise: Any, y_eval: Tensor) -> tuple[Tensor | None
         raise ValueError(f"expected has shape {tuple(means.shape)} but y_eval has {tuple(y_eval.shape)}")
     if noise is None:
         return means, (y_eval - means).square().reshape(len(means), -1).sum(1)
-    return means, inputs.noise_per_point(noise, torch.empty(len(means), dtype=torch.float64), True).detach()
+    return means, inputs.noise_per_point(noise, means.new_empty(len(means), dtype=torch.float64), True).detach()

@@ -61,10 +61,17 @@ def test_dates_become_seconds(pattern, spelling, arff):
 
 def test_a_declared_number_is_not_silently_a_class(arff):
     text = "@relation r\n@attribute x real\n@attribute y real\n@data\n" + "1,0\n2,1\n3,2\n" * 4
-    assert arff(text).task == "regression" and "task='classification'" in arff(text).describe()
-    assert arff(text, task="classification").classes == (0, 1, 2)
-    with pytest.warns(UserWarning, match="declared integer.*task="):
-        assert arff(text.replace("y real", "y integer")).classes == (0, 1, 2)
+    for kind in ("real", "integer"):
+        declared = text.replace("y real", f"y {kind}")
+        with pytest.raises(ValueError, match=f"declared {kind}.*task="):
+            arff(declared)
+        assert arff(declared, task="classification").classes == (0, 1, 2)
+        assert arff(declared, task="regression").y[:3].tolist() == [0, 1, 2]
+
+
+def test_a_year_of_two_digits_is_read_as_by_weka(arff):
+    data = arff(HEADER.replace("numeric", "date yy-MM") + "66-01,red,a\n70-01,red,b")
+    assert data._columns.pool[:, 0].tolist() == [0, (4 * 365 + 1) * 86400]
 
 
 def test_what_a_table_cannot_hold_is_said(arff):
@@ -73,7 +80,7 @@ def test_what_a_table_cannot_hold_is_said(arff):
     with pytest.raises(ValueError, match=r"(?s)'bag' is relational.*drop=\['bag'\]"):
         arff(text)
     assert list(arff(text, drop="bag").columns) == ["len", "hue"]
-    with pytest.warns(UserWarning, match="weights, which are ignored"):
+    with pytest.raises(ValueError, match="different weights"):
         arff(CLEAN + "2,red,a,{5}")
 
 

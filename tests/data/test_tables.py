@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import io
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -175,10 +176,11 @@ def test_an_integer_price_is_a_regression_target(read):
         (CLEAN + "1,red\n", "line 14 .* has 2 cell", None),
         (CLEAN + '1,"red,2,a\n', "line 14 .* quote", None),
         (CLEAN.replace("3.25,", "inf,", 1), "finite.*line 4", None),
+        ("+1 1:0.5 3:2\n-1 2:1e-3 3:1\n", "LIBSVM.*load_svmlight_file", None),
         ("", "is empty", None),
         (HEADER, "no rows", None),
     ],
-    ids=range(29),
+    ids=range(30),
 )
 def test_what_could_be_misread_is_refused_with_the_way_out(content, message, remedy, read):
     with pytest.raises(ValueError, match=message):
@@ -227,6 +229,61 @@ def test_totals_above_and_subtotals_among_the_rows(read):
         data = read("side,area,price\n" + body, target="price")
         assert_alike(data, clean)
         assert "row(s) of totals" in data.describe()
+
+
+STATISTICS = {
+    "in words": ["Minimum", "Maximum", "Mean", "SD"],
+    "after a total": ["Total", "Average", "Std. dev.", "Min", "Max"],
+    "from pandas": ["count", "mean", "std", "min", "25%", "50%", "75%", "max"],
+    "alone": ["Median"],
+    "with an unknown one": ["Min", "Max", "Spread"],
+}
+
+
+@pytest.mark.parametrize("labels", STATISTICS.values(), ids=STATISTICS)
+def test_rows_of_statistics_are_never_data(labels, read):
+    rows = "".join(f"t{n},{n % 7}.5,{n * n % 11}.25\n" for n in range(30))
+    block = "".join(f"{label},{at}.1,{at}.7\n" for at, label in enumerate(labels))
+    options = {"target": "b", "drop": "trial"}
+    clean = read("trial,a,b\n" + rows, **options)
+    with pytest.raises(ValueError, match=r"line 32 .*totals=True"):
+        read("trial,a,b\n" + rows + block, **options)
+    assert_alike(read("trial,a,b\n" + rows + block, totals=True, **options), clean)
+    assert len(read("trial,a,b\n" + rows + "Max,1.5,2.5", out_of_bag=True, **options).y) == 31
+
+
+NUMBERINGS = {
+    "from 1": ("no", lambda n: n + 1),
+    "downwards": ("no", lambda n: 5000 - n),
+    "with gaps": ("no", lambda n: n + n // 7),
+    "by tens": ("no", lambda n: 10 * n),
+    "shuffled": ("no", lambda n: 37 * n % 100),
+    "named so": ("PatientId", lambda n: 37 * n % 100 * 13 + n % 3),
+}
+
+
+@pytest.mark.parametrize(("name", "number"), NUMBERINGS.values(), ids=NUMBERINGS)
+def test_a_column_that_numbers_the_rows_is_no_input(name, number, read):
+    text = f"{name},x,kind\n" + "".join(f"{number(n)},{n % 7},{'ab'[n // 50]}\n" for n in range(100))
+    with pytest.raises(ValueError, match=rf"(?s)only numbers the rows.*drop=\['{name}'\]"):
+        read(text)
+    assert read(text, numeric=name).inputs == 2
+    frame = pd.read_csv(io.StringIO(text))
+    x = frame[[name, "x"]]
+    for make in (
+        partial(bvd.Data.split, pool=50),
+        bvd.Data.out_of_bag,
+        lambda x, y: bvd.Data(x[:70], y[:70], x[70:], y[70:]),
+    ):
+        with pytest.raises(ValueError, match="only numbers the rows"):
+            make(x, frame.kind)
+        assert make(x.astype(float), frame.kind).inputs == 2
+
+
+def test_tab_separated_text_needs_no_quoting(read):
+    rows = "".join(f"{n % 5}\t{'say' if n % 3 else '@Wait,@ it says'}\t{'ab'[n % 2]}\n" for n in range(12))
+    data = read("x\tnote\tkind\n" + rows.replace("@", '"'))
+    assert data._columns.levels[1] == ('"Wait," it says', "say")
 
 
 def test_a_category_named_total_is_data(read):

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +129,10 @@ def _read_rows(body: list[tuple[int, str]], attributes: list[_Attribute], path: 
             row[:] = tokens if len(tokens) == width else _with_empty_cells(line, width, f"line {number} of {path}")
         numbers.append(number)
     if len(weights) > 1:
-        warnings.warn(f"{path} gives its rows weights, which are ignored: every row counts once", stacklevel=2)
+        raise ValueError(
+            f"{path} gives its rows different weights, such as {{2}}, but every row counts once here; remove the "
+            "weights, and repeat rows where they are counts"
+        )
     return cells[: len(numbers)], numbers
 
 
@@ -167,10 +168,6 @@ def _convert(tokens: np.ndarray, attribute: _Attribute, lines: Sequence[int], pa
         except ValueError as error:
             where = f"line {lines[int((codes == code).argmax())]} of {path}"
             raise ValueError(f"{where} has {token!r} for {attribute.name!r}, which {error}") from None
-    two_digits = attribute.kind == "date" and re.search(r"(?<!y)yy(?!y)", attribute.date_format)
-    if two_digits and any(isinstance(value, datetime) and value > datetime.now() for value in values):
-        message = f"{attribute.name!r} in {path} has years of two digits, which are read as 1969 to 2068"
-        warnings.warn(message, stacklevel=2)
     dtypes = dict.fromkeys(_NUMERIC, "float64") | {"nominal": "category", "date": "datetime64[us]"}
     return pd.Series(values, dtype=dtypes.get(attribute.kind, object)).take(codes).reset_index(drop=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -20,7 +21,9 @@ KINDS = {
     ".safetensors": "safetensors",
     ".pt": "tensors saved by torch.save, without other objects",
     ".pth": "tensors saved by torch.save, without other objects",
+    ".ckpt": "tensors saved by torch.save, without other objects",
 }
+_EVALUATE = "load each into its module, and give those to bvd.evaluate(models, data) in Python"
 
 
 @contextmanager
@@ -62,17 +65,27 @@ def read_arrays(path: Path, wanted: Collection[str] | None = None, *, suffix: st
         else:
             found = _load_tensors(path)
         named = found if isinstance(found, Mapping) else {"": found}
+        if _holds_weights(named):
+            raise ValueError(f"it is a state dict, which holds a model's weights and not its predictions; {_EVALUATE}")
         return {
             str(name): _as_array(named[name]) if wanted is None or str(name).lower() in wanted else None
             for name in named
         }
 
 
+def _holds_weights(named: Mapping[Any, Any]) -> bool:
+    """Recognise a state dict by its names, also within a checkpoint."""
+    layers = any(re.search(r"\.weight(_\w+)?$", str(name)) for name in named) or {"weight", "bias"} == set(named)
+    return layers or any(isinstance(part, Mapping) and _holds_weights(part) for part in named.values())
+
+
 def _load_tensors(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:  # torch's own message advises the unsafe way
-        raise ValueError("it holds something else, which is never loaded") from None
+        raise ValueError(
+            f"it holds something else, which is never loaded. If such files are models, {_EVALUATE}"
+        ) from None
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -39,6 +39,10 @@ class TextOptions:
     missing: Collection[str] = MISSING
 
 
+class _StrayQuote(ValueError):
+    """A quotation mark that neither opens nor closes a cell."""
+
+
 @dataclass(frozen=True)
 class _File:
     path: Path
@@ -62,8 +66,9 @@ class _File:
                         yield line, row
                     line = first_line + reader.line_num
             except csv.Error as error:
-                raise ValueError(
-                    f"line {line} of {self.path} has a quote that is not closed, or text after one ({error})"
+                raise _StrayQuote(
+                    f"line {line} of {self.path} has a quote that is not closed, or text after one ({error}); "
+                    "double each quote within a cell, and put that cell in quotes"
                 ) from error
 
 
@@ -80,9 +85,20 @@ def read_delimited(path: Path, name: str | None, options: TextOptions) -> Sheet:
     if separator != " " and length > limits.TEXT_CELLS:
         cells = sum(chunk.count(separator) + chunk.count("\n") for chunk in read_chunks(path, options.encoding))
         limits.check_cells(cells, limits.TEXT_CELLS, path)
-    head = list(islice(file.rows(), len(lines)))
-    rows = [list(map(file.dialect.clean if has_quotes else str.strip, row)) for _, row in head]
-    grid = Grid(str(path), rows, [line for line, _ in head], separator)
+    try:
+        return _read(file, len(lines), name, options)
+    except _StrayQuote:
+        if separator != "\t":
+            raise
+    # Most programs write tab-separated text without any quoting.
+    return _read(replace(file, dialect=Dialect(separator, None)), len(lines), name, options)
+
+
+def _read(file: _File, sample: int, name: str | None, options: TextOptions) -> Sheet:
+    separator = file.dialect.separator
+    head = list(islice(file.rows(), sample))
+    rows = [list(map(file.dialect.clean if file.has_quotes else str.strip, row)) for _, row in head]
+    grid = Grid(str(file.path), rows, [line for line, _ in head], separator)
     decimal = options.decimal or vote_decimal(cell for row in rows for cell in row)
     layout = find_layout(grid, name, options.header, decimal or ".", options.missing)
 
@@ -213,6 +229,7 @@ class _Body:
                 compression=None,
                 sep=r"\s+" if aligned else dialect.separator,
                 quotechar=dialect.quote,
+                quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
                 escapechar=dialect.escape,
                 skipinitialspace=self.file.has_quotes,
                 header=None,

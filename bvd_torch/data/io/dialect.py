@@ -14,15 +14,16 @@ from ..numerals import as_number
 # In the order that settles a tie: a comma may also be a decimal mark.
 _SEPARATORS = "\t;|,"
 _OTHER_SPACE = re.compile(r"[^\S\n ]")
+_SPARSE_ROW = re.compile(r"#.*\s*|\s*[-+\d.,eE]+(?:\s+(?:\d+|qid):[-+\d.eE]+)*\s*(?:#.*\s*)?")
 _SINGLE_QUOTED = re.compile(r"(?:^|[\s,;|])'[^'\n]+'(?=$|[\s,;|])")
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The separator " " stands for any run of white space."""
+    """The separator " " stands for any run of white space. Without a ``quote``, quotation marks are text."""
 
     separator: str
-    quote: str = '"'
+    quote: str | None = '"'
     escape: str | None = None
 
     def reader(self, lines: Iterable[str], *, strict: bool = False) -> Any:
@@ -32,6 +33,7 @@ class Dialect:
             lines,
             delimiter=self.separator,
             quotechar=self.quote,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
             escapechar=self.escape,
             skipinitialspace=True,
             strict=strict,
@@ -55,6 +57,11 @@ def find_dialect(lines: Sequence[str], separator: str | None) -> Dialect:
     if separator is not None and len(separator) != 1:
         raise ValueError(f"separator must be one character, or 'tab', not {separator!r}")
     text = "".join(lines)
+    if all(map(_SPARSE_ROW.fullmatch, lines)) and len(re.findall(r"\s\d+:", text)) > len(lines):
+        raise ValueError(
+            "the file has rows of index:value pairs, as LIBSVM writes them; read it with scikit-learn's "
+            "load_svmlight_file, and give x.toarray() and y to Data.split"
+        )
 
     def quoting(mark: str) -> tuple[Dialect, int]:
         double = Dialect(mark)

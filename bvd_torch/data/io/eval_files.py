@@ -25,7 +25,7 @@ def with_eval_sheet(data: Data, name: str, sheet: Sheet, selection: Selection) -
         nominal += targets
     sheet = remove_totals(sheet.with_text(nominal), selection.totals)
 
-    read = read_sheet_columns(sheet, selection, targets, inputs, set(nominal), set(numeric))
+    read = read_sheet_columns(sheet, selection, targets, inputs, set(nominal), set(numeric), first=False)
     y = join_columns([read[position] for position in targets], sheet.frame.columns[targets])
     rows = np.flatnonzero(labelled_rows(y, sheet, selection))
     # Times stay as they are, so that they count from the pool's earliest and not from this file's.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,11 +97,6 @@ def as_texts(values: np.ndarray) -> np.ndarray:
 
     codes, distinct = pd.factorize(values.astype(str) if values.dtype.kind == "S" else values)
     return np.array([*map(as_text, distinct.tolist()), ""], dtype=object)[codes]
-
-
-def words_of(name: str) -> list[str]:
-    """``PassengerId`` and ``passenger_id`` alike."""
-    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).casefold().split()
 
 
 def _read_numbers(column: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:

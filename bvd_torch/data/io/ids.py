@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..cells import is_id_name, words_of
 from ..numerals import as_number
-from .fields import ROW_NAMES, Fields, as_texts, words_of
+from .fields import ROW_NAMES, Fields, as_texts
 
-_ID_WORDS = {"id", "ids", "idx", "index", "indices", "uid", "uuid", "guid", "identifier"}
-_ID_NAMES = {"point", "row", "rownumber", "key", "name", "file", "filename", "fname", "path", "filepath", "image"}
-_JOINED_ID = re.compile(r"(?!.*(?:hybr|val|gr|o|u|sol|pa|ac)id$)[a-z]{3,}id")  # customerid, but not hybrid or sigmoid
 _BY_POSITION = "--no-id matches rows by position"
 
 
@@ -21,9 +18,7 @@ def named_ids(file: Fields, reserved: Collection[str]) -> list[str]:
     """The fields whose names say that they are ids. One field at least is left for the values."""
 
     def is_id(name: str) -> bool:
-        words = words_of(name)
-        usual = name == ROW_NAMES or "".join(words) in _ID_NAMES or not _ID_WORDS.isdisjoint(words[:1] + words[-1:])
-        usual = usual or bool(_JOINED_ID.fullmatch(name.lower()))
+        usual = name == ROW_NAMES or is_id_name(name)
         return usual and file.by_name[name].ndim == 1 and not _has_fractions(file.by_name[name])
 
     free = [name for name in file.by_name if name not in reserved]

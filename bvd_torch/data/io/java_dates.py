@@ -39,6 +39,9 @@ def parse_date(text: str, pattern: str) -> datetime:
         if left_over := _LEFT_OVER.fullmatch(str(error)):  # Java ignores what follows a date
             return parse_date(text.removesuffix(left_over[1]), pattern)
         raise ValueError(f"is not a date in the format {pattern!r}") from None
+    if "%y" in directives:  # Java puts a year of two digits within 80 years before today and 20 after
+        latest = datetime.now().year + 20
+        date = date.replace(year=latest - (latest - date.year) % 100)
     return date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date
 
 

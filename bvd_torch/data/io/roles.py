@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from .fields import ROW_NAMES, Fields, as_texts, words_of
+from ..cells import words_of
+from .fields import ROW_NAMES, Fields, as_texts
 from .ids import reorder
 
 # Names in lower case, without what separates their words.
@@ -68,10 +68,9 @@ def choose_predictions(
                 "check that the rows are in the same order, or name the columns of predictions with --key"
             )
         if copied:
-            warnings.warn(
-                f"column {name!r} of {file.path} equals the target; if it holds no predictions, name the columns "
-                "that do with --key",
-                stacklevel=1,
+            raise ValueError(
+                f"column {name!r} of {file.path} equals the target, and may be a copy of it; name the columns of "
+                "predictions with --key"
             )
         chosen.append(name)
     return chosen or free

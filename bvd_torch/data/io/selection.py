@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..cells import Reading, UnusableColumn, read_column, refuse_columns
+from ..cells import Reading, UnusableColumn, check_not_row_numbers, read_column, refuse_columns
 from ..columns import encode, gather, join_columns
 from ..data import Data
 from ..labels import task_of_numbers
@@ -72,7 +71,7 @@ def as_data(
     notes = [f"target: {', '.join(map(repr, y.columns))}", *sheet.notes]
     if len(rows) < len(y):
         notes.append(f"left out {len(y) - len(rows)} row(s) without a target")
-    labels, task = _read_target(y.iloc[rows], task, sheet.declared.get(targets[0]), notes)
+    labels, task = _read_target(y.iloc[rows], task, sheet.declared.get(targets[0]))
     clusters = (
         None if selection.clusters is None else read_cluster_column(sheet, selection.clusters, rows, selection.missing)
     )
@@ -92,9 +91,9 @@ def as_data(
 
 def _split(rows: int, pool: int | None, seed: int, clusters: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the pool and of the points. Splitting only their numbers saves several copies of the table."""
-    numbers = torch.arange(rows)[:, None]
+    numbers = torch.arange(rows, device="cpu")[:, None]
     pool = 2 * rows // 3 if pool is None else pool
-    data = Data.split(numbers, torch.zeros(rows), pool=pool, seed=seed, clusters=clusters)
+    data = Data.split(numbers, np.zeros(rows), pool=pool, seed=seed, clusters=clusters)
     return data.x[:, 0].numpy(), data.x_eval[:, 0].numpy()
 
 
@@ -114,9 +113,15 @@ def _check_shape(sheet: Sheet, selection: Selection) -> None:
 
 
 def read_sheet_columns(
-    sheet: Sheet, selection: Selection, targets: list[int], inputs: list[int], nominal: set[int], numeric: set[int]
+    sheet: Sheet,
+    selection: Selection,
+    targets: list[int],
+    inputs: list[int],
+    nominal: set[int],
+    numeric: set[int],
+    first: bool = True,
 ) -> dict[int, Any]:
-    """By position. All the unusable ones are refused at once."""
+    """Read the columns by position, and refuse all unusable ones at once. Only the ``first`` file chooses inputs."""
     reading = Reading(
         sheet.where,
         declare="list it in nominal= (--nominal)",
@@ -139,6 +144,14 @@ def read_sheet_columns(
             columns[position] = read_column(
                 column, name, reading, nominal=position in nominal, numeric=position in numeric, role=role
             )
+            if (
+                first
+                and role == "input"
+                and len(inputs) > 1
+                and position not in numeric
+                and column.dtype.kind not in "mM"
+            ):
+                check_not_row_numbers(columns[position], name, "list it in numeric= (--numeric)")
         except UnusableColumn as error:
             errors[position] = error
     if errors:
@@ -170,7 +183,7 @@ def sheet_origin(sheet: Sheet, read: dict[int, Any], numeric: list[int], points:
             values = read[position] if position in read and position not in numeric else np.asarray(values)
         whole = values.dtype == np.float64 and sheet.line_of is not None and _are_whole(values)
         columns.append(values[points].astype(np.int64) if whole else values[points])
-    numbers = torch.tensor(sheet.frame.index.to_numpy()[points])
+    numbers = torch.from_numpy(sheet.frame.index.to_numpy()[points])
     return Origin(numbers, join_columns(columns, [name for name, _ in named]))
 
 
@@ -191,7 +204,7 @@ def labelled_rows(y: Any, sheet: Sheet, selection: Selection) -> np.ndarray:
     return labelled
 
 
-def _read_target(y: Any, task: str | None, declared: str | None, notes: list[str]) -> tuple[Any, str]:
+def _read_target(y: Any, task: str | None, declared: str | None) -> tuple[Any, str]:
     words = [name for name, dtype in y.dtypes.items() if dtype == "category"]
     if words and (task == "regression" or y.shape[1] > 1):
         raise ValueError(f"a regression needs numbers, but the target {words[0]!r} is nominal")
@@ -201,14 +214,12 @@ def _read_target(y: Any, task: str | None, declared: str | None, notes: list[str
         return y.iloc[:, 0].to_numpy(dtype=object), task or "classification"
     values = y.iloc[:, 0].to_numpy(dtype=float)
     name = f"the target {y.columns[0]!r}"
-    if task is None and declared in ("real", "numeric", "date"):
-        task = "regression"
-        if declared != "date" and _are_whole(values) and 2 * len(np.unique(values)) <= len(values):
-            notes.append(f"{name} is declared {declared}; if it holds classes, pass task='classification' (--task)")
-    elif task is None:
-        task = task_of_numbers(values, name, _SAY_TASK)
-        if task == "classification" and declared == "integer":
-            warnings.warn(f"{name} is declared integer, and is read as classes; confirm with {_SAY_TASK}", stacklevel=4)
+    if task is None:
+        task = "regression" if declared == "date" else task_of_numbers(values, name, _SAY_TASK)
+        if task == "classification" and declared is not None:
+            raise ValueError(
+                f"{name} is declared {declared}, but its few whole numbers could be classes; say {_SAY_TASK}"
+            )
     return values.astype(np.int64) if task == "classification" and _are_whole(values) else values, task
 
 

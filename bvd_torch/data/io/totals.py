@@ -13,8 +13,14 @@ from .sheet import Sheet
 
 _TOTAL = r"(?:grand |sub-? ?|overall )?(?:totals?|sums?)|gesamt|summe|totale|totaal|somme|suma|итого|合計|合计|总计"
 _LABEL = re.compile(rf"(?:{_TOTAL}|average|avg|mean)\W*", re.IGNORECASE)
+_STATISTIC = re.compile(
+    r"(?:mean|average|avg|median|mode|min(?:imum)?|max(?:imum)?|range|iqr|count|n|var(?:iance)?|s\.?[de]|sem|cv"
+    r"|(?:std?|standard)[ ._]*(?:dev(?:iation)?|err(?:or)?)?|mittelwert|moyenne)\W*",
+    re.IGNORECASE,
+)
 _WITHIN_LABEL = re.compile(rf"\b(?:{_TOTAL})\b", re.IGNORECASE)
 _ENDS = 3  # a row of totals may have one of means below it
+_BLOCK = 12  # the rows at either end in which statistics of the columns may stand
 
 
 def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
@@ -22,17 +28,20 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
     if totals is False or len(sheet.frame) < 4:
         return sheet
     columns = [column for _, column in sheet.frame.items()]
-    named, hinted = _labelled_rows(columns if sheet.row_names is None else [*columns, sheet.row_names])
+    labels = columns if sheet.row_names is None else [*columns, sheet.row_names]
+    named, hinted = _labelled_rows(labels)
+    statistics = _rows_of_statistics(labels)
+    named |= statistics
     last = len(sheet.frame) - 1
     candidates = sorted({0, last} | named | hinted)
     amounts = [column for column in columns if not (sheet.typed and column.dtype == "category")]
     numbers = [values for column in amounts if (values := _numbers(column, candidates, sheet.decimal)) is not None]
 
-    data, doubtful = _classify(candidates, named, hinted, numbers, last + 1)
+    data, doubtful = _classify(candidates, named, hinted, numbers, last + 1, statistics)
     if doubtful and totals is None:
         row, reason = min(doubtful.items())
         raise ValueError(
-            f"{sheet.where(row)} looks like a row of totals or means, as {reason}; leave it out with totals=True "
+            f"{sheet.where(row)} looks like a row of totals or statistics, as {reason}; leave it out with totals=True "
             "(--totals), or keep it as data with totals=False (--no-totals)"
         )
     if totals and data.all():
@@ -45,10 +54,11 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
 
 
 def _classify(
-    candidates: list[int], named: set[int], hinted: set[int], numbers: list[np.ndarray], rows: int
+    candidates: list[int], named: set[int], hinted: set[int], numbers: list[np.ndarray], rows: int, statistics: set[int]
 ) -> tuple[np.ndarray, dict[int, str]]:
     """Which rows are data; and of the others, those that are in doubt, with the reason to suspect them."""
-    ends = {*range(_ENDS), *range(rows - _ENDS, rows)}
+    ends = {*range(_ENDS), *range(rows - _ENDS, rows), *statistics}
+    ends |= {row + side for row in statistics for side in (-1, 1)}
     data = np.ones(rows, bool)
     data[list(named & ends)] = False
     previous_total = -1
@@ -91,6 +101,25 @@ def _labelled_rows(columns: list[Any]) -> tuple[set[int], set[int]]:
             (named if rows.tolist() == [len(column) - 1] else hinted).update(rows.tolist())
     # A category named so, such as a total replacement beside a partial one, is data.
     return named, hinted if 3 * len(hinted) <= len(columns[0]) + 3 and len(hinted) <= 1000 else set()
+
+
+def _rows_of_statistics(columns: list[Any]) -> set[int]:
+    """Find rows such as Minimum and SD at the top, and at the bottom all from the first of them on.
+
+    A short label, such as Max or SD, may be a name or a state, so it counts only beside another.
+    """
+    for column in (column for column in columns if column.dtype.kind == "O"):
+        rows = len(column)
+        ends = {
+            row: column.iloc[row]
+            for row in (*range(min(_BLOCK, rows // 2)), *range(max(rows - _BLOCK, rows // 2), rows))
+        }
+        labels = {row: cell for row, cell in ends.items() if isinstance(cell, str) and _STATISTIC.fullmatch(cell)}
+        found = {row for row, label in labels.items() if column.isin([label]).sum() == 1}
+        found = {row for row in found if len(labels[row]) > 4 or found & {row - 1, row + 1}}
+        if found:
+            return found | {*range(min((row for row in found if row >= rows // 2), default=rows), rows)}
+    return set()
 
 
 def _numbers(column: Any, rows: list[int], decimal: str) -> np.ndarray | None:
