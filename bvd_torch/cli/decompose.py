@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 import warnings
 from argparse import Namespace
@@ -30,7 +31,11 @@ def run(arguments: Namespace) -> int:
     _check_alike(predictions, target)
     layout = layout_of(torch.empty(predictions.shape, device="meta"), arguments.class_dim)
     name, options = choose_loss(arguments, predictions, target, layout)
-    terms = get_loss(name).function(predictions, target, clusters=saved.clusters, **options)
+    try:
+        terms = get_loss(name).function(predictions, target, clusters=saved.clusters, **options)
+    except ValueError as error:
+        message = re.sub(r"(from_logits|log_input)=True", "--from-logits", str(error))
+        raise ValueError(re.sub(r"(from_logits|log_input)=False", "--no-from-logits", message)) from error
 
     members = len(predictions)
     points = math.prod(layout.points)
@@ -40,7 +45,7 @@ def run(arguments: Namespace) -> int:
     if saved.clusters is not None:
         sizes.append(f"{saved.clusters.max() + 1:,} clusters")
     print(*saved.notes, f"{', '.join(sizes)}; {name.replace('_', '-')} loss", sep="\n", file=sys.stderr)
-    facts = {"decomposition": name, **options, "members": members, "points": points}
+    facts = {"decomposition": name, "estimator": terms.estimator, **options, "members": members, "points": points}
     print(json.dumps(facts | _as_json(terms)) if arguments.json else _as_text(terms))
     return 0
 

@@ -11,12 +11,12 @@ import torch
 from .. import datasets, models
 from ..data import Data
 from ..learners import Net
-from ..plans import Subsample
+from ..plans import Disjoint
 from ..report.display import as_text, of_results
 from ..sweeps import Sweep, sweep
 
 WIDTHS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 40, 64, 128)
-PLAN = Subsample(members=50, size=500, label_noise=0.2)
+PLAN = Disjoint(members=50, size=500, label_noise=0.2)
 _TITLES = {"squared": "Squared loss of the softmax", "zero_one": "Zero-one loss (Kohavi and Wolpert)"}
 
 
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     data = datasets.digits()
     out = arguments.out.expanduser()
 
-    def setup(width: int) -> tuple[Net, Data, Subsample]:
+    def setup(width: int) -> tuple[Net, Data, Disjoint]:
         model = partial(models.mlp, 64, [width], 10)
         adam = partial(torch.optim.Adam, lr=0.03)
         return Net(model, steps=1000, batch_size=PLAN.size, optimizer=adam), data, PLAN

@@ -20,6 +20,7 @@ from ..data import Data
 from ..learners import Net
 from ..plans import Plan
 from ..training import CropFlip, EarlyStopping, Interpolation
+from ..training.factory import floating_type
 from ..training.heads import Head
 from .plan_flags import make_plan
 
@@ -79,7 +80,7 @@ def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Calla
         values = Namespace(**fixed | point)
         model = model_of(values.width, values.depth)
         loss = arguments.train_loss and arguments.train_loss.replace("-", "_")
-        if data.task == "regression" and data._is_plain and head.name != "binary_logits" and loss != "cross_entropy":
+        if data.task == "regression" and data._is_plain and not head.is_binary and loss != "cross_entropy":
             centre, spread = _scale_of(data, head.name)
             model = partial(_in_units, model, centre, spread)
             if head.name == "values":
@@ -140,11 +141,9 @@ def _scale_of(data: Data, head: str) -> tuple[list[float], list[float]]:
 def _in_units(model: Callable[[], nn.Module], centre: list[float], spread: list[float]) -> nn.Module:
     """The net learns a standardised target, whatever its size, and a frozen layer gives back the user's units."""
     net = model()
-    units = nn.Linear(len(centre), len(centre), dtype=next(net.parameters(), torch.empty(0)).dtype).requires_grad_(
-        False
-    )
-    units.weight.copy_(torch.tensor(spread).diag())
-    units.bias.copy_(torch.tensor(centre))
+    units = nn.Linear(len(centre), len(centre), dtype=floating_type(net)).requires_grad_(False)
+    units.weight.copy_(units.weight.new_tensor(spread).diag())
+    units.bias.copy_(units.bias.new_tensor(centre))
     return nn.Sequential(net, nn.Flatten(), units) if _gives_rows(net) else nn.Sequential(net, _AsRows(), units)
 
 

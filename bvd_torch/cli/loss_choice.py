@@ -13,6 +13,9 @@ from ..decompose import inputs
 from ..decompose.dense import Layout
 from .report import decomposition_of
 
+# The option by which each loss tells logits, or log rates, from what they predict.
+_FROM_LOGITS = {"cross_entropy": "from_logits", "binary_cross_entropy": "from_logits", "poisson": "log_input"}
+
 
 def choose_loss(
     arguments: Namespace, predictions: np.ndarray, target: np.ndarray, layout: Layout
@@ -31,8 +34,8 @@ def choose_loss(
         if target.shape == predictions.shape[1:]:
             target = np.moveaxis(target, layout.class_dim - 1, -1)
 
-    if arguments.from_logits and name not in (None, "squared"):
-        raise ValueError("--from-logits applies to --loss squared; the others take logits as they are")
+    if scores is not None and target.shape == scores.shape[1:]:
+        _check_not_counts(scores, target, named=name is not None)
     if name is None and not arguments.from_logits:
         counted = target if ignored is None else target[target != ignored]
         name = _loss_of_numbers(predictions, counted) if scores is None else _loss_of_scores(scores, target)
@@ -41,17 +44,14 @@ def choose_loss(
         if arguments.from_logits is None:
             _check_not_logits(scores, target)
         options["from_logits"] = bool(arguments.from_logits)
-    elif arguments.from_logits:
+    elif arguments.from_logits is not None and name in _FROM_LOGITS:
+        options[_FROM_LOGITS[name]] = arguments.from_logits
+    elif arguments.from_logits and name == "squared":
         raise ValueError(f"--from-logits needs scores (members, points, classes), not shape {predictions.shape}")
-    elif arguments.from_logits is False and name != "squared":
-        warnings.warn(f"--no-from-logits has no effect on {name.replace('_', '-')} loss", stacklevel=1)
-    if (
-        name.endswith("cross_entropy")
-        and predictions.dtype.kind == "f"
-        and predictions.min() >= 0
-        and predictions.max() <= 1
-    ):
-        warnings.warn("the predictions all lie in [0, 1], like probabilities, but are taken as logits", stacklevel=1)
+    elif arguments.from_logits is not None and name != "squared":
+        warnings.warn(
+            f"--from-logits and --no-from-logits have no effect on {name.replace('_', '-')} loss", stacklevel=1
+        )
     return name, options
 
 
@@ -78,6 +78,26 @@ def _loss_of_scores(scores: np.ndarray, target: np.ndarray) -> str:
     if scores.dtype.kind in "OU" or (scores.ndim > 3 and scores.dtype.kind in "biu"):
         raise ValueError(f"predictions of shape {scores.shape} hold classes, not scores; pass --class-dim none")
     return "zero_one" if target.size == scores[0, ..., 0].size else "squared"
+
+
+def _check_not_counts(scores: np.ndarray, target: np.ndarray, *, named: bool) -> None:
+    """Refuse annotators' votes for each class, unless a ``named`` loss takes them for values to predict."""
+    if (
+        target.dtype.kind not in "iuf"
+        or scores.dtype.kind != "f"
+        or (target % 1).any()
+        or target.min() < 0
+        or target.max() < 2
+    ):
+        return
+    probabilities = scores.min() >= 0 and np.allclose(scores.sum(-1), 1, atol=0.02)
+    if probabilities or (not named and np.ptp(target.sum(-1)) == 0):
+        raise ValueError(
+            f"the target holds whole numbers up to {target.max():g} for each class, like counts of annotators' votes; "
+            "divide each row by its sum"
+            + ", or pass --loss squared if they are values to predict"
+            * (not probabilities)
+        )
 
 
 def _check_not_logits(scores: np.ndarray, target: np.ndarray) -> None:

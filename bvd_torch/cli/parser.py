@@ -17,7 +17,7 @@ _NUMBERS: dict[str, tuple[type, float, Any, str]] = {
     "width": (int, 1, "2,4,8,16,32,64,128", "always an axis (default: %(default)s)"),
     "depth": (int, 0, "1", "hidden layers of mlp (default: 1)"),
     "members": (int, 1, "20", "models trained at each point (default: 20)"),
-    "size": (int, 1, None, "rows for each member (default: half the pool; all of it for bootstrap)"),
+    "size": (int, 1, None, "rows for each member (default: half the pool; a third out of bag; all for bootstrap)"),
     "label_noise": (float, 0, "0", "the probability of a wrong class, or the std of noise on a value (default: 0)"),
     "epochs": (int, 1, "100", "(default: 100)"),
     "batch_size": (int, 1, "128", "(default: 128)"),
@@ -101,8 +101,8 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
 
     training = parser.add_argument_group("training")
     training.add_argument("--model", default="mlp", help="mlp (default), cnn, resnet18 or FILE.py:FUNCTION")
-    plans = ["subsample", "disjoint", "bootstrap", "fixed"]
-    training.add_argument("--plan", choices=plans, default="subsample", help="(default: subsample)")
+    plans = ["disjoint", "subsample", "bootstrap", "fixed"]
+    training.add_argument("--plan", choices=plans, default="disjoint", help="(default: disjoint, which shares no rows)")
     training.add_argument("--stratify", action="store_true", help="give each member the pool's class proportions")
     training.add_argument("--indices", metavar="FILE", type=Path, help="in place of a plan: .npy, (members, size) rows")
     training.add_argument("--optimizer", choices=["adam", "adamw", "sgd"], default="adam", help="(default: adam)")
@@ -190,7 +190,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     decompose.add_argument("predictions", metavar="PREDICTIONS", type=Path, help=files)
     decompose.add_argument("target", metavar="TARGET", type=Path, help="a file with a label or value for each point")
     _add_loss_flags(decompose)
-    decompose.add_argument("--from-logits", action=argparse.BooleanOptionalAction, help="squared loss of the softmax")
+    decompose.add_argument(
+        "--from-logits", action=argparse.BooleanOptionalAction, help="whether they are logits or log rates"
+    )
     decompose.add_argument("--json", action="store_true", help="print one JSON object")
     decompose.add_argument("--key", metavar="NAME", help="the array, or the columns A,B, of PREDICTIONS")
     decompose.add_argument("--target-key", metavar="NAME", help="the array, or the columns A,B, of TARGET")

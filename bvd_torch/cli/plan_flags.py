@@ -25,10 +25,16 @@ def _drawn_plan(arguments: Namespace, values: Namespace, pool: int) -> Plan:
     if arguments.plan == "fixed":
         _refuse(arguments, ["--size", "--stratify"], "--plan fixed, which gives each member the whole pool")
         return Fixed(values.members, label_noise=values.label_noise)
-    with_replacement = arguments.plan == "bootstrap"
-    size = values.size or (pool if with_replacement else max(1, pool // 2))
-    if size > pool and not with_replacement:
+    size = values.size
+    if size and size > pool and arguments.plan != "bootstrap":
         raise ValueError(f"--size must not exceed the pool of {pool} rows, but is {size}")
+    if size and 2 * size > pool and "--plan" not in arguments.given:
+        raise ValueError(
+            f"--size {size} is above half the pool of {pool} rows, so members would share rows and their variance "
+            f"would come out too low. Use at most {pool // 2}, or pass --plan subsample for the terms given this pool"
+        )
+    if arguments.plan == "subsample":
+        size = size or max(1, pool // 2)
     plan: Plan = _DRAWN[arguments.plan](
         values.members, size, label_noise=values.label_noise, stratify=arguments.stratify
     )

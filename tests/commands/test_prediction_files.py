@@ -1,11 +1,13 @@
 """Which column is what, and which row is which."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import bvd_torch as bvd
 from tests.support import TERMS, close, values
@@ -121,20 +123,39 @@ def test_the_truth_is_no_member(decompose, bvd_command):
         save(f"members/{member}.csv", {"label": TRUTH, "prediction": votes})
     assert decompose("members y.npy")[0] == EXPECTED
     save("all.csv", WIDE | {"answer": TRUTH})
-    assert "'answer' of all.csv equals the target" in decompose("all.csv y.npy")[1]
+    assert "'answer' of all.csv equals the target" in bvd_command("decompose all.csv y.npy", 1)[1]
     assert decompose("all.csv y.npy --key m0,m1,m2")[0] == EXPECTED
     save("all.csv", WIDE | {"y_true": TRUTH}, shuffle=0)
     assert "same order" in bvd_command("decompose all.csv y.npy", 1)[1]
 
 
-def test_columns_of_classes_are_matched_by_name(decompose):
+def test_columns_of_classes_are_matched_by_name(decompose, bvd_command):
     shares = RANDOM.dirichlet([1, 1], (3, 40))
     save("truth.csv", {"label": np.array(["dog", "cat"])[TRUTH]})
     for member, own in enumerate(shares):
         columns = [("p_dog", own[:, 0]), ("p_cat", own[:, 1])]
         save(f"members/{member}.csv", dict(columns if member else columns[::-1]))
     assert decompose("members truth.csv --loss squared")[0] == values(bvd.squared(shares, TRUTH))
-    assert "taken as logits" in decompose("members truth.csv --loss cross-entropy")[1]
+    assert "Pass --no-from-logits" in bvd_command("decompose members truth.csv --loss cross-entropy", 1)[1]
+    found, _ = decompose("members truth.csv --loss cross-entropy --no-from-logits")
+    assert found == values(bvd.cross_entropy(np.log(shares), TRUTH))
+
+
+@pytest.mark.parametrize("predictions", [RANDOM.dirichlet([1, 1], (3, 40)), RANDOM.normal(size=(3, 40, 2))])
+def test_counts_of_votes_are_no_target(predictions, bvd_command):
+    np.save("p.npy", predictions)
+    np.save("y.npy", RANDOM.multinomial(10, [0.3, 0.7], 40))
+    assert "counts of annotators' votes" in bvd_command("decompose p.npy y.npy", 1)[1]
+
+
+@pytest.mark.parametrize("checkpoint", [lambda weights: weights, lambda weights: {"epoch": 3, "model": weights}])
+def test_weights_are_no_predictions(checkpoint, bvd_command):
+    np.save("y.npy", TRUTH)
+    Path("models").mkdir()
+    for member in range(2):
+        torch.save(checkpoint(bvd.models.mlp(2, [3], 2).state_dict()), f"models/{member}.pt")
+    for given in ("models", "models/0.pt"):
+        assert re.search("a model's weights.*bvd.evaluate", bvd_command(f"decompose {given} y.npy", 1)[1])
 
 
 def test_a_file_as_numpy_writes_it(decompose):
