@@ -79,8 +79,8 @@ def test_a_head_sets_the_loss_the_error_and_the_decomposition(output, y, width, 
         (nn.PoissonNLLLoss(), X[:, 0].exp().round(), "log_rate"),
     ],
 )
-def test_a_loss_for_another_head_warns(loss, y, output):
-    with pytest.warns(UserWarning, match=f"give Net output='{output}'"):
+def test_a_loss_for_another_head_is_refused(loss, y, output):
+    with pytest.raises(ValueError, match=f"give Net output='{output}'"):
         measure(net64(linear(1), loss=loss), data_of(y), PLAN)
     assert measure(net64(linear(1), loss=loss, output=output), data_of(y), PLAN).output == output
     assert measure(net64(linear(1), loss=nn.HuberLoss()), data_of(y), PLAN).output == "values"
@@ -157,7 +157,7 @@ def test_custom_and_aggregated_take_a_head():
         (lambda: net64(output="log_rate"), TAGS[:, 0], "give Data task='regression'"),
         (lambda: net64(output="log_rate"), X[:, 0], "needs counts of at least 0"),
         (lambda: net64(linear(1), output="gaussian"), X[:, 0], r"'gaussian' has 2 output\(s\) for this y"),
-        (lambda: net64(output="probabilities"), X[:, 0], "output must be one of"),
+        (lambda: net64(output="odds"), X[:, 0], "output must be one of"),
         (lambda: net64(output="log_rate", loss="squared"), X[:, 0], "does not go with"),
         (lambda: net64(lambda: nn.Sequential(nn.Linear(6, 9), nn.Unflatten(1, (3, 3)))), TAGS[:, :3], "class_dim=1 or"),
         (lambda: net64(tagger), TAGS - 1, "unknown class -1.*ignore_index=-1"),

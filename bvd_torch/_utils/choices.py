@@ -8,6 +8,7 @@ DEFINITIONS = ("kohavi-wolpert", "domingos", "james", "kong-dietterich", "breima
 # Each output head, with its built-in training loss.
 DEFAULT_LOSSES = {
     "logits": "cross_entropy",
+    "probabilities": "cross_entropy",
     "values": "squared",
     "binary_logits": "binary_cross_entropy",
     "log_rate": "poisson",

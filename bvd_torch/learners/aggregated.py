@@ -18,6 +18,7 @@ from ..data.lazy import take_rows
 from ..plans import TrainingSets
 from ..results.checkpoints import Checkpoints
 from ..training.heads import Head
+from ..training.meaning import SCORES
 from . import common
 from .protocol import FitContext, Fitted, Learner, Workload, scaled
 
@@ -75,7 +76,6 @@ class Aggregated:
             outputs=outputs[:, -1].contiguous(),
             train_error=errors[:, -1].contiguous(),
             checkpoints=inner.checkpoints and Checkpoints(inner.checkpoints.epochs, outputs[:, :-1], errors[:, :-1]),
-            logits=False,
             parameters=inner.parameters * self.copies,
             engine=inner.engine,
             passed_over=inner.passed_over,
@@ -87,7 +87,13 @@ class Aggregated:
     def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> _Part:
         used, places = sets.rows.unique(return_inverse=True)
         inner = self.learner._fit(data._also_at([_pool_rows(data, used)]), self._copy_sets(sets), context)
-        combiner = _Combiner(sets.seeds, self.combine, bool(data.classes), Head.of(inner.output, data))
+        if inner.output == SCORES and self.combine == "average":
+            raise ValueError(
+                "combine='average' needs to know what the copies' outputs are, and they may not be logits; say with "
+                "output='logits', 'probabilities' or 'values'"
+            )
+        head = Head.of(None if inner.output == SCORES else inner.output, data, inner.outputs.shape[-1])
+        combiner = _Combiner(sets.seeds, self.combine, bool(data.classes), head)
         points = len(data.y_eval)
         outputs = []
         errors = []
@@ -96,7 +102,7 @@ class Aggregated:
             seen = torch.stack([own[points + at] for own, at in zip(joined, places, strict=True)])
             outputs.append(combiner.break_ties(joined[:, :points], "points"))
             errors.append(common.error_of(combiner.break_ties(seen, "rows"), sets.labels))
-        none = torch.empty(0)
+        none = inner.outputs.new_empty(0)
         light = replace(inner, outputs=none, checkpoints=inner.checkpoints and replace(inner.checkpoints, outputs=none))
         return _Part(torch.stack(outputs, 1), torch.stack(errors, 1), light, combiner)
 
@@ -111,7 +117,7 @@ class Aggregated:
             chosen = np.stack([stream.integers(size, size=self._part(size)) for stream in streams])
         else:
             chosen = np.stack([stream.permutation(size)[: self._part(size)] for stream in streams])
-        at = torch.arange(len(own))[:, None] // self.copies, torch.from_numpy(chosen)
+        at = torch.arange(len(own), device="cpu")[:, None] // self.copies, torch.from_numpy(chosen)
         numbers = tuple(number for number in sets.numbers for _ in range(self.copies))
         return TrainingSets(sets.rows[at], sets.labels[at], own, private, numbers=numbers)
 
@@ -143,6 +149,8 @@ class _Combiner:
         outputs = outputs.unflatten(0, (len(self.seeds), -1))
         if self.classifies and self.head.name == "binary_logits":
             outputs = torch.cat([-outputs, outputs], -1)  # their sigmoids are the two classes' probabilities
+        elif self.classifies and self.head.is_binary:
+            outputs = torch.cat([1 - outputs, outputs], -1)
         if not self.classifies or self.rule == "average":
             return self.head.means(outputs).mean(1)
         top, votes = outputs.max(-1)

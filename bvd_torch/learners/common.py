@@ -28,7 +28,7 @@ def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
     """Rows of ``data.x`` or ``data.x_eval`` as float64 ``(rows, inputs)``, with pixels scaled as for a ``Net``."""
     device = torch.device(device)
     if data._normalization is not None:
-        x = DeviceDataset(x, data._normalization).sample(torch.arange(len(x)), device, torch.float64)
+        x = DeviceDataset(x, data._normalization).sample(torch.arange(len(x), device="cpu"), device, torch.float64)
     return x.to(device, torch.float64).reshape(len(x), -1)
 
 
@@ -107,9 +107,7 @@ def fitted(data: Data, parts: Iterable[tuple[Tensor, Tensor]], engine: str, para
     """From each block's outputs and training errors. Outputs are float64 if the inputs or values are."""
     dtype = torch.float64 if torch.float64 in (data.x.dtype, data.y.dtype) else torch.float32
     outputs, errors = zip(*((values.to("cpu", dtype), error.cpu()) for values, error in parts), strict=True)
-    return Fitted(
-        outputs=torch.cat(outputs), train_error=torch.cat(errors), logits=False, parameters=parameters, engine=engine
-    )
+    return Fitted(outputs=torch.cat(outputs), train_error=torch.cat(errors), parameters=parameters, engine=engine)
 
 
 def chosen_fields(learner: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -14,18 +13,21 @@ from torch import Tensor, nn
 
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int
+from .._utils.calling import invoke
 from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
 from ..plans import TrainingSets
+from ..training.device_dataset import DeviceDataset
 from ..training.entry import isolated
 from ..training.forward import Forward
 from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
+from ..training.meaning import check_values
 from ..training.prediction import Predictor, outputs_in_batches
 from . import common
 from .member_dataset import MemberDataset, input_type
 from .protocol import FitContext, Fitted, Workload
-from .trained_models import as_module, check_not_trained_on, count_parameters, floating_type_or
+from .trained_models import as_module, check_not_trained_on, count_parameters, floating_type_or, parameters_of
 
 
 class MemberError(RuntimeError):
@@ -68,8 +70,7 @@ class Custom:
             raise ValueError(f"label_key must be text, such as 'labels', not {self.label_key!r}")
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        forward = Forward(Head.of(self.output, data), "float32", self.class_dim)
-        head = forward.head
+        Head.of(self.output, data)  # labels that do not suit it are refused before any training
         outputs = []
         errors = []
         modules = []
@@ -80,11 +81,17 @@ class Custom:
                 points = dataset_of(data.x_eval, data._normalization, data._sections)
                 points = points.on(context.device, dtype, on_host=True)
                 pool = dataset_of(data.x, data._normalization).on(context.device, dtype, on_host=True)
+                if not place:
+                    with seeds.fork_rng(context.device):
+                        forward, output = self._read_meaning(module, data, pool, sets.rows[place])
+                    head = forward.head
                 own_rows = iter(sets.rows[place].split(self.batch_size))
                 outputs.append(
                     torch.cat([*outputs_in_batches(module, forward, points, points.in_order(self.batch_size))])
                 )
                 seen = torch.cat([*outputs_in_batches(module, forward, pool, own_rows)])
+            if self.output is None and not data.classes:
+                _check_not_logits(seen, data)
             error, count = head.errors(seen[None], head.shape_labels(sets.labels[place, None], seen.dtype))
             errors.append(error / count.clamp(min=1))
             parameters = count_parameters(module)
@@ -92,10 +99,6 @@ class Custom:
                 modules.append(module.cpu())
             del module  # so that two are never on the device at once
             context.advance(1 / len(sets.rows))
-        if self.output is None and data.task == "classification":
-            _warn_of_probabilities(outputs[0])
-        elif self.output is None:
-            _warn_of_logits(outputs[0], data)
         predictor = Predictor(
             modules=tuple(modules),
             forward=forward,
@@ -107,13 +110,28 @@ class Custom:
         return Fitted(
             outputs=torch.stack(outputs),
             train_error=torch.cat(errors),
-            logits=head.name == "logits",
-            head=head.name,
+            output=output,
+            class_dim=forward.class_dim,
             parameters=parameters,
             engine="custom",
             modules=predictor.modules or None,
             predict=predictor if modules else None,
         )
+
+    @torch.no_grad()
+    def _read_meaning(self, module: nn.Module, data: Data, pool: DeviceDataset, rows: Tensor) -> tuple[Forward, str]:
+        """Find how a trained model's outputs are laid out and what they are, from one batch of its rows."""
+        rows = rows[: self.batch_size]
+        output = invoke(module.eval(), pool.take(rows))
+        forward = Forward.reading(output, len(rows), self.output, data, "float32", self.class_dim)
+        meaning = check_values(
+            forward.head,
+            self.output is not None,
+            forward.read(output, len(rows)),
+            lambda: forward(module, pool.take(rows)),
+            parameters_of(module),
+        )
+        return forward, meaning
 
     def _train(self, data: Data, sets: TrainingSets, place: int, device: torch.device) -> nn.Module:
         dataset = MemberDataset(data, sets.rows[place], sets.labels[place], self.label_key)
@@ -135,7 +153,7 @@ class Custom:
         return common.chosen_fields(self)
 
     def _settings(self) -> dict[str, Any]:
-        return common.readable_fields(self)
+        return {name: value for name, value in common.readable_fields(self).items() if name != "label_key"}
 
 
 @contextmanager
@@ -149,19 +167,10 @@ def _blaming(member: int) -> Iterator[None]:
         raise
 
 
-def _warn_of_probabilities(outputs: Tensor) -> None:
-    if outputs.min() >= 0 and (outputs.sum(-1) - 1).abs().max() < 1e-3:
-        warnings.warn(
-            "the outputs of what fit returned look like probabilities, but are taken as logits; if they are "
-            "probabilities, give Custom output='values'",
-            stacklevel=2,
-        )
-
-
-def _warn_of_logits(outputs: Tensor, data: Data) -> None:
+def _check_not_logits(outputs: Tensor, data: Data) -> None:
     if ((data.y == 0) | (data.y == 1)).all() and (outputs.min() < -1 or outputs.max() > 2):
-        warnings.warn(
-            "the labels are 0 and 1, and the outputs of what fit returned look like logits, but are taken as "
-            "values; give Custom output='binary_logits', or output='values' if they are values",
-            stacklevel=2,
+        raise ValueError(
+            f"the labels are 0 and 1, but the outputs of what fit returned lie from {outputs.min():.3g} to "
+            f"{outputs.max():.3g}, as logits do; give Custom output='binary_logits', or output='values' if they "
+            "are predicted values"
         )

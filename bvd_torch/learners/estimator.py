@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from .._utils import seeds
 from .._utils.arguments import check_int
+from .._utils.processes import exit_with_parent
 from ..data import Data
 from ..plans import TrainingSets
 from . import common
@@ -58,10 +60,13 @@ class Estimator:
     def _members(self, data: Data, sets: TrainingSets, context: FitContext) -> Iterator[tuple[Tensor, Tensor]]:
         from joblib import Parallel, delayed
 
+        # float32 holds halves and pixels exactly, but not every integer.
+        dtype = torch.float32 if data.x.dtype.itemsize <= 2 or data.x.dtype == torch.float32 else torch.float64
+
         def inputs(rows: Tensor | None) -> Any:
             if self.raw and data._columns is not None:
                 return data._columns.as_frame(common.raw_columns(data, rows)[0])
-            return common.matrix(data, data.x_eval if rows is None else data.x[rows]).numpy()
+            return common.matrix(data, data.x_eval if rows is None else data.x[rows]).to(dtype).numpy()
 
         fit = _fitter(self.estimator, data.classes)
         points = inputs(None)
@@ -72,7 +77,10 @@ class Estimator:
         parallel = Parallel(min(self.jobs or torch.get_num_threads(), len(sets.rows)), return_as="generator")
         for (outputs, seen), labels in zip(parallel(calls), sets.labels, strict=True):
             context.advance(1 / len(sets.rows))
-            yield torch.tensor(outputs)[None], common.error_of(torch.tensor(seen)[None], labels[None])
+            yield (
+                torch.tensor(outputs, device="cpu")[None],
+                common.error_of(torch.tensor(seen, device="cpu")[None], labels[None]),
+            )
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         return Workload(32, 1000 * size * data.inputs)
@@ -88,6 +96,7 @@ class Estimator:
 
 def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
     """Closures are sent by value, so the workers start without importing torch."""
+    caller = os.getpid()
 
     def build(seed: int, renamed: dict[Any, Any], base: Any = template) -> Any:
         """``renamed`` says what the estimator is to call each of the member's classes."""
@@ -159,6 +168,7 @@ def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tup
         """The outputs at the points and at the member's own rows."""
         from threadpoolctl import threadpool_limits
 
+        exit_with_parent(caller)
         with threadpool_limits(1):  # so that the number of jobs cannot change the rounding
             if classes is None:
                 estimator = build(seed, {})

@@ -32,7 +32,9 @@ class Polynomial:
 
     def _draw(self, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Mapped:
         # Column 0 is the constant, so products of ``degree`` columns give the lower degrees too.
-        factors = torch.tensor(list(combinations_with_replacement(range(inputs + 1), self.degree)), dtype=torch.int64)
+        factors = torch.tensor(
+            list(combinations_with_replacement(range(inputs + 1), self.degree)), dtype=torch.int64, device="cpu"
+        )
 
         def mapped(x: Tensor) -> Tensor:
             padded = torch.nn.functional.pad(x, (1, 0), value=1.0)

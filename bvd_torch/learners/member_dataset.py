@@ -46,12 +46,12 @@ class MemberDataset(Dataset[Any]):
             batch, _ = self._x.read(rows.flatten().tolist())
         else:
             batch = map_inputs(lambda tensor: tensor[rows.flatten()].cpu(), self._x)
-        x = self._preparation.holding(batch).take(torch.arange(rows.numel()).view(rows.shape))
+        x = self._preparation.holding(batch).take(torch.arange(rows.numel(), device="cpu").view(rows.shape))
         return self._item(x, self.targets[index].clone())
 
     def __getitems__(self, positions: list[int]) -> list[Any]:
         """``DataLoader`` asks for a batch's items at once, which is several times faster."""
-        batch = self[torch.as_tensor(positions)]
+        batch = self[torch.as_tensor(positions, device="cpu")]
         if self._label_key is not None:
             return _unbind(batch)
         return list(zip(_unbind(batch[0]), batch[1], strict=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..plans import TrainingSets
 from ..training import ENGINE_NAMES, CropFlip, ModelFactory, TrainConfig, estimate_workload, train
 from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
+from ..training.schedules import takes_steps
 from ..training.stopping import EarlyStopping, Interpolation
 from . import common
 from .protocol import FitContext, Fitted, Workload
@@ -38,18 +39,20 @@ class Net(TrainConfig):
         drop_last: leave out each epoch's last batch if it is short, as ``DataLoader`` does.
         optimizer: maps a list of parameters or groups to a ``torch.optim.Optimizer``. Default: Adam.
         param_groups: maps a module to what ``optimizer`` is given, for rates by layer.
-        scheduler: maps the optimizer to an ``LRScheduler``.
-        scheduler_step: step it after each ``"epoch"`` or each ``"step"``.
-        output: what the outputs mean: ``"logits"`` (the default for classes), ``"values"`` (for regression),
-            ``"binary_logits"`` (one for each binary label), ``"log_rate"`` (of counts) or ``"gaussian"`` (the means,
-            then the log variances). It sets the default loss, the training error and what a run decomposes.
+        scheduler: maps the optimizer to an ``LRScheduler``. It may take the number of steps as a second argument.
+        scheduler_step: step it after each ``"epoch"`` or each ``"step"``. By default, the one that the schedule's
+            length fits; if it fits neither, this must say.
+        output: what the outputs mean: ``"logits"`` (the default for classes), ``"probabilities"`` (of each class,
+            or of each binary label), ``"values"`` (for regression), ``"binary_logits"`` (one for each binary
+            label), ``"log_rate"`` (of counts) or ``"gaussian"`` (the means, then the log variances). It sets the
+            default loss, the training error and what a run decomposes.
         loss: ``"cross_entropy"``, ``"squared"``, ``"binary_cross_entropy"``, ``"poisson"`` or ``"gaussian_nll"``,
             each summed over outputs; or a function of one member's outputs ``(batch, outputs)`` and labels (class
-            numbers ``(batch,)``, or values ``(batch, outputs)``) that returns a scalar. For dense targets it gets
-            labels as ``y`` has them, and the model's own layout. One that is an object is copied for each member.
+            numbers ``(batch,)``, or values ``(batch, outputs)``) that returns a scalar. With one output, it may
+            expect ``(batch,)`` of either. For dense targets it gets labels as ``y`` has them, and the model's own
+            layout. One that is an object is copied for each member.
         class_dim: for dense targets, the axis of the model's outputs that holds the classes: 1 or -1. It is needed
             only where the shape fits both.
-        logits: whether a classifier's outputs are logits. By default they are, unless ``loss="squared"``.
         clip_norm: the largest norm of a member's gradient.
         augment: a ``CropFlip``, or a function of one member's batch of inputs, on the device.
         checkpoints: epochs after which members also predict; see ``Run.at``. Epoch 0 is before training.
@@ -58,8 +61,6 @@ class Net(TrainConfig):
         engine: ``"auto"``, ``"fused"``, ``"stacked"``, ``"streams"`` or ``"loop"``.
         block_size: how many members train at once. By default it follows from their size.
     """
-
-    logits: bool | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module) or not callable(self.model):
@@ -78,7 +79,7 @@ class Net(TrainConfig):
         if isinstance(self.loss, type):
             raise ValueError(f"loss must be a function or an instance, not the class {self.loss.__name__}")
         if self.loss is not None and not callable(self.loss):
-            check_choice(self.loss, "loss", tuple(DEFAULT_LOSSES.values()))
+            check_choice(self.loss, "loss", tuple(dict.fromkeys(DEFAULT_LOSSES.values())))
         self._check_output()
         common.check_class_dim(self.class_dim)
         if self.clip_norm is not None and not (isinstance(self.clip_norm, Real) and float(self.clip_norm) > 0):
@@ -97,30 +98,26 @@ class Net(TrainConfig):
         if not isinstance(self.stop, EarlyStopping | Interpolation | None):
             raise ValueError(f"stop must be bvd.EarlyStopping() or bvd.Interpolation(), not {self.stop!r}")
         check_choice(self.precision, "precision", ("float32", "tf32", "bfloat16"))
-        check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
+        if self.scheduler is not None:
+            takes_steps(self.scheduler)
+        if self.scheduler_step is not None:
+            check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         check_choice(self.engine, "engine", ENGINE_NAMES)
 
     def _check_output(self) -> None:
         if self.output is None:
             return
         check_choice(self.output, "output", tuple(DEFAULT_LOSSES))
-        suitable = (
-            ("cross_entropy", "squared") if self.output in ("logits", "values") else [DEFAULT_LOSSES[self.output]]
-        )
+        suitable = [DEFAULT_LOSSES[self.output]]
+        if self.output in ("logits", "values", "probabilities"):
+            suitable = ["cross_entropy", "squared", *["binary_cross_entropy"] * (self.output == "probabilities")]
         if isinstance(self.loss, str) and self.loss not in suitable:
             raise ValueError(f"loss={self.loss!r} does not go with output={self.output!r}; leave loss out")
-        if self.logits is not None and self.logits != (self.output == "logits"):
-            raise ValueError(f"logits={self.logits} contradicts output={self.output!r}; leave logits out")
-
-    def _gives_logits(self, data: Data) -> bool:
-        if self.logits or self.loss == "cross_entropy":
-            Head.of("logits", data)
-        if self.output is not None or self.head_name not in (None, "logits"):
-            return self.output == "logits"
-        return bool(data.classes) and self.loss != "squared" if self.logits is None else bool(self.logits)
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        return train(self, data, sets, context, logits=self._gives_logits(data))
+        if self.loss == "cross_entropy" and self.output != "probabilities":
+            Head.of("logits", data)  # refuses a regression
+        return train(self, data, sets, context)
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         """On the CPU where the model runs there: this process's current GPU need not be the one that trains."""

@@ -1,17 +1,20 @@
-"""A learner's settings as JSON, for people. Results are shared, so nothing that a function or object holds is shown."""
+"""A learner's settings as JSON, for people. Results are shared, so the user's own text is never shown."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from functools import partial
 from numbers import Number
 from typing import Any
 
+_KNOWN = ("torch", "torchvision", "bvd_torch")
+
 
 def readable(setting: Any) -> Any:
-    """
+    """Describe a setting in a few words, or return it if it is a plain value.
+
     >>> readable(partial(dict, lr=0.1, token="secret"))
     'dict(lr=0.1, token=...)'
     """
@@ -19,45 +22,45 @@ def readable(setting: Any) -> Any:
         return setting
     if isinstance(setting, list | tuple):
         return [readable(item) for item in setting]
-    text = _show(setting, with_strings=False)
+    text = _show(setting)
     return text if len(text) <= 300 else type(setting).__name__
 
 
-def _show(value: Any, *, with_strings: bool) -> str:
+def _show(value: Any, options: str = "") -> str:
+    """Text is shown only if it stands in quotes in ``options``, the docstring of the class that holds it."""
     if value is None or isinstance(value, Number):
         return str(value)
     if isinstance(value, str | bytes):
-        return repr(value) if with_strings else "..."
+        return repr(value) if f"'{value!s}'" in options or f'"{value!s}"' in options else "..."
     if type(value) in (list, tuple):
-        return f"[{', '.join(_show(item, with_strings=with_strings) for item in value)}]"
+        return f"[{', '.join(_show(item, options) for item in value)}]"
     if isinstance(value, partial):
-        return _show_partial(value)
+        # A number without a keyword is a setting only where the function is torch's or this package's.
+        known = _package_of(value.func) in _KNOWN
+        arguments = [_show(argument) if known or callable(argument) else "..." for argument in value.args]
+        return _call(_show(value.func), value.keywords, arguments)
     if inspect.isroutine(value) or isinstance(value, type):
         return str(value.__name__)
-    if _package_of(value) == "bvd_torch" and is_dataclass(value):
-        own = {field.name: getattr(value, field.name) for field in fields(value)}
-        return _call(type(value).__name__, [], own, with_strings=False)
-    if hasattr(type(value), "get_params"):  # scikit-learn's own strings are options, but another's may be a key
-        return _call(type(value).__name__, [], _changed_parameters(value), with_strings=_package_of(value) == "sklearn")
+    if hasattr(value, "fit") and hasattr(value, "get_params"):
+        return _call(type(value).__name__, _changed(value, value.get_params(deep=False)), options=value.__doc__ or "")
+    if _package_of(value) in _KNOWN:
+        own = vars(value) if is_dataclass(value) else _changed(value, getattr(value, "__dict__", {}))
+        return _call(type(value).__name__, own)
     return type(value).__name__
 
 
-def _show_partial(call: partial[Any]) -> str:
-    """A number without a keyword is a setting only where the function is torch's or this package's."""
-    known = _package_of(call.func) in ("torch", "bvd_torch")
-    arguments = [_show(value, with_strings=False) if known or callable(value) else "..." for value in call.args]
-    return _call(_show(call.func, with_strings=False), arguments, call.keywords, with_strings=False)
+def _call(name: str, keywords: Mapping[str, Any], arguments: Sequence[str] = (), options: str = "") -> str:
+    return f"{name}({', '.join([*arguments, *(f'{key}={_show(value, options)}' for key, value in keywords.items())])})"
 
 
-def _call(name: str, arguments: list[str], keywords: Mapping[str, Any], *, with_strings: bool) -> str:
-    named = [f"{keyword}={_show(value, with_strings=with_strings)}" for keyword, value in keywords.items()]
-    return f"{name}({', '.join(arguments + named)})"
-
-
-def _changed_parameters(estimator: Any) -> dict[str, Any]:
-    defaults = {name: given.default for name, given in inspect.signature(type(estimator)).parameters.items()}
-    parameters = estimator.get_params(deep=False)
-    return {name: value for name, value in parameters.items() if repr(value) != repr(defaults.get(name))}
+def _changed(owner: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the values that the owner's class takes as arguments, and that are not its defaults."""
+    parameters = inspect.signature(type(owner).__init__).parameters
+    return {
+        name: values[name]
+        for name, parameter in parameters.items()
+        if name in values and name != "optimizer" and repr(values[name]) != repr(parameter.default)
+    }
 
 
 def _package_of(value: Any) -> str:

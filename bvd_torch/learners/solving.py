@@ -49,7 +49,7 @@ def _minimum_norm(a: Tensor, b: Tensor) -> Tensor:
 
 def _condition(r: Tensor) -> Tensor:
     """An estimate by inverse iteration; infinite or NaN for a singular triangle."""
-    start = torch.randn(r.shape[1], 1, dtype=r.dtype, generator=torch.Generator().manual_seed(0))
+    start = torch.randn(r.shape[1], 1, dtype=r.dtype, device="cpu", generator=torch.Generator().manual_seed(0))
     v = start.to(r.device).expand(len(r), -1, -1)
     for _ in range(3):
         v = v / v.norm(dim=1, keepdim=True)

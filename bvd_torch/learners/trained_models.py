@@ -31,7 +31,7 @@ class BatchFunction(nn.Module):
 
     def forward(self, batch: Any, /) -> Any:
         outputs = self.function(batch)
-        return torch.tensor(outputs) if isinstance(outputs, np.ndarray) else outputs
+        return torch.tensor(outputs, device="cpu") if isinstance(outputs, np.ndarray) else outputs
 
 
 def _modules_used_by(function: Any) -> list[nn.Module]:
@@ -58,13 +58,13 @@ def as_module(model: Any) -> nn.Module:
     return BatchFunction(model)
 
 
-def _parameters(module: nn.Module) -> list[nn.Parameter]:
+def parameters_of(module: nn.Module) -> list[nn.Parameter]:
     return list(nn.ModuleList(module.used if isinstance(module, BatchFunction) else [module]).parameters())
 
 
 def count_parameters(module: nn.Module) -> int:
     """The trainable ones or, for a frozen copy such as a moving average, all."""
-    parameters = _parameters(module)
+    parameters = parameters_of(module)
     return sum(p.numel() for p in parameters if p.requires_grad) or sum(p.numel() for p in parameters)
 
 
@@ -74,7 +74,7 @@ def floating_type_or(module: nn.Module, default: torch.dtype) -> torch.dtype:
 
 def check_not_trained_on(module: nn.Module) -> None:
     """Refuse weights that an earlier ``fit`` returned and that have been trained since."""
-    for parameter in _parameters(module):
+    for parameter in parameters_of(module):
         if not parameter.requires_grad:
             continue
         total = parameter.detach().cpu().abs().nan_to_num().sum().item()

@@ -32,6 +32,7 @@ from .evaluation import evaluation_mode
 from .factory import MemberState, configure_optimizers, tensors_of
 from .job import Block, Job
 from .lazy_dataset import dataset_of
+from .schedules import resolve_schedule
 
 PROBE_FAILED = "no probe member"
 
@@ -80,6 +81,7 @@ def _observations(config: TrainConfig, data: Data, size: int, device: torch.devi
     job = _probe_job(config, data, device)
     yield _initial_weights(job.probe_model)
     if config.scheduler is not None:
+        config = resolve_schedule(config, partial(job.factory.build, 0), config.training_rows(size))
         timeline = Timeline.of(config, config.training_rows(size))
         yield _schedule(configure_optimizers(config, job.probe_model, 0, device), timeline)
     restore = restorer(config.model, config.functions())

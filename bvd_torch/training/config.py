@@ -27,8 +27,8 @@ class TrainConfig:
     drop_last: bool = False
     optimizer: Callable[[Iterable[Any]], Optimizer] | None = None
     param_groups: Callable[[nn.Module], Iterable[Any]] | None = None
-    scheduler: Callable[[Optimizer], LRScheduler] | None = None
-    scheduler_step: str = "epoch"
+    scheduler: Callable[..., LRScheduler] | None = None
+    scheduler_step: str | None = None
     loss: str | Callable[[Tensor, Tensor], Tensor] | None = None
     output: str | None = None
     class_dim: int | None = None
@@ -42,9 +42,8 @@ class TrainConfig:
 
     @property
     def head_name(self) -> str | None:
-        """``output``, or the head that a built-in loss is for. Squared loss leaves that to the task."""
-        implied = [head for head, loss in DEFAULT_LOSSES.items() if self.loss == loss != "squared"]
-        return self.output or next(iter(implied), None)
+        """Return ``output``, or else the head that a built-in loss is for."""
+        return self.output or next((head for head, loss in DEFAULT_LOSSES.items() if self.loss == loss), None)
 
     def training_rows(self, size: int) -> int:
         """How many of a member's ``size`` rows early stopping leaves it to train on."""
@@ -77,7 +76,7 @@ class Timeline:
         batch_size = min(config.batch_size, size)
         steps_per_epoch = size // batch_size if config.drop_last else -(-size // batch_size)
         steps = config.steps or (config.epochs or 0) * steps_per_epoch
-        period = steps_per_epoch if config.scheduler_step == "epoch" else 1
+        period = 1 if config.scheduler_step == "step" else steps_per_epoch
         return cls(
             size=size,
             batch_size=batch_size,

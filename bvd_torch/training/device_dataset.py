@@ -47,7 +47,7 @@ class DeviceDataset:
         affine = None
         if self.normalization is not None:
             mean, std = (
-                torch.tensor(values, dtype=torch.float64).view(-1, *[1] * (tensors_in(x)[0].ndim - 2))
+                torch.tensor(values, dtype=torch.float64, device="cpu").view(-1, *[1] * (tensors_in(x)[0].ndim - 2))
                 for values in (self.normalization.mean, self.normalization.std)
             )
             affine = (1 / (255 * std)).to(device, dtype), (-mean / std).to(device, dtype)

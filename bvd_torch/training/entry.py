@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from .._utils import seeds
+from .._utils.calling import output_tensor
 from ..data import Data
 from ..data.features import map_inputs
 from ..data.lazy import LazyRows, example_of
@@ -21,25 +23,28 @@ from .device_dataset import DeviceDataset
 from .factory import ModelFactory, floating_type, try_rows
 from .fit import FitContext, Fitted, Workload
 from .forward import Forward
-from .heads import Head
 from .job import Job
 from .lazy_dataset import dataset_of
+from .meaning import check_outputs, fit_layout_to_loss
 from .memory_format import prefers_channels_last
 from .precision import float32_arithmetic
 from .prediction import Predictor
+from .schedules import resolve_schedule
 from .selection import choose_engine, workload_of
 from .stopping import EarlyStopping, hold_out
 from .trainer import Results, Trainer
-from .validation import check_job, check_labels
+from .validation import check_job, differs_in_training
 
 
-def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitContext, *, logits: bool) -> Fitted:
+def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
     with isolated(context.device, config.precision):
         pool = dataset_of(data.x, data._normalization)
         job = make_job(config, data, pool, sets, context.device)
         points = dataset_of(data.x_eval, data._normalization, data._sections)
         points = load_dataset(points, job.device, job.pool.dtype)
-        check_labels(job)
+        noisy = "a training set with Gaussian label noise (integer labels are flipped instead)"
+        job.forward.head.check_labels(job.sets.labels, noisy)
+        output = check_outputs(job, data)
         identical_start = job.factory.starts_equal(job.probe_model)
         job = replace(job, channels_last=prefers_channels_last(job), resumable=context.saver is not None)
         engine, passed_over, results = _train_with_fallback(job, points, context)
@@ -60,8 +65,8 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1]) if config.checkpoints else None,
         history=results.tensors["history"],
         stopped_at=results.tensors["stopped_at"],
-        logits=logits,
-        head=job.forward.head.name,
+        output=output,
+        class_dim=job.forward.class_dim,
         parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
         engine=engine,
         passed_over=passed_over,
@@ -95,7 +100,7 @@ def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -
 
 def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.device, cuda: bool) -> Workload:
     """For members of ``size`` rows that train on CUDA or not. The probe model runs on ``device``."""
-    rows = torch.zeros(1, config.training_rows(size), dtype=torch.int64)
+    rows = torch.zeros(1, config.training_rows(size), dtype=torch.int64, device="cpu")
     sets = TrainingSets(rows, data.y[rows], seeds=(0,), private_seeds=(0,))
     config = replace(config, stop=None)
     few_rows = DeviceDataset(map_inputs(lambda x: x[:4], example_of(data.x)), data._normalization)
@@ -108,24 +113,24 @@ def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: Trainin
     """Call it within ``isolated``. It refuses what does not fit together, before anything is trained."""
     factory = ModelFactory(config, pool, device)
     probe_model = factory.build(sets.seeds[0]).to(device)
-    forward = Forward(Head.of(config.head_name, data), config.precision, config.class_dim)
+    output, rows = try_rows(probe_model, pool)
+    forward = Forward.reading(output, rows, config.head_name, data, config.precision, config.class_dim)
     validation = None
     if isinstance(config.stop, EarlyStopping):
         sets, validation = hold_out(sets, config.stop.validation, data.clusters)
     job = Job(
         config=config,
-        pool=pool,
+        pool=load_dataset(pool, device, floating_type(probe_model)),
         sets=sets,
         validation=validation,
         forward=forward,
         factory=factory,
         probe_model=probe_model,
     )
-    output, rows = try_rows(probe_model, pool)
-    if forward.read(output, rows).ndim > 2 and forward.outputs > 1:
-        job = replace(job, forward=replace(forward, class_dim=forward.find_class_dim(output, rows)))
     check_job(job)
-    return replace(job, pool=load_dataset(pool, device, floating_type(probe_model)))
+    config = resolve_schedule(config, partial(factory.build, sets.seeds[0]), sets.rows.shape[1])
+    job = replace(job, config=config, forward=replace(forward, raw_in_training=differs_in_training(job)))
+    return replace(job, forward=fit_layout_to_loss(job, data, tuple(output_tensor(output).shape[1:])))
 
 
 @contextmanager

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from .device_dataset import DeviceDataset
 from .engines.protocol import Runner
+from .factory import start_training
 from .job import Block
 
 
 @contextmanager
 def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Predict without gradients, and then go back to training. Layers that were not training stay so."""
+    resting = [layer for layer in module.modules() if not layer.training] if module.training else []
     module.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        module.train()
+        start_training(module, resting)
 
 
 def predict_points(runner: Runner, points: DeviceDataset) -> Tensor:
@@ -55,6 +59,8 @@ def validation_loss(runner: Runner, block: Block) -> Tensor:
     outputs = torch.cat([_widen(runner.predict(source, part)) for source, part in batches], 1)
     labels = job.forward.head.shape_labels(validation.labels[own].to(job.device), outputs.dtype)
     counted = validation.counted[own].to(job.device)
+    if job.forward.raw_in_training:  # the user's loss does not take these outputs, so the head's own stands in
+        job = replace(job, config=replace(job.config, loss=None))
     loss = job.make_loss()
     with torch.no_grad():
         if loss.custom is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -17,7 +17,7 @@ from .._utils import seeds, torch_compat
 from .._utils.calling import invoke
 from ..data.features import layout
 from .config import TrainConfig
-from .device_dataset import DeviceDataset
+from .device_dataset import CPU, DeviceDataset
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -45,7 +45,7 @@ class ModelFactory:
         self._claim(self._witness)
 
     def build(self, seed: int) -> nn.Module:
-        """A member's module in training mode, where the factory put it."""
+        """Build a member's module where the factory puts it, in training mode but for its frozen parts."""
         module = self._call(seeds.derive(seed, "weights"))
         if module is self._witness:
             raise ValueError(
@@ -58,11 +58,12 @@ class ModelFactory:
                 "build that layer inside the function, or copy.deepcopy it"
             )
         self._copy_what_is_shared(module)
+        resting = _frozen_in_evaluation_mode(module)
         if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module).values()):
             try_rows(module, self._pool)  # lazy layers draw their weights now, under the member's seed
         if not any(p.requires_grad for p in module.parameters()):
             raise ValueError(f"the model must have trainable parameters, but this {type(module).__name__} has none")
-        module.train()
+        start_training(module, resting)
         return module
 
     def starts_equal(self, module: nn.Module) -> bool:
@@ -112,6 +113,27 @@ class ModelFactory:
         visit(module)
 
 
+def _frozen_in_evaluation_mode(module: nn.Module) -> list[nn.Module]:
+    """Return the layers that the factory put in evaluation mode and that have nothing to train.
+
+    A pretrained model may merely arrive in that mode. Its dropout is then meant to train, unless it lies in a part
+    whose weights are all frozen.
+    """
+    evaluating = {layer: list(layer.parameters()) for layer in module.modules() if not layer.training}
+    frozen = [layer for layer, weights in evaluating.items() if not any(p.requires_grad for p in weights)]
+    arrived = len(frozen) < len(evaluating)
+    return [
+        part for layer in frozen if evaluating[layer] or not arrived for part in layer.modules() if part in evaluating
+    ]
+
+
+def start_training(module: nn.Module, resting: Iterable[nn.Module]) -> None:
+    """Put a module in training mode, but for the ``resting`` layers."""
+    module.train()
+    for layer in resting:
+        layer.training = False
+
+
 def _address(tensor: Tensor) -> int:
     dense = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
     return tensor.untyped_storage().data_ptr() if dense else 0
@@ -119,8 +141,8 @@ def _address(tensor: Tensor) -> int:
 
 def try_rows(module: nn.Module, pool: DeviceDataset) -> tuple[object, int]:
     """The module's output, in evaluation mode, for a few rows of the pool; and how many."""
-    device = next(module.parameters(), torch.empty(0)).device
-    rows = torch.arange(3) % len(pool)
+    device = next((p.device for p in module.parameters()), CPU)
+    rows = torch.arange(3, device="cpu") % len(pool)
     batch = pool.sample(rows, device, floating_type(module))
     module.eval()
     try:

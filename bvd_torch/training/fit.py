@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ..results.checkpoints import Checkpoints
-from ..results.run_file import output_name
 from .snapshots import Snapshot
 
 
@@ -64,8 +63,8 @@ class Fitted:
     checkpoints: Checkpoints | None = None
     history: Tensor | None = None
     stopped_at: Tensor | None = None
-    logits: bool
-    head: str | None = None
+    output: str = "values"
+    class_dim: int | None = None  # the axis of the modules' dense outputs that holds the classes
     parameters: int
     engine: str
     passed_over: dict[str, str] = field(default_factory=dict)
@@ -74,5 +73,9 @@ class Fitted:
     predict: Callable[[Any], Tensor] | None = None  # what the modules output for inputs in the form of the data's
 
     @property
-    def output(self) -> str:
-        return output_name(self.head, self.logits)
+    def logits(self) -> bool:
+        return self.output == "logits"
+
+    @property
+    def head(self) -> str:
+        return self.output

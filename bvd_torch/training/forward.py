@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.calling import invoke, output_tensor
+from ..data import Data
 from ..data.features import Inputs, count_rows, tensors_in
 from .heads import Head
 
@@ -18,11 +19,25 @@ class Forward:
     """Calls one member on a batch, and returns its outputs ``(batch, *positions, outputs)``.
 
     ``class_dim`` is the axis that holds the outputs in what the model returns for dense targets: 1 or -1.
+    The other fields say what the user's own loss is given.
     """
 
     head: Head
     precision: str
     class_dim: int | None = None
+    raw_in_training: bool = False  # what the model returns in training mode, which may be anything
+    output_shape: tuple[int, ...] | None = None  # of a row, where it is not the head's
+    label_shape: tuple[int, ...] | None = None
+
+    @classmethod
+    def reading(
+        cls, output: Any, batch: int, head_name: str | None, data: Data, precision: str, class_dim: int | None
+    ) -> Forward:
+        """Return the one that reads such an ``output`` of a model for ``batch`` rows, or refuse its shape."""
+        head = Head.of(head_name, data, output_tensor(output).numel() // batch)
+        forward = cls(head, precision, class_dim)
+        dense = forward.read(output, batch).ndim > 2 and head.outputs > 1
+        return cls(head, precision, forward.find_class_dim(output, batch)) if dense else forward
 
     @property
     def outputs(self) -> int:
@@ -30,10 +45,15 @@ class Forward:
 
     def __call__(self, module: nn.Module, x: Inputs) -> Tensor:
         if self.precision != "bfloat16":
-            return self.read(invoke(module, x), count_rows(x))
+            return self._call(module, x)
         # The cache of cast weights would outlive a step in a CUDA graph.
         with torch.autocast(tensors_in(x)[0].device.type, torch.bfloat16, cache_enabled=False):
-            return self.read(invoke(module, x), count_rows(x)).float()
+            outputs = self._call(module, x)
+        return outputs.float() if isinstance(outputs, Tensor) else outputs
+
+    def _call(self, module: nn.Module, x: Inputs) -> Any:
+        output = invoke(module, x)
+        return output if self.raw_in_training and module.training else self.read(output, count_rows(x))
 
     def read(self, output: Any, batch: int) -> Tensor:
         output = output_tensor(output)
@@ -66,10 +86,10 @@ class Forward:
         head = self.head
         need = f"the data has {self.outputs} classes" if head.classifies else f"y has {self.outputs} output(s)"
         hint = ""
-        if head.name not in ("logits", "values"):
+        if head.name not in ("logits", "values") and not head.classifies:
             need = f"output={head.name!r} has {self.outputs} output(s) for this y"
         elif head.classifies and self.outputs == 2 and _squeezed(output.shape) == _squeezed((batch, *head.positions)):
-            hint = "; for one logit a label, give output='binary_logits'"
+            hint = "; for one logit a label, give output='binary_logits', and for one probability, 'probabilities'"
             hint += ", and for one-hot rows pass y.argmax(1)" if head.positions else ""
         elif head.classifies and head.positions:
             hint = "; Data takes num_classes and ignore_index"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor
@@ -25,12 +26,19 @@ class Head:
     ignore_index: int | None = None
 
     @classmethod
-    def of(cls, name: str | None, data: Data) -> Head:
-        """``name`` None means logits for classes, and values for regression."""
+    def of(cls, name: str | None, data: Data, row_size: int | None = None) -> Head:
+        """Return the head of that name. None means logits for classes, and values for regression.
+
+        ``row_size`` is the number of outputs that the model gives a row. It tells a probability for each class from
+        one for each binary label.
+        """
         name = name or ("logits" if data.task == "classification" else "values")
-        _check_task(name, data)
         shape = tuple(data.y.shape[1:])
-        if data.classes and name in ("logits", "values"):
+        binary = name == "binary_logits" or (
+            name == "probabilities" and (not data.classes or (len(data.classes) == 2 and row_size == prod(shape)))
+        )
+        _check_task(name, data)
+        if data.classes and not binary:
             return cls(name, len(data.classes), True, shape, data.ignore_index)
         outputs, positions = (shape[0], ()) if len(shape) == 1 else (1, shape)
         head = cls(name, 2 * outputs if name == "gaussian" else outputs, False, positions, data.ignore_index)
@@ -43,12 +51,17 @@ class Head:
         """Whether each row has one target, which counts."""
         return not self.positions and self.ignore_index is None
 
+    @property
+    def is_binary(self) -> bool:
+        """Whether each output is for a binary label of its own."""
+        return self.name == "binary_logits" or (self.name == "probabilities" and not self.classifies)
+
     def check_labels(self, labels: Tensor, what: str) -> None:
-        if self.name not in ("binary_logits", "log_rate"):
+        if not self.is_binary and self.name != "log_rate":
             return
-        wrong = (labels < 0) | (labels > 1) if self.name == "binary_logits" else labels < 0
+        wrong = (labels < 0) | (labels > 1) if self.is_binary else labels < 0
         if (wrong := wrong & self.counts(labels)).any():
-            rule = "labels from 0 to 1" if self.name == "binary_logits" else "counts of at least 0"
+            rule = "labels from 0 to 1" if self.is_binary else "counts of at least 0"
             raise ValueError(f"output={self.name!r} needs {rule}, but {what} holds {labels[wrong][0].item():g}")
 
     def shape_labels(self, labels: Tensor, dtype: torch.dtype) -> Tensor:
@@ -78,8 +91,8 @@ class Head:
         counted = self.counts(labels)
         if self.classifies:
             errors = (outputs.max(-1).indices != labels) & counted
-        elif self.name == "binary_logits":
-            errors = ((outputs > 0) != (labels > 0.5)) & counted
+        elif self.is_binary:
+            errors = ((outputs > (0 if self.name == "binary_logits" else 0.5)) != (labels > 0.5)) & counted
         else:
             errors = (self.means(outputs.double()) - labels).square().where(counted, 0).sum(-1)
             counted = counted.any(-1)
@@ -92,7 +105,7 @@ def _check_task(name: str, data: Data) -> None:
     if name == "logits" and not data.classes:
         raise ValueError(
             "cross_entropy, or any model that gives logits, needs classes, but the task is regression; for float "
-            "labels that are classes, give Data task='classification'"
+            "labels that are classes, give Data task='classification', and for one-hot rows y.argmax(1)"
         )
     if name in ("log_rate", "gaussian") and data.classes:
         raise ValueError(f"output={name!r} is for regression, but the labels are classes; give Data task='regression'")

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._utils import torch_compat
 from .._utils.choices import DEFAULT_LOSSES
 from .._utils.python_state import own_copy
+from ..data.dense_labels import DEFAULT_IGNORE_INDEX
 from .checks.tensor_hooks import TensorHookGuard
 from .errors import refused_by_torch
 from .forward import Forward
+from .heads import Head
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 Randomness = Literal["different", "same"]
@@ -25,7 +29,8 @@ _NEGLIGIBLE = 1e-20
 class Loss:
     """A config's loss, ready for ``device`` and ``dtype``. One that is an object is this block's own copy.
 
-    A built-in loss is summed over outputs, and averaged over the rows and positions that are not ignored.
+    A built-in loss is summed over outputs, and averaged over the rows and positions that are not ignored. torch's
+    own losses are taken as built-in ones where they compute the same.
     """
 
     def __init__(
@@ -36,14 +41,20 @@ class Loss:
         device: torch.device,
         randomness: Randomness = "different",
     ) -> None:
-        loss = own_copy(loss)
-        if isinstance(loss, nn.Module):  # it may hold class weights
-            loss.to(device, dtype)
-        self.custom: LossFunction | None = loss if callable(loss) else None
-        self._built_in = None if callable(loss) else loss or DEFAULT_LOSSES[forward.head.name]
-        self._head = forward.head
-        self._class_dim = forward.class_dim
+        self._forward = forward
+        self._head = head = forward.head
         self._randomness = randomness
+        self.custom: LossFunction | None = None
+        self._built_in = _as_built_in(loss, head)
+        if self._built_in is None:
+            self.custom = own_copy(loss)
+            if isinstance(self.custom, nn.Module):  # it may hold class weights
+                self.custom.to(device, dtype)
+        # torch's losses need the classes second, wherever the model has them.
+        second = any(
+            _torch_settings(loss, *pair) for pair in ((nn.CrossEntropyLoss, F.cross_entropy), (nn.NLLLoss, F.nll_loss))
+        )
+        self._class_dim = 1 if second else forward.class_dim or -1
 
     @property
     def name(self) -> str | None:
@@ -51,19 +62,27 @@ class Loss:
         return self._built_in if self._head.is_plain else None
 
     def of_member(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The mean over a batch."""
+        """Return the mean over a batch."""
         if self.custom is None:
             if self.name == "cross_entropy":
                 return F.cross_entropy(outputs, labels)
             return self.of_block(outputs[None], labels[None])[0]
-        if self._head.positions:  # the user's loss gets the layouts of the user's model and of y
-            outputs = outputs[..., 0] if self._head.outputs == 1 else outputs.movedim(-1, self._class_dim or -1)
-            labels = labels if self._head.classifies else labels[..., 0]
-        value = self.custom(outputs, labels)
+        value = self.custom(*self._as_the_user_has_them(outputs, labels))
         if not isinstance(value, Tensor) or value.ndim != 0:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"loss must return a 0-dim tensor for a batch, but returns {found}")
         return value
+
+    def _as_the_user_has_them(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Lay the outputs and the labels out as the user's loss expects them."""
+        forward = self._forward
+        if forward.label_shape is not None:
+            labels = labels.reshape(len(labels), *forward.label_shape)
+        if forward.raw_in_training:
+            return outputs, labels
+        if forward.output_shape is not None:
+            return outputs.reshape(len(outputs), *forward.output_shape), labels
+        return outputs.movedim(-1, self._class_dim), labels
 
     def of_block(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Each member's loss ``(members,)``. The gradient of their sum is each one's own, undivided."""
@@ -105,6 +124,40 @@ class Loss:
             return losses.detach(), torch.autograd.grad(losses.sum(), outputs)[0].clone()
 
 
+def _as_built_in(loss: Any, head: Head) -> str | None:
+    """Return the name of the built-in loss that computes the same, if there is one."""
+    if not callable(loss):
+        name: str = loss or DEFAULT_LOSSES[head.name]
+        if head.name == "probabilities" and name != "squared":
+            return "cross_entropy_of_probabilities" if head.classifies else "binary_cross_entropy_of_probabilities"
+        return name
+    if head.classifies:
+        settings = _torch_settings(loss, nn.CrossEntropyLoss, F.cross_entropy)
+        ignored = DEFAULT_IGNORE_INDEX if head.ignore_index is None else head.ignore_index
+        return "cross_entropy" if _is_plain_mean(settings) and settings["ignore_index"] == ignored else None
+    if head.outputs > 1 or head.ignore_index is not None:  # torch averages over outputs, and ignores no values
+        return None
+    if _is_plain_mean(_torch_settings(loss, nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits)):
+        return "binary_cross_entropy"
+    return "squared" if _is_plain_mean(_torch_settings(loss, nn.MSELoss, F.mse_loss)) else None
+
+
+def _torch_settings(loss: Any, module: type[nn.Module], function: Callable[..., Tensor]) -> dict[str, Any]:
+    """Return the arguments that the loss gives this one of torch's, or nothing if it is another."""
+    if type(loss) is module and "forward" not in vars(loss) and not torch_compat.has_forward_hooks(loss):
+        return vars(loss) | dict(loss.named_buffers())
+    if loss is function:
+        loss = partial(function)
+    if type(loss) is not partial or loss.func is not function or loss.args:
+        return {}
+    return {name: p.default for name, p in inspect.signature(loss).parameters.items()}
+
+
+def _is_plain_mean(settings: dict[str, Any]) -> bool:
+    unset = all(settings.get(name) is None for name in ("weight", "pos_weight", "size_average", "reduce"))
+    return unset and settings.get("reduction") == "mean" and not settings.get("label_smoothing")
+
+
 def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Mean losses and the softmax less the one-hot labels, for logits ``(members, classes, batch)``."""
     probabilities = logits.softmax(1)
@@ -119,6 +172,10 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 def _negative_log_softmax(logits: Tensor, labels: Tensor) -> Tensor:
     return -logits.log_softmax(-1).gather(-1, labels[..., None])
+
+
+def _negative_log(probabilities: Tensor, labels: Tensor) -> Tensor:
+    return -probabilities.gather(-1, labels[..., None]).clamp(min=torch.finfo(probabilities.dtype).tiny).log()
 
 
 def _squared_error(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -138,6 +195,8 @@ _FORMULAS: dict[str, LossFunction] = {
     "cross_entropy": _negative_log_softmax,
     "squared": _squared_error,
     "binary_cross_entropy": partial(F.binary_cross_entropy_with_logits, reduction="none"),
+    "cross_entropy_of_probabilities": _negative_log,
+    "binary_cross_entropy_of_probabilities": partial(F.binary_cross_entropy, reduction="none"),
     "poisson": partial(F.poisson_nll_loss, reduction="none"),
     "gaussian_nll": _gaussian_nll,
 }

@@ -24,8 +24,8 @@ class History:
         self._timeline = job.timeline
         self._dtype = torch.promote_types(job.pool.dtype, torch.float32)
         epochs = -(-job.timeline.steps // job.timeline.steps_per_epoch)
-        self._sums = torch.zeros(len(block), epochs, dtype=torch.float64)
-        self._rows = torch.zeros(epochs, dtype=torch.float64)
+        self._sums = torch.zeros(len(block), epochs, dtype=torch.float64, device="cpu")
+        self._rows = self._sums.new_zeros(epochs)
         self._step = 0
         self._pending: list[Tensor] = []
 
@@ -40,7 +40,7 @@ class History:
             return
         timeline = self._timeline
         losses = torch.cat(self._pending, 1).to("cpu", torch.float64)
-        steps = torch.arange(self._step, self._step + losses.shape[1])
+        steps = torch.arange(self._step, self._step + losses.shape[1], device="cpu")
         epochs = steps // timeline.steps_per_epoch
         rows_left = timeline.size - steps % timeline.steps_per_epoch * timeline.batch_size
         rows = rows_left.clamp(max=timeline.batch_size).double()
@@ -52,7 +52,7 @@ class History:
     def means(self, ends: Tensor) -> Tensor:
         """``(members, epochs)``, with NaN after each member's end, which is in epochs."""
         self._flush()
-        trained = torch.arange(len(self._rows)) < ends[:, None]
+        trained = torch.arange(len(self._rows), device="cpu") < ends[:, None]
         return (self._sums / self._rows).where(trained, torch.nan).to(self._dtype)
 
     def state_dict(self) -> dict[str, Any]:

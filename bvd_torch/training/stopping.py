@@ -79,7 +79,7 @@ def hold_out(sets: TrainingSets, fraction: float, clusters: Tensor | None) -> tu
             )
         orders.append(np.concatenate([order[:held], np.sort(order[held:])]))
         counted.append(ranks[order[:held]] != ranks[order[held]])
-    at = torch.arange(len(orders))[:, None], torch.from_numpy(np.stack(orders))
+    at = torch.arange(len(orders), device="cpu")[:, None], torch.from_numpy(np.stack(orders))
     rows = sets.rows[at]
     labels = sets.labels[at]
     validation = ValidationSets(rows[:, :held], labels[:, :held], torch.from_numpy(np.stack(counted)))

@@ -95,7 +95,7 @@ class BlockTraining:
         """``outputs`` is ``(members, evaluations, points, outputs)``, ``train_error`` ``(members, evaluations)``."""
         stopped = {} if self._stopper is None else self._stopper.stopped
         last_steps = [stopped.get(member, self.step) for member in range(len(self.block))]
-        ends = torch.tensor(last_steps, dtype=torch.float64) / self._timeline.steps_per_epoch
+        ends = torch.tensor(last_steps, dtype=torch.float64, device="cpu") / self._timeline.steps_per_epoch
         return {
             "outputs": torch.stack(self._outputs, 1),
             "train_error": torch.stack(self._train_errors, 1),

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
-from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._utils import seeds
 from .._utils.calling import invoke
-from .._utils.python_state import preserved
+from .._utils.python_state import own_copy, preserved
 from ..data.features import layout
 from .augment import CropFlip
 from .factory import floating_type
 from .job import Job
+
+_TRANSFORM_TRIALS = 8
 
 
 def check_job(job: Job) -> None:
@@ -30,53 +32,57 @@ def check_job(job: Job) -> None:
             f"checkpoints must lie within the {timeline.epoch(timeline.steps):g} epochs of training, but "
             f"one is {max(config.checkpoints)}"
         )
+    if str(getattr(config.augment, "__module__", "")).startswith("torchvision."):
+        _check_not_clipped(job, config.augment)
     if timeline.batch_rows(min(timeline.steps, timeline.steps_per_epoch)) == 1:
         _check_one_row(job)
 
 
-def _check_one_row(job: Job) -> None:
-    """BatchNorm cannot train on one value a channel, and would say so only at the end of the first epoch."""
-    with preserved(job.config.model), torch.no_grad():
-        module = job.factory.build(job.sets.seeds[0]).to(job.device)
-        try:
-            invoke(module, job.pool.sample(torch.arange(1), job.device, floating_type(module)))
-        except ValueError as error:
-            size = job.timeline.size
-            batch_size = job.timeline.batch_size
-            advice = "give Net drop_last=True, or another batch_size" if batch_size > 1 else "use a larger batch"
+def _check_not_clipped(job: Job, transform: Any) -> None:
+    """torchvision's changes of colour clip floats to [0, 1], which would ruin normalised images."""
+    images = job.pool.sample(job.sets.rows[0, :4], job.device, job.pool.dtype)
+    if not isinstance(images, Tensor) or (images < 0).float().mean() < 0.1:
+        return
+    for seed in range(_TRANSFORM_TRIALS):
+        seeds.seed_everything(seed, job.device)
+        result = own_copy(transform)(images.clone())
+        if result.min() >= 0 and result.max() == 1:
             raise ValueError(
-                f"{size} rows in batches of {batch_size} leave a batch of one row, which the model cannot train on "
-                f"({error}); {advice}"
-            ) from error
-
-
-def check_labels(job: Job) -> None:
-    head = job.forward.head
-    head.check_labels(job.sets.labels, "a training set with Gaussian label noise (integer labels are flipped instead)")
-    if job.config.output is None and callable(job.config.loss) and not head.classifies:
-        # A loss that cannot be probed raises its own error in training, or means no harm.
-        name = None
-        with preserved(job.config.loss), suppress(Exception):
-            name = _head_that_the_loss_implies(job)
-        if name is not None:
-            warnings.warn(
-                f"the loss is least where the outputs are the labels' {name.replace('_', ' ')}, but they are "
-                f"decomposed as predicted values, which gives wrong terms; give Net output={name!r}",
-                stacklevel=2,
+                f"augment clips the images to [0, 1], as torchvision's colour transforms do, but they range from "
+                f"{images.min():.3g} to {images.max():.3g}; give Data normalize=(0, 1), or floats from 0 to 1, and "
+                "normalise inside the model"
             )
 
 
-def _head_that_the_loss_implies(job: Job) -> str | None:
-    """By what the loss does, as it may be any function: whether it prefers logits or logs to the labels themselves."""
-    labels = job.forward.head.shape_labels(job.sets.labels[:1, : job.timeline.batch_size], job.pool.dtype)
-    labels = labels[0].to(job.device)
-    if (labels < 0).any():
-        return None
-    candidates = {"values": labels, "log_rate": labels.clamp(min=1e-4).log()}
-    if (labels <= 1).all():
-        candidates["binary_logits"] = labels.logit(1e-4)
-    loss = job.make_loss()
-    with torch.no_grad():
-        losses = {name: float(loss.of_member(outputs.clone(), labels)) for name, outputs in candidates.items()}
-    best = min(losses, key=losses.__getitem__)
-    return None if best == "values" else best
+def _check_one_row(job: Job) -> None:
+    """BatchNorm cannot train on one value a channel, and would say so only at the end of the first epoch."""
+    try:
+        _in_training(job, rows=1)
+    except ValueError as error:
+        size = job.timeline.size
+        batch_size = job.timeline.batch_size
+        advice = "give Net drop_last=True, or another batch_size" if batch_size > 1 else "use a larger batch"
+        raise ValueError(
+            f"{size} rows in batches of {batch_size} leave a batch of one row, which the model cannot train on "
+            f"({error}); {advice}"
+        ) from error
+
+
+def differs_in_training(job: Job) -> bool:
+    """Tell whether the model returns something else in training, such as several heads, for the user's own loss."""
+    if job.make_loss().custom is None:
+        return False
+    rows = job.timeline.batch_size
+    output = _in_training(job, rows)
+    try:
+        job.forward.read(output, rows)
+    except ValueError:
+        return True
+    return False
+
+
+def _in_training(job: Job, rows: int) -> object:
+    """Return what a new module gives for a batch in training mode."""
+    with preserved(job.config.model), torch.no_grad():
+        module = job.factory.build(job.sets.seeds[0]).to(job.device)
+        return invoke(module, job.pool.sample(job.sets.rows[0, :rows], job.device, floating_type(module)))

@@ -123,17 +123,12 @@ def test_a_sweep_keeps_its_other_results_after_an_error_inside_fit(tmp_path):
     assert_same(stored.run(scale=1), measure(*setup(1)))
 
 
-def test_probabilities_that_would_pass_for_logits_get_a_warning():
-    with pytest.warns(UserWarning, match="look like probabilities"):
-        measure(bvd.Custom(lambda *_: nn.Sequential(linear(), nn.Softmax(1))))
-
-
 @pytest.mark.parametrize(
     ("fit", "message"),
     [
         (lambda *_: None, "must return the trained module.*returns nothing"),
         (lambda *_: (linear(), 0.3), "returns a tuple"),
-        (lambda *_: nn.Linear(6, 4), r"3 classes.*\(20, 3\).*\(20, 4\)"),
+        (lambda *_: nn.Linear(6, 4), r"3 classes.*\(27, 3\).*\(27, 4\)"),
         (lambda *_: lambda x: x.argmax(1), "floating-point"),
         (partial(descend, model=lambda shared=linear(): shared), "went on training those of an earlier member"),  # noqa: B008
         (lambda dataset: None, r"three arguments \(dataset, seed, device\)"),

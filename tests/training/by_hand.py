@@ -43,7 +43,7 @@ def train(net, x, y, seed, after_epoch=lambda model, loss: False):
             optimizer.step()
             if scheduler and net.scheduler_step == "step":
                 scheduler.step()
-        if scheduler and net.scheduler_step == "epoch":
+        if scheduler and net.scheduler_step != "step":
             scheduler.step()
         if after_epoch(model, total / sum(map(len, batches))):
             break

@@ -30,7 +30,7 @@ def assert_as_by_hand(net):
 
 @pytest.mark.parametrize(("setting", "name"), CASES)
 def test_one_thing_at_a_time(setting, name):
-    assert_as_by_hand(net64(**{"scheduler": None, setting: SETTINGS[setting][name]}))
+    assert_as_by_hand(net64(**{"scheduler": None, "scheduler_step": "epoch", setting: SETTINGS[setting][name]}))
 
 
 @pytest.mark.parametrize("name", ["keeps a gradient", "its own zero_grad", "state in a hook", "a wrapped step"])

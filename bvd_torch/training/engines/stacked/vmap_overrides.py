@@ -76,7 +76,7 @@ def quick_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace:
     kept = round((1 - p) * 2**16)
     if not training or input.device.type != "cpu" or not 2**8 <= kept <= 2**16 - 2**8:
         return F.dropout(input, p, training, inplace)
-    draws = torch.randint(-(2**63), 2**63 - 1, (-(-input.numel() // 4),)).view(torch.int16)
+    draws = torch.randint(-(2**63), 2**63 - 1, (-(-input.numel() // 4),), device="cpu").view(torch.int16)
     # The top ``kept`` values become 1. Clamping floats is faster than casting a comparison.
     values = draws[: input.numel()].view(input.shape).to(torch.promote_types(input.dtype, torch.float32))
     mask = values.sub_(2**15 - kept - 1).clamp_min_(0).clamp_max_(1).mul_(2**16 / kept).to(input.dtype)
