@@ -255,6 +255,15 @@ def fresh_pool(draws: np.random.Generator, members: int, problem: Problem, other
     return bvd.compare(terms(problem), terms(other)), *(_fresh_truth(other) - _fresh_truth(problem))
 
 
+def fresh_threshold(draws: np.random.Generator, members: int, n: int = 20, d: int = 18) -> Repeat:
+    """``least_squares`` on disjoint halves of a new pool."""
+    x = draws.normal(size=(2 * n, d))
+    noise = 0.5 * draws.normal(size=2 * n)
+    rows = _cuts(draws, members, 2, n)
+    errors = ridge(x[rows], noise[rows], draws.normal(size=(POINTS, d)), penalty=0)
+    return bvd.squared(errors, np.zeros(POINTS), groups=np.arange(members) // 2), 0.0, 0.25 * d / (n - d - 1)
+
+
 def fresh_out_of_bag(draws: np.random.Generator, members: int, problem: Problem) -> Repeat:
     """Disjoint thirds of a new pool, evaluated at its own rows."""
     x, y = problem.draw(draws, (3 * problem.rows,))
@@ -286,6 +295,7 @@ CASES: list[tuple[str, Callable[[np.random.Generator, int], Repeat], tuple[int, 
     ("out of bag: ridge", out_of_bag_ridge, (20,)),
     ("out of bag: nearest neighbour", out_of_bag_neighbour, (20,)),
     *((f"fresh pools: {name}", partial(fresh_pool, problem=own), (4, 20, 200)) for name, own in FRESH.items()),
+    ("fresh pools: at the threshold", fresh_threshold, (20, 200)),
     ("fresh pools: a difference", partial(fresh_pool, problem=RIDGE, other=WEAKER_RIDGE), (20, 200)),
     *(
         (f"fresh pools, out of bag: {name}", partial(fresh_out_of_bag, problem=FRESH[name]), (20,))
@@ -308,7 +318,7 @@ def one_repeat(result: bvd.Decomposition | bvd.Comparison, bias: float, variance
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=2000)
+    parser.add_argument("--repeats", type=int, default=1000)
     parser.add_argument("--cases", default="", help="only those whose name contains this")
     parser.add_argument("--out", type=Path, default="runs/coverage")
     arguments = parser.parse_args()

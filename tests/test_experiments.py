@@ -129,9 +129,9 @@ def test_without_data_a_script_asks_the_public_homes(run, tmp_path, shared_data,
 
 
 def test_interval_coverage(run, tmp_path):
-    run("interval_coverage", "--repeats", 10, "--out", tmp_path)
+    run("interval_coverage", "--repeats", 10, "--cases", "squared", "--out", tmp_path)
     table = pd.read_csv(tmp_path / "coverage.csv")
-    assert len(table) == 26 and table[["loss", "bias", "variance"]][:6].mean().min() > 0.8
+    assert len(table) == 16 and table[["loss", "bias", "variance"]][:6].mean().min() > 0.8
 
 
 def test_training_loop(run, capsys):

@@ -100,15 +100,16 @@ class Comparison:
         sizes = torch.maximum(a.terms.abs().amax(1), b.terms.abs().amax(1)).tolist()
         estimates = {}
         for at, name in enumerate(NAMES):
+            value = float(b.values[at] - a.values[at])
             least, most = self._a._kind.limits_of(name)
             varies = self._a._varies(name, over) or self._b._varies(name, over)
             estimates[name] = Estimate(
-                value=float(b.values[at] - a.values[at]),
+                value=value,
                 error=errors[at],
                 degrees=degrees[at],
                 limits=(least - most, most - least),
                 log_scale=False,
-                tails=sources.tails(name),
+                tails=sources.tails(name, value),
                 constant=varies and errors[at] <= max(a.rounding, b.rounding) * sizes[at],
                 draws=sources.draws,
                 largest_loss=sizes[0],

@@ -148,10 +148,6 @@ class Decomposition(PointTerms):
             sizes[variance] = 4 * sizes[0]  # equal members leave only rounding, at the size of the loss
         estimates = {}
         for at, (name, value) in enumerate(zip(NAMES, sample.values.tolist(), strict=True)):
-            tails = sources.tails(name)
-            if name == "bias" and (pool := float(sources.pool[at])):
-                # The pool moves the root of the bias, so the interval reaches further up, as that of a square does.
-                tails = (0.0, pool / (2 * max(value, 2 * pool**0.5)))
             estimates[name] = Estimate(
                 value=value,
                 error=errors[at],
@@ -159,7 +155,7 @@ class Decomposition(PointTerms):
                 limits=self._kind.limits_of(name),
                 log_scale=name in ("loss", "variance") and self._kind.limits_of(name)[0] == 0,
                 skewness=sample.skewness(name, errors[at]) if name == "bias" and over in OVER_POINTS else 0.0,
-                tails=tails,
+                tails=sources.tails(name, max(value, 0)),
                 constant=self._varies(name, over) and errors[at] <= sample.rounding * sizes[at],
                 draws=sources.draws,
                 largest_loss=sizes[0],

@@ -42,7 +42,7 @@ def test_the_pools_part_is_the_formula_on_the_members_scores():
     matched = within / 3 - cuts.mean(2).var(1, ddof=1)
     bound = np.maximum(within, scores.var(1, ddof=1)) * (1 / 3 - 1 / 12)
     share = (1 - across_cuts / float(terms.variance)) * (1 - 1 / 12) / (1 / 3 - 1 / 12)
-    expected = np.maximum(matched, np.clip(np.array([1, 1, 2]) * share, 0, 1) * bound)
+    expected = np.maximum(matched, bound * [share, share, min(2 * share, 1, 2 - 1.5 * share)])
     assert 0 < share < 1
     assert values(terms.standard_errors(over="pool"))[:3] == close(expected**0.5, 1e-9)
 

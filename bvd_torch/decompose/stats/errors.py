@@ -181,10 +181,12 @@ class MemberVariance:
         usual_size = (members - sizes.square().sum() / members) / (len(sizes) - 1)
         matched = (within - between) / usual_size
         unseen = 1 / parts - 1 / members
-        # A mean of rows has the largest overlap, which makes this 1.
-        from_rows = self.scores.overlap * (1 - 1 / members) / unseen
-        shares = pulls.new_tensor([from_rows * (1 if name in ("loss", "bias") else 2) for name in NAMES])
-        return matched.maximum(shares.clamp(0, 1) * unseen * scatter)
+        from_rows = min(max(self.scores.overlap * (1 - 1 / members) / unseen, 0), 1)  # 1 for a mean of rows
+        # A variance depends on the pool most for a learner halfway to such a mean, as the nearest neighbour is. The
+        # mean itself averages over so many rows that half of the bound is ample.
+        of_variances = min(2 * from_rows, 1, 2 - 1.5 * from_rows)
+        shares = pulls.new_tensor([from_rows if name in ("loss", "bias") else of_variances for name in NAMES])
+        return matched.maximum(shares * unseen * scatter)
 
 
 @dataclass(frozen=True)
@@ -217,10 +219,19 @@ class Errors:
             )
         return sum((part.pool() for part in self.members if self.over != "members"), _zeros())
 
-    def tails(self, name: str) -> tuple[float, float]:
-        """Return what long tails add to a term's standard error, below and above."""
-        found = [part.scores.tails() for part in self.members if name in ("loss", "variance") and self.over != "pool"]
-        return sum(below for below, _ in found), sum(above for _, above in found)
+    def tails(self, name: str, value: float) -> tuple[float, float]:
+        """Return what long tails add to the standard error of a term with this ``value``, below and above."""
+        pool = float(self.pool[NAMES.index(name)])
+        if name == "bias" and pool:
+            # The pool moves the root of the bias, so the interval reaches further from 0, as that of a square does.
+            further = pool / (2 * max(abs(value), 2 * pool**0.5))
+            return (further, 0.0) if value < 0 else (0.0, further)
+        if name not in ("loss", "variance") or self.over == "pool":
+            return 0.0, 0.0
+        found = [part.scores.tails() for part in self.members]
+        # The same members have raised the pool's part, which need not count twice.
+        below, above = (max(sum(tails[side] for tails in found) - pool**0.5, 0.0) for side in (0, 1))
+        return below, above
 
     def combined(self) -> tuple[list[float], list[float]]:
         """Return each term's standard error, and its degrees of freedom by Satterthwaite's formula."""
