@@ -32,6 +32,7 @@ def setup(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Disjoint]:
         loss=loss,
         optimizer=partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=5e-4),
         scheduler=partial(torch.optim.lr_scheduler.StepLR, step_size=100, gamma=0.1),
+        scheduler_step="epoch",
     )
     return net, data, bvd.Disjoint(members, len(data.y) // 5)
 
