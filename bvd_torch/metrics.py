@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .decompose.accumulators.state import once_confirmed, read_settings
+from .decompose.accumulators import once_confirmed, read_settings
 from .decompose.call import read_call
 from .decompose.compute import evaluate
 from .decompose.spec import get_loss

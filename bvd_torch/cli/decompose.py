@@ -17,7 +17,7 @@ from ..data.cells import spelt_twice
 from ..data.io.delimited import TextOptions
 from ..data.io.fields import as_texts, is_text
 from ..data.io.predictions import Keys, SavedPredictions, read_predictions
-from ..decompose.dense import layout_of
+from ..decompose.call import layout_of
 from ..decompose.spec import get_loss
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS, Decomposition

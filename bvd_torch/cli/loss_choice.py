@@ -10,7 +10,7 @@ import numpy as np
 
 from ..data.labels import task_of_numbers
 from ..decompose import inputs
-from ..decompose.dense import Layout
+from ..decompose.call import Layout
 from .report import decomposition_of
 
 # The option by which each loss tells logits, or log rates, from what they predict.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import display, inputs
-from .points import signature
+from .prepared import signature
 from .stats.errors import OVER_POINTS, Errors, MemberVariance, Sample, check_over
 from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, PValues, check_level
 from .stats.jackknife import NAMES, NoErrorBar, member_sums, weighted_deviations

@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import votes
+from . import targets
 from .call import Call, read_call
-from .points import Points
-from .prepared import FRESH, GIVEN_POOL, Inputs, Terms
+from .prepared import FRESH, GIVEN_POOL, Inputs, Points, Terms
 from .spec import LossSpec
 from .terms import Decomposition, average
 
@@ -42,7 +41,7 @@ def evaluate(spec: LossSpec, call: Call, *, whole: bool = False) -> tuple[Inputs
     def attempt(call: Call) -> tuple[Inputs, Points, Terms]:
         prepared, points = prepare(spec, call)
         if whole and prepared.vote_range is not None:
-            votes.check_against_labels(*prepared.vote_range, prepared.truth[0])
+            targets.check_against_labels(*prepared.vote_range, prepared.truth[0])
         return prepared, points, prepared.terms(call.validate)
 
     return excusing_zero_weights(attempt, call)

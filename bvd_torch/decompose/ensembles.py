@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .prepared import Inputs
-from .stats.anova import Crossing
+from .stats.groups import Crossing
 
 # From ``(k, points, ...)`` and the target, the loss of the first member, of the first two, and so on: ``(k, points)``.
 RunningLosses = Callable[[Tensor, Tensor], Tensor]

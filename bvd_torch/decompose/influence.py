@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .stats.partition import Partition, one_set
+from .stats.groups import Partition, one_set
 
 # The pairs that the false discovery rate is worked out on. Leaving out weaker ones can only raise a q-value.
 _MOST_PAIRS = 2**20

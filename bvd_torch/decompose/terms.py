@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from . import display
-from .points import Points
-from .prepared import FRESH, Inputs, Kind, Terms
+from .prepared import FRESH, Inputs, Kind, Points, Terms
 from .stats.errors import OVER_POINTS, Errors, MemberVariance, Sample, Scores, check_over, sample_of
 from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, allow_for_rare_errors, check_level
 from .stats.jackknife import NAMES, Jackknife, MemberSums, NoErrorBar

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from .._utils.choices import LOSSES
-from . import inputs, votes
-from .dense import layout_of
+from . import inputs, targets
+from .call import layout_of
 from .spec import LossSpec, get_loss
 
 _OF_MEMBERS = ("soft", "definition", "from_logits", "log_input", "groups", "class_dim", "unbiased", "validate")
@@ -58,8 +58,8 @@ def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition
 
 
 def _read(predictions: Any) -> Tensor:
-    if votes.is_text(predictions):
-        predictions = votes.number_each(predictions)
+    if targets.is_text(predictions):
+        predictions = targets.number_each(predictions)
     values = inputs.as_tensor(predictions, "predictions")
     inputs.check_predictions(values.flatten(2) if values.ndim > 3 else values)
     return values

@@ -13,9 +13,8 @@ from ..data.eval_sets import MAIN
 from ..decompose import Decomposition, compare
 from ..decompose.prepared import GIVEN_POOL
 from ..decompose.spec import get_loss
-from ..decompose.stats.intervals import check_level
+from ..decompose.stats.intervals import check_level, holm
 from ..decompose.stats.jackknife import NoErrorBar
-from ..decompose.stats.multiple_tests import holm
 from ..decompose.terms import TERMS
 from ..results.run import Run
 from .display import Display, display, with_error

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from .._utils.arguments import check_choice
 from ..decompose import compute, display
-from ..decompose.predictions import Predictions
-from ..decompose.spec import LossSpec, all_losses, get_loss
-from ..decompose.stats.anova import Crossing
+from ..decompose.spec import LossSpec, Predictions, all_losses, get_loss
+from ..decompose.stats.groups import Crossing
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS, Decomposition

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from .._utils.arguments import check_choice, check_int
 from ..decompose import ensembles
-from ..decompose.predictions import Predictions
-from ..decompose.spec import all_losses
-from ..decompose.stats.anova import Crossing
+from ..decompose.spec import Predictions, all_losses
+from ..decompose.stats.groups import Crossing
 from ..decompose.terms import Decomposition
 from ..plans import FACTORS
 from .analysis import decompose, loss_of

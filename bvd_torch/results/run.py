@@ -18,8 +18,8 @@ from ..data.labels import absent_classes
 from ..data.new_rows import Preprocessing
 from ..data.origin import unpack_columns
 from ..decompose import Decomposition
-from ..decompose.predictions import Predictions
-from ..decompose.stats.anova import Crossing
+from ..decompose.spec import Predictions
+from ..decompose.stats.groups import Crossing
 from ..decompose.terms import TERMS
 from ..plans import scope_of
 from . import analysis, ensembles, learning_curves, run_file, subgroups, training_rows

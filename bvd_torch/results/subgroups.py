@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..data.origin import unpack_columns
-from ..decompose.losses.zero_one.hard import agreement, cast_votes
-from ..decompose.predictions import Predictions
+from ..decompose.losses.hard_votes import agreement, cast_votes
 from ..decompose.prepared import GIVEN_POOL
+from ..decompose.spec import Predictions
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar, count_units, sum_by_cluster, weighted_deviations
 from ..decompose.terms import TERMS, Decomposition, select_points

@@ -12,9 +12,8 @@ from torch import Tensor
 from .._utils.arguments import check_choice, check_int
 from ..decompose import influence as pairs
 from ..decompose import training_rows
-from ..decompose.predictions import Predictions
-from ..decompose.stats.anova import Crossing
-from ..decompose.stats.groups import group_members
+from ..decompose.spec import Predictions
+from ..decompose.stats.groups import Crossing, group_members
 from ..decompose.training_rows import mean_where
 from .analysis import check_known_outputs, has_logits, has_votes
 from .pool import Pool

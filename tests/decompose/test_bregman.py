@@ -9,7 +9,7 @@ from torch import distributions
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.decompose.stats.anova import Crossing
+from bvd_torch.decompose.stats.groups import Crossing
 from tests.decompose.test_compare import pseudo_values, standard_error, two_way
 from tests.decompose.test_error_bars import pool_part
 from tests.decompose.test_training_loop import through_a_file

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import bvd_torch as bvd
-from bvd_torch.decompose.stats.multiple_tests import holm
+from bvd_torch.decompose.stats.intervals import holm
 from tests.decompose.test_error_bars import CALLS, LABELS, SCORES, TRUTH, per_point, pool_part
 from tests.support import close, values
 

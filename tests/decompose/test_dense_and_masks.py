@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import bvd_torch as bvd
 from bvd_torch.decompose import prepared
-from bvd_torch.decompose.stats.anova import Crossing
+from bvd_torch.decompose.stats.groups import Crossing
 from tests.decompose.test_compare import OTHER, pseudo_values, standard_error, two_way
 from tests.decompose.test_error_bars import CALLS, LABELS, PAIRED, SCORES, TRUTH
 from tests.decompose.test_training_loop import split, through_a_file

@@ -12,9 +12,8 @@ from torch.nn import functional as F
 
 from .. import inputs
 from ..compute import decompose
-from ..predictions import Predictions
 from ..prepared import Inputs, Kind
-from ..spec import Arguments, LossSpec, needs_output, zeros_like_a_member
+from ..spec import Arguments, LossSpec, Predictions, needs_output, zeros_like_a_member
 from ..terms import Decomposition
 from .bregman import Family, bregman_inputs, read_values
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from .. import classwise, inputs, targets
 from ..compute import decompose
-from ..predictions import Predictions
 from ..prepared import Inputs, Kind
-from ..spec import Arguments, LossSpec
+from ..spec import Arguments, LossSpec, Predictions
 from ..terms import Decomposition
 from .bregman import Family, bregman_inputs
 

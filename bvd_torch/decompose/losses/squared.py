@@ -11,9 +11,8 @@ from torch import Tensor
 
 from .. import classwise, inputs, targets
 from ..compute import decompose
-from ..predictions import Predictions
 from ..prepared import Inputs, Kind, RunningMean, Terms
-from ..spec import Arguments, LossSpec, zeros_like_a_member
+from ..spec import Arguments, LossSpec, Predictions, zeros_like_a_member
 from ..stats.groups import Groups, group_members
 from ..stats.moments import Moments, moments, one_hot, squared_norm
 from ..terms import Decomposition

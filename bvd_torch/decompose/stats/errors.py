@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..points import Points
+from ..prepared import Points
 from .jackknife import LEAST_UNITS, NAMES, NOT_FINITE, MemberSums, NoErrorBar
 
 OVER_POINTS = ("both", "points")

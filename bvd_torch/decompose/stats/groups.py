@@ -2,16 +2,115 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import combinations
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .anova import Crossing, Factors, PairSum
-from .partition import Partition, one_set, sums_without_each
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """``index``, on the host, gives each member's set, from 0 to ``size - 1``.
+
+    ``numbers`` is the same in Python, where the caller gave one. Compiled code can read that.
+    """
+
+    index: Tensor
+    size: int
+    numbers: tuple[int, ...] = ()
+
+    def by_size(self) -> list[tuple[list[int], list[list[int]]]]:
+        """For each size above 1, list the numbers of the sets of that size, and the members of each."""
+        sets: list[list[int]] = [[] for _ in range(self.size)]
+        for member, number in enumerate(self.numbers):
+            sets[number].append(member)
+        sizes = sorted({len(members) for members in sets} - {1})
+        chosen = [[number for number, members in enumerate(sets) if len(members) == size] for size in sizes]
+        return [(numbers, [sets[number] for number in numbers]) for numbers in chosen]
+
+    def index_on(self, like: Tensor) -> Tensor:
+        return self.index.to(like.device, non_blocking=True)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """``(members, ...)`` to ``(sets, ...)``."""
+        return values.new_zeros(self.size, *values.shape[1:]).index_add_(0, self.index_on(values), values)
+
+    def to_members(self, values: Tensor) -> Tensor:
+        """``(sets, ...)`` to ``(members, ...)``."""
+        return values.index_select(0, self.index_on(values))
+
+    def total(self, values: Tensor) -> Tensor:
+        """For each member, the sum over its own set."""
+        return self.to_members(self.sum(values))
+
+
+def one_set(members: int) -> Partition:
+    return Partition(torch.zeros(members, dtype=torch.int64, device="cpu"), 1)
+
+
+def sums_without_each(values: Tensor, dim: int = 0) -> Tensor:
+    """By adding and never subtracting, so that an outlier or an infinity harms no sum that lacks it."""
+    values = values.movedim(dim, 0)
+    none = torch.zeros_like(values[:1])
+    before = torch.cat([none, values[:-1].cumsum(0)])
+    after = torch.cat([values[1:].flip(0).cumsum(0).flip(0), none])
+    return (before + after).movedim(0, dim)
+
+
+Factors = tuple[int, ...]
+# Given some factors, a sum over the ordered pairs of members that share at least those.
+PairSum = Callable[[Factors], Tensor]
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """Members in row-major order over factors with ``levels``. With ``source``, only that part of the variance.
+
+    Let D(T) be the mean of ½‖h − h'‖² over pairs of members that share exactly the factors T. Then D(∅) is the
+    variance, and ``Var(E[h | T]) = D(∅) − D(T)``. These equal the estimates from the mean squares of a
+    random-effects analysis of variance.
+    """
+
+    levels: tuple[int, ...]
+    source: Factors = ()
+
+    @property
+    def factors(self) -> Factors:
+        """Those that vary."""
+        return tuple(factor for factor, count in enumerate(self.levels) if count > 1)
+
+    def sources(self) -> list[Factors]:
+        return list(_subsets(self.factors))[1:]
+
+    def cells(self, shared: Factors) -> Partition:
+        """The sets of members that share these factors."""
+        shape = [count if factor in shared else 1 for factor, count in enumerate(self.levels)]
+        index = torch.arange(prod(shape), device="cpu").view(shape).expand(self.levels)
+        return Partition(index.flatten(), prod(shape))
+
+    def exactly(self, shared: Factors, at_least: PairSum) -> Tensor:
+        """The sum over pairs that share these factors and no other, by inclusion and exclusion."""
+        others = tuple(factor for factor in self.factors if factor not in shared)
+        parts = [(-1) ** len(more) * at_least(tuple(sorted(shared + more))) for more in _subsets(others)]
+        return torch.stack(parts).sum(0)
+
+    def variance(self, distances: PairSum, pairs: PairSum) -> Tensor:
+        """``distances`` sums ½‖h − h'‖², and ``pairs`` counts."""
+        parts = []
+        for shared in _subsets(self.source):
+            sign = -((-1) ** (len(self.source) - len(shared))) if self.source else 1
+            parts.append(sign * self.exactly(shared, distances) / self.exactly(shared, pairs).clamp(min=1))
+        return torch.stack(parts).sum(0)
+
+
+def _subsets(factors: Factors) -> Iterator[Factors]:
+    return (subset for size in range(len(factors) + 1) for subset in combinations(factors, size))
+
 
 # Each member's squared distance from the mean of its own set, ``(members, points)``.
 Deviations = Callable[[Partition], Tensor]

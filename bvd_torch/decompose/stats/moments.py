@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .groups import Groups
-from .partition import Partition
+from .groups import Groups, Partition
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...._utils.choices import DEFINITIONS
-from ...prepared import Kind, Terms
+from ..._utils.choices import DEFINITIONS
+from ..prepared import Kind, Terms
 
 DEFAULT = "kohavi-wolpert"
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import inputs, targets, votes
-from ...compute import decompose
-from ...predictions import Predictions
-from ...prepared import Inputs, RunningMean, Terms
-from ...spec import Arguments, LossSpec
-from ...stats.groups import group_members
-from ...terms import Decomposition
-from . import hard
-from . import soft as sampled
-from .definitions import DEFAULT, kind_of
+from .. import inputs, targets
+from ..compute import decompose
+from ..prepared import Inputs, RunningMean, Terms
+from ..spec import Arguments, LossSpec, Predictions
+from ..stats.groups import Groups, group_members
+from ..stats.moments import Moments, moments, one_hot, squared_norm
+from ..terms import Decomposition
+from . import hard_votes
+from .definitions import DEFAULT, Modes, kind_of, terms_of
+from .squared import paired_terms
 
 
 def zero_one(
@@ -121,12 +121,17 @@ def prepare(
     labels = 1 if truth.is_floating_point() or paired else truth.shape[1]
     formula: Callable[..., Terms]
     if soft:
-        formula = sampled.paired if paired else partial(sampled.fixed, definition)
+        formula = _soft_paired if paired else partial(_soft_fixed, definition)
         cost = (members + labels) * predictions.shape[2]
     else:
-        formula = partial(hard.paired, classes) if paired else partial(hard.fixed, definition, classes)
-        cost = (8 + labels) * members + hard.table_rows(classes, members) + predictions[0, 0].numel() + truth.shape[1]
-    running_mean = RunningMean(sampled.summarize, partial(sampled.soft_terms, definition, unbiased=unbiased))
+        formula = partial(hard_votes.paired, classes) if paired else partial(hard_votes.fixed, definition, classes)
+        cost = (
+            (8 + labels) * members
+            + hard_votes.table_rows(classes, members)
+            + predictions[0, 0].numel()
+            + truth.shape[1]
+        )
+    running_mean = RunningMean(_summarize, partial(_soft_terms, definition, unbiased=unbiased))
     return Inputs(
         kind=kind,
         formula=formula,
@@ -137,7 +142,7 @@ def prepare(
         cost=cost,
         logits=predictions.ndim == 3 and not soft,
         running_mean=running_mean if soft else None,
-        compress=partial(hard.votes_of, validate=validate),
+        compress=partial(hard_votes.votes_of, validate=validate),
         vote_range=vote_range,
     )
 
@@ -152,7 +157,7 @@ def _read_votes(cast: Tensor, truth: Tensor, validate: bool) -> tuple[int | None
     low, high = (int(bound) for bound in cast.aminmax())
     if classes is not None:
         if low < 0 or high >= classes:
-            votes.refuse_outside(cast, classes)
+            targets.refuse_outside(cast, classes)
         return classes, None
     bound = max(high, int(truth.max())) + 1 if low >= 0 and truth.min() >= 0 else None
     return bound, (low, high)
@@ -179,6 +184,52 @@ def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arg
     return scores, {"target": target}
 
 
+def _soft_terms(definition: str, h: Moments, truth: Tensor, unbiased: bool) -> Terms:
+    """``truth`` is labels ``(points, k)`` or a distribution ``(points, classes)``."""
+    p = h.mean
+    f = truth.to(p.dtype) if truth.is_floating_point() else one_hot(truth, p.shape[-1], p.dtype).mean(1)
+    loss = 1 - (p * f).sum(-1)
+    if definition == DEFAULT:
+        variance = (_own_draw(h) + h.variance) / 2
+        return {"loss": loss, "variance": variance, "noise": hard_votes.impurity(truth, p.dtype, unbiased) / 2}
+    # Means that are equal on paper can differ in their last digits.
+    m = _shares(p >= p.amax(-1, keepdim=True) - 8 * torch.finfo(p.dtype).eps, p)
+    s = _shares(f == f.amax(-1, True), p)
+    modes = Modes(
+        loss=loss,
+        p_m=(p * m).sum(-1),
+        p_s=(p * s).sum(-1),
+        f_m=(f * m).sum(-1),
+        f_s=f.amax(-1),
+        same=(m * s).sum(-1),
+    )
+    return terms_of(definition, modes)
+
+
+def _own_draw(h: Moments) -> Tensor:
+    """The mean of 1 − ‖h‖²: how much a vote varies through a member's own draw."""
+    return 1 - squared_norm(h.mean) - h.plug_in
+
+
+def _shares(tied: Tensor, like: Tensor) -> Tensor:
+    return tied.to(like.dtype) / tied.sum(-1, keepdim=True)
+
+
+def _summarize(member: Tensor, truth: Tensor) -> Tensor:
+    return member
+
+
+def _soft_fixed(definition: str, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
+    return _soft_terms(definition, moments(part.to(dtype), groups), truth, groups.unbiased)
+
+
+def _soft_paired(groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
+    h = part.to(dtype)
+    terms = paired_terms(h, truth, groups)
+    own = _own_draw(moments(h, groups))
+    return {name: (values + own if name in ("loss", "variance") else values) / 2 for name, values in terms.items()}
+
+
 SPEC = LossSpec(
     name="zero_one",
     label="zero-one loss",
@@ -188,5 +239,5 @@ SPEC = LossSpec(
     from_run=_from_run,
     quadratic=True,
     text=True,
-    running_losses=hard.running_losses,
+    running_losses=hard_votes.running_losses,
 )

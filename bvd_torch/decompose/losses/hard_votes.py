@@ -5,10 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ... import classwise
-from ...prepared import Terms
-from ...stats.groups import Groups
-from ...stats.partition import Partition
+from .. import classwise
+from ..prepared import Terms
+from ..stats.groups import Groups, Partition
 from .definitions import DEFAULT, Modes, terms_of
 
 
