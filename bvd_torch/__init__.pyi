@@ -42,5 +42,9 @@ from .sweeps import Sweep as Sweep
 from .sweeps import load_sweep as load_sweep
 from .sweeps import sweep as sweep
 from .training import CropFlip as CropFlip
+from .training import CutMix as CutMix
+from .training import Cutout as Cutout
 from .training import EarlyStopping as EarlyStopping
 from .training import Interpolation as Interpolation
+from .training import Mixup as Mixup
+from .training import WarmupCosine as WarmupCosine

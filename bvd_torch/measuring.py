@@ -188,7 +188,7 @@ def measure_members(
         classes=data.classes,
         seed=seed,
         settings={
-            "learner": {"type": type(learner).__name__, **learner._settings()},
+            "learner": {"type": type(learner).__name__, **learner._settings(), **fitted.built},
             "plan": plan_settings(plan),
             "data": outline(data),
         },

@@ -19,7 +19,7 @@ from .. import models
 from ..data import Data
 from ..learners import Net
 from ..plans import Plan
-from ..training import CropFlip, EarlyStopping, Interpolation
+from ..training import CropFlip, CutMix, Cutout, EarlyStopping, Interpolation, Mixup, WarmupCosine
 from ..training.factory import floating_type
 from ..training.heads import Head
 from .plan_flags import make_plan
@@ -74,6 +74,8 @@ def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Calla
     """``fixed`` has the numeric flags that are not axes."""
     output = arguments.output and arguments.output.replace("-", "_")
     head = Head.of(output, data)
+    if {"--steps", "--epochs"} <= arguments.given:
+        raise ValueError("give one of --epochs and --steps, not both")
     model_of = load_model(arguments.model, data, head.outputs)
 
     def setup(**point: Any) -> tuple[Net, Data, Plan]:
@@ -85,9 +87,14 @@ def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Calla
             model = partial(_in_units, model, centre, spread)
             if head.name == "values":
                 loss = partial(_standard_loss, spread)
+        if values.label_smoothing:
+            if head.name != "logits" or loss == "squared" or values.label_smoothing > 1:
+                raise ValueError("--label-smoothing must be at most 1, and applies to the cross-entropy of logits")
+            loss = nn.CrossEntropyLoss(label_smoothing=values.label_smoothing)
         net = Net(
             model,
-            epochs=values.epochs,
+            epochs=None if values.steps else values.epochs,
+            steps=values.steps,
             batch_size=values.batch_size,
             optimizer=_optimizer(arguments.optimizer, values),
             loss=loss,
@@ -95,8 +102,8 @@ def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Calla
             stop=_stopping_rule(arguments.stop, values),
             drop_last=arguments.drop_last,
             clip_norm=values.clip_norm,
-            augment=CropFlip() if arguments.augment else None,
-            checkpoints=[epoch for epoch in arguments.checkpoints if epoch < values.epochs],
+            checkpoints=[count for count in arguments.checkpoints if count < (values.steps or values.epochs)],
+            **_recipe(arguments, values),
             precision=arguments.precision,
             engine=arguments.engine,
             block_size=arguments.block_size,
@@ -104,6 +111,19 @@ def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Calla
         return net, data, make_plan(arguments, values, len(data.y))
 
     return setup
+
+
+def _recipe(arguments: Namespace, values: Namespace) -> dict[str, Any]:
+    """Return the ingredients of training that the flags ask for. A 0 leaves one out, so that it can be an axis."""
+    if values.mixup and values.cutmix:
+        raise ValueError("give one of --mixup and --cutmix, not both")
+    augment: list[Any] = [CropFlip()] * arguments.augment + ([Cutout(values.cutout)] if values.cutout else [])
+    return {
+        "augment": augment[0] if len(augment) == 1 else augment,
+        "mix": Mixup(values.mixup) if values.mixup else CutMix(values.cutmix) if values.cutmix else None,
+        "ema": values.ema or None,
+        "scheduler": None if values.warmup is None else WarmupCosine(values.warmup),
+    }
 
 
 def _optimizer(name: str, values: Namespace) -> Callable[..., torch.optim.Optimizer]:

@@ -20,11 +20,18 @@ _NUMBERS: dict[str, tuple[type, float, Any, str]] = {
     "size": (int, 1, None, "rows for each member (default: half the pool; a third out of bag; all for bootstrap)"),
     "label_noise": (float, 0, "0", "the probability of a wrong class, or the std of noise on a value (default: 0)"),
     "epochs": (int, 1, "100", "(default: 100)"),
+    "steps": (int, 1, None, "in place of --epochs; --checkpoints then counts steps"),
     "batch_size": (int, 1, "128", "(default: 128)"),
     "lr": (float, 0, None, "learning rate (default: 0.001, or 0.01 for sgd)"),
     "momentum": (float, 0, None, "for sgd (default: 0.9)"),
     "weight_decay": (float, 0, None, "(default: the optimizer's own)"),
     "clip_norm": (float, 0, None, "the largest norm of a member's gradient"),
+    "warmup": (float, 0, None, "warm up over this share of the steps, such as 0.05 or 0, then decay by a cosine"),
+    "label_smoothing": (float, 0, None, "of the cross-entropy, such as 0.1"),
+    "mixup": (float, 0, None, "Mixup's alpha, such as 0.4; 0 is none"),
+    "cutmix": (float, 0, None, "CutMix's alpha, such as 1; 0 is none"),
+    "cutout": (int, 0, None, "the side of the square to erase from each image, in pixels; 0 is none"),
+    "ema": (float, 0, None, "predict with a moving average of the weights of this decay, such as 0.999; 0 is none"),
     "validation": (float, 0, None, "for --stop early, the fraction of a member's rows to hold out (default: 0.1)"),
     "patience": (int, 1, None, "for --stop early, the epochs to wait for a lower validation loss (default: 10)"),
     "seed": (int, 0, "0", "(default: 0)"),
@@ -114,7 +121,9 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     training.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
     training.add_argument("--augment", action="store_true", help="crop and flip images at random")
     epochs = _numbers(int, 0, listed=True)
-    training.add_argument("--checkpoints", metavar="N,N", type=epochs, default=[], help="epochs to predict at too")
+    training.add_argument(
+        "--checkpoints", metavar="N,N", type=epochs, default=[], help="epochs or steps to predict at too"
+    )
     numbers = parser.add_argument_group("numbers", "A list, such as 0.1,0.01 or just 0.1, with a comma, is an axis.")
     for name, (kind, least, default, text) in _NUMBERS.items():
         read, metavar = _numbers(kind, least, listed=name == "width"), "N" if kind is int else "X"

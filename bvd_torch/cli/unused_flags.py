@@ -27,8 +27,9 @@ def _unused(arguments: Namespace, data: Data, setup: Callable[..., Any]) -> Iter
         yield "--depth", f"--model {arguments.model} takes no depth"
     if arguments.model == "mlp" and largest["depth"] == 0:
         yield "--width", "--depth 0 has no hidden layer"
-    if late := [epoch for epoch in arguments.checkpoints if epoch > largest["epochs"]]:
-        yield f"--checkpoints {_listing(late)}", f"training ends after {largest['epochs']} epoch(s)"
+    length, unit = (largest["steps"], "step") if largest["steps"] else (largest["epochs"], "epoch")
+    if late := [count for count in arguments.checkpoints if count > length]:
+        yield f"--checkpoints {_listing(late)}", f"training ends after {length} {unit}(s)"
 
     rows = rows_each(setup(**{name: largest[name] for name in axes})[2], data)
     full = [size for size in axes.get("batch_size", ()) if size >= rows]

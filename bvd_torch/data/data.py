@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import columns, dense_labels, description, features, labels
 from .cells import check_not_row_numbers
-from .clusters import read_clusters, warn_of_shared_clusters
+from .clusters import check_clusters_apart, read_clusters
 from .columns import Columns
 from .eval_sets import EvalSet, check_names, join, read_eval_set
 from .lazy import LazyRows, count_rows, example_of, open_lazily
@@ -126,7 +126,7 @@ class Data:
             _pool_origin=replace(pool_origin, keep=origin.keeping(keep).keep),
         )
         if clusters is not None and eval_clusters is not None:
-            warn_of_shared_clusters(clusters, eval_clusters)
+            check_clusters_apart(clusters, eval_clusters)
         if eval_sets is not None:
             self._add_eval_sets(eval_sets)
 

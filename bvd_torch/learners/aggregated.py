@@ -16,7 +16,6 @@ from ..data import Data
 from ..data.eval_sets import EvalSet
 from ..data.lazy import take_rows
 from ..plans import TrainingSets
-from ..results.checkpoints import Checkpoints
 from ..training.heads import Head
 from ..training.meaning import SCORES
 from . import common
@@ -75,8 +74,10 @@ class Aggregated:
         return Fitted(
             outputs=outputs[:, -1].contiguous(),
             train_error=errors[:, -1].contiguous(),
-            checkpoints=inner.checkpoints and Checkpoints(inner.checkpoints.epochs, outputs[:, :-1], errors[:, :-1]),
+            checkpoints=inner.checkpoints
+            and replace(inner.checkpoints, outputs=outputs[:, :-1], train_error=errors[:, :-1]),
             parameters=inner.parameters * self.copies,
+            built={"learner": self._settings()["learner"] | inner.built},
             engine=inner.engine,
             passed_over=inner.passed_over,
             identical_start=inner.identical_start,

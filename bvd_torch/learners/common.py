@@ -17,8 +17,8 @@ from ..data.lazy import LazyRows
 from ..plans import TrainingSets
 from ..training import DeviceDataset
 from ..training.heads import Head
+from ..training.readable import readable
 from .protocol import FitContext, Fitted
-from .readable import readable
 
 # Far too little to change a loss, and enough to show in float32.
 _NUDGE = 1e-6

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from .._utils import seeds
-from .._utils.arguments import check_choice, check_int, resolve_device
+from .._utils.arguments import check_choice, check_int, check_positive, resolve_device
 from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import ENGINE_NAMES, CropFlip, ModelFactory, TrainConfig, estimate_workload, train
+from ..training import ENGINE_NAMES, CutMix, Mixup, ModelFactory, TrainConfig, estimate_workload, train
 from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
 from ..training.schedules import takes_steps
@@ -54,8 +54,13 @@ class Net(TrainConfig):
         class_dim: for dense targets, the axis of the model's outputs that holds the classes: 1 or -1. It is needed
             only where the shape fits both.
         clip_norm: the largest norm of a member's gradient.
-        augment: a ``CropFlip``, or a function of one member's batch of inputs, on the device.
-        checkpoints: epochs after which members also predict; see ``Run.at``. Epoch 0 is before training.
+        augment: a ``CropFlip``, a ``Cutout``, any function of one member's batch of inputs on the device, or a list
+            of these, which are applied in order.
+        mix: a ``Mixup`` or a ``CutMix``, which is applied after ``augment``.
+        ema: the decay of a moving average of the weights and buffers, such as 0.999, which is updated after each
+            step. Predictions, stopping rules and kept modules then use the average.
+        checkpoints: the epochs, or with ``steps`` the steps, after which members also predict; see ``Run.at``.
+            0 is before training.
         stop: an ``EarlyStopping`` or an ``Interpolation``, which ends each member's training by itself.
         precision: ``"float32"``, ``"tf32"`` (on CUDA) or ``"bfloat16"`` (as under autocast).
         engine: ``"auto"``, ``"fused"``, ``"stacked"``, ``"streams"`` or ``"loop"``.
@@ -86,10 +91,9 @@ class Net(TrainConfig):
             raise ValueError(f"clip_norm must be a number above 0, not {self.clip_norm!r}")
         if self.clip_norm is not None:
             object.__setattr__(self, "clip_norm", float(self.clip_norm))
-        if isinstance(self.augment, type) or not (callable(self.augment) or isinstance(self.augment, CropFlip | None)):
-            raise ValueError(f"augment must be bvd.CropFlip() or a function of a batch, not {self.augment!r}")
+        self._check_recipe()
         if not isinstance(self.checkpoints, Iterable):
-            raise ValueError(f"checkpoints must be a list of epochs, not {self.checkpoints!r}")
+            raise ValueError(f"checkpoints must be a list of epochs or steps, not {self.checkpoints!r}")
         object.__setattr__(
             self, "checkpoints", tuple(sorted({check_int(e, "a checkpoint", least=0) for e in self.checkpoints}))
         )
@@ -103,6 +107,22 @@ class Net(TrainConfig):
         if self.scheduler_step is not None:
             check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         check_choice(self.engine, "engine", ENGINE_NAMES)
+
+    def _check_recipe(self) -> None:
+        if isinstance(self.augment, list | tuple):
+            object.__setattr__(self, "augment", tuple(self.augment) or None)
+        for part in self.augment if isinstance(self.augment, tuple) else [self.augment] * (self.augment is not None):
+            if isinstance(part, type) or not callable(part):
+                advice = "; give that as mix=" * isinstance(part, Mixup)
+                raise ValueError(
+                    f"augment must be bvd.CropFlip(), a function of a batch or a list of such, not {part!r}{advice}"
+                )
+        if type(self.mix) not in (Mixup, CutMix, type(None)):
+            raise ValueError(f"mix must be bvd.Mixup(alpha) or bvd.CutMix(alpha), not {self.mix!r}")
+        if self.ema is not None:
+            object.__setattr__(self, "ema", check_positive(self.ema, "ema"))
+            if self.ema >= 1:
+                raise ValueError(f"ema must be a decay below 1, such as 0.999, not {self.ema:g}")
 
     def _check_output(self) -> None:
         if self.output is None:
@@ -133,6 +153,8 @@ class Net(TrainConfig):
         with seeds.fork_rng(cpu):
             module = ModelFactory(self, dataset_of(data.x, data._normalization), cpu).build(0)
         own = {name: value for name, value in common.chosen_fields(self).items() if name not in _HOW_NOT_WHAT}
+        if self.steps and self.checkpoints:  # in another unit, so not to be taken for the same epochs
+            own["checkpoints"] = {"steps": self.checkpoints}
         return own | {"batch_size": self.batch_size, "initial module": module}
 
     def _settings(self) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from torch import Tensor
 from .._utils import seeds
 from .._utils.python_state import own_copy
 from ..data.features import Inputs, layout, map_inputs, tensors_in
-from .augment import CropFlip, crop_and_flip, variants
+from .augment import MixedLabels, is_built_in
 from .device_dataset import DeviceDataset, send
-from .job import Block
+from .job import Block, Job
 from .lazy_dataset import LazyDataset
 
 # What a step is given: tensors on the device, from which ``Batches.load`` makes the batch.
@@ -24,13 +24,15 @@ BatchIndices = tuple[Tensor, ...]
 
 # Small training sets are shuffled for many epochs in one call, so that the host keeps ahead of a GPU.
 _POSITIONS_PER_DRAW = 8192
+_MIXES_PER_DRAW = 256
 
 
 class Batches:
     """``next_indices`` is the part of a batch that needs the host; ``load`` is what a CUDA graph can hold.
 
     The indices are positions in the block's rows, or the batch itself where that needs the host: for a pool
-    that stays there, and for the user's own augmentation. ``step`` counts the batches handed out.
+    that stays there, and for the user's own augmentation. The draws of the built-in augmentations and of the mix
+    follow. ``step`` counts the batches handed out.
     """
 
     def __init__(self, block: Block) -> None:
@@ -38,53 +40,70 @@ class Batches:
         self._block = block
         self._rows = block.rows.flatten()
         self._labels = block.labels.flatten(0, 1)
-        augment = block.job.config.augment
-        self._crop = augment if isinstance(augment, CropFlip) else None
-        self.augment = own_copy(augment) if callable(augment) else None
-        self._gathers_early = block.job.pool.on_host or self.augment is not None
+        self._mix = block.job.config.mix
+        self._augmentations = [a if is_built_in(a) else own_copy(a) for a in block.job.config.augmentations]
+        # This block's copies of the user's own augmentations.
+        self.functions = [function for function in self._augmentations if not is_built_in(function)]
+        self._gathers_early = block.job.pool.on_host or bool(self.functions)
         self.seek(0)
 
     def seek(self, step: int) -> None:
         """Go on after the first ``step`` batches."""
         self.step = step
-        self._upcoming = islice(zip(_positions(self._block), _crops(self._block, self._crop), strict=True), step, None)
-        self._read_ahead = _read_ahead(self._block, step) if isinstance(self._job.pool, LazyDataset) else None
+        block = self._block
+        draws = [_variants(block, *stream) for stream in augmentation_streams(self._job)]
+        if self._mix is not None:
+            chunks = (send(torch.from_numpy(chunk), self._job.device) for chunk in mix_draws(block))
+            draws.append(own for chunk in chunks for own in chunk.unbind(1))
+        self._upcoming = islice(zip(_positions(block), *draws, strict=True), step, None)
+        self._read_ahead = _read_ahead(block, step) if isinstance(self._job.pool, LazyDataset) else None
 
     def next_indices(self) -> BatchIndices:
-        positions, crops = next(self._upcoming)
+        positions, *draws = next(self._upcoming)
         self.step += 1
         if not self._gathers_early:
-            return positions, *crops
+            return positions, *draws
         x, labels = self._gather(positions)
-        if self.augment is not None:
-            x = self._augment(x, self.step - 1)
-        return *tensors_in(x), labels, *crops
+        if self.functions:
+            x = self._augment(x, draws)
+        return *tensors_in(x), labels, *draws
 
-    def load(self, *indices: Tensor) -> tuple[Inputs, Tensor]:
-        """Inputs ``(members, batch, ...)`` and their labels."""
-        parts, crops = (indices[:-1], indices[-1]) if self._crop else (indices, None)
+    def load(self, *indices: Tensor) -> tuple[Inputs, Tensor | MixedLabels]:
+        """Return inputs ``(members, batch, ...)`` and their labels."""
+        given = iter(indices)
+        x: Any
         if self._gathers_early:
-            given = iter(parts)
             x = map_inputs(lambda _: next(given).clone(), self._job.pool.x)
-            labels = parts[-1]
+            labels = next(given)
         else:
-            x, labels = self._gather(parts[0])
-        if self._crop and isinstance(x, Tensor) and crops is not None:
-            x = crop_and_flip(self._crop, x, crops)
-        return x, labels
+            x, labels = self._gather(next(given))
+        draws = list(given)
+        if not self.functions:
+            x = self._augment(x, draws)
+        return (x, labels) if self._mix is None else self._mix.apply(x, labels, draws[0])
 
     def _gather(self, positions: Tensor) -> tuple[Inputs, Tensor]:
         source, rows = next(self._read_ahead) if self._read_ahead else (self._job.pool, _select(self._rows, positions))
         return source.take(rows), send(_select(self._labels, positions), self._job.device)
 
-    def _augment(self, x: Inputs, step: int) -> Inputs:
+    def _augment(self, x: Any, draws: list[Tensor]) -> Any:
+        """Apply the augmentations in order. Each built-in one takes its own from the front of ``draws``."""
+        called = 0
+        for augmentation in self._augmentations:
+            if is_built_in(augmentation):
+                x = augmentation.apply(x, draws.pop(0))
+            else:
+                x = self._call(augmentation, x, ("augment", self.step - 1, *[called] * (called > 0)))
+                called += 1
+        return x
+
+    def _call(self, function: Callable[[Any], Any], x: Inputs, purpose: tuple[str | int, ...]) -> Inputs:
         """The user's function sees one member's batch at a time, under a seed of that member and step."""
-        assert self.augment is not None
         results: list[Any] = []
         for place, seed in enumerate(self._block.seeds):
-            seeds.seed_everything(seeds.derive(seed, "augment", step), self._job.device)
+            seeds.seed_everything(seeds.derive(seed, *purpose), self._job.device)
             batch = map_inputs(lambda tensor: tensor[place], x)  # noqa: B023
-            result = self.augment(batch)
+            result = function(batch)
             if not isinstance(result, type(batch)) or _outline(result) != _outline(batch):
                 found = layout(result) if isinstance(result, Tensor | dict) else type(result).__name__
                 raise ValueError(f"augment must return a batch with the rows of {layout(batch)}, but returns {found}")
@@ -120,15 +139,32 @@ def _positions(block: Block) -> Iterator[Tensor]:
     return _per_step(block, "order", shuffle, device)
 
 
-def _crops(block: Block, augment: CropFlip | None) -> Iterator[BatchIndices]:
-    if augment is None:
-        return repeat(())
-    choices = variants(augment)
+def augmentation_streams(job: Job) -> list[tuple[str, int]]:
+    """Return for each built-in augmentation the name of its random stream, and the number below which it draws."""
+    built_in = [augmentation for augmentation in job.config.augmentations if is_built_in(augmentation)]
+    purposes = [augmentation.purpose for augmentation in built_in]
+    size = tensors_in(job.pool.x)[0].shape[-2:]
+    return [
+        (own.purpose + "+" * purposes[:at].count(own.purpose), own.variants(*size)) for at, own in enumerate(built_in)
+    ]
 
+
+def _variants(block: Block, purpose: str, choices: int) -> Iterator[Tensor]:
     def draw(_: int, stream: np.random.Generator, out: np.ndarray) -> None:
         out[:] = stream.integers(choices, size=out.shape)
 
-    return zip(_per_step(block, "crops", draw, block.job.device), strict=True)
+    return _per_step(block, purpose, draw, block.job.device)
+
+
+def mix_draws(block: Block) -> Iterator[np.ndarray]:
+    """Yield the mix's draws ``(members, steps, 6)`` for one run of steps after another; see ``Mixup.draw``."""
+    job = block.job
+    assert job.config.mix is not None
+    shape = tuple(tensors_in(job.pool.x)[0].shape[1:])
+    streams = [(seeds.stream(seed, "mix weights"), seeds.stream(seed, "mix places")) for seed in block.seeds]
+    for first in count(1, _MIXES_PER_DRAW):
+        rows = np.array([job.timeline.batch_rows(step) for step in range(first, first + _MIXES_PER_DRAW)])
+        yield np.stack([job.config.mix.draw(*own, rows, shape) for own in streams])
 
 
 def _per_step(

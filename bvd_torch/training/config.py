@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._utils.choices import DEFAULT_LOSSES
-from .augment import CropFlip
+from .augment import Mixup
 from .stopping import EarlyStopping, Interpolation, held_out_rows
 
 
@@ -33,7 +33,9 @@ class TrainConfig:
     output: str | None = None
     class_dim: int | None = None
     clip_norm: float | None = None
-    augment: CropFlip | Callable[[Any], Any] | None = None
+    augment: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
+    mix: Mixup | None = None
+    ema: float | None = None
     checkpoints: Sequence[int] = ()
     stop: EarlyStopping | Interpolation | None = None
     precision: str = "float32"
@@ -44,6 +46,11 @@ class TrainConfig:
     def head_name(self) -> str | None:
         """Return ``output``, or else the head that a built-in loss is for."""
         return self.output or next((head for head, loss in DEFAULT_LOSSES.items() if self.loss == loss), None)
+
+    @property
+    def augmentations(self) -> tuple[Callable[[Any], Any], ...]:
+        """``augment`` as a sequence, in the order of application."""
+        return (self.augment,) if callable(self.augment) else tuple(self.augment or ())
 
     def training_rows(self, size: int) -> int:
         """How many of a member's ``size`` rows early stopping leaves it to train on."""
@@ -76,13 +83,14 @@ class Timeline:
         batch_size = min(config.batch_size, size)
         steps_per_epoch = size // batch_size if config.drop_last else -(-size // batch_size)
         steps = config.steps or (config.epochs or 0) * steps_per_epoch
+        unit = 1 if config.steps else steps_per_epoch  # of the checkpoints
         period = 1 if config.scheduler_step == "step" else steps_per_epoch
         return cls(
             size=size,
             batch_size=batch_size,
             steps_per_epoch=steps_per_epoch,
             steps=steps,
-            eval_steps=tuple(sorted({steps, *(epoch * steps_per_epoch for epoch in config.checkpoints)})),
+            eval_steps=tuple(sorted({steps, *(count * unit for count in config.checkpoints)})),
             scheduler_period=None if config.scheduler is None else period,
         )
 

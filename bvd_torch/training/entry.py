@@ -12,6 +12,7 @@ import torch
 
 from .._utils import seeds
 from .._utils.calling import output_tensor
+from .._utils.python_state import preserved
 from ..data import Data
 from ..data.features import map_inputs
 from ..data.lazy import LazyRows, example_of
@@ -29,7 +30,8 @@ from .meaning import check_outputs, fit_layout_to_loss
 from .memory_format import prefers_channels_last
 from .precision import float32_arithmetic
 from .prediction import Predictor
-from .schedules import resolve_schedule
+from .readable import describe_member
+from .schedules import WarmupCosine, resolve_schedule
 from .selection import choose_engine, workload_of
 from .stopping import EarlyStopping, hold_out
 from .trainer import Results, Trainer
@@ -47,10 +49,15 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         output = check_outputs(job, data)
         identical_start = job.factory.starts_equal(job.probe_model)
         job = replace(job, channels_last=prefers_channels_last(job), resumable=context.saver is not None)
+        with preserved(config.model, config.functions()):
+            built = describe_member(job)
+        if isinstance(config.scheduler, WarmupCosine):  # that says more than the LambdaLR which it builds
+            del built["scheduler"]
         engine, passed_over, results = _train_with_fallback(job, points, context)
     outputs = results.tensors["outputs"]
     errors = results.tensors["train_error"]
     epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
+    steps = job.timeline.eval_steps if config.steps else None
     predictor = Predictor(
         modules=tuple(results.modules),
         forward=job.forward,
@@ -62,12 +69,13 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
     return Fitted(
         outputs=outputs[:, -1].contiguous(),
         train_error=errors[:, -1].contiguous(),
-        checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1]) if config.checkpoints else None,
+        checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1], steps) if config.checkpoints else None,
         history=results.tensors["history"],
         stopped_at=results.tensors["stopped_at"],
         output=output,
         class_dim=job.forward.class_dim,
         parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
+        built=built,
         engine=engine,
         passed_over=passed_over,
         identical_start=identical_start,

@@ -66,6 +66,7 @@ class Fitted:
     output: str = "values"
     class_dim: int | None = None  # the axis of the modules' dense outputs that holds the classes
     parameters: int
+    built: dict[str, Any] = field(default_factory=dict)  # settings that show only in what a learner's functions built
     engine: str
     passed_over: dict[str, str] = field(default_factory=dict)
     identical_start: bool = False

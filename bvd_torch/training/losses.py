@@ -16,6 +16,7 @@ from .._utils import torch_compat
 from .._utils.choices import DEFAULT_LOSSES
 from .._utils.python_state import own_copy
 from ..data.dense_labels import DEFAULT_IGNORE_INDEX
+from .augment import MixedLabels
 from .checks.tensor_hooks import TensorHookGuard
 from .errors import refused_by_torch
 from .forward import Forward
@@ -61,8 +62,10 @@ class Loss:
         """That of a built-in loss, if each row has one target that counts."""
         return self._built_in if self._head.is_plain else None
 
-    def of_member(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def of_member(self, outputs: Tensor, labels: Tensor | MixedLabels) -> Tensor:
         """Return the mean over a batch."""
+        if isinstance(labels, MixedLabels):
+            return _mixed(self.of_member, outputs, labels)
         if self.custom is None:
             if self.name == "cross_entropy":
                 return F.cross_entropy(outputs, labels)
@@ -84,8 +87,10 @@ class Loss:
             return outputs.reshape(len(outputs), *forward.output_shape), labels
         return outputs.movedim(-1, self._class_dim), labels
 
-    def of_block(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Each member's loss ``(members,)``. The gradient of their sum is each one's own, undivided."""
+    def of_block(self, outputs: Tensor, labels: Tensor | MixedLabels) -> Tensor:
+        """Return each member's loss ``(members,)``. The gradient of their sum is each one's own, undivided."""
+        if isinstance(labels, MixedLabels):
+            return _mixed(self.of_block, outputs, labels)
         if self.custom is not None:
             with refused_by_torch(), TensorHookGuard():
                 return torch.func.vmap(self.of_member, randomness=self._randomness)(outputs, labels)
@@ -106,13 +111,13 @@ class Loss:
         counts = counted.any(-1, keepdim=True).flatten(2).sum(2)
         return terms.where(counted, 0).flatten(2).sum(2), counts
 
-    def with_grad_output(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def with_grad_output(self, outputs: Tensor, labels: Tensor | MixedLabels) -> tuple[Tensor, Tensor]:
         """``of_block``, and the gradient of its sum by the outputs in memory of its own."""
         batch = outputs.shape[1]
-        if self.name == "cross_entropy":
+        if self.name == "cross_entropy" and isinstance(labels, Tensor):
             losses, grad_output = _cross_entropy(outputs.mT, labels[:, None])
             return losses, grad_output.mT.mul_(1 / batch)
-        if self.name == "squared":
+        if self.name == "squared" and isinstance(labels, Tensor):
             if labels.is_floating_point():
                 errors = outputs - labels
             else:
@@ -122,6 +127,10 @@ class Loss:
             outputs = outputs.detach().requires_grad_()
             losses = self.of_block(outputs, labels)
             return losses.detach(), torch.autograd.grad(losses.sum(), outputs)[0].clone()
+
+
+def _mixed(loss: LossFunction, outputs: Tensor, labels: MixedLabels) -> Tensor:
+    return labels.weight * loss(outputs, labels.own) + (1 - labels.weight) * loss(outputs, labels.partners)
 
 
 def _as_built_in(loss: Any, head: Head) -> str | None:

@@ -6,9 +6,9 @@ import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil
+from math import ceil, cos, pi
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,32 @@ import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
+from .._utils.arguments import check_positive
 from .._utils.python_state import preserved
 from .config import Timeline, TrainConfig
 from .factory import MemberState, configure_optimizers
 
 # What torch and Hugging Face call the length of a schedule.
 _LENGTHS = ("T_max", "total_iters", "total_steps", "num_training_steps")
+
+
+@dataclass(frozen=True)
+class WarmupCosine:
+    """A ``scheduler`` that raises the rate linearly over a share ``warmup`` of the steps, then decays by a cosine."""
+
+    warmup: float = 0.05
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "warmup", check_positive(self.warmup, "warmup", or_zero=True))
+        if self.warmup >= 1:
+            raise ValueError(f"warmup must be a share of the training, below 1, not {self.warmup:g}")
+
+    def __call__(self, optimizer: Optimizer, steps: int) -> lr_scheduler.LRScheduler:
+        return lr_scheduler.LambdaLR(optimizer, partial(_warmup_cosine, int(self.warmup * steps), steps))
+
+
+def _warmup_cosine(warm: int, steps: int, step: int) -> float:
+    return (step + 1) / warm if step < warm else (1 + cos(pi * (step - warm) / (steps - warm))) / 2
 
 
 def takes_steps(scheduler: Callable[..., Any]) -> bool:

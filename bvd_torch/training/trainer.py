@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import gc
 from bisect import bisect_right
-from contextlib import closing, nullcontext
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._utils import seeds
+from ..results.weights import load_weights, weights_of
 from .checkpointer import Checkpointer
 from .device_dataset import DeviceDataset
 from .engines.protocol import Prepared, Runner
+from .errors import UnsupportedByEngine
 from .evaluation import predict_points, train_error
 from .fit import FitContext
 from .job import Block, Job
@@ -57,6 +60,9 @@ class BlockTraining:
         self._outputs: list[Tensor] = []
         self._train_errors: list[Tensor] = []
         self._history = History(block)
+        self._averages = getattr(runner, "averages", [])
+        if not hasattr(runner, "averages") and (block.job.config.ema or block.job.config.mix):
+            raise UnsupportedByEngine("it does not mix rows or average weights")
         rule = block.job.config.stop
         self._stopper = None if rule is None else Stopper(rule, runner, block)
 
@@ -75,12 +81,29 @@ class BlockTraining:
             self._history.add(self.runner.run(n_steps))
             self.step += n_steps
         if self._stopper is not None and self.step == end_of_epoch:
-            with seeds.fork_rng(self.block.job.device):
+            with seeds.fork_rng(self.block.job.device), self._averaged():
                 self._stopper.after_epoch(self.step)
             if len(self._stopper.stopped) == len(self.block):
                 self.step = timeline.steps
         if due := bisect_right(timeline.eval_steps, self.step) - len(self._outputs):
-            self._evaluate(times=due)
+            with self._averaged():
+                self._evaluate(times=due)
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """Under ``ema``, give the members their averaged weights for a while."""
+        self._swap_averages()
+        yield
+        self._swap_averages()
+
+    def _swap_averages(self) -> None:
+        for average in self._averages:
+            average.swap()
+
+    def modules(self) -> list[nn.Module]:
+        """End the training, and return the modules that made its last predictions."""
+        self._swap_averages()
+        return self.runner.modules()
 
     def _evaluate(self, times: int) -> None:
         """Once all members have stopped, one evaluation serves every checkpoint that is left."""
@@ -110,6 +133,7 @@ class BlockTraining:
             "outputs": self._outputs,
             "train_errors": self._train_errors,
             "history": self._history.state_dict(),
+            "averages": [average.state_dict() for average in self._averages],
             "stopper": self._stopper and self._stopper.state_dict(),
         }
 
@@ -119,6 +143,8 @@ class BlockTraining:
         self._outputs = state["outputs"]
         self._train_errors = state["train_errors"]
         self._history.load_state_dict(state["history"])
+        for average, saved in zip(self._averages, state.get("averages", ()), strict=True):
+            average.load_state_dict(saved)
         if self._stopper is not None:
             self._stopper.load_state_dict(state["stopper"])
 
@@ -136,6 +162,8 @@ class Trainer:
         self._checkpointer = Checkpointer(context.saver, job.device, engine.name, passed_over)
         self._results = Results(job.members)
         self._results.add(self._checkpointer.saved.get("results", {}))
+        for seed, weights in zip(job.sets.seeds, self._checkpointer.saved.get("modules", ()), strict=False):
+            self._results.modules.append(load_weights(job.factory.build(seed).cpu(), weights).cpu().eval())
         self._members_saved = self._results.done
         self._reported = 0.0
 
@@ -181,11 +209,12 @@ class Trainer:
                     self._save(training)
                 just_begun = False
             if self._context.keep_modules:
-                self._results.modules += runner.modules()
+                self._results.modules += training.modules()
             self._results.add(training.results())
 
     def _save(self, training: BlockTraining) -> None:
         state: dict[str, Any] = {"results": self._results.state_dict(), "block_size": len(training.block)}
+        state["modules"] = [weights_of(module) for module in self._results.modules]
         if not self._checkpointer.whole_blocks:
             state["block"] = training.state_dict()
         self._members_saved = self._results.done

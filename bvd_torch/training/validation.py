@@ -11,7 +11,7 @@ from .._utils import seeds
 from .._utils.calling import invoke
 from .._utils.python_state import own_copy, preserved
 from ..data.features import layout
-from .augment import CropFlip
+from .augment import CropFlip, CutMix, Cutout, ImageAugmentation, Mixup, is_built_in
 from .factory import floating_type
 from .job import Job
 
@@ -21,32 +21,55 @@ _TRANSFORM_TRIALS = 8
 def check_job(job: Job) -> None:
     config = job.config
     timeline = job.timeline
-    x = job.pool.x
-    if isinstance(config.augment, CropFlip) and (not isinstance(x, Tensor) or x.ndim not in (3, 4) or job.pool.has_ids):
-        raise ValueError(f"CropFlip needs images (rows, channels, height, width), but x is {layout(x)}")
+    _check_recipe(job)
     dtype = floating_type(job.probe_model)
     if config.precision != "float32" and dtype != torch.float32:
         raise ValueError(f"precision={config.precision!r} needs a float32 model, but this one is {dtype}")
     if timeline.eval_steps[-1] > timeline.steps:
-        raise ValueError(
-            f"checkpoints must lie within the {timeline.epoch(timeline.steps):g} epochs of training, but "
-            f"one is {max(config.checkpoints)}"
-        )
-    if str(getattr(config.augment, "__module__", "")).startswith("torchvision."):
-        _check_not_clipped(job, config.augment)
+        length = f"{config.steps} steps" if config.steps else f"{config.epochs} epochs"
+        raise ValueError(f"checkpoints must lie within the {length} of training, but one is {max(config.checkpoints)}")
     if timeline.batch_rows(min(timeline.steps, timeline.steps_per_epoch)) == 1:
         _check_one_row(job)
 
 
-def _check_not_clipped(job: Job, transform: Any) -> None:
-    """torchvision's changes of colour clip floats to [0, 1], which would ruin normalised images."""
-    images = job.pool.sample(job.sets.rows[0, :4], job.device, job.pool.dtype)
-    if not isinstance(images, Tensor) or (images < 0).float().mean() < 0.1:
-        return
+def _check_recipe(job: Job) -> None:
+    """Refuse augmentations and mixes that do not suit the inputs or the labels."""
+    x = job.pool.x
+    parts = [*job.config.augmentations, job.config.mix]
+    for part in (part for part in parts if isinstance(part, ImageAugmentation | Mixup)):
+        name = type(part).__name__
+        blends = type(part) is Mixup
+        if not isinstance(x, Tensor) or job.pool.has_ids or not (blends or x.ndim in (3, 4)):
+            needed = "one tensor of numbers, not token ids" if blends else "images (rows, channels, height, width)"
+            raise ValueError(f"{name} needs {needed}, but x is {layout(x)}")
+        if isinstance(part, CropFlip | CutMix) and len(job.forward.head.positions) > 1:
+            raise ValueError(f"{name} would move pixels but not their labels; move both in a Custom training function")
+        if isinstance(part, Cutout) and part.size >= 2 * max(x.shape[-2:]) - 1:
+            raise ValueError(f"Cutout's size of {part.size} pixels would erase all of each image of x, {layout(x)}")
+    for at, part in enumerate(parts):
+        placed = [later for later in parts[at + 1 :] if isinstance(later, Cutout | CutMix)]
+        if callable(part) and not is_built_in(part) and (placed or type(part).__module__.startswith("torchvision.")):
+            _try_transform(job, part, placed)
+
+
+def _try_transform(job: Job, transform: Any, placed: list[Any]) -> None:
+    """Refuse one that clips normalised images, or that resizes them before others are ``placed`` by their size."""
     for seed in range(_TRANSFORM_TRIALS):
+        images = job.pool.sample(job.sets.rows[0, :4], job.device, job.pool.dtype)
+        if not isinstance(images, Tensor):
+            return
+        normalised = (images < 0).float().mean() > 0.1
         seeds.seed_everything(seed, job.device)
-        result = own_copy(transform)(images.clone())
-        if result.min() >= 0 and result.max() == 1:
+        with preserved(transform):
+            result = own_copy(transform)(images.clone())
+        if placed and getattr(result, "shape", images.shape)[-2:] != images.shape[-2:]:
+            raise ValueError(f"{type(placed[0]).__name__} needs images of the pool's size, but augment resizes them")
+        if (
+            normalised
+            and type(transform).__module__.startswith("torchvision.")
+            and result.min() >= 0
+            and result.max() == 1
+        ):
             raise ValueError(
                 f"augment clips the images to [0, 1], as torchvision's colour transforms do, but they range from "
                 f"{images.min():.3g} to {images.max():.3g}; give Data normalize=(0, 1), or floats from 0 to 1, and "

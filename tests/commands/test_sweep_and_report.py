@@ -42,6 +42,32 @@ def test_flags_give_what_the_library_does_and_a_list_is_an_axis(bvd_command):
     assert "Bootstrap" in page and torch.__version__ in page
 
 
+def test_the_flags_of_a_recipe(bvd_command):
+    images = blobs((1, 4, 4))
+    np.savez("d.npz", x=images.x.float(), y=images.y)
+    flags = "--augment --cutout 2 --cutmix 0,1 --ema 0.9 --warmup 0.2 --label-smoothing 0.1 --steps 6 --checkpoints 3"
+    line = "sweep --data d.npz --pool 40 --width 3 --members 2 --batch-size 8 --out out"
+    bvd_command(f"{line} {flags}")
+    net = bvd.Net(
+        partial(bvd.models.mlp, 16, [3], 3),
+        steps=6,
+        batch_size=8,
+        augment=[bvd.CropFlip(), bvd.Cutout(2)],
+        mix=bvd.CutMix(),
+        ema=0.9,
+        scheduler=bvd.WarmupCosine(0.2),
+        loss=torch.nn.CrossEntropyLoss(label_smoothing=0.1),
+        checkpoints=[3],
+    )
+    expected = measure(net, bvd.datasets.npz("d.npz", pool=40), bvd.Disjoint(2))
+    run = bvd.load_sweep("out").run(width=3, cutmix=1)
+    assert torch.equal(run.outputs, expected.outputs)
+    assert torch.equal(run.at(3).outputs, expected.at(3).outputs)
+    assert not set(run.rows[0].tolist()) & set(run.rows[1].tolist())
+    assert "--plan subsample" in bvd_command(f"{line} --size 21", 1)[1]
+    assert "not both" in bvd_command(f"{line} --mixup 1 --cutmix 1", 1)[1]
+
+
 @pytest.mark.filterwarnings("default:.*same experiment")
 def test_a_users_table_and_function_and_what_counts_as_a_change(bvd_command):
     x, _ = mixed_table()

@@ -53,8 +53,8 @@ def test_against_a_recursive_tree(columns, plan):
 
 def test_it_splits_without_gain_to_learn_exclusive_or():
     x, y = [[0.0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
-    with pytest.warns(UserWarning, match="repeat the pool"):
-        assert measure(bvd.ID3(), bvd.Data(x, y, x, y), bvd.Fixed(2)).zero_one().loss == 0
+    data = bvd.Data(x, y, x, y, expected=[[1.0, 0], [0, 1], [0, 1], [1, 0]])
+    assert measure(bvd.ID3(), data, bvd.Fixed(2)).zero_one().loss == 0
 
 
 def test_regression_is_refused():

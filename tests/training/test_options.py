@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.training import augment, blocks
+from bvd_torch.training import blocks
 from bvd_torch.training.engines.stacked import engine as stacked
 from tests.support import PEAK, assert_same, blobs, measure, needs_proc, net64, sgd, small_mlp, tokens
 from tests.training import modules
@@ -24,11 +24,11 @@ def flat():
 
 def test_the_draws_are_exactly_the_crops_and_their_mirror_images():
     image, setting = torch.randn(2, 5, 4), bvd.CropFlip(padding=1)
-    draws = torch.arange(augment.variants(setting)).view(2, 9)
-    found = augment.crop_and_flip(setting, image.expand(2, 9, -1, -1, -1), draws).flatten(0, 1)
+    draws = torch.arange(setting.variants(4, 5)).view(2, 9)
+    found = setting.apply(image.expand(2, 9, -1, -1, -1), draws).flatten(0, 1)
     crops = [F.pad(image, [1] * 4)[:, y : y + 5, x : x + 4] for y, x in product(range(3), repeat=2)]
     assert sorted(found.tolist()) == sorted(crop.tolist() for crop in crops + [crop.flip(-1) for crop in crops])
-    assert augment.variants(bvd.CropFlip(1, flip=False)) == 9
+    assert bvd.CropFlip(1, flip=False).variants(4, 5) == 9
 
 
 @pytest.mark.parametrize("change", [bvd.CropFlip(1), lambda x: x + torch.randn_like(x)])

@@ -59,6 +59,7 @@ SETTINGS = {
     "momentum and a schedule": {},
     "adam, one cycle, checkpoints": {"optimizer": optim.Adam, "checkpoints": [1], **ONE_CYCLE},
     "batch norm and dropout": {"model": NORMALISED},
+    "a mix and an average": {"model": NORMALISED, "mix": bvd.Mixup(), "ema": 0.7, "checkpoints": [1]},
     "an optimizer each": {"optimizer": optim.Adafactor},
     "augmentation": {"augment": lambda x: x + torch.randn_like(x) + np.random.rand() + random.random()},
 }

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..._utils import seeds
 from ..._utils.python_state import owner_of
 from ...data.features import map_inputs
+from ..averaging import averages_of
 from ..batches import Batches, BatchIndices
 from ..device_dataset import DeviceDataset
 from ..evaluation import evaluation_mode
@@ -39,12 +40,13 @@ class LoopRunner:
         self._loss = job.make_loss()
         # Each batch's summed loss and its rows since the scheduler's last step, for ReduceLROnPlateau.
         self._recent: dict[str, list[tuple[Tensor, int]]] = {"losses": []}
-        functions = self._loss.custom, self._batches.augment
+        functions = self._loss.custom, *self._batches.functions
         self._state = TrainState(
             job=job,
             tensors=partial(tensors_of, member.module),
             holders=(member.module, member.optimizer, member.scheduler, self._recent, *map(owner_of, functions)),
         )
+        self.averages = averages_of(job.config.ema, partial(tensors_of, member.module))
         self.eval_batch_size = job.config.eval_batch_size
         seeds.seed_everything(job.forward_seed(number), job.device)
 
@@ -59,6 +61,8 @@ class LoopRunner:
         else:
             loss = self._backward(indices)
             optimizer.step()
+        for average in self.averages:
+            average.update()
         self._schedule(loss, rows=indices[0].shape[1])
         return loss
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from ..averaging import WeightAverage
 from ..device_dataset import DeviceDataset
 from ..errors import UnsupportedByEngine
 from ..job import Block, Job
@@ -50,6 +51,8 @@ class Runner(Protocol):
     steps_per_call: int
     # The most rows that ``predict`` is asked for.
     eval_batch_size: int
+    # Under ``ema``, these cover all its weights. It updates them after each step, and the trainer swaps them in.
+    averages: list[WeightAverage]
 
     def run(self, n_steps: int) -> Tensor:
         """Take the next steps, the scheduler's too. Returns each batch's loss, ``(members, n_steps)``."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ...data.features import map_inputs
 from .. import blocks
+from ..averaging import averages_of
 from ..batches import Batches
 from ..checks.modules import check_plain
 from ..checks.mutation_guard import MutationGuard
@@ -61,6 +62,7 @@ class StreamsRunner:
             holders=[holder for lane in lanes for holder in lane.update.holders()],
             generators=[lane.generator for lane in lanes],
         )
+        self.averages = [average for lane in lanes for average in lane.averages]
         self.eval_batch_size = job.config.eval_batch_size
         self._watch()
 
@@ -144,17 +146,20 @@ class _Lane:
             self.update = make_update(job, tensors, [member], joint=is_joint([member]), stacked=False)
             self.batches = Batches(Block(job, range(number, number + 1)))
             self._backward = _Backward(job, self.module, self.batches, self.update.parameters)
-        self.copies = [("loss", self._backward.loss.custom), ("augment", self.batches.augment)]
+            self.averages = averages_of(job.config.ema, tensors.copy)
+        self.copies = [("loss", self._backward.loss.custom), ("augment", self.batches.functions)]
         self._graphed = cuda_graphs.GraphedStep(self._backward, self.update, list(tensors.values()))
         self._avoids_cudnn = _has_recurrent_dropout(self.module)
 
     def step(self, guard: MutationGuard) -> Tensor:
         with self.stream.use():
-            with nullcontext() if self.batches.augment is None else guard.allowing_draws():
+            with guard.allowing_draws() if self.batches.functions else nullcontext():
                 indices = self.batches.next_indices()
             with _drawing_from(self.generator), _without_cudnn() if self._avoids_cudnn else nullcontext():
                 self.update.zero_grad()
                 self._graphed(*indices)
+                for average in self.averages:
+                    average.update()
                 if self._job.timeline.schedules_after(self.batches.step):
                     self.update.schedule(self._job.timeline.scheduler_steps(self.batches.step + 1))
             return self._backward.last_loss.clone()

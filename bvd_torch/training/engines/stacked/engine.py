@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...._utils import seeds
 from ....data.features import map_inputs
 from ... import blocks
+from ...averaging import averages_of
 from ...batches import Batches
 from ...checks.modules import check_alike, check_modes
 from ...checks.mutation_guard import MutationGuard
@@ -76,16 +77,14 @@ class StackedRunner:
         self._graphed = None
         if cuda_graphs.available(job.device) and not job.trial:
             self._graphed = cuda_graphs.GraphedStep(self._gradients, self._update, stack.changing())
-        self._state = TrainState(
-            job=job,
-            tensors=lambda: dict(zip(stack.tensors, stack.changing(), strict=True)),
-            holders=self._update.holders(),
-        )
+        changing = dict(zip(stack.tensors, stack.changing(), strict=True))
+        self._state = TrainState(job=job, tensors=changing.copy, holders=self._update.holders())
+        self.averages = averages_of(job.config.ema, changing.copy)
         self.eval_batch_size = job.config.eval_batch_size
         seeds.seed_everything(job.forward_seed(block.members.start), job.device)
         # Under a joint update no code sees any module but the first.
         watched = members[:1] if joint else members
-        copies = [("loss", self._loss.custom), ("augment", self._batches.augment)]
+        copies = [("loss", self._loss.custom), ("augment", self._batches.functions)]
         user_code = dense is None or not joint or self._loss.custom is not None
         self._make_guard = partial(MutationGuard, job, watched, copies, user_code=user_code)
         self._guard = self._make_guard()
@@ -95,13 +94,15 @@ class StackedRunner:
             return torch.stack([self._step() for _ in range(n_steps)], 1)
 
     def _step(self) -> Tensor:
-        with nullcontext() if self._batches.augment is None else self._guard.allowing_draws():
+        with self._guard.allowing_draws() if self._batches.functions else nullcontext():
             indices = self._batches.next_indices()
         self._update.zero_grad()
         if self._graphed is None:
             self._update.apply(self._gradients(*indices))
         else:
             self._graphed(*indices)
+        for average in self.averages:
+            average.update()
         step = self._batches.step
         timeline = self._job.timeline
         if timeline.schedules_after(step):

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...._utils import torch_compat
 from ....data.features import Inputs, map_inputs
+from ...augment import MixedLabels
 from ...checks.mutation_guard import reassigned
 from ...errors import UnsupportedByEngine, refused_by_torch
 from ...factory import tensors_of
@@ -52,7 +53,7 @@ class VmapEnsemble:
         return outputs
 
     def losses_and_gradients(
-        self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]
+        self, x: Inputs, labels: Tensor | MixedLabels, loss: Loss, parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Gradients]:
         losses = loss.of_block(self.outputs(x), labels)
         with refused_by_torch():

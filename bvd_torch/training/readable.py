@@ -9,6 +9,12 @@ from functools import partial
 from numbers import Number
 from typing import Any
 
+from torch import nn
+
+from .._utils import torch_compat
+from .factory import configure_optimizers
+from .job import Job
+
 _KNOWN = ("torch", "torchvision", "bvd_torch")
 
 
@@ -24,6 +30,39 @@ def readable(setting: Any) -> Any:
         return [readable(item) for item in setting]
     text = _show(setting)
     return text if len(text) <= 300 else type(setting).__name__
+
+
+def describe_member(job: Job) -> dict[str, str]:
+    """Describe the module, optimizer and scheduler that the user's functions build, which may all be lambdas."""
+    config = job.config
+    module = job.factory.build(job.sets.seeds[0]).to(job.device)
+    optimizer = (member := configure_optimizers(config, module, job.sets.seeds[0], job.device)).optimizer
+    layers = [type(layer).__name__ for layer in module.children()] if type(module) is nn.Sequential else []
+    name = f"Sequential({', '.join(layers)})" if 0 < len(layers) <= 8 else type(module).__name__
+    if isinstance(config.model, partial):
+        name = f"{readable(config.model)}: {type(module).__name__}"
+    numbers = {key: value for key, value in optimizer.defaults.items() if key == "lr"} | _changed(
+        optimizer, optimizer.defaults
+    )
+    groups = len(optimizer.param_groups)
+    described = {
+        "model": f"{name} with {sum(p.numel() for p in module.parameters()):,} parameters",
+        "optimizer": _call(type(optimizer).__name__, numbers) + f", with {groups} groups of parameters" * (groups > 1),
+    }
+    if member.scheduler is not None:
+        described["scheduler"] = _show_scheduler(member.scheduler, optimizer.param_groups[0])
+        described["scheduler_step"] = str(config.scheduler_step)
+    return described
+
+
+def _show_scheduler(scheduler: Any, group: Mapping[str, Any]) -> str:
+    """Some keep their settings in the optimizer's ``group``."""
+    inner = [_show_scheduler(part, group) for part in torch_compat.inner_schedulers(scheduler)]
+    own = _changed(scheduler, {**group, **vars(scheduler)}) if _package_of(scheduler) == "torch" else {}
+    own.pop("last_epoch", None)
+    if "milestones" in own:
+        own["milestones"] = sorted(own["milestones"])
+    return _call(type(scheduler).__name__, own, inner)
 
 
 def _show(value: Any, options: str = "") -> str:
