@@ -22,7 +22,7 @@ from ..decompose.spec import Predictions
 from ..decompose.stats.groups import Crossing
 from ..decompose.terms import TERMS
 from ..plans import scope_of
-from . import analysis, ensembles, learning_curves, run_file, subgroups, training_rows
+from . import analysis, ensemble_curves, plots, run_file, subgroups, training_rows
 from .checkpoints import Checkpoints
 from .evaluation import Evaluation
 from .pool import Pool
@@ -246,7 +246,7 @@ class Run:
         On a ``Crossed`` run, ``deep_loss`` and ``deep_diversity`` are those of members that differ only in their
         seed. ``sizes`` are the values of k: by default as many as the members allow. Squared loss allows any.
         """
-        return ensembles.ensemble_curve(self._predictions, decomposition, sizes)
+        return ensemble_curves.ensemble_curve(self._predictions, decomposition, sizes)
 
     def by(self, values: Any, decomposition: str | None = None, **options: Any) -> DataFrame:
         """The terms and their standard errors in each subgroup of the points.
@@ -343,7 +343,7 @@ class Run:
         """Draw each member's training loss by epoch, their mean, and where members stopped before the others."""
         if self.history is None or self.stopped_at is None or not self.history.numel():
             raise ValueError("this run has no training history; only a Net records one, after its first epoch")
-        return learning_curves.plot(self.history, self.stopped_at, ax)
+        return plots.history(self.history, self.stopped_at, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, replacing any at ``path``."""

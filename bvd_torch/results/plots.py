@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _LOG_SPAN = 30  # the factor between the largest and the least loss from which the axis is logarithmic
 
 
-def plot(history: Tensor, stopped_at: Tensor, ax: Axes | None) -> Figure:
+def history(history: Tensor, stopped_at: Tensor, ax: Axes | None) -> Figure:
     """``history`` is ``(members, epochs)`` with NaN after a member's end, and ``stopped_at`` is ``(members,)``."""
     import matplotlib.pyplot as plt
     from matplotlib.ticker import MaxNLocator
