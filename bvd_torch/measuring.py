@@ -25,8 +25,8 @@ from .data.out_of_bag import out_of_bag_mask, points_repeat_pool
 from .decompose.inputs import name_members
 from .learners import FitContext, Fitted, Learner
 from .plans import DEFAULT_PLAN, Bootstrap, Crossed, Plan, plan_settings, rows_each
-from .results.analysis import class_probabilities
 from .results.evaluation import Evaluation
+from .results.outputs import class_probabilities
 from .results.pool import Pool, class_scores
 from .results.run import Run
 

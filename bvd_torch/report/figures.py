@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from ..results.plots import Size
 from . import marks
-from .finishing import Size, finish, new_panels
+from .finishing import finish, new_panels
 from .layout import MOST_CURVES, Curve, Layout, by_setting
 from .rows import Row
 from .scales import style_axes

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._utils.arguments import check_positive
+from ..results.plots import PAGE_INCHES, Size, check_size, figure_of
 from .fonts import add_fallback_fonts
 from .rows import Row, caption, where_given_pool
 from .text import plain
@@ -17,9 +17,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Size = tuple[float, float] | None
-
-PAGE_INCHES = 6.5  # the text of a paper's page
 _LEGEND_ROWS = 16
 _CAPTION_LETTERS = 15  # to an inch
 
@@ -34,10 +31,8 @@ def new_panels(
     if figsize is None:
         lines = math.ceil(count / columns)
         figsize = PAGE_INCHES, height or (4.0 if count == 1 else 0.5 + 2.3 * lines)
-    elif not isinstance(figsize, tuple | list) or len(figsize) != 2:
-        raise ValueError(f"figsize must be (width, height) in inches, not {figsize!r}")
     else:
-        figsize = check_positive(figsize[0], "figsize's width"), check_positive(figsize[1], "figsize's height")
+        figsize = check_size(figsize)
         columns = min(count, max(1, round(math.sqrt(count * figsize[0] / figsize[1]))))
     figure = plt.figure(figsize=figsize, layout="constrained")
     cells = list(figure.subplots(math.ceil(count / columns), columns, squeeze=False, **shared).flat)
@@ -89,10 +84,4 @@ def finish(
         elif not has_room:
             ax.set_position(ax.get_position().shrunk(1 - min(width / ax.bbox.width, 0.5), 1))
             ax.set_in_layout(True)  # set_position takes it out of a later tight_layout
-    return figure
-
-
-def figure_of(ax: Axes) -> Figure:
-    """Return the whole figure, where ``ax`` may be in a subfigure."""
-    figure: Figure = ax.figure.figure
     return figure

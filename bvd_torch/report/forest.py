@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .finishing import Size, finish, new_panels
+from ..results.plots import Size
+from .finishing import finish, new_panels
 from .marks import TOO_NARROW, TOO_NARROW_STYLE
 from .rows import Row, axes_of
 from .styles import TERM_STYLES, legend_key

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .finishing import Size, finish, new_panels
+from ..results.plots import Size
+from .finishing import finish, new_panels
 from .layout import Layout
 from .rows import Row
 from .scales import slant_crowded_labels

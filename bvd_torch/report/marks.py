@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .finishing import figure_of
+from ..results.plots import figure_of
 from .layout import Curve
 from .styles import Style
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..results.analysis import loss_of, source_variances
+from ..results.plots import Size
 from ..results.run import Run
-from .finishing import Size, finish, new_panels
+from .finishing import finish, new_panels
 from .layout import Curve, Layout, by_setting
 from .rows import NAMES, Entry, Row, collect, names_of, select
 from .scales import style_axes

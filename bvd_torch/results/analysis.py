@@ -5,9 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
 from .._utils.arguments import check_choice
 from ..decompose import compute, display
 from ..decompose.spec import LossSpec, Predictions, all_losses, get_loss
@@ -16,48 +13,11 @@ from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS, Decomposition
 from ..plans import FACTORS
+from . import calibration
+from .outputs import check_known_outputs
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-_UNKNOWN_OUTPUTS = (
-    "the outputs may not be logits, as the model returns probabilities or its loss changes when a constant is added "
-    'to them; say what they are with output="logits", "probabilities" or "values" on Net or Custom'
-)
-
-
-def as_logits(probabilities: Tensor, target: Tensor) -> tuple[Tensor, str]:
-    """Return the logits of probabilities, and which kind they are: over classes, or one for each binary label.
-
-    A probability that has rounded to 0 or 1 is taken as the nearest number that has not.
-    """
-    limits = torch.finfo(probabilities.dtype)
-    if probabilities[0].numel() == target.numel():
-        return probabilities.clamp(limits.tiny, 1 - limits.eps / 2).logit(), "binary_logits"
-    return probabilities.clamp(min=limits.tiny).log(), "logits"
-
-
-def has_logits(run: Predictions) -> bool:
-    return run.output in ("logits", "binary_logits")
-
-
-def has_votes(run: Predictions) -> bool:
-    return run.task == "classification" or run.output == "binary_logits"
-
-
-def check_known_outputs(run: Predictions) -> None:
-    """Refuse outputs of which only the argmax has a known meaning."""
-    if run.output == "scores":
-        raise ValueError(_UNKNOWN_OUTPUTS)
-
-
-def class_probabilities(run: Predictions) -> Tensor:
-    """Return each class's probability, along the last axis. Values are cut off at 0, and scaled to sum to 1."""
-    check_known_outputs(run)
-    if has_logits(run):
-        return run.scores().softmax(-1)
-    shares = run.outputs.clamp(min=torch.finfo(run.outputs.dtype).tiny)
-    return shares / shares.sum(-1, keepdim=True)
 
 
 def applicable_losses(run: Predictions) -> tuple[str, ...]:
@@ -72,9 +32,11 @@ def loss_of(run: Predictions, decomposition: Any) -> LossSpec:
     return get_loss(applicable_losses(run)[0] if decomposition is None else decomposition)
 
 
-def decompose(run: Predictions, decomposition: Any, **options: Any) -> Decomposition:
-    """The tensor function of the run's outputs. ``options`` replace what the run would pass."""
+def decompose(run: Predictions, decomposition: Any, *, calibrated: bool = False, **options: Any) -> Decomposition:
+    """Apply a tensor function to the run's outputs. ``options`` replace what the run would pass."""
     spec = loss_of(run, decomposition)
+    if calibrated:
+        run = calibration.calibrated(run)
     votes_alone = spec.name == "zero_one" and not options.get("soft")
     if not votes_alone and options.get("from_logits") is None:
         check_known_outputs(run)

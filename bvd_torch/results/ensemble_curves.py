@@ -10,66 +10,137 @@ from torch import Tensor
 
 from .._utils.arguments import check_choice, check_int
 from ..decompose import ensembles
-from ..decompose.spec import Predictions, all_losses
-from ..decompose.stats.groups import Crossing
+from ..decompose.predictions import Predictions
+from ..decompose.prepared import GIVEN_POOL
+from ..decompose.spec import LossSpec, all_losses
+from ..decompose.stats.anova import Crossing
+from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import Decomposition
 from ..plans import FACTORS
 from .analysis import decompose, loss_of
+from .outputs import check_known_outputs, has_logits, has_votes
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _SEED = FACTORS.index("seed")
 
+# By the prefix of their columns: the gain at each point (k, points), and the members' part of the loss's variance (k,).
+_Curves = dict[str, tuple[Tensor, Tensor]]
 
-def ensemble_curve(run: Predictions, decomposition: Any, sizes: Iterable[int] | None) -> DataFrame:
+
+def ways_to_combine(run: Predictions, spec: LossSpec) -> list[str]:
+    """List what an ensemble can average under this loss. The first is the default."""
+    if spec.name == "squared":
+        return ["probabilities" if has_votes(run) else "values"]
+    if spec.name == "zero_one":
+        return ["votes", "probabilities", *["logits"] * has_logits(run)]
+    return ["logits", "probabilities"] if has_logits(run) else ["parameters"]
+
+
+def ensemble_curve(run: Predictions, decomposition: Any, sizes: Iterable[int] | None, combine: str | None) -> DataFrame:
     import pandas as pd
 
     spec = loss_of(run, decomposition)
     choices = [other.name for other in all_losses() if other.running_losses or other.name == "squared"]
     check_choice(spec.name, "the decomposition for an ensemble curve", choices)
+    ways = ways_to_combine(run, spec)
+    combine = ways[0] if combine is None else combine
+    if combine != "votes":
+        check_known_outputs(run)
+    check_choice(combine, f"for this run's {spec.label}, combine", ways)
     ks = None if sizes is None else [check_int(k, "an ensemble's size") for k in sizes]
     terms = decompose(run, spec.name)
+    counted = ~terms.per_point.loss.flatten().isnan()
+    scope = terms.scope
     if spec.running_losses is None:
         ks = list(range(1, len(run.outputs) + 1)) if ks is None else ks
-        gains = _closed_form(run, terms, ks)
+        curves = _closed_form(run, terms, counted, ks)
     else:
         # A vote among crossed members may take any of them. An average must agree with the terms.
         candidates = _candidates(run, independent=not spec.quadratic)
         ks = _available_sizes(run, candidates, ks)
-        prepared = terms._jackknife.prepared
-        assert prepared is not None
-        counted = terms.per_point.loss.flatten().isnan().logical_not().nonzero()[:, 0]
-        gains = {
-            prefix: ensembles.gains(spec.running_losses, prepared, counted, rows, max(ks, default=1))[
-                [k - 1 for k in ks]
-            ]
-            for prefix, rows in candidates.items()
-        }
+        curves = _from_subsets(run, spec, combine, terms, counted, candidates, ks)
+        scope = GIVEN_POOL if run.plan == "Disjoint" else scope  # members of different cuts overlap
+
+    losses = terms.per_point.loss.flatten()[counted].double()
+    clusters = None if terms._points.clusters is None else terms._points.clusters[counted]
     columns: dict[str, Any] = {"k": ks}
-    for prefix, gain in gains.items():
+    for prefix, (gains, over_members) in curves.items():
+        gain = gains.nanmean(1)
         columns[f"{prefix}loss"] = (terms.loss.double() - gain).numpy()
-        if spec.name != "zero_one":  # a vote's gain depends on the labels, so it is no diversity
+        variance = ensembles.variance_over_points(losses - gains, clusters) + over_members
+        columns[f"{prefix}loss_stderr"] = variance.sqrt().numpy()
+        if spec.name != "zero_one" and combine == ways[0]:  # any other gain depends on the labels
             columns[f"{prefix}diversity"] = gain.numpy()
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns | {"decomposition": spec.name, "combine": combine, "scope": scope or ""})
+
+
+def _beyond_points(terms: Decomposition, name: str) -> float:
+    """Return the part of a term's standard error that comes from the members and the pool."""
+    try:
+        whole, of_points = (float(getattr(terms.standard_errors(over=over), name)) for over in ("both", "points"))
+    except NoErrorBar:
+        return torch.nan
+    return float(max(whole**2 - of_points**2, 0) ** 0.5)
 
 
 def _deep_ensembles(run: Predictions) -> Tensor | None:
-    """Rows of members that differ only in their seed."""
+    """Return rows of members that differ only in their seed."""
     if isinstance(run.groups, Crossing) and run.groups.levels[_SEED] > 1:
         return ensembles.differing_only_in(run.groups, _SEED)
     return None
 
 
-def _closed_form(run: Predictions, terms: Decomposition, ks: list[int]) -> dict[str, Tensor]:
+def _closed_form(run: Predictions, terms: Decomposition, counted: Tensor, ks: list[int]) -> _Curves:
     """An average of k members removes the share 1 − 1 / k of the variance among them."""
-    removed = 1 - 1 / torch.tensor(ks, dtype=torch.float64)
-    gains = {"": terms.variance.double() * removed}
+    removed = 1 - 1 / torch.tensor(ks, dtype=torch.float64, device="cpu")
+    variances = {"": terms.per_point.variance}
     if (deep := _deep_ensembles(run)) is not None:
         cells = deep.flatten().argsort() // deep.shape[1]
-        counted = ~terms.per_point.loss.isnan()
-        gains["deep_"] = decompose(run, "squared", groups=cells, weights=counted).variance.double() * removed
-    return gains
+        variances["deep_"] = decompose(run, "squared", groups=cells).per_point.variance
+    # The loss is a mixture of one member's loss and the bias, so its error is at most that mixture of theirs.
+    error = (1 - removed) * _beyond_points(terms, "loss") + removed * _beyond_points(terms, "bias")
+    return {name: (own.flatten()[counted] * removed[:, None], error.square()) for name, own in variances.items()}
+
+
+def _from_subsets(
+    run: Predictions,
+    spec: LossSpec,
+    combine: str,
+    terms: Decomposition,
+    counted: Tensor,
+    candidates: dict[str, Tensor],
+    ks: list[int],
+) -> _Curves:
+    prepared = terms._jackknife.prepared
+    assert prepared is not None and spec.running_losses is not None
+    prepared = prepared.select(slice(None) if counted.all() else counted)
+    losses, predictions, mask = spec.running_losses, prepared.predictions, prepared.groups.mask
+    if combine == "votes":
+        predictions = prepared.compress(predictions)
+    elif spec.name == "zero_one":
+        losses = ensembles.mean_score_errors
+        if has_logits(run):
+            predictions = predictions.softmax(-1) if combine == "probabilities" else predictions.log_softmax(-1)
+    elif combine == "probabilities":
+        losses = ensembles.with_mean_probabilities(losses, run.output == "binary_logits")
+
+    single = _beyond_points(terms, "loss") ** 2
+    sizes = torch.tensor(ks, dtype=torch.int64, device="cpu")
+    curves = {}
+    for prefix, rows in candidates.items():
+        largest = min(max(ks, default=1), rows.shape[1])
+        found = ensembles.gains(losses, predictions, prepared.truth[0], mask, rows, largest)
+        over_members = torch.full_like(sizes, single, dtype=torch.float64)
+        if not isinstance(run.groups, Crossing):
+            # The delete-d jackknife, which has too few subsets to go on beyond half of the members.
+            members = len(predictions) if mask is None else int(mask.sum(0).median())
+            k = sizes.clamp(max=max(1, members // 2))
+            over_members = over_members.maximum(found.spread[k - 1] * k / (members - k) * (sizes > 1))
+        gains = found.at_points[sizes.clamp(max=largest) - 1].where(sizes[:, None] <= largest, torch.nan)
+        curves[prefix] = gains, over_members
+    return curves
 
 
 def _candidates(run: Predictions, independent: bool) -> dict[str, Tensor]:

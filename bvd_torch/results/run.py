@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from .._utils.arguments import check_choice, check_int
@@ -22,9 +23,11 @@ from ..decompose.spec import Predictions
 from ..decompose.stats.groups import Crossing
 from ..decompose.terms import TERMS
 from ..plans import scope_of
-from . import analysis, ensemble_curves, plots, run_file, subgroups, training_rows
+from . import analysis, calibration, ensemble_curves, plots, run_file, subgroups, training_rows
 from .checkpoints import Checkpoints
 from .evaluation import Evaluation
+from .outputs import as_logits
+from .plots import Size
 from .pool import Pool
 
 if TYPE_CHECKING:
@@ -200,7 +203,10 @@ class Run:
         return analysis.applicable_losses(self._predictions)
 
     def decompose(self, decomposition: str | None = None, **options: Any) -> Decomposition:
-        """The tensor function of that name, given the outputs, what the run knows, and ``options``."""
+        """Apply the tensor function of that name to the outputs, with what the run knows and ``options``.
+
+        With ``calibrated=True``, here and wherever ``options`` go to a decomposition, it is that of ``calibrated()``.
+        """
         return analysis.decompose(self._predictions, decomposition, **options)
 
     def zero_one(self, *, soft: bool = False, **options: Any) -> Decomposition:
@@ -240,13 +246,82 @@ class Run:
         """
         return analysis.variance_sources(self._predictions, decomposition)
 
-    def ensemble_curve(self, decomposition: str | None = None, *, sizes: Iterable[int] | None = None) -> DataFrame:
-        """The expected ``loss`` of ``k`` members' vote or average, and an average's ``diversity``.
+    def ensemble_curve(
+        self, decomposition: str | None = None, *, sizes: Iterable[int] | None = None, combine: str | None = None
+    ) -> DataFrame:
+        """List the expected ``loss`` of an ensemble of ``k`` members, with its standard error.
 
-        On a ``Crossed`` run, ``deep_loss`` and ``deep_diversity`` are those of members that differ only in their
-        seed. ``sizes`` are the values of k: by default as many as the members allow. Squared loss allows any.
+        Where the gain over one member needs no label, it is given as ``diversity``. On a ``Crossed`` run, the columns
+        that start with ``deep_`` are those of members that differ only in their seed.
+
+        Args:
+            sizes: the values of k, by default as many as the members allow. Squared loss allows any.
+            combine: what the ensemble averages. Zero-one loss takes ``"votes"`` (its default), ``"probabilities"``, as
+                ``ensemble()`` does, or ``"logits"``. Cross-entropy takes ``"logits"`` (its default) or
+                ``"probabilities"``. The other losses have one way each. The column ``combine`` names it.
         """
-        return ensemble_curves.ensemble_curve(self._predictions, decomposition, sizes)
+        return ensemble_curves.ensemble_curve(self._predictions, decomposition, sizes, combine)
+
+    def plot_ensemble_curve(
+        self,
+        decomposition: str | None = None,
+        *,
+        sizes: Iterable[int] | None = None,
+        combine: str | None = None,
+        ax: Axes | None = None,
+        figsize: Size = None,
+    ) -> Figure:
+        """Draw ``ensemble_curve`` with 95% intervals: for ``combine``, or by default for each way that applies."""
+        spec = analysis.loss_of(self._predictions, decomposition)
+        ways = ["votes"] if self.output == "scores" else ensemble_curves.ways_to_combine(self._predictions, spec)
+        sizes = None if sizes is None else sorted(sizes)
+        curves = [self.ensemble_curve(spec.name, sizes=sizes, combine=way) for way in ([combine] if combine else ways)]
+        return plots.ensemble_curves(curves, spec.label, ax, figsize)
+
+    def calibrated(self) -> Run:
+        """Return the run with each member's logits divided by a temperature, which minimises its cross-entropy.
+
+        The points, or their clusters, form five folds, and each gets the temperature of the other four. So no point
+        sets its own. Each checkpoint and evaluation set has its own temperatures. No vote changes. The result has no
+        modules, since those would not give its outputs.
+        """
+
+        def outputs_of(run: Run) -> Tensor:
+            return calibration.calibrated(run._predictions).outputs
+
+        def earlier_outputs_of(run: Run) -> Tensor | None:
+            stops = (run.steps or run.epochs)[:-1]
+            return torch.stack([outputs_of(run.at(stop)) for stop in stops], 1) if stops else None
+
+        main = calibration.calibrated(self._predictions)
+        earlier = earlier_outputs_of(self)
+        evaluations = {
+            name: replace(own, outputs=outputs_of(self.on(name)), checkpoint_outputs=earlier_outputs_of(self.on(name)))
+            for name, own in self._evaluations.items()
+        }
+        return replace(
+            self,
+            outputs=main.outputs,
+            logits=main.output == "logits",
+            _head=main.output,
+            settings={**self.settings, "calibrated": True},
+            modules=None,
+            _checkpoints=self._checkpoints if earlier is None else replace(self._checkpoints, outputs=earlier),
+            _evaluations=evaluations,
+        )
+
+    def calibration(self, *, bins: int = 15) -> DataFrame:
+        """Give the expected calibration error of a ``member`` on average, and of the ``ensemble`` of all of them.
+
+        It is the mean gap between the probability of the most probable class and its accuracy, in ``bins`` of equal
+        width. The ensemble averages probabilities, and its ``stderr`` is over the points alone. Chance makes the
+        estimate too high, so the 95% interval from ``low`` to ``high`` reaches further down than up.
+        """
+        return calibration.calibration(self._predictions, bins)
+
+    def plot_reliability(self, *, bins: int = 15, ax: Axes | None = None, figsize: Size = None) -> Figure:
+        """Draw accuracy against confidence in the bins of ``calibration``, for a member and for the ensemble."""
+        return plots.reliability(*calibration.reliabilities(self._predictions, bins), ax, figsize)
 
     def by(self, values: Any, decomposition: str | None = None, **options: Any) -> DataFrame:
         """The terms and their standard errors in each subgroup of the points.
@@ -321,7 +396,7 @@ class Run:
     def _predictions(self) -> Predictions:
         outputs, output = self.outputs, self.output
         if output == "probabilities":
-            outputs, output = analysis.as_logits(outputs, self.target)
+            outputs, output = as_logits(outputs, self.target)
         return Predictions(
             outputs=outputs,
             target=self.target,
@@ -339,11 +414,11 @@ class Run:
             row_numbers=self.row_numbers,
         )
 
-    def plot_history(self, *, ax: Axes | None = None) -> Figure:
+    def plot_history(self, *, ax: Axes | None = None, figsize: Size = None) -> Figure:
         """Draw each member's training loss by epoch, their mean, and where members stopped before the others."""
         if self.history is None or self.stopped_at is None or not self.history.numel():
             raise ValueError("this run has no training history; only a Net records one, after its first epoch")
-        return plots.history(self.history, self.stopped_at, ax)
+        return plots.history(self.history, self.stopped_at, ax, figsize)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, replacing any at ``path``."""
@@ -371,6 +446,8 @@ class Run:
             lines.append("  out of bag: each point counts only the members that did not train on it")
         if self.labels is not None and (absent := absent_classes(self.labels, self.target, self.classes)):
             lines.append(f"  {absent}")
+        if self.settings.get("calibrated"):
+            lines.append("  its logits are divided by a held-out temperature")
         if self.identical_start:
             lines.append("  all members start from the same weights")
         return "\n".join(lines)

@@ -15,7 +15,7 @@ from ..decompose import training_rows
 from ..decompose.spec import Predictions
 from ..decompose.stats.groups import Crossing, group_members
 from ..decompose.training_rows import mean_where
-from .analysis import check_known_outputs, has_logits, has_votes
+from .outputs import check_known_outputs, has_logits, has_votes
 from .pool import Pool
 from .subgroups import named, with_columns
 
