@@ -17,6 +17,7 @@ from .decompose import poisson as poisson
 from .decompose import squared as squared
 from .decompose import variance as variance
 from .decompose import zero_one as zero_one
+from .evaluating import evaluate as evaluate
 from .learners import ID3 as ID3
 from .learners import KNN as KNN
 from .learners import Aggregated as Aggregated

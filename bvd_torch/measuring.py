@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import platform
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ._utils import limits
 from ._utils.arguments import check_int, resolve_device
 from ._utils.progress import progress_bar
-from ._version import __version__
 from .data import Data
 from .data.description import outline
 from .data.eval_sets import EvalSet
 from .data.label_noise import noisy_labels
 from .data.labels import absent_classes
-from .data.out_of_bag import out_of_bag_mask, points_repeat_pool
+from .data.out_of_bag import check_points_are_new, out_of_bag_mask
 from .decompose.inputs import name_members
 from .learners import FitContext, Fitted, Learner
 from .plans import DEFAULT_PLAN, Bootstrap, Crossed, Plan, plan_settings, rows_each
 from .results.evaluation import Evaluation
+from .results.external import provenance
 from .results.outputs import class_probabilities
 from .results.pool import Pool, class_scores
 from .results.run import Run
@@ -88,12 +85,8 @@ def check_setup(learner: object, data: object, plan: object, predict_pool: bool 
     if predict_pool:
         assert isinstance(data, Data) and isinstance(plan, Plan)
         _check_pool_can_be_scored(data, plan)
-    if isinstance(data, Data) and points_repeat_pool(data):
-        warnings.warn(
-            "the points repeat the pool, so members are evaluated on rows that they trained on and the loss is too "
-            "low; bvd.Data.out_of_bag(x, y) evaluates each row by the other members",
-            stacklevel=3,
-        )
+    if isinstance(data, Data):
+        check_points_are_new(data)
 
 
 def _check_pool_can_be_scored(data: Data, plan: Plan) -> None:
@@ -175,7 +168,7 @@ def measure_members(
         _pool=Pool(row_numbers=data._pool_origin.row_numbers, clusters=data.clusters),
         _seeds=sets.seeds,
         _normalization=data._normalization,
-        _class_dim=getattr(fitted, "class_dim", None),
+        _class_dim=fitted.class_dim,
         _preprocessing=data._preprocessing if context.keep_modules else None,
         rows=sets.rows,
         labels=sets.labels,
@@ -192,7 +185,7 @@ def measure_members(
             "plan": plan_settings(plan),
             "data": outline(data),
         },
-        provenance=_provenance(context.device),
+        provenance=provenance(context.device),
     )
     sound = _finite_members(fitted)
     if diverged := tuple(member for member, ok in zip(members, sound.tolist(), strict=True) if not ok):
@@ -257,14 +250,3 @@ def _finite_members(fitted: Fitted) -> Tensor:
     if fitted.checkpoints is not None:
         finite &= fitted.checkpoints.train_error.isfinite().all(1)
     return finite
-
-
-def _provenance(device: torch.device) -> dict[str, Any]:
-    return {
-        "bvd_torch": __version__,
-        "torch": str(torch.__version__),
-        "numpy": np.__version__,
-        "python": platform.python_version(),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "threads": torch.get_num_threads(),
-    }

@@ -136,7 +136,7 @@ def test_small_ensembles_of_many_members_follow_the_binomial(table_run):
 def test_a_notebook_shows_each_loss_with_its_caveats_and_text_stays_text(crossed):
     page = replace(crossed, passed_over={"stacked": "<script>"})._repr_html_()
     terms = crossed.cross_entropy()
-    assert f"{terms.variance:.4g} ± {terms.stderr.variance:.2g}" in page and "cross_entropy: plug-in estimate" in page
+    assert f"{terms.variance:.4g} ± {terms.stderr.variance:.2g}" in page and "cross_entropy: jackknife estimate" in page
     assert "&lt;script&gt;" in page and "<script>" not in page
     assert "at least 2 members" in measure(bvd.KNN(1), plan=bvd.Subsample(1, 20))._repr_html_()
 
@@ -163,7 +163,7 @@ def test_each_head_gives_each_loss_its_own_reading(table_run, output, losses, wi
     assert everything(getattr(run, own)(unbiased=True)) == everything(getattr(bvd, own)(outputs, target, unbiased=True))
     assert values(run.squared()) == close(values(bvd.squared(means(outputs), target)))
     assert np.array(run.by_point().prediction.tolist()) == close(means(outputs).mean(0).numpy())
-    whole = run.decompose(own)
+    whole = run.decompose(own, unbiased=False)
     assert run.ensemble_curve(own, sizes=[5]).loss[0] == close(float(whole.bias), 1e-3)
 
 
@@ -202,4 +202,5 @@ def test_dense_runs_answer_by_class_by_item_and_by_size(table_run):
         everything(bvd.zero_one(outputs[:, :10], target[:10], ignore_index=-1))
     )
     assert run.by_point().bias[7] == close(float(bvd.zero_one(outputs[:, 7], target[7], ignore_index=-1).bias))
-    assert run.ensemble_curve("cross_entropy", sizes=[5]).loss[0] == close(float(run.cross_entropy().bias), 1e-3)
+    plug_in = run.cross_entropy(unbiased=False)
+    assert run.ensemble_curve("cross_entropy", sizes=[5]).loss[0] == close(float(plug_in.bias), 1e-3)

@@ -20,13 +20,22 @@ _FEW_LEVELS = 16  # up to which comparing with each is quicker than a search
 class Columns:
     """``pool`` and ``points`` are float64 ``(rows, columns)``, with NaN where a value is missing.
 
-    A nominal column holds positions in its ``levels``; a numeric one has None there.
+    A nominal column holds positions in its ``levels``; a numeric one has None there. ``encoding`` stands in for a
+    pool that is no longer at hand.
     """
 
     names: tuple[Any, ...]
     levels: tuple[tuple[str, ...] | None, ...]
     pool: np.ndarray
     points: np.ndarray
+    encoding: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def encoded_as(cls, encoding: list[dict[str, Any]]) -> Columns:
+        """Make a table without rows from what ``fit_encoding`` returned."""
+        levels = tuple(tuple(column["levels"]) if "levels" in column else None for column in encoding)
+        none = np.empty((0, len(encoding)))
+        return cls(tuple(column["name"] for column in encoding), levels, none, none, encoding)
 
     @property
     def nominal(self) -> np.ndarray:
@@ -118,37 +127,50 @@ def gather(names: Sequence[Any], columns: Iterable[Any], rows: np.ndarray, pool:
     return Columns(tuple(names), tuple(levels), values[:pool], values[pool:])
 
 
-def encode(columns: Columns) -> tuple[Tensor, Tensor]:
-    """The pool's and the points' float32 inputs.
+def fit_encoding(columns: Columns) -> list[dict[str, Any]]:
+    """Describe each column by its ``name``, its ``mean`` and ``std`` or its ``levels``, and ``marks_missing``.
 
     A numeric column is standardised, and a missing value is its mean. A nominal one is one-hot over the pool's
     levels. A column with missing values in the pool gains an input that marks them.
     """
+    encoding = []
+    for name, levels, column in zip(columns.names, columns.levels, columns.pool.T, strict=True):
+        missing = np.isnan(column)
+        known = column[~missing] if missing.any() else column
+        own: dict[str, Any] = {"name": name.item() if isinstance(name, np.generic) else name}
+        if levels is not None:
+            own["levels"] = [levels[code] for code in np.flatnonzero(np.bincount(known.astype(int)))]
+        elif len(known) and np.ptp(known) > 0:
+            own |= {"mean": float(known.mean()), "std": float(known.std())}
+        else:  # what is constant in the pool can teach nothing, and stays 0
+            own |= {"mean": 0.0, "std": 0.0}
+        encoding.append(own | {"marks_missing": bool(missing.any())})
+    return encoding
+
+
+def encode(columns: Columns) -> tuple[Tensor, Tensor]:
+    """Return the pool's and the points' float32 inputs."""
     pool = len(columns.pool)
-    seen = [
-        None if levels is None else np.flatnonzero(np.bincount(column[~np.isnan(column)].astype(int)))
-        for column, levels in zip(columns.pool.T, columns.levels, strict=True)
-    ]
-    marked = np.isnan(columns.pool).any(0)
-    widths = [1 if levels is None else len(levels) for levels in seen] + marked
+    encoding = columns.encoding or fit_encoding(columns)
+    widths = [len(own.get("levels", [0])) + own["marks_missing"] for own in encoding]
     rows = pool + len(columns.points)
     widest = columns.names[int(np.argmax(widths))]
     what = f"{rows:,} rows of {sum(widths):,} encoded inputs"
     limits.check_memory(8 * rows * sum(widths), what, f"use fewer rows, or drop a column such as {widest!r}")
     inputs = np.zeros((rows, sum(widths)), np.float32)
-    for position, out in enumerate(np.split(inputs, np.cumsum(widths)[:-1], axis=1)):
+    for position, (own, out) in enumerate(zip(encoding, np.split(inputs, np.cumsum(widths)[:-1], axis=1), strict=True)):
         column = np.concatenate([columns.pool[:, position], columns.points[:, position]])
-        missing = np.isnan(column)
-        known = column[:pool][~missing[:pool]] if marked[position] else column[:pool]
-        if (levels := seen[position]) is not None:
+        if (known := columns.levels[position]) is not None:
+            codes = {level: code for code, level in enumerate(known)}
+            levels = np.array([codes[level] for level in own["levels"]])
             if len(levels) <= _FEW_LEVELS:
                 out[:, : len(levels)] = (levels[:, None] == column).T
             else:
                 present = np.flatnonzero(np.isin(column, levels))
                 out[present, np.searchsorted(levels, column[present])] = 1
-        elif len(known) and np.ptp(known) > 0:  # what is constant in the pool can teach nothing, and stays 0
-            scaled = (column - known.mean()) / known.std()
+        elif own["std"]:
+            scaled = (column - own["mean"]) / own["std"]
             out[:, 0] = scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)
-        if marked[position]:
-            out[:, -1] = missing
+        if own["marks_missing"]:
+            out[:, -1] = np.isnan(column)
     return torch.from_numpy(inputs[:pool]), torch.from_numpy(inputs[pool:])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .stats.anova import Crossing
+from .stats.groups import Crossing
 
 # From ``(k, points, ...)`` and the target, the loss of the first member, of the first two, and so on: ``(k, points)``.
 RunningLosses = Callable[[Tensor, Tensor], Tensor]

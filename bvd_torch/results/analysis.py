@@ -19,6 +19,8 @@ from .outputs import check_known_outputs
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_MOST_TO_PRINT = 2**27
+
 
 def applicable_losses(run: Predictions) -> tuple[str, ...]:
     """The names of the losses that apply to the run. The first is its default."""
@@ -70,13 +72,15 @@ def variance_sources(run: Predictions, decomposition: Any) -> DataFrame:
 
 
 def advice(run: Predictions) -> str | None:
-    """Say what would narrow the interval of the default loss's variance most."""
+    """Say what would narrow the intervals of the default loss most, unless that would make printing slow."""
+    if run.outputs.numel() > _MOST_TO_PRINT:
+        return None
     try:
         remedy = decompose(run, None).narrowed_by()
     except ValueError:  # there are no terms, or no error bars
         return None
     remedy = "a larger pool" if run.mask is not None and remedy == "more points" else remedy
-    return f"{remedy} would narrow the variance's interval most"
+    return f"{remedy} would narrow the intervals most"
 
 
 def notebook_table(run: Predictions, description: str) -> str:

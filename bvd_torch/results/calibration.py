@@ -14,8 +14,7 @@ from .._utils.arguments import check_int
 from ..decompose import compute
 from ..decompose.calibration import Reliability, folds_of, inverse_temperatures, reliability
 from ..decompose.ensembles import variance_over_points
-from ..decompose.predictions import Predictions
-from ..decompose.spec import get_loss
+from ..decompose.spec import Predictions, get_loss
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.training_rows import mean_where
 from .outputs import as_logits, check_known_outputs, class_probabilities, has_logits, has_votes

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from .._utils.arguments import check_choice, check_int
 from ..decompose import ensembles
-from ..decompose.predictions import Predictions
 from ..decompose.prepared import GIVEN_POOL
-from ..decompose.spec import LossSpec, all_losses
-from ..decompose.stats.anova import Crossing
+from ..decompose.spec import LossSpec, Predictions, all_losses
+from ..decompose.stats.groups import Crossing
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import Decomposition
 from ..plans import FACTORS

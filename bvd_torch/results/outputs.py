@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..decompose.predictions import Predictions
+from ..decompose.spec import Predictions
 
 _UNKNOWN_OUTPUTS = (
     "the outputs may not be logits, as the model returns probabilities or its loss changes when a constant is added "

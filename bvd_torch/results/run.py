@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,10 +24,11 @@ from ..decompose.spec import Predictions
 from ..decompose.stats.groups import Crossing
 from ..decompose.terms import TERMS
 from ..plans import scope_of
-from . import analysis, calibration, ensemble_curves, plots, run_file, subgroups, training_rows
+from . import analysis, calibration, ensemble_curves, external, plots, run_file, subgroups, training_rows
 from .checkpoints import Checkpoints
+from .ensemble import Ensemble, encoding_of
 from .evaluation import Evaluation
-from .outputs import as_logits
+from .outputs import as_logits, check_known_outputs
 from .plots import Size
 from .pool import Pool
 
@@ -34,6 +36,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from pandas import DataFrame
+
+_NEEDS_MODULES = (
+    "needs the trained modules of a Net or Custom, but this run has none; give measure or sweep keep_modules=True. "
+    "They are kept for the end of training, not for earlier checkpoints"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -185,12 +192,37 @@ class Run:
         ``x`` is in the form that ``Data`` was given, such as uint8 images or a data frame, and is normalised or
         encoded as the pool was.
         """
-        if self.modules is None or self._predict is None:
-            raise ValueError(
-                "predict needs the trained modules of a Net or Custom, but this run has none; measure with "
-                "keep_modules=True. Files, sweeps and earlier checkpoints hold none, so give those eval_sets"
-            )
+        if self.modules is None:
+            raise ValueError(f"predict {_NEEDS_MODULES}")
+        if self._predict is None:
+            raise ValueError("a run from a file predicts through its ensemble(), or ensemble([i]) for member i")
         return self._predict(x)
+
+    def ensemble(self, members: int | Iterable[int] | None = None) -> Ensemble:
+        """Return one module that maps a batch to the members' mean probabilities, or in regression their mean values.
+
+        It takes inputs as ``Data`` did, such as uint8 images, and normalises them itself. It is a copy, on the CPU and
+        in evaluation mode. ``torch.export`` turns it into a program that runs without this package. For a table, that
+        program takes the encoded tensor, and the module's ``encoding`` says how to make it.
+
+        Args:
+            members: their numbers, or how many of the first to take. By default all.
+        """
+        if self.modules is None:
+            raise ValueError(f"an ensemble {_NEEDS_MODULES}")
+        if self.settings["learner"]["type"] == "Aggregated":
+            raise ValueError("an Aggregated member is an ensemble already; keep the modules of its learner instead")
+        check_known_outputs(self._predictions)
+        if not isinstance(members, Iterable):
+            members = range(self.members if members is None else check_int(members, "members"))
+        chosen = [check_int(member, "a member's number", least=0) for member in members]
+        if not chosen or max(chosen) >= self.members:
+            raise ValueError(f"members must be some of the run's {self.members}, numbered from 0, not {chosen!r:.80}")
+        modules = (copy.deepcopy(self.modules[member]) for member in chosen)
+        shape = tuple(self.outputs.shape[2:])
+        return Ensemble(
+            modules, self.output, shape, self._class_dim, self._normalization, encoding_of(self._preprocessing)
+        )
 
     @property
     def columns(self) -> DataFrame | None:
@@ -429,17 +461,46 @@ class Run:
         """Read a file written by ``save`` or by a sweep."""
         return cls(**run_file.load_fields(Path(path).expanduser()))
 
+    @classmethod
+    def from_predictions(
+        cls,
+        outputs: Any,
+        target: Any,
+        *,
+        output: str | None = None,
+        class_dim: int | None = None,
+        clusters: Any = None,
+        ignore_index: int | None = None,
+    ) -> Run:
+        """Make a run from the outputs of models that were trained elsewhere. Their training sets are not known.
+
+        Args:
+            outputs: ``(members, points, outputs)``, or ``(members, points)`` for one each, or dense outputs.
+            target: class numbers, labels as text (the outputs' columns are then in sorted order), or values.
+            output: what the outputs mean, as for ``Net``. By default they are probabilities if each row sums to 1, and
+                otherwise logits beside classes and values beside values. What is unclear or contradicted is refused.
+            class_dim: the axis of one member's dense outputs that holds the classes, 1 or -1, where both would fit.
+            clusters, ignore_index: as ``eval_clusters`` and ``ignore_index`` of ``Data``.
+
+        >>> Run.from_predictions(torch.tensor([[[2.0, -1.0]], [[0.0, 3.0]]]), [0]).zero_one().as_dict()["variance"]
+        0.5
+        """
+        options = {"output": output, "class_dim": class_dim, "clusters": clusters, "ignore_index": ignore_index}
+        return cls(**external.run_fields(outputs, target, **options))
+
     def _repr_html_(self) -> str:
         return analysis.notebook_table(self._predictions, repr(self))
 
     def __repr__(self) -> str:
-        lines = [
-            f"Run({self.members} members, {self.outputs.shape[1]} points, {self.task}, engine {self.engine!r}, "
-            f"train_error {self.train_error.mean():.4g})"
-        ]
+        how = f", engine {self.engine!r}, train_error {self.train_error.mean():.4g}" if self.scope else ""
+        lines = [f"Run({self.members} members, {self.outputs.shape[1]} points, {self.task}{how})"]
         lines += [f"  not {engine!r}: {reason}" for engine, reason in self.passed_over.items()]
-        if self.scope is not None:
+        if self.scope is None:
+            lines.append("  its terms are those among these members, whose training sets are not known")
+        else:
             lines.append(f"  its terms are those {self.scope}")
+        if advice := analysis.advice(self._predictions):
+            lines.append(f"  {advice}")
         if self.eval_sets:
             lines.append(f"  evaluation sets: {', '.join(map(repr, self.eval_sets))}")
         if self.mask is not None:

@@ -1,0 +1,266 @@
+"""``evaluate``: the run of models that were trained elsewhere."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
+
+from ._utils import limits, seeds
+from ._utils.arguments import check_int, resolve_device
+from ._utils.calling import invoke, output_tensor
+from ._utils.progress import progress_bar
+from .data import Data
+from .data.features import Inputs, map_inputs, tensors_in
+from .data.labels import label_array
+from .results import external
+from .results.evaluation import Evaluation
+from .results.run import Run
+from .training.lazy_dataset import dataset_of
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class _Points:
+    """``batches(device, dtype)`` gives the same ``count`` inputs each time that it is called."""
+
+    batches: Callable[[torch.device, torch.dtype], Iterable[Inputs]]
+    count: int
+
+
+def evaluate(
+    models: Iterable[nn.Module],
+    data: Any,
+    *,
+    output: str | None = None,
+    class_dim: int | None = None,
+    batch_size: int = 256,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+) -> Run:
+    """Predict with models that were trained elsewhere, and return them as the members of a run.
+
+    Their training sets are not known, so the variance is that among these models, and the error bars take them for
+    independent draws. Each predicts in evaluation mode, and is left in the mode and on the device that it came in.
+
+    Args:
+        models: any iterable of modules. From a generator that loads each checkpoint, one is held at a time.
+        data: a ``Data``, whose points and evaluation sets are used; or a ``Dataset`` or ``DataLoader`` of
+            ``(input, label)`` pairs, or of dicts with the label under ``"labels"`` or ``"label"``. Those are read into
+            memory once, so that every model gets the same points, in the dataset's order even if the loader shuffles.
+        output, class_dim: as for ``Run.from_predictions``.
+        batch_size: the rows at a time, unless ``data`` is a ``DataLoader``.
+    """
+    external.check_options(output, class_dim)
+    batch_size = check_int(batch_size, "batch_size")
+    found = resolve_device(device)
+    single = isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList)
+    if single or isinstance(models, Mapping | str) or not isinstance(models, Iterable):
+        raise ValueError(f"models must be a list or a generator of modules, not a {type(models).__name__}")
+    options: dict[str, Any] = {"output": output, "class_dim": class_dim}
+    if isinstance(data, Data):
+        points = _points_of(data, batch_size)
+        options |= {"classes": data.classes, "ignore_index": data.ignore_index}
+        if data.task == "regression" and output == "logits":
+            raise ValueError("output='logits' needs classes, but the task is regression")
+        sets = [data._points, *data.eval_sets.values()]
+        target = torch.cat([own.y for own in sets])
+    else:
+        points, target, order, numbers = _read(data, batch_size)
+
+    def check(outputs: Tensor) -> None:
+        external.run_fields(outputs[None], target, **options)
+
+    outputs, parameters = _predict_each(models, points, found, progress, check)
+    if not isinstance(data, Data):
+        fields = external.run_fields(outputs[:, order], target[order], **options)
+        return Run(
+            **fields | {"parameters": parameters, "row_numbers": numbers, "provenance": external.provenance(found)}
+        )
+
+    fields = external.run_fields(outputs, target, **options)
+    sizes = [len(own.y) for own in sets]
+    main, *others = (
+        Evaluation(
+            outputs=part.contiguous(),
+            target=own.y.clone(),
+            clusters=own.clusters,
+            row_numbers=own.origin.row_numbers,
+            columns=own.origin.packed,
+        )
+        for own, part in zip(sets, fields["outputs"].split(sizes, 1), strict=True)
+    )
+    return replace(
+        Run(**fields),
+        outputs=main.outputs,
+        target=main.target,
+        clusters=main.clusters,
+        row_numbers=main.row_numbers,
+        _columns=main.columns,
+        _evaluations=dict(zip(data.eval_sets, others, strict=True)),
+        expected=data.expected,
+        noise=data.noise,
+        parameters=parameters,
+        provenance=external.provenance(found),
+    )
+
+
+def _predict_each(
+    models: Iterable[nn.Module], points: _Points, device: torch.device, progress: bool, check: Callable[[Tensor], None]
+) -> tuple[Tensor, int]:
+    """Return the outputs ``(members, points, ...)`` and the last model's size. ``check`` sees the first's outputs."""
+    outputs: list[Tensor] = []
+    total = operator.length_hint(models)
+    with progress_bar(f"{total} models", max(total, 1), progress and total > 0) as whole:
+        for model in models:  # enumerate would hold on to one while the next is loaded
+            name = f"model {len(outputs)}"
+            if not isinstance(model, nn.Module):
+                raise ValueError(
+                    f"{name} must be a torch.nn.Module, not a {type(model).__name__}; for files or state dicts, pass a "
+                    "generator that builds a module, calls load_state_dict and yields it"
+                )
+            with progress_bar(name, 1, progress and not total) as own:
+                outputs.append(_predict(model, points, device, (whole if total else own).advance, name))
+            parameters = sum(parameter.numel() for parameter in model.parameters())
+            del model
+            if outputs[-1].shape != outputs[0].shape:
+                raise ValueError(f"{name} returns {tuple(outputs[-1].shape)}, but model 0 {tuple(outputs[0].shape)}")
+            if len(outputs) == 1:
+                check(outputs[0])
+    if not outputs:
+        raise ValueError("models is empty; a generator can be used only once")
+    return torch.stack(outputs), parameters
+
+
+def _predict(
+    model: nn.Module, points: _Points, device: torch.device, advance: Callable[[float], object], name: str
+) -> Tensor:
+    dtype = next((own.dtype for own in model.parameters() if own.is_floating_point()), torch.float32)
+    parts = []
+    with _evaluating(model, device):
+        for batch in points.batches(device, dtype):
+            rows = len(tensors_in(batch)[0])
+            part = output_tensor(invoke(model, batch))
+            if part.shape[:1] != (rows,) and rows == 1:  # the model squeezed the batch's axis away
+                part = part[None]
+            if part.shape[:1] != (rows,):
+                raise ValueError(f"for {rows} rows, {name} returns shape {tuple(part.shape)}")
+            parts.append(part.to("cpu", torch.promote_types(part.dtype, torch.float32), copy=True))
+            advance(rows / points.count)
+    if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+        raise ValueError(f"{name} must return one shape for every row, but returns {sorted(shapes)}; pad the batches")
+    return torch.cat(parts)
+
+
+@contextmanager
+def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Lend the caller's model to the device, in evaluation mode."""
+    home = next((own.device for own in itertools.chain(model.parameters(), model.buffers())), device)
+    modes = [(module, module.training) for module in model.modules()]
+    with ExitStack() as stack:
+        stack.enter_context(seeds.fork_rng(device))
+        stack.enter_context(torch.no_grad())
+        stack.callback(model.to, home)
+        for module, training in modes:
+            stack.callback(setattr, module, "training", training)
+        model.to(device).eval()
+        yield
+
+
+def _points_of(data: Data, batch_size: int) -> _Points:
+    if data._out_of_bag:
+        raise ValueError(
+            "Data.out_of_bag needs each member's training rows, which are not known for models trained elsewhere; "
+            "pass points that none of them trained on"
+        )
+    joined = data._also_at(list(data.eval_sets.values()))
+    dataset = dataset_of(joined.x_eval, joined._normalization, joined._sections)
+
+    def batches(device: torch.device, dtype: torch.dtype) -> Iterator[Inputs]:
+        ready = dataset.on(device, dtype, on_host=True)
+        return (source.take(rows) for source, rows in ready.read_ahead(ready.in_order(batch_size)))
+
+    return _Points(batches, len(dataset))
+
+
+def _read(data: Any, batch_size: int) -> tuple[_Points, Any, Any, Tensor | None]:
+    """Read a dataset or a loader. Also return the labels, the order that sorts the points, and their sorted numbers."""
+    if not isinstance(data, DataLoader):
+        if not isinstance(data, Dataset) and not (isinstance(data, Sized) and hasattr(data, "__getitem__")):
+            raise ValueError(f"data must be a bvd.Data, a Dataset or a DataLoader, not a {type(data).__name__}")
+        data = DataLoader(data, batch_size)
+    inputs: list[Inputs] = []
+    labels = []
+    held = 0
+    with seeds.fork_rng(_CPU):
+        seeds.seed_everything(0, _CPU)
+        loader, numbers = _in_order(data)
+        for batch in loader:
+            x, y = _split_batch(batch)
+            inputs.append(map_inputs(lambda tensor: tensor.detach().to("cpu", copy=True), x))
+            labels.append(label_array(y).copy())
+            held += sum(tensor.nbytes for tensor in tensors_in(x))
+            advice = "pass bvd.Data.from_torch(train_dataset, eval_dataset, lazy=True) to read them on demand"
+            limits.check_memory(2 * held, "holding the points", advice)
+    if not inputs:
+        raise ValueError("data has no points")
+    if len(shapes := {own.shape[1:] for own in labels}) > 1:
+        raise ValueError(f"every point needs labels of one shape, but they have {sorted(shapes)}; pad them with -100")
+    target = np.concatenate(labels)
+
+    def batches(device: torch.device, dtype: torch.dtype) -> Iterator[Inputs]:
+        def send(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True)
+
+        return (map_inputs(send, x) for x in inputs)
+
+    if numbers is None or len(numbers) != len(target):  # a stream, or a collate function that drops rows
+        return _Points(batches, len(target)), target, slice(None), None
+    numbers, order = np.unique(numbers, return_index=True)
+    return _Points(batches, len(target)), target, order, torch.from_numpy(numbers)
+
+
+def _in_order(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Any]:
+    """Return a loader of the same rows, none dropped and none shuffled, and the number of each row that it gives."""
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        return loader, None
+    if loader.batch_size is None:  # the caller's own batches, such as texts of one length
+        batches = [[int(row) for row in batch] for batch in loader.batch_sampler]
+    else:
+        shuffles_all = isinstance(loader.sampler, RandomSampler) and len(loader.sampler) == len(loader.dataset)  # type: ignore[arg-type]
+        rows = range(len(loader.sampler)) if shuffles_all else sorted({int(row) for row in loader.sampler})  # type: ignore[arg-type]
+        batches = [list(rows[start : start + loader.batch_size]) for start in range(0, len(rows), loader.batch_size)]
+    ordered = DataLoader(
+        loader.dataset,
+        batch_sampler=batches,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+    return ordered, np.array([row for batch in batches for row in batch], dtype=np.int64)
+
+
+def _split_batch(batch: Any) -> tuple[Inputs, Any]:
+    x = y = None
+    if isinstance(batch, Mapping) and (key := next((key for key in ("labels", "label") if key in batch), None)):
+        x, y = {name: value for name, value in batch.items() if name != key and isinstance(value, Tensor)}, batch[key]
+    elif isinstance(batch, tuple | list) and len(batch) == 2:
+        x, y = batch
+    x = dict(x) if isinstance(x, Mapping) else x
+    if not (isinstance(x, Tensor) or (isinstance(x, dict) and x and all(map(torch.is_tensor, x.values())))):
+        raise ValueError(
+            "data must give (input, label) pairs whose input is a tensor or a dict of them, or dicts with the key "
+            f"'labels', but a batch is a {type(batch).__name__}"
+            + (f" of {len(batch)} items" if isinstance(batch, Sized) else "")
+        )
+    return x, y
