@@ -54,10 +54,11 @@ class BiasVariance(Metric):
         settings = read_settings("BiasVariance", spec, own)
         self.decomposition = spec.name
         self.options = own
-        self.add_state("sums", torch.zeros(len(TERMS)), dist_reduce_fx="sum")
-        self.add_state("weight", torch.zeros(()), dist_reduce_fx="sum")
+        self.add_state("sums", torch.zeros(len(TERMS), device=self.device), dist_reduce_fx="sum")
+        self.add_state("weight", torch.zeros((), device=self.device), dist_reduce_fx="sum")
         # A MetricCollection updates only one of the metrics whose states are equal after the first batch.
-        self.add_state("settings", torch.tensor(zlib.crc32(repr(settings).encode()) % 2**16), dist_reduce_fx="max")
+        checksum = zlib.crc32(repr(settings).encode()) % 2**16
+        self.add_state("settings", torch.tensor(checksum, device=self.device), dist_reduce_fx="max")
 
     @torch.no_grad()
     def update(

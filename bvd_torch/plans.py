@@ -142,7 +142,7 @@ class Disjoint:
                 return sampler.draw(sampler.counts(size, parts)[: part + 1], stream)
             return stream.permutation(len(data.y))[part * size : (part + 1) * size].copy()
 
-        return _gather(self, data, seed, members, rows, groups=torch.tensor(members) // parts)
+        return _gather(self, data, seed, members, rows, groups=torch.tensor(members, device="cpu") // parts)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ def out_of_bag_mask(data: Data, rows: Tensor) -> Tensor | None:
     """``(members, points)``, true where none of the member's ``rows`` is the point or in its cluster."""
     if not data._out_of_bag:
         return None
-    clusters = torch.arange(len(data.y)) if data.clusters is None else data.clusters
-    unseen = torch.ones(len(rows), int(clusters.max()) + 1, dtype=torch.bool).scatter_(1, clusters[rows], False)
+    clusters = torch.arange(len(data.y), device="cpu") if data.clusters is None else data.clusters
+    unseen = rows.new_ones(len(rows), int(clusters.max()) + 1, dtype=torch.bool).scatter_(1, clusters[rows], False)
     if not unseen.any():
         unit = "row" if data.clusters is None else "cluster"
         raise ValueError(

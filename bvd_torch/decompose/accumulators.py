@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import inputs, targets
 from .call import TARGETS, Call, cluster_numbers, read_call
-from .compute import compute, evaluate, excusing_zero_weights, prepare
+from .compute import compute, evaluate, prepare, retry_without_zero_weights
 from .prepared import Inputs, Kind, Points, RunningMean, Terms, check_overflow, complete, signature
 from .spec import LossSpec, get_loss
 from .stats import jackknife
@@ -349,7 +349,7 @@ class MemberAccumulator:
         confirmed = once_confirmed(self._spec, self._settings) if self._groups else {}
         call = self._read(member, mask=None if mask is None else inputs.as_tensor(mask, "mask")[None], **confirmed)
         try:
-            prepared, points, excused = excusing_zero_weights(lambda attempt: self._check(attempt, call), call)
+            prepared, points, excused = retry_without_zero_weights(lambda attempt: self._check(attempt, call), call)
         except inputs.NotFinite:
             raise inputs.NotFinite([len(self._groups)]) from None
         group = group.item() if hasattr(group, "item") else group
@@ -448,7 +448,7 @@ class MemberAccumulator:
         return {
             "settings": dict(self._settings),
             "truth": on_host(self._truth),
-            "first": None if self._first is None else torch.zeros((), dtype=self._first.dtype),
+            "first": None if self._first is None else torch.zeros((), dtype=self._first.dtype, device="cpu"),
             "shape": None if self._first is None else list(self._first.shape),
             "groups": list(self._groups),
             "masks": [None if mask is None else mask.cpu() for mask in self._masks],

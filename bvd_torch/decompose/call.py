@@ -80,8 +80,14 @@ def layout_of(predictions: Tensor, class_dim: Any) -> Layout:
 
 
 TARGETS = ("target", "repeats", "member_targets")
-# Those of every loss, with their defaults. A loss's ``prepare`` never sees them.
-SHARED = {"weights": None, "clusters": None, "mask": None, "ignore_index": None, "class_dim": -1}
+# Every tensor function takes these, in this order. A loss's ``prepare`` sees only those about its members.
+_SHARED = ("weights", "groups", "clusters", "mask", "ignore_index", "class_dim", "unbiased", "validate")
+_OF_POINTS = (*TARGETS, "weights", "clusters", "mask", "ignore_index", "class_dim")
+
+
+def shared_options(*values: Any) -> dict[str, Any]:
+    """Name the options that every tensor function takes, which are given in the order of its signature."""
+    return dict(zip(_SHARED, values, strict=True))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -115,7 +121,7 @@ class Call:
 
 def read_call(spec: LossSpec, predictions: Any, arguments: Mapping[str, Any]) -> Call:
     name, target = targets.choose(arguments.get("target"), arguments.get("repeats"), arguments.get("member_targets"))
-    options = {key: value for key, value in arguments.items() if key not in SHARED and key not in TARGETS}
+    options = {key: value for key, value in arguments.items() if key not in _OF_POINTS}
     validate = options.get("validate", True)
     class_dim = arguments.get("class_dim", -1)
     if spec.text:

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import display, inputs
 from .prepared import signature
 from .stats.errors import OVER_POINTS, Errors, MemberVariance, Sample, check_over
-from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, PValues, check_level
+from .stats.intervals import TOO_NARROW, Estimate, Estimated, PValues
 from .stats.jackknife import NAMES, NoErrorBar, member_sums, weighted_deviations
 from .terms import Decomposition
 
@@ -27,7 +27,7 @@ class _Members:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Comparison:
+class Comparison(Estimated):
     """Each term of ``b`` minus that of ``a``, as 0-dim tensors. It keeps no predictions and no gradients."""
 
     loss: Tensor
@@ -43,23 +43,6 @@ class Comparison:
     def paired_members(self) -> bool:
         """Whether member i of one result is paired with member i of the other. Points always are."""
         return isinstance(self._members, _Members) and len(self._members.errors) == 1
-
-    @property
-    def stderr(self) -> ErrorBars[Tensor]:
-        """Each difference's standard error, over both the members' training and the points."""
-        return self.standard_errors()
-
-    def standard_errors(self, *, over: str = "both") -> ErrorBars[Tensor]:
-        """``over`` is as for ``Decomposition.standard_errors``, here and below."""
-        estimates, narrow = self._estimates(over)
-        errors = {name: self.loss.new_tensor(found.error) for name, found in estimates.items()}
-        return ErrorBars(**errors, too_narrow=narrow)
-
-    def interval(self, level: float = 0.95, *, over: str = "both") -> ErrorBars[tuple[float, float]]:
-        """Each difference's ``(low, high)``."""
-        check_level(level)
-        estimates, narrow = self._estimates(over)
-        return ErrorBars(**{name: found.interval(level) for name, found in estimates.items()}, too_narrow=narrow)
 
     @property
     def p_value(self) -> PValues:
@@ -80,10 +63,9 @@ class Comparison:
         assert isinstance(self._members, _Members)
         return list(filter(None, [self._members.caveat, TOO_NARROW if narrow else None]))
 
-    def as_dict(self, prefix: str = "") -> dict[str, float]:
-        """The differences as floats, under the keys ``prefix + name``."""
-        names = max(self._a._names, self._b._names, key=len)
-        return {prefix + name: float(getattr(self, name)) for name in names}
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return max(self._a._names, self._b._names, key=len)
 
     def _estimates(self, over: str) -> tuple[dict[str, Estimate], bool]:
         check_over(over)
@@ -199,7 +181,10 @@ def _check_same_points(a: Decomposition, b: Decomposition, in_a: Sample, in_b: S
         margin = 1e-6 * targets[0][ours > 0].abs().max() if targets[0].is_floating_point() else 0
         if at := inputs.first_where(((targets[0].double() - targets[1].double()).abs() > margin) & (ours > 0)):
             raise refuse(f"their targets differ at point {at[0]}")
-    clusters = [torch.arange(len(shared)) if sample.clusters is None else sample.clusters for sample in (in_a, in_b)]
+    clusters = [
+        torch.arange(len(shared), device="cpu") if sample.clusters is None else sample.clusters
+        for sample in (in_a, in_b)
+    ]
     if not torch.equal(*clusters):
         raise refuse("their clusters differ")
 

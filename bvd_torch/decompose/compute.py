@@ -44,10 +44,10 @@ def evaluate(spec: LossSpec, call: Call, *, whole: bool = False) -> tuple[Inputs
             targets.check_against_labels(*prepared.vote_range, prepared.truth[0])
         return prepared, points, prepared.terms(call.validate)
 
-    return excusing_zero_weights(attempt, call)
+    return retry_without_zero_weights(attempt, call)
 
 
-def excusing_zero_weights(work: Callable[[Call], T], call: Call) -> T:
+def retry_without_zero_weights(work: Callable[[Call], T], call: Call) -> T:
     """A point of weight 0 has terms if it can. If some input is invalid, such points are ignored instead."""
     try:
         return work(call)
@@ -65,8 +65,7 @@ def prepare(spec: LossSpec, call: Call, *, stand_ins: bool = False) -> tuple[Inp
     if call.mask is not None:
         counted = call.mask.any(0) if counted is None else counted & call.mask.any(0)
     filled = _fill(call, counted, stand_ins) if counted is not None else _without_nan_targets(call)
-    target = filled.target.transpose(0, 1) if call.target_name == "member_targets" else filled.target
-    prepared = spec.prepare(filled.predictions, **{call.target_name: target}, **filled.options)
+    prepared = spec.prepare(filled.predictions, **{call.target_name: filled.target}, **filled.options)
     too_few = None
     if call.mask is not None and counted is not None:
         groups = replace(prepared.groups, mask=call.mask | ~counted)

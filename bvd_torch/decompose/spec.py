@@ -79,11 +79,6 @@ def _as_they_are(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, 
     return run.outputs, {"target": run.best_target(options)}
 
 
-def outputs_and_labels(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
-    """For a loss that the expected label alone does not determine."""
-    return run.outputs, {"target": run.target}
-
-
 def needs_output(output: str, loss: str) -> Callable[[Predictions], str | None]:
     def why_not(run: Predictions) -> str | None:
         if run.output == output:

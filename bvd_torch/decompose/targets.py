@@ -23,9 +23,9 @@ def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
     return given[0]
 
 
-def read(name: str, value: Any, predictions: Tensor, unbiased: bool = False) -> Tensor:
+def read(name: str, values: Tensor, predictions: Tensor) -> Tensor:
     """As ``(points, ...)``: for ``repeats`` the labels come second, and for ``member_targets`` the members."""
-    values = inputs.to_device(inputs.as_tensor(value, name), predictions.device)
+    values = inputs.to_device(values, predictions.device)
     shape = tuple(predictions.shape)
     inputs.check_predictions(predictions)
     if values.is_complex():
@@ -39,9 +39,12 @@ def read(name: str, value: Any, predictions: Tensor, unbiased: bool = False) -> 
         raise ValueError(f"{name} must be {layout}, but has shape {tuple(values.shape)}")
     if len(values) != shape[1]:
         raise ValueError(f"{name} has {len(values)} points but predictions have {shape[1]} (shape {shape})")
-    if name == "repeats" and values.shape[1] < 1 + unbiased:
-        raise ValueError(f"repeats needs at least {1 + unbiased} labels a point, but has {values.shape[1]}")
     return values
+
+
+def check_repeats(repeats: Tensor | None, unbiased: bool) -> None:
+    if repeats is not None and repeats.shape[1] < 1 + unbiased:
+        raise ValueError(f"repeats needs at least {1 + unbiased} labels a point, but has {repeats.shape[1]}")
 
 
 def read_classes(name: str, values: Tensor, classes: int | None, validate: bool) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import display
 from .prepared import FRESH, Inputs, Kind, Points, Terms
 from .stats.errors import OVER_POINTS, Errors, MemberVariance, Sample, Scores, check_over, sample_of
-from .stats.intervals import TOO_NARROW, ErrorBars, Estimate, allow_for_rare_errors, check_level
+from .stats.intervals import TOO_NARROW, Estimate, Estimated
 from .stats.jackknife import NAMES, Jackknife, MemberSums, NoErrorBar
 
 TERMS = NAMES[:4]
@@ -40,7 +40,7 @@ class PointTerms:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Decomposition(PointTerms):
+class Decomposition(PointTerms, Estimated):
     """An expected loss and its parts, as 0-dim tensors: ``loss == bias + variance + noise + covariance``.
 
     ``bias`` is in the loss's own units (bias², never its root), and its unbiased estimate can be negative.
@@ -81,36 +81,6 @@ class Decomposition(PointTerms):
         """The number of points at which ``mask`` leaves too few members to estimate a variance."""
         return 0 if self._points.too_few is None else int(self._points.too_few.sum())
 
-    @property
-    def stderr(self) -> ErrorBars[Tensor]:
-        """Each term's standard error, over both the members' training and the points."""
-        return self.standard_errors()
-
-    def standard_errors(self, *, over: str = "both") -> ErrorBars[Tensor]:
-        """Return each term's standard error.
-
-        By default it covers the members drawn, the points and, with ``groups``, the choice of pool. ``over`` gives one
-        part alone: that of the ``"members"``, the ``"points"`` or the ``"pool"``.
-
-        Raises:
-            ValueError: if there are too few members, groups or points, or the input was overwritten.
-        """
-        estimates, narrow = self._estimates(self._sample(), over)
-        errors = self.loss.new_tensor([found.error for found in estimates.values()])
-        return ErrorBars(**dict(zip(NAMES, errors, strict=True)), too_narrow=narrow)
-
-    def interval(self, level: float = 0.95, *, over: str = "both") -> ErrorBars[tuple[float, float]]:
-        """Return each term's ``(low, high)``, within what it can be. ``over`` is as for ``standard_errors``."""
-        check_level(level)
-        sample = self._sample()
-        estimates, narrow = self._estimates(sample, over)
-        points = int(sample.weights.count_nonzero())
-        intervals = {name: found.interval(level) for name, found in estimates.items()}
-        for name, found in estimates.items():
-            if over in OVER_POINTS and self._varies(name, over):
-                intervals[name] = allow_for_rare_errors(intervals[name], found.limits, level, points)
-        return ErrorBars(**intervals, too_narrow=narrow)
-
     def narrowed_by(self) -> str:
         """Say what would narrow the error bars of the bias and the variance most.
 
@@ -131,9 +101,9 @@ class Decomposition(PointTerms):
         variance = float(sample.values[NAMES.index("variance")])
         return sums, Scores.of(sums, variance, signed=self._kind.signed_variance)
 
-    def _estimates(self, sample: Sample, over: str) -> tuple[dict[str, Estimate], bool]:
-        """Return each term's estimate, and whether the error bars may be too narrow."""
+    def _estimates(self, over: str) -> tuple[dict[str, Estimate], bool]:
         check_over(over)
+        sample = self._sample()
         members = []
         if over != "points":
             sums, scores = self._members(sample)
@@ -157,6 +127,7 @@ class Decomposition(PointTerms):
                 tails=sources.tails(name, max(value, 0)),
                 constant=self._varies(name, over) and errors[at] <= sample.rounding * sizes[at],
                 draws=sources.draws,
+                points=int(sample.weights.count_nonzero()) if over in OVER_POINTS and self._varies(name, over) else 0,
                 largest_loss=sizes[0],
             )
         return estimates, sources.too_narrow
@@ -170,11 +141,6 @@ class Decomposition(PointTerms):
     @property
     def _names(self) -> tuple[str, ...]:
         return NAMES if self._paired else TERMS
-
-    def as_dict(self, prefix: str = "") -> dict[str, float]:
-        """The terms as floats for a logger, under the keys ``prefix + name``."""
-        values = torch.stack([getattr(self, name).detach() for name in self._names]).tolist()
-        return {prefix + name: value for name, value in zip(self._names, values, strict=True)}
 
     def detach(self) -> Decomposition:
         """A copy outside the autograd graph that keeps no input alive.

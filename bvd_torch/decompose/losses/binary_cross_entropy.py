@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import inputs
+from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, Kind
-from ..spec import Arguments, LossSpec, Predictions, needs_output, zeros_like_a_member
+from ..spec import LossSpec, needs_output, zeros_like_a_member
 from ..terms import Decomposition
 from .bregman import Family, bregman_inputs, read_values
 
@@ -46,20 +46,8 @@ def binary_cross_entropy(
     >>> binary_cross_entropy(torch.tensor([[2.0], [-2.0]]), torch.tensor([1]), unbiased=False).bias
     tensor(0.6931)
     """
-    return decompose(
-        SPEC,
-        logits,
-        target=target,
-        from_logits=from_logits,
-        weights=weights,
-        groups=groups,
-        clusters=clusters,
-        mask=mask,
-        ignore_index=ignore_index,
-        class_dim=class_dim,
-        unbiased=unbiased,
-        validate=validate,
-    )
+    shared = shared_options(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    return decompose(SPEC, logits, target=target, from_logits=from_logits, **shared)
 
 
 def prepare(
@@ -125,10 +113,6 @@ def _entropy(truth: Tensor) -> Tensor:
     return -(both * both.where(both > 0, 1).log()).sum(-1) + 0.0  # never -0
 
 
-def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
-    return run.outputs, {"target": run.expected_values(), "from_logits": True}
-
-
 BERNOULLI = Family(natural=_log_odds_of_error, log_partition=_log_partition, loss=_loss, noise=_entropy)
 SPEC = LossSpec(
     name="binary_cross_entropy",
@@ -136,7 +120,7 @@ SPEC = LossSpec(
     function=binary_cross_entropy,
     prepare=prepare,
     why_not=needs_output("binary_logits", "binary cross-entropy"),
-    from_run=_from_run,
+    from_run=lambda run, options: (run.outputs, {"target": run.expected_values(), "from_logits": True}),
     placeholder_target=zeros_like_a_member,
     neutral=(0, (_CERTAIN,)),
     running_losses=BERNOULLI.running_losses,

@@ -55,7 +55,7 @@ class Family:
     def running_losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
         """The losses of ensembles that average θ."""
         theta = self.parameters(outputs, truth, inputs.working_dtype(outputs))
-        return self.loss(theta.cumsum(0) / torch.arange(1, len(theta) + 1).view(-1, 1, 1), truth)
+        return self.loss(theta.cumsum(0) / torch.arange(1, len(theta) + 1, device=theta.device).view(-1, 1, 1), truth)
 
 
 def bregman_inputs(

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import classwise, inputs, targets
+from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, Kind
 from ..spec import Arguments, LossSpec, Predictions
@@ -54,20 +55,8 @@ def cross_entropy(
     >>> print(cross_entropy(torch.tensor([[[1e4, 0.0]], [[0.0, 1e4]]]), torch.tensor([0]), unbiased=False))
     cross-entropy loss 5000 = bias 0.6931 + variance 4999 + noise 0 (plug-in estimate; the bias includes the noise)
     """
-    return decompose(
-        SPEC,
-        logits,
-        target=target,
-        from_logits=from_logits,
-        weights=weights,
-        groups=groups,
-        clusters=clusters,
-        mask=mask,
-        ignore_index=ignore_index,
-        class_dim=class_dim,
-        unbiased=unbiased,
-        validate=validate,
-    )
+    shared = shared_options(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    return decompose(SPEC, logits, target=target, from_logits=from_logits, **shared)
 
 
 def prepare(

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import inputs
+from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, Kind
-from ..spec import LossSpec, needs_output, outputs_and_labels
+from ..spec import LossSpec, needs_output
 from ..terms import Decomposition
 from .bregman import Family, bregman_inputs, read_values
 
@@ -41,19 +42,8 @@ def gaussian_nll(
     >>> gaussian_nll(torch.tensor([[[1.0, 0.0]], [[3.0, 0.0]]]), torch.tensor([2.0])).variance
     tensor(1.)
     """
-    return decompose(
-        SPEC,
-        outputs,
-        target=target,
-        weights=weights,
-        groups=groups,
-        clusters=clusters,
-        mask=mask,
-        ignore_index=ignore_index,
-        class_dim=class_dim,
-        unbiased=unbiased,
-        validate=validate,
-    )
+    shared = shared_options(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    return decompose(SPEC, outputs, target=target, **shared)
 
 
 def prepare(
@@ -99,7 +89,7 @@ SPEC = LossSpec(
     function=gaussian_nll,
     prepare=prepare,
     why_not=needs_output("gaussian", "the Gaussian negative log-likelihood"),
-    from_run=outputs_and_labels,
+    from_run=lambda run, options: (run.outputs, {"target": run.target}),
     default_for="gaussian",
     placeholder_target=_first_means,
     neutral=(0, (0, -math.log(2 * math.pi))),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import inputs
+from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, Kind
-from ..spec import Arguments, LossSpec, Predictions, needs_output, zeros_like_a_member
+from ..spec import LossSpec, needs_output, zeros_like_a_member
 from ..terms import Decomposition
 from .bregman import Family, bregman_inputs, read_values
 
@@ -44,20 +44,8 @@ def poisson(
     >>> poisson(torch.tensor([[1.0], [4.0]]).log(), torch.tensor([2]), unbiased=False).variance
     tensor(0.5000)
     """
-    return decompose(
-        SPEC,
-        log_rates,
-        target=counts,
-        log_input=log_input,
-        weights=weights,
-        groups=groups,
-        clusters=clusters,
-        mask=mask,
-        ignore_index=ignore_index,
-        class_dim=class_dim,
-        unbiased=unbiased,
-        validate=validate,
-    )
+    shared = shared_options(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    return decompose(SPEC, log_rates, target=counts, log_input=log_input, **shared)
 
 
 def prepare(
@@ -94,10 +82,6 @@ def _check_meaning(outputs: Tensor, counts: Tensor, log_input: bool | None) -> N
         raise ValueError(f"rates must be positive, but member {at[0]} has {outputs[at].item():g} at point {at[1]}")
 
 
-def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
-    return run.outputs, {"target": run.target, "log_input": True}
-
-
 def _log(rates: Tensor, counts: Tensor) -> Tensor:
     return rates.log()
 
@@ -122,7 +106,7 @@ SPEC = LossSpec(
     function=poisson,
     prepare=prepare,
     why_not=needs_output("log_rate", "Poisson loss"),
-    from_run=_from_run,
+    from_run=lambda run, options: (run.outputs, {"target": run.target, "log_input": True}),
     default_for="log_rate",
     placeholder_target=zeros_like_a_member,
     neutral=(1, (0,)),

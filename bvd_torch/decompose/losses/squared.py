@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import classwise, inputs, targets
+from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, Kind, RunningMean, Terms
 from ..spec import Arguments, LossSpec, Predictions, zeros_like_a_member
@@ -66,27 +67,13 @@ def squared(
     >>> squared(torch.tensor([[3.0, 4.0], [3.0, 4.0]]), torch.tensor([1.0, 2.0]), noise=0.5)
     squared loss 4.5 = bias 4 + variance 0 + noise 0.5
     """
-    return decompose(
-        SPEC,
-        predictions,
-        target=target,
-        from_logits=from_logits,
-        noise=noise,
-        repeats=repeats,
-        member_targets=member_targets,
-        weights=weights,
-        groups=groups,
-        clusters=clusters,
-        mask=mask,
-        ignore_index=ignore_index,
-        class_dim=class_dim,
-        unbiased=unbiased,
-        validate=validate,
-    )
+    shared = shared_options(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    own = {"from_logits": from_logits, "noise": noise, "repeats": repeats, "member_targets": member_targets}
+    return decompose(SPEC, predictions, target=target, **own, **shared)
 
 
 def prepare(
-    predictions: Any,
+    predictions: Tensor,
     target: Any = None,
     *,
     from_logits: bool | None = None,
@@ -97,11 +84,10 @@ def prepare(
     unbiased: bool = True,
     validate: bool = True,
 ) -> Inputs:
-    name, given = targets.choose(target, repeats, member_targets)
+    name, truth = targets.choose(target, repeats, member_targets)
     if noise is not None and name != "target":
         raise ValueError(f"noise goes with target; {name} gives its own estimate of it")
-    predictions = inputs.as_tensor(predictions, "predictions")
-    truth = targets.read(name, given, predictions, unbiased)
+    targets.check_repeats(repeats, unbiased)
     if from_logits:
         targets.count_classes(predictions)
     if predictions.ndim == 2:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import inputs, targets
+from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, RunningMean, Terms
 from ..spec import Arguments, LossSpec, Predictions
@@ -67,27 +68,13 @@ def zero_one(
     >>> zero_one(torch.tensor([[0], [0], [1]]), torch.tensor([1]))
     zero-one loss 0.6667 = bias 0.3333 + variance 0.3333 + noise 0 (the bias includes the noise)
     """
-    return decompose(
-        SPEC,
-        predictions,
-        target=target,
-        soft=soft,
-        definition=definition,
-        repeats=repeats,
-        member_targets=member_targets,
-        weights=weights,
-        groups=groups,
-        clusters=clusters,
-        mask=mask,
-        ignore_index=ignore_index,
-        class_dim=class_dim,
-        unbiased=unbiased,
-        validate=validate,
-    )
+    shared = shared_options(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    own = {"soft": soft, "definition": definition, "repeats": repeats, "member_targets": member_targets}
+    return decompose(SPEC, predictions, target=target, **own, **shared)
 
 
 def prepare(
-    predictions: Any,
+    predictions: Tensor,
     target: Any = None,
     *,
     soft: bool = False,
@@ -98,11 +85,10 @@ def prepare(
     unbiased: bool = True,
     validate: bool = True,
 ) -> Inputs:
-    name, given = targets.choose(target, repeats, member_targets)
+    name, truth = targets.choose(target, repeats, member_targets)
     unbiased = unbiased and definition == DEFAULT
     paired = name == "member_targets"
-    predictions = inputs.as_tensor(predictions, "predictions")
-    truth = targets.read(name, given, predictions, unbiased)
+    targets.check_repeats(repeats, unbiased)
     dtype = inputs.working_dtype(predictions, truth)
     classes = targets.count_classes(predictions) if soft or predictions.ndim == 3 else None
     truth = targets.read_classes(name, truth, classes, validate)

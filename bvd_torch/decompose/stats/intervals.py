@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
 
 from .jackknife import NAMES
 
@@ -56,6 +60,7 @@ class Estimate:
         tails: what a long tail adds to the error, below and above.
         constant: whether the sample shows no variability beyond rounding, though the term could have some.
         draws: the independent draws behind it: clusters, or members where the points are held fixed.
+        points: behind it, where its interval should allow for errors that are too rare to show among them.
         largest_loss: at any point. It stands in for a limit that is infinite.
     """
 
@@ -68,6 +73,7 @@ class Estimate:
     tails: Range
     constant: bool
     draws: int
+    points: int = 0
     largest_loss: float
 
     def interval(self, level: float) -> Range:
@@ -96,7 +102,13 @@ class Estimate:
         else:
             low = center - reach
             high = center + reach
-        return max(low - quantile * self.tails[0], least), min(high + quantile * self.tails[1], most)
+        low = max(low - quantile * self.tails[0], least)
+        high = min(high + quantile * self.tails[1], most)
+        if not self.points or math.isinf(most - least):
+            return low, high
+        # After a few errors, a bounded term's interval must reach as far as it would after none.
+        margin = unseen_share(level, self.points) * (most - least)
+        return min(low, most - margin), max(high, least + margin)
 
     def p_value(self) -> float:
         """Of a true value of 0. With no variability to scale by, the sign test's."""
@@ -109,18 +121,53 @@ class Estimate:
         return max(by_t, 0.5 ** (self.draws - 1)) if self.constant else by_t
 
 
+class Estimated(ABC):
+    """Terms, or differences of terms, with their error bars."""
+
+    loss: Tensor
+
+    @abstractmethod
+    def _estimates(self, over: str) -> tuple[dict[str, Estimate], bool]:
+        """Return each term's estimate, and whether the error bars may be too narrow."""
+
+    @property
+    @abstractmethod
+    def _names(self) -> tuple[str, ...]:
+        """The terms to show."""
+
+    @property
+    def stderr(self) -> ErrorBars[Tensor]:
+        """Each term's standard error, over both the members' training and the points."""
+        return self.standard_errors()
+
+    def standard_errors(self, *, over: str = "both") -> ErrorBars[Tensor]:
+        """Return each term's standard error.
+
+        By default it covers the members drawn, the points and, with ``groups``, the choice of pool. ``over`` gives one
+        part alone: that of the ``"members"``, the ``"points"`` or the ``"pool"``.
+
+        Raises:
+            ValueError: if there are too few members or points, or the input was overwritten.
+        """
+        estimates, narrow = self._estimates(over)
+        errors = self.loss.new_tensor([found.error for found in estimates.values()])
+        return ErrorBars(**dict(zip(NAMES, errors, strict=True)), too_narrow=narrow)
+
+    def interval(self, level: float = 0.95, *, over: str = "both") -> ErrorBars[Range]:
+        """Return each term's ``(low, high)``, within what it can be. ``over`` is as for ``standard_errors``."""
+        check_level(level)
+        estimates, narrow = self._estimates(over)
+        return ErrorBars(**{name: found.interval(level) for name, found in estimates.items()}, too_narrow=narrow)
+
+    def as_dict(self, prefix: str = "") -> dict[str, float]:
+        """Return the terms as floats for a logger, under the keys ``prefix + name``."""
+        values = torch.stack([getattr(self, name).detach() for name in self._names]).tolist()
+        return {prefix + name: value for name, value in zip(self._names, values, strict=True)}
+
+
 def unseen_share(level: float, draws: int) -> float:
     """The upper limit for the share of something that never occurred: about 3 / draws at 95%."""
     return -math.expm1(math.log1p(-level) / draws)
-
-
-def allow_for_rare_errors(interval: Range, limits: Range, level: float, points: int) -> Range:
-    """A bounded term's interval after a few errors must reach as far as it would after none."""
-    least, most = limits
-    if math.isinf(most - least):
-        return interval
-    margin = unseen_share(level, points) * (most - least)
-    return min(interval[0], most - margin), max(interval[1], least + margin)
 
 
 def check_level(level: float) -> None:
