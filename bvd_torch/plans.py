@@ -281,13 +281,13 @@ def scope_of(plan_type: str | None, rows: Tensor | None) -> str | None:
 
 
 def plan_identity(plan: Plan) -> dict[str, Any]:
-    """What each member's draw depends on. ``stratify`` counts only where it is set, as stored sweeps predate it."""
+    """List what a member's draw depends on. ``stratify`` counts only where it is set, as stored sweeps predate it."""
     unset = () if getattr(plan, "stratify", False) else ("stratify",)
     return {name: value for name, value in vars(plan).items() if name not in ("members", *unset)}
 
 
 def plan_settings(plan: Plan) -> dict[str, Any]:
-    """For people to read, as JSON values."""
+    """Describe a plan for people to read, as JSON values."""
     settings = {"type": type(plan).__name__, **vars(plan)}
     if isinstance(plan, Indices):
         del settings["rows"]
@@ -311,7 +311,7 @@ def _check(plan: _AnyPlan | Crossed, *counts: str) -> None:
 
 
 def _sampled(data: Data, size: int, stratify: bool, seed: int, *, replace: bool) -> Callable[[int], np.ndarray]:
-    """Maps a member to its rows, drawn by class or by cluster."""
+    """Build a function from a member to its rows, drawn by class or by cluster."""
     sampler = Sampler(data, stratify)
     counts = sampler.counts(size)
     return lambda member: sampler.draw(counts, seeds.stream(seed, "rows", member), replace=replace)

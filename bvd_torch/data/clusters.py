@@ -12,7 +12,7 @@ from .labels import label_array
 
 
 def read_ids(values: Any, name: str, rows: int) -> np.ndarray:
-    """Each row's cluster, as the caller names it."""
+    """Check each row's cluster, and return it as the caller names it."""
     import pandas as pd
 
     if isinstance(values, str):
@@ -29,7 +29,7 @@ def read_ids(values: Any, name: str, rows: int) -> np.ndarray:
 
 
 def read_clusters(values: Any, name: str, rows: int) -> Tensor | None:
-    """Each row's cluster as a number from 0, in order of first appearance."""
+    """Number each row's cluster from 0, in order of first appearance."""
     if values is None:
         return None
     import pandas as pd
@@ -50,7 +50,7 @@ def check_clusters_apart(pool: Any, points: Any) -> None:
 
 
 def _counts_from_zero(ids: np.ndarray) -> bool:
-    """Two sides that are each numbered 0, 0, 1, 2, 2, ... share their numbers, not their clusters."""
+    """Tell whether a side is numbered 0, 0, 1, 2, 2, ... Two such sides share only their numbers."""
     return ids.dtype.kind in "iu" and ids[0] == 0 and bool(np.isin(np.diff(ids), (0, 1)).all())
 
 

@@ -13,7 +13,7 @@ from .data import Data
 
 
 def noisy_labels(data: Data, rows: Tensor, noise: float, seed: int, draws: Sequence[int | str]) -> Tensor:
-    """The labels of ``rows`` ``(members, size)``; ``draws`` names each member's draw of the noise.
+    """Return the labels of ``rows`` ``(members, size)``. ``draws`` names each member's draw of the noise.
 
     Noise is drawn for each row of the pool, so that a bootstrap's copies of a row agree.
     """

@@ -14,7 +14,7 @@ from .lazy import LazyRows
 
 
 def out_of_bag_mask(data: Data, rows: Tensor) -> Tensor | None:
-    """``(members, points)``, true where none of the member's ``rows`` is the point or in its cluster."""
+    """Mark where none of a member's ``rows`` is the point or in its cluster, ``(members, points)``."""
     if not data._out_of_bag:
         return None
     clusters = torch.arange(len(data.y), device="cpu") if data.clusters is None else data.clusters

@@ -15,7 +15,7 @@ from .data import Data
 
 
 def read_indices(rows: Any) -> Tensor:
-    """The caller's own training sets, as int64 ``(members, size)`` on the host."""
+    """Read the caller's own training sets, as int64 ``(members, size)`` on the host."""
     rows = list(rows) if isinstance(rows, Iterator) else rows
     sizes = {len(own) for own in rows if np.ndim(own)} if isinstance(rows, list | tuple) else set()
     if len(sizes) > 1:
@@ -47,7 +47,7 @@ class Stratum:
         return int(with_rest[:-1].sum() + counts[-1])
 
     def draw(self, counts: np.ndarray, stream: np.random.Generator, *, replace: bool) -> np.ndarray:
-        """The last of consecutive parts with ``counts`` rows each. A part's last cluster is cut short to fit."""
+        """Draw the last of consecutive parts with ``counts`` rows each. Its last cluster is cut short to fit."""
         # Shuffled within each cluster, so that a cut one gives a random part of its rows.
         grouped = self.rows[np.lexsort((stream.random(len(self.rows)), self._clusters))]
         clusters = len(self.sizes)
@@ -107,7 +107,7 @@ class Sampler:
         return min(len(stratum.rows) / max(1, stratum.rows_used(counts)) for stratum, counts in by_stratum)
 
     def draw(self, counts: np.ndarray, stream: np.random.Generator, *, replace: bool = False) -> np.ndarray:
-        """The rows of the last part in ``counts``, in random order."""
+        """Draw the rows of the last part in ``counts``, in random order."""
         # A stream for each stratum, so that a member's sets are nested across a sweep over size.
         streams = stream.spawn(len(self._strata))
         parts = zip(self._strata, counts.T, streams, strict=True)

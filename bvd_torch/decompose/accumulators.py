@@ -28,7 +28,7 @@ _SHARED = {"ignore_index": None, "class_dim": -1}
 def read_settings(
     kind: str, spec: LossSpec, options: Mapping[str, Any], without: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """The function's defaults with ``options`` over them, as plain values that two accumulators can compare."""
+    """Lay ``options`` over the function's defaults, as plain values that two accumulators can compare."""
     parameters = inspect.signature(spec.prepare).parameters.values()
     of_points = (*TARGETS, "noise", *without)
     defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in of_points} | _SHARED
@@ -47,7 +47,7 @@ def once_confirmed(spec: LossSpec, settings: Mapping[str, Any]) -> dict[str, boo
 
 
 def state_of(other: Any, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The state of an accumulator, or a state itself, if it has these settings."""
+    """Return the state of an accumulator, or a state itself, if it has these settings."""
     state = other.state_dict() if hasattr(other, "state_dict") else other
     if not isinstance(state, Mapping) or "settings" not in state:
         raise ValueError(f"expected an accumulator or its state_dict, not {type(other).__name__}")
@@ -202,7 +202,7 @@ class PointAccumulator:
         )
 
     def _items(self, device: torch.device) -> Tensor | None:
-        """Each point's item, where outputs are dense."""
+        """Return each point's item, where outputs are dense."""
         if all(len(shape) == 1 for shape in self._shapes):
             return None
         sizes = torch.tensor([prod(shape[1:]) for shape in self._shapes for _ in range(shape[0])], device="cpu")
@@ -238,7 +238,7 @@ class PointAccumulator:
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
+        """Return tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
         return {
             "settings": dict(self._settings),
             "layout": self._layout,
@@ -256,7 +256,7 @@ class PointAccumulator:
 
 
 def _columns(points: Points, named: bool) -> dict[str, Tensor]:
-    """What is kept of each point, beside its terms."""
+    """Collect what is kept of each point, beside its terms."""
     columns = {
         "weights": None if points.weights is None else points.weights.clone(),
         "counted": points.counted,
@@ -365,7 +365,7 @@ class MemberAccumulator:
         self._first = member.new_zeros(()).expand_as(member) if self._first is None else self._first
 
     def _check(self, attempt: Call, call: Call) -> tuple[Inputs, Points, bool]:
-        """One member's inputs and points, and whether those of weight 0 had to be left out."""
+        """Return one member's inputs and points, and whether those of weight 0 had to be left out."""
         alone = {"unbiased": False} if "unbiased" in self._settings else {}
         prepared, points = prepare(self._spec, replace(attempt, options={**attempt.options, **alone}))
         if attempt.validate:
@@ -440,7 +440,7 @@ class MemberAccumulator:
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
+        """Return tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
 
         def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
             return {key: value.cpu() if isinstance(value, Tensor) else value for key, value in values.items()}
@@ -463,7 +463,7 @@ class MemberAccumulator:
 
 
 def _combine(a: Running, b: Running) -> Running:
-    """Chan, Golub and LeVeque's update, which never subtracts large sums of squares."""
+    """Join two running means by Chan, Golub and LeVeque's update, which subtracts no large sums of squares."""
     b = {key: value.to(a["mean"].device) if isinstance(value, Tensor) else value for key, value in b.items()}
     count = a["count"] + b["count"]
     if isinstance(count, Tensor):

@@ -35,7 +35,7 @@ class Layout:
         return values.movedim(self.class_dim, -1).flatten(1, -2)
 
     def target(self, values: Tensor, name: str) -> Tensor:
-        """``member_targets`` stacks targets along its first axis, and ``repeats`` along its second."""
+        """Flatten a target's points. ``member_targets`` stacks targets along axis 0, and ``repeats`` along axis 1."""
         if not self.dense:
             return values
         stacked = values[None] if name == "target" or values.ndim < 2 else values
@@ -51,7 +51,7 @@ class Layout:
         return flat[0] if name == "target" else flat.transpose(0, 1) if name == "repeats" else flat
 
     def per_point(self, values: Tensor, name: str, *, members: bool = False) -> Tensor:
-        """From a value for each point or each item; with ``members``, a row of those for each member."""
+        """Flatten a value for each point or each item. With ``members``, each member has a row of those."""
         lead = self.shape[:1] if members else ()
         if values.shape == (*lead, *self.points):
             return values.flatten(len(lead))
@@ -162,7 +162,7 @@ def _weights(weights: Any, layout: Layout, predictions: Tensor, validate: bool) 
 
 
 def cluster_numbers(clusters: Any, validate: bool) -> Tensor:
-    """Whole numbers that name a cluster alike in every batch and process."""
+    """Turn clusters into whole numbers that name them alike in every batch and process."""
     values = inputs.as_tensor(
         targets.number_each(clusters, "clusters") if targets.is_text(clusters) else clusters, "clusters"
     )

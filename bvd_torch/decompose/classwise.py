@@ -18,7 +18,7 @@ def eager_on_cpu(scores: Tensor) -> bool:
 
 
 def are_few(scores: Tensor) -> bool:
-    """Whether the classes fill no vector, so that it pays to lay the points innermost."""
+    """Tell whether the classes fill no vector, so that it pays to lay the points innermost."""
     return scores.shape[-1] < _VECTOR and eager_on_cpu(scores)
 
 
@@ -31,7 +31,7 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 
 def first_max(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """As ``scores.max(-1)``, for ``(members, points, classes)`` without gradients.
+    """Compute ``scores.max(-1)``, for ``(members, points, classes)`` without gradients.
 
     A NaN is the greatest score, and its class is then any valid one.
     """

@@ -128,7 +128,7 @@ class Comparison(Estimated):
 
 
 def compare(a: Decomposition, b: Decomposition) -> Comparison:
-    """Each term of ``b`` minus that of ``a``, with a standard error, an interval and a p-value.
+    """Subtract each term of ``a`` from that of ``b``, with a standard error, an interval and a p-value.
 
     The points are paired. So are the members, if both have as many in the same groups: member i of one with
     member i of the other. What they share, such as a training set, then cancels. Pairing members that share

@@ -36,7 +36,7 @@ def compute(spec: LossSpec, call: Call, scope: str | None = None) -> Decompositi
 
 
 def evaluate(spec: LossSpec, call: Call, *, whole: bool = False) -> tuple[Inputs, Points, Terms]:
-    """The terms at each point. Only the ``whole`` of the points can show that votes and labels are coded alike."""
+    """Compute the terms at each point. Only the ``whole`` of them can show that votes and labels are coded alike."""
 
     def attempt(call: Call) -> tuple[Inputs, Points, Terms]:
         prepared, points = prepare(spec, call)
@@ -48,7 +48,7 @@ def evaluate(spec: LossSpec, call: Call, *, whole: bool = False) -> tuple[Inputs
 
 
 def retry_without_zero_weights(work: Callable[[Call], T], call: Call) -> T:
-    """A point of weight 0 has terms if it can. If some input is invalid, such points are ignored instead."""
+    """Do the work, and if some input is invalid, do it again with the points of weight 0 ignored."""
     try:
         return work(call)
     except ValueError:
@@ -59,7 +59,7 @@ def retry_without_zero_weights(work: Callable[[Call], T], call: Call) -> T:
 
 
 def prepare(spec: LossSpec, call: Call, *, stand_ins: bool = False) -> tuple[Inputs, Points]:
-    """The loss's checked inputs. With ``stand_ins`` the predictions have only a shape, and are left as they are."""
+    """Check the loss's inputs. With ``stand_ins`` the predictions have only a shape, and are left as they are."""
     call = _neutralize(spec, call, stand_ins)
     counted = call.labelled
     if call.mask is not None:
@@ -131,7 +131,7 @@ def _fill(call: Call, counted: Tensor, stand_ins: bool) -> Call:
 
 
 def _without_nan_targets(call: Call) -> Call:
-    """Unchecked, a missing value at a point of weight 0 would still reach the gradient, as 0 times NaN."""
+    """Replace missing targets at points of weight 0. Unchecked, they would reach the gradient as 0 times NaN."""
     if call.weights is None or call.validate or not call.target.is_floating_point():
         return call
     weighted = (call.weights > 0).view(-1, *[1] * (call.target.ndim - 1))

@@ -9,7 +9,7 @@ Rows = Sequence[Sequence[str]]
 
 
 def text_table(title: str, rows: Rows, notes: Sequence[str]) -> str:
-    """The first of ``rows`` is the header, here and below."""
+    """Lay out a table as text. The first of ``rows`` is the header, here and below."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     return "\n".join([title, *lines, *(f"Note: {note}." for note in notes)])

@@ -14,7 +14,7 @@ COUNTS = "If it counts annotators' votes for each class, divide each row of coun
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
-    """A tensor, array, data frame or nested list as a tensor, read by position."""
+    """Convert an array, data frame or nested list to a tensor, reading it by position."""
     if isinstance(values, Tensor):
         return values
     try:
@@ -34,13 +34,13 @@ def as_tensor(values: Any, name: str) -> Tensor:
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Apple's MPS has no float64, so there it becomes float32."""
+    """Move values to a device. Apple's MPS has no float64, so there it becomes float32."""
     narrows = device.type == "mps" and values.dtype == torch.float64
     return values.to(device, torch.float32 if narrows else values.dtype)
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
-    """float32 where the floating inputs are no wider; float64 for wider ones and for integers alone."""
+    """Choose float32 where the floating inputs are no wider, and float64 for wider ones or integers alone."""
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     wide = not floats or torch.float64 in floats
     return widest_dtype(tensors[0]) if wide else torch.float32
@@ -51,18 +51,18 @@ def widest_dtype(like: Tensor) -> torch.dtype:
 
 
 def name_members(members: Sequence[int]) -> str:
-    """``member 3`` or ``members 3, 7``, shortened when there are many."""
+    """Write ``member 3`` or ``members 3, 7``, shortened when there are many."""
     more = f" and {len(members) - 20} more" if len(members) > 20 else ""
     return f"member{'s' if len(members) > 1 else ''} {', '.join(map(str, members[:20]))}{more}"
 
 
 def is_finite(scalar: Tensor) -> bool:
-    """Tested on the host, as torch's ``isfinite`` is several operations."""
+    """Test a scalar on the host, as torch's ``isfinite`` is several operations."""
     return math.isfinite(scalar.item())
 
 
 def first_where(mask: Tensor) -> tuple[int, ...] | None:
-    """The index of the first true entry, if there is one."""
+    """Return the index of the first true entry, if there is one."""
     return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
 
 
@@ -180,7 +180,7 @@ def one_per_point(values: Tensor, name: str, points: int) -> Tensor:
 
 
 def noise_per_point(noise: Any, like: Tensor, validate: bool) -> Tensor:
-    """One variance, or one for each point, with the shape, type and device of ``like``."""
+    """Read one variance, or one for each point, into the shape, type and device of ``like``."""
     if isinstance(noise, int | float):
         values = torch.full_like(like, noise)
     else:

@@ -100,14 +100,14 @@ class Inputs:
         return replace(self, predictions=self.predictions[:, points], truth=truth, groups=self.groups.at(points))
 
     def slices(self, more: int = 1) -> Iterator[slice]:
-        """``more`` multiplies the cost."""
+        """Cut the points into slices whose temporaries fit the budget. ``more`` multiplies the cost."""
         on_cpu = self.predictions.device.type == "cpu"
         budget = _CPU_ELEMENTS if on_cpu else max(_CPU_ELEMENTS, min(_GPU_ELEMENTS, self.predictions.numel() // 16))
         step = max(1, budget // (self.cost * more))
         return (slice(start, start + step) for start in range(0, self.predictions.shape[1], step))
 
     def terms(self, validate: bool = False) -> Terms:
-        """Each term at every point."""
+        """Return each term at every point."""
         whole = torch.compiler.is_compiling() or (torch.is_grad_enabled() and self.predictions.requires_grad)
         if whole or self.cost * self.predictions.shape[1] <= _CPU_ELEMENTS:
             terms = complete(self.formula(self.groups, self.dtype, self.predictions, *self.truth))
@@ -169,13 +169,13 @@ class Points:
     target: Tensor | None = None
 
     def net_weights(self) -> Tensor | None:
-        """The weights, with 0 where a point has no terms."""
+        """Return the weights, with 0 where a point has no terms."""
         if self.counted is None:
             return self.weights
         return self.counted.float() if self.weights is None else self.weights * self.counted
 
     def detach(self) -> Points:
-        """A copy that keeps no input alive."""
+        """Return a copy that keeps no input alive."""
         return replace(
             self,
             weights=None if self.weights is None else self.weights.detach(),
@@ -197,7 +197,7 @@ class Points:
 
 
 def signature(target: Tensor) -> Tensor:
-    """One number for each point: its target, or a weighted sum of several."""
+    """Reduce a target to one number for each point: the target, or a weighted sum of several."""
     rows = target.detach().reshape(len(target), -1)
     if rows.shape[1] == 1:
         return rows[:, 0].clone()

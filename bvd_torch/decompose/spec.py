@@ -45,14 +45,14 @@ class Predictions:
             )
 
     def scores(self) -> Tensor:
-        """A score for each class, along the last axis. Each binary label gets the two logits (0, z)."""
+        """Return a score for each class, along the last axis. Each binary label gets the two logits (0, z)."""
         if self.output != "binary_logits":
             return self.outputs
         logits = self.outputs.reshape(len(self.outputs), *self.target.shape)
         return torch.stack([torch.zeros_like(logits), logits], -1)
 
     def means(self) -> Tensor:
-        """The expected target that each output predicts, unless the outputs are logits over classes."""
+        """Return the expected target that each output predicts, unless the outputs are logits over classes."""
         if self.output == "binary_logits":
             return self.outputs.sigmoid()
         if self.output == "log_rate":
@@ -60,13 +60,13 @@ class Predictions:
         return self.outputs.chunk(2, -1)[0] if self.output == "gaussian" else self.outputs
 
     def expected_values(self) -> Tensor:
-        """For outputs that each predict a number, its expected value if that is known, and else the label."""
+        """Return the expected value of what each output predicts if that is known, and else the label."""
         if self.expected is None:
             return self.target
         return self.expected[:, 1] if self.task == "classification" else self.expected
 
     def best_target(self, options: Mapping[str, Any]) -> Tensor | None:
-        """The expected label if it is known, else the label; None if ``options`` bring another kind of target."""
+        """Return the expected label if it is known, else the label, or None if ``options`` bring another target."""
         if options.get("repeats") is not None or options.get("member_targets") is not None:
             return None
         return self.target if self.expected is None else self.expected
@@ -135,7 +135,7 @@ def all_losses() -> list[LossSpec]:
 
 
 def get_loss(decomposition: Any) -> LossSpec:
-    """``decomposition`` is one of the tensor functions, or its name."""
+    """Look up a loss by its tensor function, or by that function's name."""
     for spec in all_losses():
         if decomposition is spec.function or (isinstance(decomposition, str) and decomposition == spec.name):
             return spec

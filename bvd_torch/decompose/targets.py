@@ -14,7 +14,7 @@ _NO_DISTRIBUTION = f". {inputs.COUNTS}. For votes and labels at each pixel or to
 
 
 def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
-    """The name and value of the one that is given. None is ever guessed from a shape."""
+    """Return the name and value of the one that is given. None is ever guessed from a shape."""
     options = (("target", target), ("repeats", repeats), ("member_targets", member_targets))
     given = [(name, value) for name, value in options if value is not None]
     if len(given) != 1:
@@ -24,7 +24,7 @@ def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
 
 
 def read(name: str, values: Tensor, predictions: Tensor) -> Tensor:
-    """As ``(points, ...)``: for ``repeats`` the labels come second, and for ``member_targets`` the members."""
+    """Check a target and put its points first. The labels of ``repeats``, or the members, come second."""
     values = inputs.to_device(values, predictions.device)
     shape = tuple(predictions.shape)
     inputs.check_predictions(predictions)
@@ -48,7 +48,7 @@ def check_repeats(repeats: Tensor | None, unbiased: bool) -> None:
 
 
 def read_classes(name: str, values: Tensor, classes: int | None, validate: bool) -> Tensor:
-    """Labels as int64 ``(points, k)``, or a distribution as floats ``(points, classes)``."""
+    """Read labels as int64 ``(points, k)``, or a distribution as floats ``(points, classes)``."""
     if validate:
         inputs.check_finite(values, name)
     if name == "target" and values.ndim == 2 and values.shape[1] > 1:
@@ -94,7 +94,7 @@ def number_text(predictions: Any, target: Any, *, dense: bool) -> tuple[Any, Any
 
 
 def number_each(texts: Any, name: str = "votes and labels") -> np.ndarray:
-    """A 52-bit hash of each text, so that batches and processes number a class alike without a shared list."""
+    """Hash each text to 52 bits, so that batches and processes number a class alike without a shared list."""
     values = np.asarray(texts, dtype=object)
     for at, value in np.ndenumerate(values):
         if not isinstance(value, str):
@@ -104,7 +104,7 @@ def number_each(texts: Any, name: str = "votes and labels") -> np.ndarray:
 
 
 def check_against_labels(low: int, high: int, labels: Tensor) -> None:
-    """Labels may be any integers, but one like -100 beside class numbers is padding or another coding."""
+    """Refuse a label like -100 beside votes that are class numbers: it is padding, or another coding."""
     at = inputs.first_where(labels < 0)
     if at is None or low < 0 or (low == high == 1 and (labels.abs() == 1).all()):
         return

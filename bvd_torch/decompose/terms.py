@@ -133,7 +133,7 @@ class Decomposition(PointTerms, Estimated):
         return estimates, sources.too_narrow
 
     def _varies(self, name: str, over: str) -> bool:
-        """False for a term that holds by definition, or that the caller stated."""
+        """Tell whether a term is estimated, and neither holds by definition nor was stated by the caller."""
         if name == "noise":
             return self.noise_known and not self._kind.noise_given and (self._paired or over in OVER_POINTS)
         return name != "covariance" or self._paired
@@ -143,7 +143,7 @@ class Decomposition(PointTerms, Estimated):
         return NAMES if self._paired else TERMS
 
     def detach(self) -> Decomposition:
-        """A copy outside the autograd graph that keeps no input alive.
+        """Return a copy outside the autograd graph that keeps no input alive.
 
         It has error bars over members only if they were asked for before.
         """
@@ -170,7 +170,7 @@ class Decomposition(PointTerms, Estimated):
         return remarks
 
     def __repr__(self) -> str:
-        """One line, and one read from the device, so that a training loop can print it."""
+        """Show the terms in one line, with one read from the device, so that a training loop can print it."""
         terms = self.as_dict()
         remarks = "; ".join(self._remarks(terms["noise"]))
         loss = terms.pop("loss")
@@ -194,7 +194,7 @@ class Decomposition(PointTerms, Estimated):
 
 
 def select_points(terms: Decomposition, index: Tensor) -> Decomposition:
-    """The result at some of its flattened points, for one that still has its inputs."""
+    """Return the result at some of its flattened points, for one that still has its inputs."""
     assert terms._jackknife.prepared is not None
     per_point = {name: values.flatten()[index] for name, values in terms.per_point._tensors().items()}
     if not terms._paired:

@@ -15,7 +15,7 @@ _OF_MEMBERS = ("soft", "definition", "from_logits", "log_input", "groups", "clas
 
 
 def variance(predictions: Any, decomposition: Any = None, **options: Any) -> Tensor:
-    """The variance term on unlabelled points, as a 0-dim tensor. It does not depend on the target.
+    """Compute the variance term on unlabelled points, as a 0-dim tensor. It does not depend on the target.
 
     ``decomposition`` is a tensor function such as ``zero_one``, or its name, and gets ``options``.
     It may be left out for predictions ``(members, points)``: floats mean ``squared``, and others are votes.
@@ -38,7 +38,7 @@ def variance(predictions: Any, decomposition: Any = None, **options: Any) -> Ten
 
 
 def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition: Any = None, **options: Any) -> Tensor:
-    """Kohavi and Wolpert's proposal: the bias and noise at labelled points plus the variance at unlabelled ones.
+    """Add the variance at unlabelled points to the bias and noise at labelled ones, as Kohavi and Wolpert propose.
 
     ``predictions`` and ``unlabelled`` are the same members' predictions at either. ``weights``, ``mask``,
     ``ignore_index`` and ``noise`` among the ``options`` are of the labelled points.

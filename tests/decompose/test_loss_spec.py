@@ -75,7 +75,7 @@ def test_a_toy_loss_reaches_every_part(toy_loss, tmp_path, capsys):
         assert values(accumulator.compute()) == expected
         assert values(accumulator.compute().stderr) == close(values(reference.stderr), 1e-9)
 
-    assert values(sweep.table("cubed_error").assign(noise=0).iloc[1]) == expected
+    assert values(sweep.table("cubed_error").iloc[1]) == expected
     assert sweep.plot("cubed_error").axes[0].get_ylabel() == "error of cubes"
     assert values(pd.read_csv(folder / "results.csv").iloc[-1]) == expected
 
@@ -85,7 +85,7 @@ def test_a_toy_loss_reaches_every_part(toy_loss, tmp_path, capsys):
     assert main(["decompose", *files, "--loss", "cubed-error", "--json"]) == 0
     assert values(SimpleNamespace(**json.loads(capsys.readouterr().out))) == expected
     assert main(["report", str(folder), "--loss", "cubed-error"]) == 0
-    assert values(pd.read_csv(folder / "report/table.csv").iloc[1]) == expected
+    assert values(pd.read_csv(folder / "report/table.csv").assign(noise=0).iloc[1]) == expected
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def _from_probabilities(probabilities: Tensor, truth: Tensor) -> Tensor:
 
 
 def _log_odds_of_error(logits: Tensor, truth: Tensor) -> Tensor:
-    """Of the less likely label. A is then near 0 where members are confident and right, and keeps its digits."""
+    """Return the log odds of the less likely label, so that A keeps its digits where members are sure and right."""
     return logits.where(truth <= 0.5, -logits)
 
 

@@ -49,11 +49,11 @@ class Family:
         return self.mean_loss is not None
 
     def parameters(self, outputs: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
-        """Each member's θ."""
+        """Return each member's θ."""
         return self.natural(outputs.to(inputs.widest_dtype(outputs) if self.float64 else dtype), truth)
 
     def running_losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
-        """The losses of ensembles that average θ."""
+        """Return the losses of ensembles that average θ."""
         theta = self.parameters(outputs, truth, inputs.working_dtype(outputs))
         return self.loss(theta.cumsum(0) / torch.arange(1, len(theta) + 1, device=theta.device).view(-1, 1, 1), truth)
 
@@ -61,7 +61,7 @@ class Family:
 def bregman_inputs(
     family: Family, kind: Kind, outputs: Tensor, truth: Tensor, groups: Any, unbiased: bool, dtype: torch.dtype
 ) -> Inputs:
-    """``kind`` is that of the plug-in estimate, which a single member always gets."""
+    """Prepare a family's decomposition. ``kind`` is that of the plug-in estimate, which a single member always gets."""
     unbiased = unbiased and len(outputs) > 1
     return Inputs(
         kind=replace(kind, estimate="jackknife") if unbiased else kind,
@@ -77,7 +77,7 @@ def bregman_inputs(
 
 
 def read_values(outputs: Tensor, target: Tensor, validate: bool, per_target: int = 1) -> tuple[Tensor, Tensor]:
-    """Outputs as ``(members, points, per_target * k)`` and the target as ``(points, k)``."""
+    """Read outputs as ``(members, points, per_target * k)`` and the target as ``(points, k)``."""
     outputs = outputs[:, :, None] if outputs.ndim == 2 else outputs
     truth = target.reshape(len(target), -1)
     if outputs.shape[2] != per_target * truth.shape[1]:
@@ -92,7 +92,7 @@ def read_values(outputs: Tensor, target: Tensor, validate: bool, per_target: int
 
 
 def _terms(family: Family, center: Tensor, variance: Tensor, truth: Tensor) -> Terms:
-    """``center`` is the members' mean θ."""
+    """Compute the terms from the variance and the members' mean θ, which is ``center``."""
     central_loss = family.loss(center, truth)
     loss = central_loss + variance if family.mean_loss is None else family.mean_loss(center, truth)
     terms = {"loss": loss, "variance": variance}
@@ -234,7 +234,7 @@ def _at_the_mean(family: Family, theta: Tensor, visible: Tensor, factors: int) -
 
 
 def _summarize(family: Family, member: Tensor, truth: Tensor) -> Tensor:
-    """θ, and then A(θ) unless it is 0."""
+    """Return a member's θ, and then A(θ) unless it is 0."""
     theta = family.natural(member, truth)
     return theta if family.normalized else torch.cat([theta, family.log_partition(theta)[:, None]], 1)
 

@@ -62,7 +62,7 @@ def prepare(
 
 
 def _natural(outputs: Tensor, truth: Tensor) -> Tensor:
-    """``(μ / σ², 1 / σ²)``, with μ measured from the target, so that a common offset costs no digits."""
+    """Return ``(μ / σ², 1 / σ²)``, with μ measured from the target, so that a common offset costs no digits."""
     means, log_variances = outputs.chunk(2, -1)
     precisions = (-log_variances).exp()
     return torch.cat([(means - truth) * precisions, precisions], -1)
@@ -74,7 +74,7 @@ def _log_partition(theta: Tensor) -> Tensor:
 
 
 def _loss(theta: Tensor, truth: Tensor) -> Tensor:
-    """The target is at 0, where the negative log density is A and a constant."""
+    """Compute the negative log density. The target is at 0, where that is A and a constant."""
     return _log_partition(theta) + truth.shape[-1] * math.log(2 * math.pi) / 2
 
 

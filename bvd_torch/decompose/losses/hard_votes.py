@@ -12,7 +12,7 @@ from .definitions import DEFAULT, Modes, terms_of
 
 
 def cast_votes(part: Tensor) -> tuple[Tensor, Tensor]:
-    """Votes ``(members, points)`` from votes or scores, and for each point whether all its votes are sound."""
+    """Turn votes or scores into votes ``(members, points)``, and tell at which points all of them are finite."""
     part = part.detach()
     if part.ndim == 2:
         return part.long(), part.isfinite().all(0)
@@ -21,25 +21,25 @@ def cast_votes(part: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def votes_of(scores: Tensor, validate: bool) -> Tensor:
-    """The votes alone. If the scores were not checked, a NaN among them stays one and never passes as a vote."""
+    """Return the votes alone. If the scores were not checked, a NaN stays one and never passes as a vote."""
     votes, sound = cast_votes(scores)
     return votes.clone() if validate else votes.double().where(sound, torch.nan)
 
 
 def table_rows(classes: int | None, members: int) -> int:
-    """The rows of the table in which votes are counted: one a class, unless that would dwarf the votes."""
+    """Size the table in which votes are counted: one a class, unless that would dwarf the votes."""
     return classes if classes is not None and classes <= 32 * members else members
 
 
 def renumber(votes: Tensor) -> Tensor:
-    """The same agreement at each point, in class numbers below the number of members."""
+    """Renumber the classes at each point so that they stay below the number of members."""
     ordered, order = votes.T.contiguous().sort(1)
     numbers = (ordered.diff(dim=1, prepend=ordered[:, :1]) != 0).cumsum(1)
     return torch.empty_like(numbers).scatter_(1, order, numbers).T.contiguous()
 
 
 def agreement(votes: Tensor, classes: int | None, signs: Tensor | None = None) -> Tensor:
-    """For each vote, the number of equal votes at its point, itself included, or the sum of their ``signs``.
+    """Count the equal votes at each vote's point, itself included, or add up their ``signs``.
 
     ``classes`` bounds the votes, which then start at 0, or is None where nothing is known.
     """
@@ -50,7 +50,7 @@ def agreement(votes: Tensor, classes: int | None, signs: Tensor | None = None) -
 
 
 def impurity(truth: Tensor, dtype: torch.dtype, unbiased: bool) -> Tensor:
-    """1 − Σ f², for a distribution or for k labels a point. One label gives 0."""
+    """Compute 1 − Σ f², for a distribution or for k labels a point. One label gives 0."""
     if truth.is_floating_point():
         return 1 - truth.to(dtype).square().sum(1)
     k = truth.shape[1]
@@ -60,14 +60,14 @@ def impurity(truth: Tensor, dtype: torch.dtype, unbiased: bool) -> Tensor:
 
 
 def probability_of(votes: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
-    """f at each vote, ``(members, points)``."""
+    """Look up the true probability f of each vote, ``(members, points)``."""
     if truth.is_floating_point():
         return truth.to(dtype).gather(1, votes.T).T
     return (votes[:, :, None] == truth).sum(2, dtype=dtype) / truth.shape[1]
 
 
 def _agreement_within(sets: Partition | None, votes: Tensor, classes: int | None, signs: Tensor | None) -> Tensor:
-    """``agreement`` among the members of each set. ``votes`` may hold several votes of each member, in blocks."""
+    """Count the ``agreement`` within each set. ``votes`` may hold several votes of each member, in blocks."""
     if sets is None or sets.size == 1:
         return agreement(votes, classes, signs)
     rows = table_rows(classes, len(votes))
@@ -79,10 +79,10 @@ def _agreement_within(sets: Partition | None, votes: Tensor, classes: int | None
 def _variance(
     groups: Groups, dtype: torch.dtype, classes: int | None, votes: Tensor, less: Tensor | None = None
 ) -> Tensor:
-    """The variance of x, the one-hot votes, less the one-hot ``less`` if given."""
+    """Return the variance of x, the one-hot votes, less the one-hot ``less`` if given."""
 
     def products(sets: Partition | None) -> tuple[Tensor, Tensor]:
-        """x·Σx within each set, and ‖x‖². They are whole numbers, so nothing is rounded."""
+        """Return x·Σx within each set, and ‖x‖². They are whole numbers, so nothing is rounded."""
         if less is None:
             signs = None if groups.mask is None else groups.visible(votes)
             return _agreement_within(sets, votes, classes, signs), torch.ones_like(votes[:, :1])
@@ -138,7 +138,7 @@ def _modes(groups: Groups, dtype: torch.dtype, classes: int | None, votes: Tenso
 
 
 def _leaders_without_each_unit(groups: Groups, votes: Tensor, of_votes: Tensor) -> tuple[Tensor, Tensor]:
-    """The most votes that a class has, and ``of_votes`` summed over the classes that have as many."""
+    """Return the most votes that a class has, and ``of_votes`` summed over the classes that have as many."""
     votes = renumber(votes)
     classes = int(votes.max()) + 1
     table = torch.zeros(len(votes), classes, votes.shape[1], dtype=torch.int32, device=votes.device)
@@ -150,7 +150,7 @@ def _leaders_without_each_unit(groups: Groups, votes: Tensor, of_votes: Tensor) 
 
 
 def running_losses(votes: Tensor, truth: Tensor) -> Tensor:
-    """As the members vote in turn, the probability that a leading class is wrong. Ties are shared evenly."""
+    """Compute the chance that a leading class is wrong, as the members vote in turn. Ties are shared evenly."""
     right = probability_of(votes, truth, torch.float64)
     votes = votes if int(votes.max()) < len(votes) and int(votes.min()) >= 0 else renumber(votes)
     counts = torch.zeros_like(votes)
@@ -171,7 +171,7 @@ def running_losses(votes: Tensor, truth: Tensor) -> Tensor:
 
 
 def _where_sound(terms: Terms, sound: Tensor) -> Terms:
-    """A NaN must show in the result, and never pass as a vote."""
+    """Set the terms to NaN where a score was, so that it never passes as a vote."""
     return {name: values.where(sound, torch.nan) for name, values in terms.items()}
 
 
@@ -189,7 +189,7 @@ def fixed(
 
 
 def paired(classes: int | None, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
-    """Kohavi and Wolpert's Equation 2, where each member has a target of its own."""
+    """Apply Kohavi and Wolpert's Equation 2, where each member has a target of its own."""
     votes, sound = cast_votes(part)
     labels = truth.T
     variance = _variance(groups, dtype, classes, votes) / 2

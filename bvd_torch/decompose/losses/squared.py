@@ -126,7 +126,7 @@ def prepare(
 
 
 def squared_terms(h: Moments, truth: Tensor, noise: Tensor, unbiased: bool) -> Terms:
-    """``truth`` is values ``(points, k, outputs)`` or labels ``(points, k)``."""
+    """Compute the terms from moments. ``truth`` is values ``(points, k, outputs)`` or labels ``(points, k)``."""
     draws = _rows(truth, h.origin.shape[-1], h.origin.dtype)
     if len(draws) == 1:
         loss = squared_norm(h.origin - draws[0] + h.offset) + h.plug_in + noise
@@ -137,7 +137,7 @@ def squared_terms(h: Moments, truth: Tensor, noise: Tensor, unbiased: bool) -> T
 
 
 def paired_terms(h: Tensor, truth: Tensor, groups: Groups) -> Terms:
-    """For a target that varies with the member. The covariance term is −2 Cov(h, y)."""
+    """Compute the terms of a target that varies with the member. The covariance term is −2 Cov(h, y)."""
     y = _rows(truth, h.shape[-1], h.dtype)
     errors = moments(h - y, groups)
     variance = moments(h, groups).variance
@@ -163,12 +163,12 @@ def _paired(from_logits: bool, groups: Groups, dtype: torch.dtype, part: Tensor,
 
 
 def _rows(truth: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
-    """As ``(k, points, outputs)``."""
+    """Arrange values, or one-hot labels, as ``(k, points, outputs)``."""
     return (truth.to(dtype) if truth.ndim == 3 else one_hot(truth, outputs, dtype)).transpose(0, 1)
 
 
 def _fit(name: str, truth: Tensor, outputs: int) -> Tensor:
-    """Values ``(points, k, outputs)`` or labels ``(points, k)``, from ``(points, k)`` or ``(points, k, width)``."""
+    """Read a target as values ``(points, k, outputs)`` or labels ``(points, k)``, whichever fits the outputs."""
     values = truth if truth.ndim == 3 else truth[:, :, None]
     if values.shape[2] == outputs:
         return values

@@ -134,7 +134,7 @@ def prepare(
 
 
 def _read_votes(cast: Tensor, truth: Tensor, validate: bool) -> tuple[int | None, tuple[int, int] | None]:
-    """A bound on the class numbers, where one is known and none is negative; and the votes' range beside labels."""
+    """Return a bound on the class numbers if one is known and none is negative, and the range of the votes."""
     classes = truth.shape[1] if truth.is_floating_point() else None
     if not validate:
         return classes, None
@@ -171,7 +171,7 @@ def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arg
 
 
 def _soft_terms(definition: str, h: Moments, truth: Tensor, unbiased: bool) -> Terms:
-    """``truth`` is labels ``(points, k)`` or a distribution ``(points, classes)``."""
+    """Compute the terms of drawn votes. ``truth`` is labels ``(points, k)`` or a distribution ``(points, classes)``."""
     p = h.mean
     f = truth.to(p.dtype) if truth.is_floating_point() else one_hot(truth, p.shape[-1], p.dtype).mean(1)
     loss = 1 - (p * f).sum(-1)
@@ -193,7 +193,7 @@ def _soft_terms(definition: str, h: Moments, truth: Tensor, unbiased: bool) -> T
 
 
 def _own_draw(h: Moments) -> Tensor:
-    """The mean of 1 − ‖h‖²: how much a vote varies through a member's own draw."""
+    """Return the mean of 1 − ‖h‖²: how much a vote varies through a member's own draw."""
     return 1 - squared_norm(h.mean) - h.plug_in
 
 

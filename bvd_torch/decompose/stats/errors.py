@@ -47,7 +47,7 @@ class Sample:
         return self._by_cluster((self.terms - self.values[:, None]) * self.weights)
 
     def skewness(self, name: str, error: float) -> float:
-        """Of a term's estimate, given its standard error. It matters where clusters leave few independent draws."""
+        """Estimate a term's skewness, given its standard error. It matters where clusters leave few draws."""
         if self.clusters is None or error == 0:
             return 0.0
         return float((self.influence[NAMES.index(name)] / error).pow(3).sum())
@@ -95,7 +95,7 @@ class Scores:
 
     @classmethod
     def of(cls, sums: MemberSums, variance: float, *, signed: bool) -> Scores:
-        """``variance`` is the result's. Members have no shares of one that is ``signed``, so it has no scatter."""
+        """Read the scores of a result with this ``variance``. One that is ``signed`` has no shares to scatter."""
         pulls = -(sums.scores if sums.cuts else sums.first)
         overlap = 0.0
         if sums.cuts and sums.spread > 0 and variance > 0:

@@ -25,7 +25,7 @@ class Partition:
     numbers: tuple[int, ...] = ()
 
     def by_size(self) -> list[tuple[list[int], list[list[int]]]]:
-        """For each size above 1, list the numbers of the sets of that size, and the members of each."""
+        """List, for each size above 1, the numbers of the sets of that size and the members of each."""
         sets: list[list[int]] = [[] for _ in range(self.size)]
         for member, number in enumerate(self.numbers):
             sets[number].append(member)
@@ -37,15 +37,15 @@ class Partition:
         return self.index.to(like.device, non_blocking=True)
 
     def sum(self, values: Tensor) -> Tensor:
-        """``(members, ...)`` to ``(sets, ...)``."""
+        """Sum ``(members, ...)`` within each set, giving ``(sets, ...)``."""
         return values.new_zeros(self.size, *values.shape[1:]).index_add_(0, self.index_on(values), values)
 
     def to_members(self, values: Tensor) -> Tensor:
-        """``(sets, ...)`` to ``(members, ...)``."""
+        """Give each member the value of its set: ``(sets, ...)`` becomes ``(members, ...)``."""
         return values.index_select(0, self.index_on(values))
 
     def total(self, values: Tensor) -> Tensor:
-        """For each member, the sum over its own set."""
+        """Give each member the sum over its own set."""
         return self.to_members(self.sum(values))
 
 
@@ -54,7 +54,7 @@ def one_set(members: int) -> Partition:
 
 
 def sums_without_each(values: Tensor, dim: int = 0) -> Tensor:
-    """By adding and never subtracting, so that an outlier or an infinity harms no sum that lacks it."""
+    """Sum all values but each one. Nothing is subtracted, so an outlier harms no sum that lacks it."""
     values = values.movedim(dim, 0)
     none = torch.zeros_like(values[:1])
     before = torch.cat([none, values[:-1].cumsum(0)])
@@ -88,19 +88,19 @@ class Crossing:
         return list(_subsets(self.factors))[1:]
 
     def cells(self, shared: Factors) -> Partition:
-        """The sets of members that share these factors."""
+        """Return the sets of members that share these factors."""
         shape = [count if factor in shared else 1 for factor, count in enumerate(self.levels)]
         index = torch.arange(prod(shape), device="cpu").view(shape).expand(self.levels)
         return Partition(index.flatten(), prod(shape))
 
     def exactly(self, shared: Factors, at_least: PairSum) -> Tensor:
-        """The sum over pairs that share these factors and no other, by inclusion and exclusion."""
+        """Return the sum over pairs that share these factors and no other, by inclusion and exclusion."""
         others = tuple(factor for factor in self.factors if factor not in shared)
         parts = [(-1) ** len(more) * at_least(tuple(sorted(shared + more))) for more in _subsets(others)]
         return torch.stack(parts).sum(0)
 
     def variance(self, distances: PairSum, pairs: PairSum) -> Tensor:
-        """``distances`` sums ½‖h − h'‖², and ``pairs`` counts."""
+        """Estimate the variance or its source. ``distances`` sums ½‖h − h'‖², and ``pairs`` counts."""
         parts = []
         for shared in _subsets(self.source):
             sign = -((-1) ** (len(self.source) - len(shared))) if self.source else 1
@@ -148,18 +148,18 @@ class Groups:
         return self if self.mask is None else replace(self, mask=self.mask[:, points])
 
     def visible(self, like: Tensor, ndim: int = 2) -> Tensor:
-        """The mask as numbers of the type of ``like``, which broadcast over ``ndim`` axes."""
+        """Return the mask as numbers of the type of ``like``, which broadcast over ``ndim`` axes."""
         visible = like.new_ones(self.members, 1) if self.mask is None else self.mask.to(like.dtype)
         return visible.view(*visible.shape, *[1] * (ndim - visible.ndim))
 
     def hide(self, values: Tensor) -> Tensor:
-        """``(members, points, ...)``, with 0 where a member does not count."""
+        """Set ``(members, points, ...)`` to 0 where a member does not count."""
         if self.mask is None:
             return values
         return values.where(self.mask.view(*self.mask.shape, *[1] * (values.ndim - self.mask.ndim)), 0)
 
     def sum(self, values: Tensor) -> Tensor:
-        """Over the members."""
+        """Sum over the members."""
         values = self.hide(values)
         return sums_without_each(self.by_unit(values)) if self.leave_out else values.sum(0)
 
@@ -168,18 +168,18 @@ class Groups:
         return values if units is None else units.sum(values)
 
     def count(self, like: Tensor, ndim: int = 2) -> Tensor:
-        """The members behind each value."""
+        """Count the members behind each value."""
         return self.sum(self.visible(like, ndim))
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the members."""
+        """Average over the members."""
         if self.plain:
             # The result is contiguous, and a CPU is several times faster where the values lie in the same order.
             return values.mT.mean(0).mT if values.ndim >= 3 and values.stride(-2) == 1 else values.mean(0)
         return self.sum(values) / self.count(values, values.ndim).clamp(min=1)
 
     def variance(self, plug_in: Callable[[], Tensor], deviations: Deviations) -> Tensor:
-        """The estimate of E‖h − h̄‖². ``plug_in`` gives the mean of ‖h − h̄‖² over the members."""
+        """Estimate E‖h − h̄‖². ``plug_in`` gives the mean of ‖h − h̄‖² over the members."""
         if self.crossing is not None and self.unbiased:
             deviations_of = cache(lambda shared: deviations(self._cells(shared)))
             pairs = self._pairs(deviations_of(()))
@@ -193,12 +193,12 @@ class Groups:
         return values * self.count(values) / self.degrees(values).clamp(min=1)
 
     def plug_in(self, deviations: Deviations) -> Tensor:
-        """The mean of ‖h − h̄‖² over the members, for outputs whose mean is too large to hold."""
+        """Return the mean of ‖h − h̄‖² over the members, for outputs whose mean is too large to hold."""
         distances = self._distances(lambda shared: deviations(self._cells(shared)))(())
         return distances / self.count(distances).clamp(min=1).square()
 
     def degrees(self, like: Tensor) -> Tensor:
-        """The divisor of the variance, which has no estimate where this is 0."""
+        """Return the divisor of the variance, which has no estimate where this is 0."""
         if self.crossing is not None and self.unbiased:
             return self.crossing.exactly((), self._pairs(like))
         if self.partition is None:
@@ -221,7 +221,7 @@ class Groups:
         return self._pair_sum(lambda shared: self._cells(shared).total(self.visible(like)))
 
     def _pair_sum(self, of_each_member: PairSum) -> PairSum:
-        """From each member's sum over the members that share some factors with it."""
+        """Build a sum over pairs from each member's sum over the members that share some factors with it."""
         rows = cache(lambda shared: self.hide(of_each_member(shared)))
 
         def pair_sum(shared: Factors) -> Tensor:

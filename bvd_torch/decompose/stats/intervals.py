@@ -77,7 +77,7 @@ class Estimate:
     largest_loss: float
 
     def interval(self, level: float) -> Range:
-        """Student's t, within the limits."""
+        """Return the interval from Student's t, within the limits."""
         from scipy.special import stdtrit
 
         least, most = self.limits
@@ -111,7 +111,7 @@ class Estimate:
         return min(low, most - margin), max(high, least + margin)
 
     def p_value(self) -> float:
-        """Of a true value of 0. With no variability to scale by, the sign test's."""
+        """Test for a true value of 0. With no variability to scale by, use the sign test."""
         from scipy.special import stdtr
 
         if self.value == 0:
@@ -166,7 +166,7 @@ class Estimated(ABC):
 
 
 def unseen_share(level: float, draws: int) -> float:
-    """The upper limit for the share of something that never occurred: about 3 / draws at 95%."""
+    """Return the upper limit for the share of something that never occurred: about 3 / draws at 95%."""
     return -math.expm1(math.log1p(-level) / draws)
 
 
@@ -176,7 +176,7 @@ def check_level(level: float) -> None:
 
 
 def holm(p_values: Iterable[float]) -> list[float]:
-    """Holm's step-down adjustment, which bounds the probability of any false finding. NaN stays, and is no test.
+    """Adjust p-values by Holm's method, which bounds the chance of any false finding. NaN stays, and is no test.
 
     >>> holm([0.01, 0.04, 0.03])
     [0.03, 0.06, 0.06]

@@ -61,17 +61,17 @@ class MemberSums:
         return self.add(**{name: getattr(other, name) for name in _POWERS})
 
     def normalized(self, total: Tensor) -> MemberSums:
-        """As if the weights had been divided by ``total``."""
+        """Rescale the sums as if the weights had been divided by ``total``."""
         return replace(self, **{name: getattr(self, name) / total**power for name, power in _POWERS.items()})
 
     def interaction(self, shares: Tensor) -> Tensor:
-        """Σ (D − W ΣD)², for weights that sum to 1. ``shares`` holds each cluster's W."""
+        """Compute Σ (D − W ΣD)², for weights that sum to 1. ``shares`` holds each cluster's W."""
         cross = (self.first * self.second).sum(1)
         return (self.squares - 2 * cross + shares.square().sum() * self.first.square().sum(1)).clamp(min=0)
 
 
 def as_matrix(terms: Terms) -> Tensor:
-    """The terms of ``NAMES`` along a new first axis."""
+    """Stack the terms of ``NAMES`` along a new first axis."""
     return torch.stack([terms[name] if name in terms else torch.zeros_like(terms["loss"]) for name in NAMES]).detach()
 
 
@@ -95,7 +95,7 @@ def count_units(groups: Groups) -> int:
 
 
 def no_sums(groups: Groups) -> MemberSums:
-    """The sums over no points."""
+    """Return the sums over no points."""
     zero = torch.zeros((), dtype=torch.float64, device="cpu")
     grouping = None if groups.partition is None else groups.partition.index.tolist()
     levels = None if groups.crossing is None else groups.crossing.levels
@@ -108,7 +108,7 @@ def no_sums(groups: Groups) -> MemberSums:
 
 
 def add_clusters(sums: MemberSums, deviations: Tensor, weights: Tensor) -> MemberSums:
-    """``deviations`` holds D, ``(terms, units, clusters)``, and ``weights`` W."""
+    """Add clusters to the sums. ``deviations`` holds D, ``(terms, units, clusters)``, and ``weights`` W."""
     return sums.add(
         first=deviations.sum(2), second=deviations @ weights.to(deviations), squares=deviations.square().sum((1, 2))
     )
@@ -165,7 +165,7 @@ def add_scores(sums: MemberSums, prepared: Inputs, weights: Tensor) -> MemberSum
 
 
 def sum_by_cluster(deviations: Callable[[slice], Tensor], slices: Iterable[slice], clusters: Tensor) -> Tensor:
-    """``clusters`` numbers them from 0. The result is ``(terms, units, clusters)``."""
+    """Sum the deviations within clusters, which are numbered from 0, giving ``(terms, units, clusters)``."""
     table = None
     for at in slices:
         part = deviations(at).permute(2, 0, 1)
@@ -181,7 +181,7 @@ def member_sums(
     clusters: Tensor | None,
     deviations: Callable[[slice], Tensor] | None = None,
 ) -> MemberSums:
-    """``weights`` is ``(points,)``, on any scale. ``deviations`` replaces ``weighted_deviations``."""
+    """Run the jackknife with ``weights`` ``(points,)``. ``deviations`` replaces ``weighted_deviations``."""
     sums = no_sums(prepared.groups)
     if deviations is None:
         sums = add_scores(sums, prepared, weights)
@@ -208,7 +208,7 @@ class Jackknife:
         )
 
     def intact_inputs(self, terms: Tensor, weights: Tensor) -> Inputs | None:
-        """The inputs, if they were kept and still give ``terms``. An array can change without torch knowing."""
+        """Return the inputs, if they were kept and still give ``terms``. An array can change without torch knowing."""
         if self.prepared is None or self._mark is None:
             return None
         with torch.no_grad():
@@ -231,6 +231,6 @@ class Jackknife:
 
 
 def _mark(predictions: Tensor) -> Tensor:
-    """A sample of the values, which changes if members trade places at some points and leave the terms alone."""
+    """Sample the values, to show if members trade places at some points and leave the terms alone."""
     step = max(1, predictions.shape[1] // 64)
     return predictions.detach()[:, ::step].flatten(1)[:, :256].nan_to_num()

@@ -30,7 +30,7 @@ class Moments:
 
 
 def moments(outputs: Tensor, groups: Groups) -> Moments:
-    """Of outputs ``(members, points, outputs)``."""
+    """Compute the moments of outputs ``(members, points, outputs)``."""
     shifted = outputs - outputs[0]
     offset = groups.mean(shifted)
     plug_in = groups.mean(squared_norm(shifted)) - squared_norm(offset)
@@ -43,12 +43,12 @@ def moments(outputs: Tensor, groups: Groups) -> Moments:
 
 
 def squared_norm(rows: Tensor) -> Tensor:
-    """Over the last axis. The norm needs no temporary, but has no second derivative at 0 and is slow on strides."""
+    """Sum squares along the last axis. A norm needs no temporary, but is slow on strides and not smooth at 0."""
     if rows.requires_grad or torch.compiler.is_compiling() or rows.stride(-1) != 1:
         return rows.square().sum(-1)
     return torch.linalg.vector_norm(rows, dim=-1).square_()
 
 
 def one_hot(labels: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
-    """Unlike torch's own, it does not read the labels to check them."""
+    """Encode labels as one-hot rows. Unlike torch's own, it does not read the labels to check them."""
     return (labels[..., None] == torch.arange(classes, device=labels.device)).to(dtype)
