@@ -22,7 +22,7 @@ from ..plans import Plan
 from ..training import CropFlip, CutMix, Cutout, EarlyStopping, Interpolation, Mixup, WarmupCosine
 from ..training.factory import floating_type
 from ..training.heads import Head
-from .plan_flags import make_plan
+from .data_flags import make_plan
 
 _OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 

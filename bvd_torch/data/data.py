@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import columns, dense_labels, description, features, labels
+from . import columns, description, features, labels
 from .cells import check_not_row_numbers
 from .clusters import check_clusters_apart, read_clusters
 from .columns import Columns
@@ -21,7 +21,7 @@ from .lazy import LazyRows, count_rows, example_of, open_lazily
 from .new_rows import Preprocessing, match_rows
 from .origin import Origin, origin_of
 from .splitting import split_rows
-from .targets import LabelReader
+from .targets import LabelReader, check_class_numbers, check_shape, read_class_numbers
 from .torch_datasets import collect, read_datasets
 
 
@@ -283,9 +283,9 @@ class Data:
     def _read_further_labels(self, y: Any, name: str) -> Tensor:
         if not self.classes or self._is_plain:
             return labels.read_like(y, name, self.y_eval, self.classes)
-        numbers = dense_labels.read_class_numbers(y, name)
-        dense_labels.check_shape(numbers, name, self.y)
-        dense_labels.check_class_numbers(numbers, name, len(self.classes), self.ignore_index)
+        numbers = read_class_numbers(y, name)
+        check_shape(numbers, name, self.y)
+        check_class_numbers(numbers, name, len(self.classes), self.ignore_index)
         return numbers
 
     @property

@@ -1,4 +1,4 @@
-"""The learner for the user's own training function."""
+"""The learner for the user's own training function: the dataset that it is given, and the model that it returns."""
 
 from __future__ import annotations
 
@@ -6,18 +6,24 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils import seeds
 from .._utils.arguments import check_choice, check_int
 from .._utils.calling import invoke
 from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
+from ..data.features import Inputs, map_inputs, tensors_in
+from ..data.lazy import LazyRows, example_of
 from ..plans import TrainingSets
-from ..training.device_dataset import DeviceDataset
+from ..training.device_dataset import CPU, DeviceDataset
 from ..training.entry import isolated
 from ..training.forward import Forward
 from ..training.heads import Head
@@ -25,9 +31,10 @@ from ..training.lazy_dataset import dataset_of
 from ..training.meaning import check_values
 from ..training.prediction import Predictor, outputs_in_batches
 from . import common
-from .member_dataset import MemberDataset, input_type
 from .protocol import FitContext, Fitted, Workload
-from .trained_models import as_module, check_not_trained_on, count_parameters, floating_type_or, parameters_of
+
+# The sum of each trainable tensor that a fit has returned, for as long as it lives.
+_RETURNED = WeakIdKeyDictionary()
 
 
 class MemberError(RuntimeError):
@@ -174,3 +181,126 @@ def _check_not_logits(outputs: Tensor, data: Data) -> None:
             f"{outputs.max():.3g}, as logits do; give Custom output='binary_logits', or output='values' if they "
             "are predicted values"
         )
+
+
+class BatchFunction(nn.Module):
+    """A function of a batch. The modules that it refers to follow this one's mode, but stay where they are."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.used = tuple(_modules_used_by(function))
+
+    def train(self, mode: bool = True) -> BatchFunction:
+        for module in self.used:
+            module.train(mode)
+        return super().train(mode)
+
+    def forward(self, batch: Any, /) -> Any:
+        outputs = self.function(batch)
+        return torch.tensor(outputs, device="cpu") if isinstance(outputs, np.ndarray) else outputs
+
+
+def _modules_used_by(function: Any) -> list[nn.Module]:
+    values: list[Any] = []
+    if isinstance(function, partial):
+        values = [function.func, *function.args, *function.keywords.values(), *_modules_used_by(function.func)]
+    elif inspect.isfunction(function):
+        referred = inspect.getclosurevars(function)
+        values = [*referred.nonlocals.values(), *referred.globals.values(), *(function.__defaults__ or ())]
+    else:  # a method, or an object that can be called
+        owner = getattr(function, "__self__", function)
+        values = [owner, *getattr(owner, "__dict__", {}).values()]
+    values += [item for value in values if isinstance(value, list | tuple) for item in value]
+    return [value for value in values if isinstance(value, nn.Module)]
+
+
+def as_module(model: Any) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(model, type) or not callable(model):
+        found = "nothing" if model is None else f"a {type(model).__name__}"
+        advice = "; return its predict_proba or predict, or use bvd.Estimator" if hasattr(model, "predict") else ""
+        raise ValueError(f"fit must return the trained module, or a function of a batch, but returns {found}{advice}")
+    return BatchFunction(model)
+
+
+def parameters_of(module: nn.Module) -> list[nn.Parameter]:
+    return list(nn.ModuleList(module.used if isinstance(module, BatchFunction) else [module]).parameters())
+
+
+def count_parameters(module: nn.Module) -> int:
+    """The trainable ones or, for a frozen copy such as a moving average, all."""
+    parameters = parameters_of(module)
+    return sum(p.numel() for p in parameters if p.requires_grad) or sum(p.numel() for p in parameters)
+
+
+def floating_type_or(module: nn.Module, default: torch.dtype) -> torch.dtype:
+    return next((p.dtype for p in module.parameters() if p.is_floating_point()), default)
+
+
+def check_not_trained_on(module: nn.Module) -> None:
+    """Refuse weights that an earlier ``fit`` returned and that have been trained since."""
+    for parameter in parameters_of(module):
+        if not parameter.requires_grad:
+            continue
+        total = parameter.detach().cpu().abs().nan_to_num().sum().item()
+        if _RETURNED.setdefault(parameter, total) != total:
+            raise ValueError(
+                "members must not share trainable weights, but fit went on training those of an earlier member; "
+                "build the model inside fit, or copy.deepcopy it"
+            )
+
+
+def input_type(data: Data) -> torch.dtype:
+    """That of the data's floating inputs. Pixels get torch's default."""
+    floating = (tensor.dtype for tensor in tensors_in(example_of(data.x)) if tensor.is_floating_point())
+    return next(floating, torch.get_default_dtype())
+
+
+class MemberDataset(Dataset[Any]):
+    """Gives ``(input, label)`` on the host or, with a ``label_key``, one dict. Each item is a copy.
+
+    As of a ``TensorDataset``, a slice gives a batch, so ``dataset[:]`` is the whole training set.
+    ``rows`` are the member's rows of the pool, and ``targets`` its labels, with any noise.
+    """
+
+    def __init__(self, data: Data, rows: Tensor, labels: Tensor, label_key: str | None) -> None:
+        dtype = input_type(data)
+        self.rows = rows.clone()
+        self.targets = labels.to(dtype if labels.is_floating_point() else labels.dtype, copy=True)
+        self._x = data.x
+        self._label_key = label_key
+        # It is given the rows that are asked for, to cast and normalise them.
+        example = map_inputs(lambda tensor: tensor[:1], example_of(data.x))
+        self._preparation = DeviceDataset(example, data._normalization).on(CPU, dtype)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self.rows[index]
+        if isinstance(self._x, LazyRows):
+            batch, _ = self._x.read(rows.flatten().tolist())
+        else:
+            batch = map_inputs(lambda tensor: tensor[rows.flatten()].cpu(), self._x)
+        x = self._preparation.holding(batch).take(torch.arange(rows.numel(), device="cpu").view(rows.shape))
+        return self._item(x, self.targets[index].clone())
+
+    def __getitems__(self, positions: list[int]) -> list[Any]:
+        """``DataLoader`` asks for a batch's items at once, which is several times faster."""
+        batch = self[torch.as_tensor(positions, device="cpu")]
+        if self._label_key is not None:
+            return _unbind(batch)
+        return list(zip(_unbind(batch[0]), batch[1], strict=True))
+
+    def _item(self, x: Inputs, label: Tensor) -> Any:
+        if self._label_key is None:
+            return x, label
+        return (x if isinstance(x, dict) else {"x": x}) | {self._label_key: label}
+
+
+def _unbind(batch: Inputs) -> list[Any]:
+    if isinstance(batch, Tensor):
+        return list(batch)
+    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._utils.arguments import check_choice
 from .._version import __version__
-from ..data import dense_labels, labels
+from ..data import labels, targets
 from ..data.clusters import read_clusters
 from ..decompose import inputs
 
@@ -73,7 +73,7 @@ def run_fields(
         truth, names = labels.read_values(target, "target").clone(), None
     outputs = _classes_last(outputs, truth, over_classes, 2 if output == "gaussian" else 1, class_dim)
     inputs.check_members_finite(outputs.flatten(1, -2), logits=over_classes and output in (None, "logits"))
-    ignore_index = dense_labels.find_ignore_index(ignore_index, *[truth] * (not truth.is_floating_point()))
+    ignore_index = targets.find_ignore_index(ignore_index, *[truth] * (not truth.is_floating_point()))
 
     if truth.is_floating_point():
         classes = None
@@ -84,7 +84,7 @@ def run_fields(
             raise ValueError(
                 f"the outputs are for {count} classes, but the labels have {len(classes)}: {classes!r:.200}"
             )
-        dense_labels.check_class_numbers(truth, "the target", count, ignore_index)
+        targets.check_class_numbers(truth, "the target", count, ignore_index)
     counted = truth if ignore_index is None else truth[truth != ignore_index]
     output = _meaning(outputs.flatten(1, -2), counted, output, over_classes)
     members = len(outputs)
@@ -112,7 +112,7 @@ def _read_classes(array: np.ndarray) -> tuple[Tensor, tuple[Any, ...] | None]:
     if array.dtype.kind == "f" and (array % 1 != 0).any():
         raise ValueError(f"the target of shape {array.shape} holds no class numbers, nor a value for each output")
     if array.dtype.kind in "biuf":
-        return dense_labels.read_class_numbers(array, "the target"), None
+        return targets.read_class_numbers(array, "the target"), None
     names, truth, _ = labels.number_classes(labels.read_labels(array, "the target"), [], None)
     return truth, names
 

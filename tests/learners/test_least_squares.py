@@ -6,7 +6,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 
 import bvd_torch as bvd
-from bvd_torch.learners.solving import solve
+from bvd_torch.learners.least_squares import solve
 from tests.support import blobs, curves, measure
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,6 @@ import numpy as np
 
 from ..._utils import limits
 from ..columns import join_columns
-from .java_dates import parse_date
 from .sheet import Sheet
 from .text import read_text
 
@@ -26,6 +27,28 @@ _CONTROLS = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "
 _NUMERIC = ("numeric", "real", "integer")
 
 Lines = Iterator[tuple[int, str]]
+# A run of letters has its own entry, or else that of its letter.
+_DIRECTIVES = {
+    "yy": "%y",
+    "y": "%Y",
+    "MMMM": "%B",
+    "MMM": "%b",
+    "M": "%m",
+    "d": "%d",
+    "D": "%j",
+    "EEEE": "%A",
+    "E": "%a",
+    "a": "%p",
+    "H": "%H",
+    "h": "%I",
+    "m": "%M",
+    "s": "%S",
+    "S": "%f",
+    "z": "%Z",
+    "Z": "%z",
+    "X": "%z",
+}
+_LEFT_OVER = re.compile(r"unconverted data remains: (\D.*)")
 
 
 @dataclass(frozen=True)
@@ -191,3 +214,31 @@ def _as_float(text: str) -> float | None:
         return float(text[:-1] if text[-1:] in "dDfF" and text[-2:-1] in "0123456789." else text)  # Java reads 1.5f
     except ValueError:
         return None
+
+
+def parse_date(text: str, pattern: str) -> datetime:
+    """In UTC where it has an offset. The ``ValueError`` reads on from "which"."""
+    directives = _translate(pattern)
+    try:
+        date = datetime.strptime(text, directives)
+    except (ValueError, re.error) as error:
+        if left_over := _LEFT_OVER.fullmatch(str(error)):  # Java ignores what follows a date
+            return parse_date(text.removesuffix(left_over[1]), pattern)
+        raise ValueError(f"is not a date in the format {pattern!r}") from None
+    if "%y" in directives:  # Java puts a year of two digits within 80 years before today and 20 after
+        latest = datetime.now().year + 20
+        date = date.replace(year=latest - (latest - date.year) % 100)
+    return date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date
+
+
+@cache
+def _translate(pattern: str) -> str:
+    def directive(match: re.Match[str]) -> str:
+        part = match[0]
+        if part[0] in "'%":
+            return part.strip("'").replace("%", "%%") or "'"
+        if part[0] not in _DIRECTIVES:
+            raise ValueError(f"has the date format {pattern!r}, whose letter {part[0]!r} is not supported")
+        return _DIRECTIVES.get(part, _DIRECTIVES[part[0]])
+
+    return re.sub(r"'[^']*'|%|([A-Za-z])\1*", directive, pattern)

@@ -18,10 +18,8 @@ import numpy as np
 from ..._utils import limits
 from ..cells import MISSING
 from ..numerals import find_decimal, vote_decimal
-from .dialect import Dialect, find_dialect, plain_spaces
-from .layout import SAMPLE, Grid, Layout, as_categories, find_layout, is_empty, make_sheet
-from .sheet import Sheet
-from .text import open_text, read_chunks
+from .sheet import SAMPLE, Grid, Layout, Sheet, as_categories, find_layout, is_empty, make_sheet
+from .text import Dialect, find_dialect, open_text, plain_spaces, read_chunks
 
 # Digits that a float would not give back, as in 007 or a long id, stay text.
 _PLAIN_NUMBER = re.compile(r"(?!0\d+$|\d{16,}$)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")

@@ -1,10 +1,10 @@
-"""A sheet's columns become inputs, a target and clusters."""
+"""A sheet's columns become inputs, a target and clusters, or a further evaluation set."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -231,3 +231,31 @@ def read_cluster_column(sheet: Sheet, name: str | int, rows: np.ndarray, missing
         where = sheet.where(rows[absent.to_numpy().argmax()])
         raise ValueError(f"every row needs a cluster, but {column.name!r} is missing at {where}")
     return np.asarray(column)
+
+
+def with_eval_sheet(data: Data, name: str, sheet: Sheet, selection: Selection) -> Data:
+    """``data`` with one more evaluation set, whose columns are read as the pool's were."""
+    table = data._columns
+    assert table is not None
+    targets = [sheet.find(column) for column in listed(selection.target)]
+    inputs = [sheet.find(column) for column in table.names]
+    numeric = [sheet.find(column) for column in listed(selection.numeric)]
+    nominal = [position for position, is_nominal in zip(inputs, table.nominal, strict=True) if is_nominal]
+    if data.classes is not None and isinstance(data.classes[0], str):
+        nominal += targets
+    sheet = remove_totals(sheet.with_text(nominal), selection.totals)
+
+    read = read_sheet_columns(sheet, selection, targets, inputs, set(nominal), set(numeric), first=False)
+    y = join_columns([read[position] for position in targets], sheet.frame.columns[targets])
+    rows = np.flatnonzero(labelled_rows(y, sheet, selection))
+    # Times stay as they are, so that they count from the pool's earliest and not from this file's.
+    raw = [column for _, column in sheet.frame.items()]
+    columns = [raw[position].array if raw[position].dtype.kind in "mM" else read[position] for position in inputs]
+    given = [join_columns(columns, table.names).iloc[rows], y.iloc[rows].to_numpy()]
+    if selection.clusters is not None:
+        given.append(read_cluster_column(sheet, selection.clusters, rows, selection.missing))
+
+    data = data.with_eval_sets({name: given})
+    origin = replace(sheet_origin(sheet, read, numeric, rows), keep=data._origin.keep)
+    own = replace(data.eval_sets[name], origin=origin)
+    return data._with(eval_sets={**data.eval_sets, name: own})
