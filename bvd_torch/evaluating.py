@@ -83,9 +83,7 @@ def evaluate(
     outputs, parameters = _predict_each(models, points, found, progress, check)
     if not isinstance(data, Data):
         fields = external.run_fields(outputs[:, order], target[order], **options)
-        return Run(
-            **fields | {"parameters": parameters, "row_numbers": numbers, "provenance": external.provenance(found)}
-        )
+        return replace(Run(**fields), parameters=parameters, row_numbers=numbers, provenance=external.provenance(found))
 
     fields = external.run_fields(outputs, target, **options)
     sizes = [len(own.y) for own in sets]
@@ -195,7 +193,7 @@ def _points_of(data: Data, batch_size: int) -> _Points:
 def _read(data: Any, batch_size: int) -> tuple[_Points, Any, Any, Tensor | None]:
     """Read a dataset or a loader. Also return the labels, the order that sorts the points, and their sorted numbers."""
     if not isinstance(data, DataLoader):
-        if not isinstance(data, Dataset) and not (isinstance(data, Sized) and hasattr(data, "__getitem__")):
+        if not (hasattr(data, "__getitem__") or isinstance(data, Dataset)) or isinstance(data, Tensor | tuple | str):
             raise ValueError(f"data must be a bvd.Data, a Dataset or a DataLoader, not a {type(data).__name__}")
         data = DataLoader(data, batch_size)
     inputs: list[Inputs] = []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 FOLDS = 5
-_ELEMENTS = 2**21
+_ELEMENTS = 2**19
 _STEPS = 60
 
 
@@ -35,34 +35,40 @@ def inverse_temperatures(logits: Tensor, label_logits: Tensor, counted: Tensor, 
     gaps = gaps.where(counted, 0)
     outside = folds != torch.arange(FOLDS, device=folds.device)[:, None]
     errs = (gaps < 0).to(gaps.dtype) @ outside.T.to(gaps.dtype) > 0
-    step = max(1, _ELEMENTS // (FOLDS * logits[:, 0].numel()))
-
-    def derivatives(factors: Tensor) -> tuple[Tensor, Tensor]:
-        slope = torch.zeros_like(factors)
-        curvature = torch.zeros_like(factors)
-        for start in range(0, logits.shape[1], step):
-            at = slice(start, start + step)
-            shifted = (logits[:, at] - top[:, at, None]).mT[:, None]
-            probabilities = (factors.to(shifted.dtype)[..., None, None] * shifted).softmax(2)
-            shifted = shifted.nan_to_num(0.0, 0.0, 0.0)
-            means = (probabilities * shifted).sum(2)
-            weights = counted[:, None, at] & outside[:, at]
-            slope += (means - gaps[:, None, at]).where(weights, 0).sum(2)
-            curvature += (probabilities * (shifted - means[:, :, None]).square()).sum(2).where(weights, 0).sum(2)
-        return slope, curvature
 
     # The search starts from the logits' own scale, so that scaling them changes nothing.
     spread = (top - logits.amin(2)).nan_to_num(0.0, 0.0).mean(1, dtype=torch.float64)
     factors = (8 / spread).where(spread > 0, 1)[:, None].repeat(1, FOLDS)
     low, high = 1e-4 * factors, 1e8 * factors
+    moving = errs
     for _ in range(_STEPS):
-        slope, curvature = derivatives(factors)
+        members = moving.any(1).nonzero()[:, 0]
+        if not len(members):
+            break
+        slope, curvature = factors.new_zeros(2, *factors.shape)
+        step = max(1, _ELEMENTS // (FOLDS * len(members) * logits.shape[2]))
+        for start in range(0, logits.shape[1], step):
+            at = members, slice(start, start + step)
+            means, variances = _moments(logits[at] - top[at][..., None], factors[members])
+            weights = counted[at][:, None] & outside[:, at[1]]
+            slope[members] += (means - gaps[at][:, None]).where(weights, 0).sum(2)
+            curvature[members] += variances.where(weights, 0).sum(2)
         low, high = factors.where(slope < 0, low), factors.where(slope > 0, high)
         newton = (factors - slope / curvature).clamp(factors / 4, factors * 4)
-        previous, factors = factors, newton.where((low <= newton) & (newton <= high), (low * high).sqrt())
-        if ((factors / previous).log().abs() < 1e-4).logical_or(~errs).all():
-            break
+        better = newton.where((low <= newton) & (newton <= high), (low * high).sqrt())
+        factors, moving = better.where(moving, factors), moving & ((better / factors).log().abs() > 1e-4)
     return factors.where(errs, 1)
+
+
+def _moments(shifted: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and the variance ``(members, FOLDS, points)`` of logits whose largest is 0, under each softmax."""
+    shifted = shifted.mT.contiguous()[:, None]  # a CPU sums few classes faster along an outer axis
+    # Smaller exponents would give subnormal numbers, which are slow.
+    weights = (factors.to(shifted.dtype)[..., None, None] * shifted).clamp_(min=-80).exp_()
+    shifted = shifted.nan_to_num(0.0, 0.0, 0.0)
+    total = weights.sum(2)
+    means = weights.mul_(shifted).sum(2) / total
+    return means, weights.mul_(shifted).sum(2) / total - means.square()
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,4 +117,4 @@ def reliability(probabilities: Tensor, truth: Tensor, counted: Tensor, clusters:
     gaps = sums(right - confidence, clusters * bins + place, count * bins).view(count, bins)
     noise = (gaps - sums(ones, clusters, count)[:, None] * gaps.sum(0)).square().sum(0).sqrt()
     pulls = (gaps.sum(0).sign()[place] * (right - confidence)).where(counted, 0)
-    return Reliability(*(sums(values, place, bins) for values in (ones, confidence, right)), noise, pulls)
+    return Reliability(sums(ones, place, bins), sums(confidence, place, bins), sums(right, place, bins), noise, pulls)

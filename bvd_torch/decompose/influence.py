@@ -115,7 +115,8 @@ def influential_pairs(design: Design, scores: Tensor, visible: Tensor | None, ra
     row, point = places // max(1, len(points)), points[places % max(1, len(points))]
     step = max(1, _ELEMENTS // len(scores))
     effects = [_effects(design, scores, visible, *at) for at in zip(row.split(step), point.split(step), strict=True)]
-    return Pairs(row, point, *torch.cat(effects, 1), q_values[found])
+    slopes, errors = torch.cat(effects, 1)
+    return Pairs(row, point, slopes, errors, q_values[found])
 
 
 def _z_of(p_value: float) -> float:

@@ -326,7 +326,9 @@ class Run:
             return torch.stack([outputs_of(run.at(stop)) for stop in stops], 1) if stops else None
 
         main = calibration.calibrated(self._predictions)
-        earlier = earlier_outputs_of(self)
+        checkpoints = self._checkpoints
+        if checkpoints is not None and (earlier := earlier_outputs_of(self)) is not None:
+            checkpoints = replace(checkpoints, outputs=earlier)
         evaluations = {
             name: replace(own, outputs=outputs_of(self.on(name)), checkpoint_outputs=earlier_outputs_of(self.on(name)))
             for name, own in self._evaluations.items()
@@ -338,7 +340,7 @@ class Run:
             _head=main.output,
             settings={**self.settings, "calibrated": True},
             modules=None,
-            _checkpoints=self._checkpoints if earlier is None else replace(self._checkpoints, outputs=earlier),
+            _checkpoints=checkpoints,
             _evaluations=evaluations,
         )
 
