@@ -1,6 +1,7 @@
 """Learners turn a plan's training sets into predictions at the points."""
 
 from .aggregated import Aggregated
+from .common import FitContext, Fitted, Learner, Workload
 from .custom import Custom, MemberError
 from .estimator import Estimator
 from .feature_maps import Polynomial, RandomFourier, RandomReLU
@@ -8,22 +9,3 @@ from .id3 import ID3
 from .knn import KNN
 from .least_squares import LeastSquares
 from .net import Net
-from .protocol import FitContext, Fitted, Learner, Workload
-
-__all__ = [
-    "ID3",
-    "KNN",
-    "Aggregated",
-    "Custom",
-    "Estimator",
-    "FitContext",
-    "Fitted",
-    "Learner",
-    "LeastSquares",
-    "MemberError",
-    "Net",
-    "Polynomial",
-    "RandomFourier",
-    "RandomReLU",
-    "Workload",
-]

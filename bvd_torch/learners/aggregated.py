@@ -16,17 +16,18 @@ from ..data import Data
 from ..data.eval_sets import EvalSet
 from ..data.lazy import take_rows
 from ..plans import TrainingSets
+from ..training import FitContext, Fitted, Workload
 from ..training.heads import Head
 from ..training.meaning import SCORES
 from . import common
-from .protocol import FitContext, Fitted, Learner, Workload, scaled
+from .common import Learner
 
 # About how many copies are trained in one call of the learner.
 _COPIES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Aggregated:
+class Aggregated(Learner):
     """Each member trains ``copies`` of ``learner``, each on a ``fraction`` of its rows.
 
     Those are drawn without replacement, as by Kohavi and Wolpert, or with ``replacement=True`` as in Breiman's bagging.
@@ -59,7 +60,7 @@ class Aggregated:
         parts = []
         quiet = replace(context, advance=lambda _: None)
         for block in common.blocks_of(sets, _COPIES_AT_ONCE // self.copies, quiet):
-            advance = scaled(context.advance, len(block.rows) / len(sets.rows))
+            advance = partial(_advance, context, len(block.rows) / len(sets.rows))
             own_context = FitContext(device=context.device, advance=advance, keep_modules=context.keep_modules)
             parts.append(self._fit_block(data, block, own_context))
         outputs = torch.cat([part.outputs for part in parts])
@@ -129,11 +130,11 @@ class Aggregated:
 
     def _identity(self, data: Data) -> dict[str, Any]:
         inner = {"type": type(self.learner).__name__, **self.learner._identity(data)}
-        return common.chosen_fields(self) | {"learner": inner}
+        return super()._identity(data) | {"learner": inner}
 
     def _settings(self) -> dict[str, Any]:
         inner = {"type": type(self.learner).__name__, **self.learner._settings()}
-        return common.readable_fields(self) | {"learner": inner}
+        return super()._settings() | {"learner": inner}
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,10 @@ class _Part:
     errors: Tensor
     inner: Fitted
     combiner: _Combiner
+
+
+def _advance(context: FitContext, weight: float, share: float) -> None:
+    context.advance(weight * share)
 
 
 def _predict(parts: list[tuple[Any, _Combiner]], x: Any) -> Tensor:

@@ -1,10 +1,10 @@
-"""What the learners other than ``Net`` share: their inputs as matrices, and their results."""
+"""What a learner is, and what several share: their inputs as matrices, and their results."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -15,13 +15,34 @@ from ..data import Data
 from ..data.features import layout
 from ..data.lazy import LazyRows
 from ..plans import TrainingSets
-from ..training import DeviceDataset
+from ..training import DeviceDataset, FitContext, Fitted, Workload
 from ..training.heads import Head
 from ..training.readable import readable
-from .protocol import FitContext, Fitted
 
 # Far too little to change a loss, and enough to show in float32.
 _NUDGE = 1e-6
+
+
+@runtime_checkable
+class Learner(Protocol):
+    """What ``measure`` and ``sweep`` need of a learner. A dataclass inherits the last two methods."""
+
+    def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
+        """Train a member on each set, and predict at the points."""
+
+    def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
+        """Estimate the work for members of ``size`` rows."""
+
+    def _identity(self, data: Data) -> dict[str, Any]:
+        """Return by name every value and function that the results depend on.
+
+        Defaults are left out, so that a setting added in a later release does not invalidate stored results.
+        """
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}  # type: ignore[arg-type]
+
+    def _settings(self) -> dict[str, Any]:
+        """Return the settings for people to read, as JSON values."""
+        return {f.name: readable(value) for f in fields(self) if (value := getattr(self, f.name)) is not None}  # type: ignore[arg-type]
 
 
 def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
@@ -108,12 +129,3 @@ def fitted(data: Data, parts: Iterable[tuple[Tensor, Tensor]], engine: str, para
     dtype = torch.float64 if torch.float64 in (data.x.dtype, data.y.dtype) else torch.float32
     outputs, errors = zip(*((values.to("cpu", dtype), error.cpu()) for values, error in parts), strict=True)
     return Fitted(outputs=torch.cat(outputs), train_error=torch.cat(errors), parameters=parameters, engine=engine)
-
-
-def chosen_fields(learner: Any) -> dict[str, Any]:
-    """Defaults are left out, so that a setting added in a later release does not invalidate stored results."""
-    return {f.name: getattr(learner, f.name) for f in fields(learner) if getattr(learner, f.name) != f.default}
-
-
-def readable_fields(learner: Any) -> dict[str, Any]:
-    return {f.name: readable(value) for f in fields(learner) if (value := getattr(learner, f.name)) is not None}

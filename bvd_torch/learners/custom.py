@@ -23,6 +23,7 @@ from ..data import Data
 from ..data.features import Inputs, map_inputs, tensors_in
 from ..data.lazy import LazyRows, example_of
 from ..plans import TrainingSets
+from ..training import FitContext, Fitted, Workload
 from ..training.device_dataset import CPU, DeviceDataset
 from ..training.entry import isolated
 from ..training.forward import Forward
@@ -31,7 +32,7 @@ from ..training.lazy_dataset import dataset_of
 from ..training.meaning import check_values
 from ..training.prediction import Predictor, outputs_in_batches
 from . import common
-from .protocol import FitContext, Fitted, Workload
+from .common import Learner
 
 # The sum of each trainable tensor that a fit has returned, for as long as it lives.
 _RETURNED = WeakIdKeyDictionary()
@@ -42,7 +43,7 @@ class MemberError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Custom:
+class Custom(Learner):
     """Your own training code, called once for each member.
 
     Args:
@@ -156,11 +157,8 @@ class Custom:
         """Nothing can be saved from within ``fit``, so a sweep stores each member as it ends."""
         return Workload(together=1, cost=1000 * size * data.inputs)
 
-    def _identity(self, data: Data) -> dict[str, Any]:
-        return common.chosen_fields(self)
-
     def _settings(self) -> dict[str, Any]:
-        return {name: value for name, value in common.readable_fields(self).items() if name != "label_key"}
+        return {name: value for name, value in super()._settings().items() if name != "label_key"}
 
 
 @contextmanager

@@ -16,12 +16,13 @@ from .._utils.arguments import check_int
 from .._utils.processes import exit_with_parent
 from ..data import Data
 from ..plans import TrainingSets
+from ..training import FitContext, Fitted, Workload
 from . import common
-from .protocol import FitContext, Fitted, Workload
+from .common import Learner
 
 
 @dataclass(frozen=True)
-class Estimator:
+class Estimator(Learner):
     """A scikit-learn estimator or pipeline, cloned for each member. Every ``random_state`` in it is set anew.
 
     A classifier's outputs are ``predict_proba`` where it has that and the argmax is what ``predict`` says, and
@@ -89,9 +90,6 @@ class Estimator:
         from sklearn.base import clone
 
         return {"estimator": clone(self.estimator), "raw": self.raw or None}
-
-    def _settings(self) -> dict[str, Any]:
-        return common.readable_fields(self)
 
 
 def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tuple[np.ndarray, np.ndarray]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor
 
 from ..data import Data
 from ..plans import TrainingSets
+from ..training import FitContext, Fitted, Workload
 from . import common
-from .protocol import FitContext, Fitted, Workload
+from .common import Learner
 
 _CELLS = 2**21
 # Gains within this many nats, summed over a node's rows, are equal: the first column or threshold is then taken.
@@ -20,7 +20,7 @@ _MARGIN = 1e-7
 
 
 @dataclass(frozen=True)
-class ID3:
+class ID3(Learner):
     """A tree grown by information gain, without pruning, on the CPU. Its outputs are the class shares of a leaf.
 
     A nominal column has a branch for each value, and a numeric one is cut midway between two values. A missing
@@ -51,12 +51,6 @@ class ID3:
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         cells = size * data.inputs
         return Workload(max(1, _CELLS // max(cells, len(data.y_eval))), 500 * cells)
-
-    def _identity(self, data: Data) -> dict[str, Any]:
-        return {}
-
-    def _settings(self) -> dict[str, Any]:
-        return {}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +12,9 @@ from torch import Tensor
 from .._utils.arguments import check_choice, check_int
 from ..data import Data
 from ..plans import TrainingSets
+from ..training import FitContext, Fitted, Workload
 from . import common
-from .protocol import FitContext, Fitted, Workload
+from .common import Learner
 
 _ELEMENTS = {"cpu": 2**21, "cuda": 2**26}
 # The members of a block share one matrix of distances to all their rows, of which there are about this many.
@@ -22,7 +22,7 @@ _BLOCK_ROWS = 2**14
 
 
 @dataclass(frozen=True)
-class KNN:
+class KNN(Learner):
     """The share of each class, or the mean value, among a point's nearest rows. A tied vote is broken at random.
 
     Distance is Euclidean. In a table, numeric columns are scaled to their range in the pool, nominal values are 0
@@ -87,12 +87,6 @@ class KNN:
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         return Workload(max(1, _BLOCK_ROWS // size), size * (len(data.y_eval) + size) * data.inputs)
-
-    def _identity(self, data: Data) -> dict[str, Any]:
-        return common.chosen_fields(self)
-
-    def _settings(self) -> dict[str, Any]:
-        return common.readable_fields(self)
 
 
 def _placing(data: Data, device: torch.device) -> Callable[[np.ndarray], Tensor]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +12,11 @@ from .._utils import limits
 from .._utils.arguments import check_positive
 from ..data import Data
 from ..plans import TrainingSets
+from ..training import FitContext, Fitted, Workload
 from ..training.blocks import free_bytes
 from . import common
+from .common import Learner
 from .feature_maps import FeatureMap
-from .protocol import FitContext, Fitted, Workload
 
 _CPU_BYTES = 2**29
 # Above this condition number, rounding might pass for a real direction.
@@ -24,7 +24,7 @@ _DOUBTFUL = 1e9
 
 
 @dataclass(frozen=True)
-class LeastSquares:
+class LeastSquares(Learner):
     """Minimises ``Σ ‖w·φ(x) − y‖² + ridge ‖w‖²``; with ``ridge=0``, by the minimum-norm solution.
 
     Members are solved together on the device, in float64. Classes are fitted as one-hot rows.
@@ -82,12 +82,6 @@ class LeastSquares:
         count = self._count(data)
         together = max(1, (2**35 if cuda else _CPU_BYTES) // self._bytes(data, size))
         return Workload(together, size * count * (min(size, count) + data.inputs))
-
-    def _identity(self, data: Data) -> dict[str, Any]:
-        return common.chosen_fields(self)
-
-    def _settings(self) -> dict[str, Any]:
-        return common.readable_fields(self)
 
 
 def solve(a: Tensor, b: Tensor, ridge: float) -> Tensor:

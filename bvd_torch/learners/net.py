@@ -15,20 +15,31 @@ from .._utils.arguments import check_choice, check_int, check_positive, resolve_
 from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import ENGINE_NAMES, CutMix, Mixup, ModelFactory, TrainConfig, estimate_workload, train
+from ..training import (
+    ENGINE_NAMES,
+    CutMix,
+    FitContext,
+    Fitted,
+    Mixup,
+    ModelFactory,
+    TrainConfig,
+    Workload,
+    estimate_workload,
+    train,
+)
 from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
 from ..training.schedules import takes_steps
 from ..training.stopping import EarlyStopping, Interpolation
 from . import common
-from .protocol import FitContext, Fitted, Workload
+from .common import Learner
 
 # Every engine does the same computation, so these do not change what a result means.
 _HOW_NOT_WHAT = ("engine", "block_size")
 
 
 @dataclass(frozen=True)
-class Net(TrainConfig):
+class Net(TrainConfig, Learner):
     """A torch module and how to train it.
 
     Args:
@@ -152,10 +163,7 @@ class Net(TrainConfig):
         cpu = torch.device("cpu")
         with seeds.fork_rng(cpu):
             module = ModelFactory(self, dataset_of(data.x, data._normalization), cpu).build(0)
-        own = {name: value for name, value in common.chosen_fields(self).items() if name not in _HOW_NOT_WHAT}
+        own = {name: value for name, value in super()._identity(data).items() if name not in _HOW_NOT_WHAT}
         if self.steps and self.checkpoints:  # in another unit, so not to be taken for the same epochs
             own["checkpoints"] = {"steps": self.checkpoints}
         return own | {"batch_size": self.batch_size, "initial module": module}
-
-    def _settings(self) -> dict[str, Any]:
-        return common.readable_fields(self)

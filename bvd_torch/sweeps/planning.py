@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..learners.protocol import Workload
+from ..learners import Workload
 from ..measuring import check_fits_memory, run_bytes
 from ..plans import rows_each
 from .setups import Experiment, Experiments, naming

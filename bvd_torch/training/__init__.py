@@ -10,24 +10,3 @@ from .schedules import WarmupCosine
 from .selection import ENGINE_NAMES
 from .snapshots import Snapshot
 from .stopping import EarlyStopping, Interpolation
-
-__all__ = [
-    "ENGINE_NAMES",
-    "CropFlip",
-    "CutMix",
-    "Cutout",
-    "DeviceDataset",
-    "EarlyStopping",
-    "FitContext",
-    "Fitted",
-    "Interpolation",
-    "Mixup",
-    "ModelFactory",
-    "Saver",
-    "Snapshot",
-    "TrainConfig",
-    "WarmupCosine",
-    "Workload",
-    "estimate_workload",
-    "train",
-]

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from ..cells import Reading, UnusableColumn, check_not_row_numbers, read_column, refuse_columns
+from ..clusters import read_clusters
 from ..columns import encode, gather, join_columns
 from ..data import Data
 from ..labels import task_of_numbers
 from ..origin import Origin
+from ..splitting import split_rows
 from .sheet import Sheet
 from .totals import remove_totals
 
@@ -76,7 +78,10 @@ def as_data(
         None if selection.clusters is None else read_cluster_column(sheet, selection.clusters, rows, selection.missing)
     )
 
-    first, rest = (np.arange(len(rows)),) * 2 if out_of_bag else _split(len(rows), pool, seed, clusters)
+    first = rest = np.arange(len(rows))
+    if not out_of_bag:
+        pool = 2 * len(rows) // 3 if pool is None else pool
+        first, rest = split_rows(len(rows), pool, seed, read_clusters(clusters, "clusters", len(rows)))
     table = gather(names[inputs], [columns[position] for position in inputs], rows[np.r_[first, rest]], len(first))
     x, x_eval = encode(table)
     if out_of_bag:
@@ -87,14 +92,6 @@ def as_data(
     keep = list(names[find(selection.keep)])
     pool_origin, origin = (sheet_origin(sheet, columns, numeric, rows[part]).keeping(keep) for part in (first, rest))
     return data._with(_columns=table, _origin=origin, _pool_origin=pool_origin, _notes=tuple(notes))
-
-
-def _split(rows: int, pool: int | None, seed: int, clusters: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of the pool and of the points. Splitting only their numbers saves several copies of the table."""
-    numbers = torch.arange(rows, device="cpu")[:, None]
-    pool = 2 * rows // 3 if pool is None else pool
-    data = Data.split(numbers, np.zeros(rows), pool=pool, seed=seed, clusters=clusters)
-    return data.x[:, 0].numpy(), data.x_eval[:, 0].numpy()
 
 
 def _check_shape(sheet: Sheet, selection: Selection) -> None:
