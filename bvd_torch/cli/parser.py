@@ -179,6 +179,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     report.add_argument("folder", metavar="DIR", type=Path, help="the --out of a sweep")
     _add_loss_flags(report)
+    report.add_argument("--calibrated", action="store_true", help="after a held-out temperature for each member")
     report.add_argument("--x", metavar="AXIS", help="the axis along the figure (default: width)")
     report.add_argument("--hue", metavar="AXIS", help="the axis that tells its curves apart")
     baseline = "test every grid point's difference from this one; other axes are held equal"

@@ -91,6 +91,8 @@ class Forward:
         elif head.classifies and self.outputs == 2 and _squeezed(output.shape) == _squeezed((batch, *head.positions)):
             hint = "; for one logit a label, give output='binary_logits', and for one probability, 'probabilities'"
             hint += ", and for one-hot rows pass y.argmax(1)" if head.positions else ""
+        elif head.classifies and output.numel() == batch:
+            hint = "; if y holds counts or other values, give Data task='regression'"
         elif head.classifies and head.positions:
             hint = "; Data takes num_classes and ignore_index"
         return ValueError(

@@ -44,7 +44,9 @@ def check_values(
             f"output='probabilities' needs outputs that {rule}, but the model's lie from {outputs.min():.3g} to "
             f"{outputs.max():.3g}; for logits, give output={'logits' if head.classifies else 'binary_logits'!r}"
         )
-    like_probabilities = {"logits": normalised, "binary_logits": within_unit}.get(head.name)
+    like_probabilities = {"logits": normalised if declared else within_unit, "binary_logits": within_unit}.get(
+        head.name
+    )
     if not (like_probabilities and _stays_within_unit(predict, weights)):
         return head.name
     if declared:
@@ -98,22 +100,25 @@ def check_outputs(job: Job, data: Data) -> str:
     log_probabilities = outputs.logsumexp(-1).abs().max() < 1e-2  # these are logits, whatever the loss
     if config.output is not None or log_probabilities:
         return name
-    return SCORES if _ignores_constants(job, _noise(job, labels), labels) is False else name
+    outputs = outputs[torch.arange(len(labels), device=job.device) % len(outputs)]
+    return SCORES if _ignores_constants(job, outputs, labels) is False else name
 
 
 def _check_loss_of_values(job: Job, labels: Tensor) -> None:
     """Refuse a loss that is lower at another head's perfect outputs than at those of the job's."""
     head = job.forward.head
-    if head.name == "gaussian" or (labels < 0).any():
+    if head.name == "gaussian":
         return
     distributions = head.outputs > 1 and bool(((labels.sum(-1) - 1).abs() < 1e-3).all())
-    if distributions and _ignores_constants(job, _noise(job, labels), labels):
+    if distributions and _ignores_constants(job, labels, labels):
         raise ValueError(
             "the loss takes logits over classes, but y holds floats, which mean regression; for one-hot rows, give "
             "Data y.argmax(1)"
         )
     own = "values" if head.name == "probabilities" else head.name
-    names = ["values", "log_rate", *["binary_logits"] * bool((labels <= 1).all())]
+    names = ["values"]
+    if (labels >= 0).all():
+        names += ["log_rate", *["binary_logits"] * bool((labels <= 1).all())]
     losses = {name: _loss_at(job, _perfect(name, labels), labels) for name in names}
     best = min(names, key=lambda name: (math.isnan(losses[name]), losses[name], name != own))
     if best != own and not math.isnan(losses[best]) and (best == "values" or own == "values"):
@@ -121,6 +126,13 @@ def _check_loss_of_values(job: Job, labels: Tensor) -> None:
             f"the loss is least where the outputs are the labels' {best.replace('_', ' ')}, but they would be taken "
             f"as {head.name.replace('_', ' ')}, which gives wrong terms; give Net output={best!r}"
         )
+    transforms = {"logarithms": labels.log1p(), "standard scores": (labels - labels.mean(0)) / labels.std(0)}
+    for name, outputs in transforms.items() if head.name == "values" else ():
+        if 0 <= _loss_at(job, outputs, labels) < 0.1 * losses["values"]:
+            raise ValueError(
+                f"the loss is least where the outputs are the labels' {name}, but they would be compared with the "
+                "labels themselves; transform y and not the loss, or give Net output='values' if they are values"
+            )
 
 
 def fit_layout_to_loss(job: Job, data: Data, row_shape: tuple[int, ...]) -> Forward:
@@ -166,12 +178,6 @@ def _perfect(head: str, labels: Tensor) -> Tensor:
     if head == "log_rate":
         return labels.clamp(min=1e-4).log()
     return torch.cat([labels, torch.ones_like(labels)], -1) if head == "gaussian" else labels
-
-
-def _noise(job: Job, labels: Tensor) -> Tensor:
-    head = job.forward.head
-    shape = (len(labels), *head.positions, head.outputs)
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(job.device, job.pool.dtype)
 
 
 def _ignores_constants(job: Job, outputs: Tensor, labels: Tensor) -> bool | None:

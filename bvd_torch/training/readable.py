@@ -84,7 +84,7 @@ def _show(value: Any, options: str = "") -> str:
         return _call(type(value).__name__, _changed(value, value.get_params(deep=False)), options=value.__doc__ or "")
     if _package_of(value) in _KNOWN:
         own = vars(value) if is_dataclass(value) else _changed(value, getattr(value, "__dict__", {}))
-        return _call(type(value).__name__, own)
+        return _call(type(value).__name__, own, options=value.__doc__ or "")
     return type(value).__name__
 
 

@@ -25,6 +25,11 @@ def check_job(job: Job) -> None:
     dtype = floating_type(job.probe_model)
     if config.precision != "float32" and dtype != torch.float32:
         raise ValueError(f"precision={config.precision!r} needs a float32 model, but this one is {dtype}")
+    on_gpu = config.precision == "bfloat16" and job.device.type == "cuda"
+    if on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise ValueError(
+            "precision='bfloat16' needs compute capability 8.0; this GPU would emulate it, so use 'float32'"
+        )
     if timeline.eval_steps[-1] > timeline.steps:
         length = f"{config.steps} steps" if config.steps else f"{config.epochs} epochs"
         raise ValueError(f"checkpoints must lie within the {length} of training, but one is {max(config.checkpoints)}")

@@ -82,8 +82,14 @@ def test_the_built_in_loss_never_takes_a_second_softmax():
 
 @pytest.mark.parametrize(
     "learner",
-    [net64(softmax, loss=brier), net64(loss=brier), bvd.Custom(trained(net64(softmax)))],
-    ids=["probabilities", "scores for one-hot labels", "a training function"],
+    [
+        net64(softmax, loss=brier),
+        net64(loss=brier),
+        net64(lambda: nn.Sequential(small_mlp(), nn.Softplus()), loss=lambda z, y: z.mean() + F.nll_loss(z.log(), y)),
+        bvd.Custom(trained(net64(softmax))),
+        bvd.Custom(trained(net64(lambda: nn.Sequential(small_mlp(), nn.Sigmoid())))),
+    ],
+    ids=["probabilities", "scores for one-hot labels", "rates", "a training function", "a sigmoid for each class"],
 )
 def test_outputs_that_may_not_be_logits_give_only_votes(learner):
     run = measure(learner, DATA, PLAN)
@@ -114,6 +120,13 @@ def test_labels_that_do_not_suit_the_outputs_are_refused():
     floats = bvd.Data.split(BINARY.x, BINARY.y.double(), pool=40)
     with pytest.raises(ValueError, match="output='binary_logits'"):
         measure(bvd.Custom(lambda *_: lambda x: 5 * x[:, :1]), floats, PLAN)
+    prices = bvd.Data.split(DATA.x, 100 * DATA.x[:, 0].exp(), pool=40)
+    for loss in (
+        lambda z, y: F.mse_loss(z, y.log1p()),
+        lambda z, y: F.mse_loss(z, (y - prices.y.mean()) / prices.y.std()),
+    ):
+        with pytest.raises(ValueError, match="the loss is least where"):
+            measure(net64(lambda: nn.Linear(6, 1), loss=loss), prices, PLAN)
     with pytest.raises(ValueError, match="as a dict"):
         bvd.Data.split((DATA.x, DATA.x[:, :2]), DATA.y, pool=40)
 

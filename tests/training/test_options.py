@@ -195,3 +195,10 @@ def test_a_finished_block_is_freed_without_the_garbage_collector(engine):
         assert alive() == before
     finally:
         gc.enable()
+
+
+@pytest.mark.cuda
+def test_bfloat16_is_refused_where_a_gpu_would_emulate_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    with pytest.raises(ValueError, match="would emulate it"):
+        measure(bvd.Net(lambda: nn.Linear(6, 3), epochs=1, precision="bfloat16"), device="cuda")
