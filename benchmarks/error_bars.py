@@ -31,7 +31,9 @@ def _runs(members: int) -> dict[str, bvd.Run]:
     }
     outputs = torch.randn(members, POINTS, CLASSES)
     return {
-        name: replace(bvd.measure(bvd.KNN(1), data, plan, device=_CPU, progress=False), outputs=outputs, logits=True)
+        name: replace(
+            bvd.measure(bvd.KNN(1), data, plan, device=_CPU, progress=False), outputs=outputs, output="logits"
+        )
         for name, plan in plans.items()
     }
 

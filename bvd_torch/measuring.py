@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ._utils import limits
+from ._utils import limits, seeds
 from ._utils.arguments import check_int, resolve_device
 from ._utils.progress import progress_bar
 from .data import Data
@@ -19,6 +19,7 @@ from .data.label_noise import noisy_labels
 from .data.labels import absent_classes
 from .data.out_of_bag import check_points_are_new, out_of_bag_mask
 from .decompose.inputs import name_members
+from .identity import generators_in
 from .learners import FitContext, Fitted, Learner
 from .plans import DEFAULT_PLAN, Bootstrap, Crossed, Plan, plan_settings, rows_each
 from .results.evaluation import Evaluation
@@ -140,7 +141,8 @@ def measure_members(
         if absent := absent_classes(sets.labels, data.y, data.classes, counted=len(members) == plan.members):
             advice = "give the plan stratify=True or a larger size"
             warnings.warn(f"{absent}, so they cannot learn it; {advice}", MissingClassWarning, stacklevel=3)
-        fitted = learner._fit(data._also_at(_further_sets(data, predict_pool)), sets, context)
+        with seeds.including(generators_in(learner)):
+            fitted = learner._fit(data._also_at(_further_sets(data, predict_pool)), sets, context)
     main, *others = _split_by_set(fitted, data)
     checkpoints = fitted.checkpoints
     if checkpoints is not None and main.checkpoint_outputs is not None:
@@ -156,8 +158,7 @@ def measure_members(
         train_error=fitted.train_error,
         history=fitted.history,
         stopped_at=fitted.stopped_at,
-        logits=fitted.output == "logits",
-        _head=fitted.output,
+        output=fitted.output,
         ignore_index=data.ignore_index,
         parameters=fitted.parameters,
         engine=fitted.engine,

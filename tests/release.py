@@ -1,9 +1,8 @@
-"""The programs behind ``fixtures/release-cb5528c``, which that release wrote and which must never be made again.
+"""The programs behind ``fixtures/release-*``, which those releases wrote and which must never be made again."""
 
-A stored sweep holds hashes of these functions' code, so they must not be edited either.
-"""
-
+import io
 import math
+from contextlib import redirect_stderr
 
 import numpy as np
 import pandas as pd
@@ -22,15 +21,15 @@ def data(*shape):
     return bvd.Data(x[:30], y[:30], x[30:], y[30:])
 
 
-def resnet(out, members=2):
+def resnet(out, members=2, **options):
     def setup(width):
         net = bvd.Net(lambda: bvd.models.resnet18(width, 1, 3), epochs=1, batch_size=10)
         return net, data(1, 9, 9), bvd.Subsample(members, 20)
 
-    return bvd.sweep(setup, {"width": [1, 2]}, out=out, device="cpu", progress=False)
+    return bvd.sweep(setup, {"width": [1, 2]}, out=out, device="cpu", progress=False, **options)
 
 
-def lambda_optimizer(out, members=2):
+def lambda_optimizer(out, members=2, **options):
     def setup(rate):
         net = bvd.Net(
             lambda: bvd.models.mlp(6, [5], 3),
@@ -42,15 +41,19 @@ def lambda_optimizer(out, members=2):
         )
         return net, data(6), bvd.Subsample(members, 20, label_noise=0.1)
 
-    return bvd.sweep(setup, {"rate": [0.1, 0.01]}, out=out, device="cpu", progress=False)
+    return bvd.sweep(setup, {"rate": [0.1, 0.01]}, out=out, device="cpu", progress=False, **options)
 
 
-def regression(out, members=2):
+def regression(out, members=2, same_experiment=False):
     table = out.parent / "houses.csv"
     rows = [f"{row % 7},{row * 5 % 11},{100.5 + 3 * (row % 7) + row % 4}" for row in range(32)]
     table.write_text("\n".join(["rooms,age,price", *rows]))
     flags = f"--target price --pool 16 --width 2,3 --members {members} --size 8 --epochs 2 --device cpu"
-    assert main(["sweep", "--data", str(table), "--out", str(out), *flags.split()]) == 0
+    flags += " --plan subsample" + " --same-experiment" * same_experiment
+    with redirect_stderr(io.StringIO()) as errors:
+        status = main(["sweep", "--data", str(table), "--out", str(out), *flags.split()])
+    if status:
+        raise ValueError(errors.getvalue())
     return bvd.load_sweep(out)
 
 
@@ -87,10 +90,10 @@ def custom(out, members=2, **options):
     return bvd.sweep(setup, {"size": [12, 15]}, out=out, device="cpu", progress=False, **options)
 
 
-def estimator(out, members=2, **options):
+def estimator(out, members=2, first_row=0, **options):
     table, ill = visits()
     rows = bvd.Data.split(table, ill, pool=20, eval_sets={"older": (table[:6].assign(age=70), [True] * 6)})
-    plan = bvd.Indices([list(range(member, member + 16)) for member in range(members)])
+    plan = bvd.Indices([list(range(member, member + 16)) for member in range(first_row, first_row + members)])
 
     def setup(strength):
         return bvd.Estimator(LogisticRegression(C=strength), jobs=1), rows, plan

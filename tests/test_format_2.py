@@ -41,5 +41,6 @@ def test_a_sweep_stored_in_format_2_opens_whole(tmp_path):
     table = pd.read_csv(folder / "results.csv")
     assert len(table) == 4 * len(run.losses)
     for row in table.itertuples():
-        terms = run.at(row.epoch).on(row.eval_set).decompose(row.decomposition)
+        unbiased = row.decomposition != "binary_cross_entropy"  # as it was then
+        terms = run.at(row.epoch).on(row.eval_set).decompose(row.decomposition, unbiased=unbiased)
         assert [float(terms.loss), float(terms.variance)] == pytest.approx([row.loss, row.variance], abs=1e-6)

@@ -13,8 +13,8 @@ PACKAGE = Path(bvd.__file__).parent
 
 # Each may import only from those before it.
 LAYERS = [
-    *("_version", "_utils", "fingerprint", "decompose", "metrics", "data", "datasets", "plans", "models"),
-    *("results", "training", "learners", "measuring", "evaluating", "report", "sweeps", "cli", "__main__"),
+    *("_version", "_utils", "identity", "decompose", "metrics", "data", "datasets", "plans", "models"),
+    *("fused", "results", "training", "learners", "measuring", "evaluating", "report", "sweeps", "cli", "__main__"),
 ]
 HEAVY = {"pandas", "matplotlib", "sklearn", "scipy", "torchvision", "safetensors", "mnist1d"}
 HEAVY |= {"numba", "triton", "torchmetrics", "dask", "distributed"}

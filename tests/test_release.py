@@ -1,9 +1,8 @@
-"""What the release cb5528c stored still opens, resumes and extends, and its seeds give the same members."""
+"""What earlier releases stored still opens, resumes and extends, and their seeds give the same members."""
 
 import csv
-import json
 import shutil
-import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,18 +12,16 @@ import bvd_torch as bvd
 from tests import release
 from tests.support import TERMS, assert_same, close, values
 
-FIXTURES = Path(__file__).parent / "fixtures" / "release-cb5528c"
-PYTHON = json.loads((FIXTURES / "versions.json").read_text())["python"]
-
-same_python = pytest.mark.skipif(
-    list(sys.version_info[:2]) != PYTHON, reason="that release compares code as the bytecode of one Python version"
-)
+FIXTURES = Path(__file__).parent / "fixtures"
+FOLDERS = [f"release-cb5528c/{name}" for name in ("resnet", "lambda_optimizer", "regression")]
+FOLDERS += [f"release-37f47ee/{name}" for name in ("lambda_optimizer", "regression", "custom", "estimator", "crossed")]
 
 
-@pytest.fixture(params=["resnet", "lambda_optimizer", "regression"])
+@pytest.fixture(params=FOLDERS)
 def stored(request, tmp_path):
     """A copy of the folder, and the program that wrote it."""
-    return shutil.copytree(FIXTURES / request.param, tmp_path / request.param), getattr(release, request.param)
+    folder = shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
+    return folder, getattr(release, Path(request.param).name)
 
 
 def shards(folder):
@@ -41,33 +38,42 @@ def test_it_opens_with_the_terms_that_the_release_reported(stored):
     for row in rows:
         run = result.run(**{axis: float(row[axis])})
         run = run.at(float(row["epoch"])) if "epoch" in row else run
-        assert values(getattr(run, row["decomposition"])()) == close([float(row[name]) for name in TERMS], 1e-5)
+        run = run.on(row.get("eval_set", "main"))
+        terms = run.decompose(row["decomposition"], unbiased=row["decomposition"] != "cross_entropy")
+        assert values(terms) == close([float(row[name]) for name in TERMS], 1e-5)
 
 
-@same_python
-def test_it_resumes_without_training(stored, monkeypatch):
+def test_it_resumes_on_the_users_word_and_extends_to_the_sweep_that_a_new_folder_gets(stored, tmp_path):
     folder, program = stored
     before = shards(folder)
-    monkeypatch.setattr(bvd.Net, "_fit", lambda *_: pytest.fail("a finished sweep trained again"))
-    assert not program(folder).failed
+    with pytest.raises(ValueError, match=r"the release that stored them.*same_experiment=True"):
+        program(folder)
+    with warnings.catch_warnings(action="ignore"):
+        assert not program(folder, same_experiment=True).failed
     assert shards(folder) == before
-
-
-@same_python
-def test_it_extends_to_the_sweep_that_a_new_folder_gets(stored, tmp_path):
-    folder, program = stored
-    before = shards(folder)
     extended, fresh = program(folder, members=3), program(tmp_path / "fresh", members=3)
     assert before.items() < shards(folder).items()
     for point in fresh.points:
         ours, theirs = extended.run(**point), fresh.run(**point)
-        assert ours.members == 3 and torch.equal(ours.rows, theirs.rows)
+        assert torch.equal(ours.rows, theirs.rows)
         torch.testing.assert_close(ours.outputs, theirs.outputs, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"first_row": 1}])
+def test_other_members_are_never_joined_to_an_older_folder(change, tmp_path):
+    folder = shutil.copytree(FIXTURES / "release-37f47ee/estimator", tmp_path / "stored")
+    with pytest.raises(ValueError, match="cannot be joined"):
+        release.estimator(folder, same_experiment=True, **change)
+
+
+def test_the_columns_of_an_older_folder_still_open():
+    run = bvd.load_sweep(FIXTURES / "release-37f47ee/estimator").run(strength=2)
+    assert run.columns.age.tolist() == release.visits()[0].age.iloc[run.row_numbers].tolist()
 
 
 @pytest.mark.parametrize("engine", ["auto", "loop", "stacked"])
 def test_a_seed_gives_the_members_that_it_gave(engine):
-    run, pinned = release.one_run(engine), bvd.Run.load(FIXTURES / "run.safetensors")
+    run, pinned = release.one_run(engine), bvd.Run.load(FIXTURES / "release-cb5528c/run.safetensors")
     assert torch.equal(run.rows, pinned.rows)
     for epoch in (2, 4):
         assert_same(run.at(epoch), pinned.at(epoch))

@@ -22,6 +22,8 @@ def test_a_run_comes_back_whole(tmp_path):
     back = bvd.Run.load(tmp_path / "new" / "run")
     for name, value in vars(run.at(1)).items():
         found = getattr(back.at(1), name)
+        if name == "_pool":
+            found, value = vars(found), vars(value)
         assert torch.equal(found, value) if isinstance(value, torch.Tensor) else found == value, name
     assert back.epochs == (1, 3) and torch.equal(back.outputs, run.outputs)
 
@@ -41,15 +43,19 @@ def test_any_flipped_bit_or_lost_end_is_named(path):
             bvd.Run.load(path)
 
 
-def test_a_newer_format_is_refused(path):
-    storage.save(path, {"a": torch.ones(1)}, {}, version=3)
-    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
+def test_a_newer_format_is_refused(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT", 4)
+        storage.save(path, {"a": torch.ones(1)}, {})
+    with pytest.raises(ValueError, match=r"format version 4.*upgrade"):
         bvd.Run.load(path)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_each_version_is_read_and_a_flipped_bit_in_it_is_damage(version, path):
-    storage.save(path, {"a": torch.ones(1)}, {}, version=version)
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_each_version_is_read_and_a_flipped_bit_in_it_is_damage(version, path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT", version)
+        storage.save(path, {"a": torch.ones(1)}, {})
     assert storage.load(path)[1]["format"] == version
     path.write_bytes(path.read_bytes().replace(b'format\\": %d' % version, b'format\\": %d' % (version ^ 4)))
     with pytest.raises(storage.Damaged):

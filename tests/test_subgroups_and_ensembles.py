@@ -143,7 +143,7 @@ def test_a_notebook_shows_each_loss_with_its_caveats_and_text_stays_text(crossed
 
 def with_head(run, output, outputs, target, **fields):
     fields = {"task": "regression", "classes": None, "clusters": None} | fields
-    return replace(run, _head=output, logits=output == "logits", outputs=outputs, target=target, **fields)
+    return replace(run, output=output, outputs=outputs, target=target, **fields)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import multiprocessing
+import os
 import pickle
-import signal
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -18,7 +20,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_wor
 
 from .._utils import seeds
 from .._utils.arguments import check_int
-from . import features
+from ..identity import generators_in, is_user_code, parts, walk
+from ..identity.description import value_digest
+from . import features, readers
 from .features import Inputs
 from .labels import label_array
 from .torch_datasets import by_key, check_dataset, is_indexed, read_pair
@@ -27,22 +31,35 @@ from .torch_datasets import by_key, check_dataset, is_indexed, read_pair
 Request = tuple[Sequence[int], int]
 
 _CPU = torch.device("cpu")
+_DEFAULT_START = multiprocessing.get_all_start_methods()[0]
 _SCAN_BATCH = 16
 _SAMPLED_ROWS = 64
+_TEXTS_TRIED_AS_FOLDERS = 100  # the nearest, which are the dataset's own attributes
 
 
 @dataclass(frozen=True, eq=False)
 class LazyRows:
-    """``example`` is a batch of the first row. ``digest`` stands for the rows in a sweep's fingerprint."""
+    """``example`` is a batch of the first row, and ``read_digest`` a hash of the rows that were read at first.
+
+    ``generators`` are the dataset's own, such as a transform's, which are seeded along with the global ones.
+    """
 
     dataset: Any
     name: str
     workers: int
     example: Inputs
-    digest: str = ""
+    generators: tuple[Any, ...] = ()
+    read_digest: str = ""
+    all_read: bool = True
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    @cached_property
+    def digest(self) -> str:
+        """What stands for the rows in a sweep's fingerprint."""
+        unread = None if self.all_read else _sources(self.dataset)
+        return f"lazy rows {value_digest([self.read_digest, unread])}"
 
     def read(self, rows: Sequence[int]) -> tuple[Inputs, list[Any]]:
         """A batch and its labels. Random transforms draw from the global generators as they stand."""
@@ -63,7 +80,7 @@ class LazyRows:
         """The same in any process, and without a trace in its generators."""
         rows, seed = request
         # A worker has no generators to protect, and may have been forked while another thread held their lock.
-        with seeds.fork_rng(_CPU) if get_worker_info() is None else nullcontext():
+        with seeds.fork_rng(_CPU) if get_worker_info() is None else nullcontext(), seeds.including(self.generators):
             seeds.seed_everything(seed, _CPU)
             return self.read(rows)
 
@@ -71,16 +88,23 @@ class LazyRows:
         """``read_seeded`` of each request in turn, read ahead by the workers."""
         # A daemon, such as a worker of multiprocessing.Pool, may start no processes.
         workers = 0 if multiprocessing.current_process().daemon else self.workers
+        if workers and (multiprocessing.get_start_method(allow_none=True) or _DEFAULT_START) != "fork":
+            yield from readers.map_ahead(_ByRequest(self).__getitem__, self._key, requests, workers)
+            return
         loader = DataLoader(
             _ByRequest(self),
             batch_size=None,
             sampler=requests,
             num_workers=workers,
             collate_fn=tuple,
-            worker_init_fn=_ignore_interrupts,
+            worker_init_fn=readers.ignore_interrupts,
             generator=torch.Generator(),  # or it would draw from the global one
         )
         yield from loader
+
+    @cached_property
+    def _key(self) -> str:
+        return uuid.uuid4().hex
 
     def subset(self, rows: Sequence[int]) -> LazyRows:
         return replace(self, dataset=Subset(self.dataset, rows))
@@ -93,11 +117,6 @@ class LazyRows:
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
-
-
-def _ignore_interrupts(worker: int) -> None:
-    """Ctrl-C reaches every process, but a stored sweep needs its workers until it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 class _ByRequest(Dataset[Any]):
@@ -122,10 +141,11 @@ def _open(dataset: Any, name: str, workers: int, labels: Any) -> tuple[LazyRows,
         raise ValueError(f"lazy=True reads rows by number, so {name} needs __getitem__ and __len__, not only __iter__")
     if not len(dataset):
         raise ValueError(f"{name} has no rows")
-    with seeds.fork_rng(_CPU):
+    generators = tuple(generators_in(dataset))
+    with seeds.fork_rng(_CPU), seeds.including(generators):
         seeds.seed_everything(0, _CPU)
         example = features.read_columns(by_key([read_pair(dataset[0], name, 0)[0]]), name)
-    lazy = LazyRows(dataset, name, workers, example)
+    lazy = LazyRows(dataset, name, workers, example, generators)
     count = len(lazy) if labels is None else min(len(lazy), _SAMPLED_ROWS)
     rows = [place * len(lazy) // count for place in range(count)]
     digest = hashlib.sha256(f"{len(lazy)} rows like {features.layout(example)}".encode())
@@ -137,7 +157,47 @@ def _open(dataset: Any, name: str, workers: int, labels: Any) -> tuple[LazyRows,
     _check_labels_repeat(found[:_SAMPLED_ROWS], rows[:_SAMPLED_ROWS], lazy)
     if labels is not None:
         _check_given_labels(labels, found, rows, lazy)
-    return replace(lazy, digest=f"lazy rows #{digest.hexdigest()[:16]}"), found if labels is None else labels
+    lazy = replace(lazy, read_digest=digest.hexdigest(), all_read=count == len(lazy))
+    return lazy, found if labels is None else labels
+
+
+def _sources(dataset: Any) -> list[Any]:
+    """List what a dataset's rows come from, without reading them.
+
+    That is each array, table or list that has an entry for each row, and the name, size and time of each file that
+    the dataset names, by a whole path or within one of its folders. No path counts, so the files may move.
+    """
+    found = list(walk([("", dataset)], lambda value: parts(value, inputs=True)))
+    sizes = {len(value) for _, value, _ in found if hasattr(type(value), "__getitem__") and _is_dataset(value)}
+    per_row = []
+    texts: dict[str, None] = {}
+    for _, value, held in found:
+        if isinstance(value, np.memmap):
+            texts[str(value.filename)] = None
+        elif hasattr(type(value), "iloc"):
+            per_row.append(value)
+            texts |= dict.fromkeys(cell for cell in np.ravel(value) if isinstance(cell, str))
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "U":
+            texts |= dict.fromkeys(value.ravel().tolist())
+        elif isinstance(value, np.ndarray | torch.Tensor) and value.ndim and len(value) in sizes:
+            per_row.append(value)
+        elif isinstance(value, list | tuple) and len(value) in sizes:
+            per_row.append([item for item in value if isinstance(item, int | float)])
+        texts |= dict.fromkeys(part for _, part in held if isinstance(part, str))
+    folders = ["", *(text for text in list(texts)[:_TEXTS_TRIED_AS_FOLDERS] if text and os.path.isdir(text))]
+    return [per_row, hashlib.sha256(ascii([_file_facts(text, folders) for text in texts]).encode()).hexdigest()]
+
+
+def _is_dataset(value: Any) -> bool:
+    return hasattr(type(value), "__len__") and (isinstance(value, Dataset) or is_user_code(type(value)))
+
+
+def _file_facts(text: str, folders: list[str]) -> object:
+    for folder in folders:
+        if os.path.isfile(path := os.path.join(folder, text)):
+            status = os.stat(path)
+            return os.path.basename(path), status.st_size, status.st_mtime_ns
+    return None if os.path.isdir(text) else text
 
 
 def _check_labels_repeat(labels: list[Any], rows: list[int], lazy: LazyRows) -> None:
@@ -178,12 +238,12 @@ def take_rows(x: Inputs | LazyRows, rows: torch.Tensor) -> Inputs | LazyRows:
     return x.subset(rows.tolist()) if isinstance(x, LazyRows) else features.map_inputs(lambda t: t[rows], x)
 
 
-def concatenate(parts: Sequence[Any]) -> Inputs | LazyRows:
-    """Lazy if the first part is."""
-    if not isinstance(parts[0], LazyRows):
-        return features.concatenate(parts)
-    datasets = [part.dataset if isinstance(part, LazyRows) else _InMemory(part) for part in parts]
-    return replace(parts[0], dataset=ConcatDataset(datasets), name="the joined evaluation sets")
+def concatenate(sets: Sequence[Any]) -> Inputs | LazyRows:
+    """Join the rows of several sets. The result is lazy if the first is."""
+    if not isinstance(sets[0], LazyRows):
+        return features.concatenate(sets)
+    joined = ConcatDataset(own.dataset if isinstance(own, LazyRows) else _InMemory(own) for own in sets)
+    return replace(sets[0], dataset=joined, name="the joined evaluation sets", generators=tuple(generators_in(joined)))
 
 
 class _InMemory(Dataset[Any]):

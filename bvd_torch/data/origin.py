@@ -35,6 +35,12 @@ class Origin:
                 raise ValueError(f"keep names the column {name!r}, but the table has {known!r:.300}")
         return replace(self, keep=tuple(dict.fromkeys(map(str, names))))
 
+    @property
+    def kept(self) -> Any:
+        """The raw columns that a stored run holds, or None."""
+        kept = [name in self.keep for name in _distinct(self.frame.columns)] if self.frame is not None else []
+        return self.frame.loc[:, kept] if any(kept) else None
+
     @cached_property
     def packed(self) -> Tensor | None:
         """The raw columns as the bytes of a Parquet file, which is how a run holds them."""

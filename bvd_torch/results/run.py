@@ -61,7 +61,7 @@ class Run:
         mask: for ``Data.out_of_bag``, ``(members, points)``: true where the member did not train on the point.
         row_numbers: each point's row in the table, or in the array that was split, from 0.
         task, classes, expected, noise, ignore_index: as on ``Data``.
-        logits: whether ``outputs`` are logits over classes; see ``output``.
+        output: what the outputs mean, as for ``Net``. It is ``"scores"`` where only their argmax has a known meaning.
         parameters: the trainable parameters of one member.
         engine: the engine that ran.
         passed_over: for each faster engine that did not run, why.
@@ -86,7 +86,7 @@ class Run:
     ignore_index: int | None = None
     task: str
     classes: tuple[Any, ...] | None
-    logits: bool
+    output: str
     parameters: int
     engine: str
     passed_over: Mapping[str, str] = field(default_factory=dict)
@@ -96,7 +96,6 @@ class Run:
     provenance: Mapping[str, Any]
     modules: Sequence[nn.Module] | None = None
     _checkpoints: Checkpoints | None = None
-    _head: str | None = None
     _levels: tuple[int, ...] = ()  # of a crossed plan
     _columns: Tensor | None = None  # packed
     _evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
@@ -112,9 +111,9 @@ class Run:
         return len(self.outputs)
 
     @property
-    def output(self) -> str:
-        """What the outputs mean, as for ``Net``. It is ``"scores"`` where only their argmax has a known meaning."""
-        return run_file.output_name(self._head, self.logits)
+    def logits(self) -> bool:
+        """Whether the outputs are logits over classes."""
+        return self.output == "logits"
 
     @property
     def scope(self) -> str | None:
@@ -336,8 +335,7 @@ class Run:
         return replace(
             self,
             outputs=main.outputs,
-            logits=main.output == "logits",
-            _head=main.output,
+            output=main.output,
             settings={**self.settings, "calibrated": True},
             modules=None,
             _checkpoints=checkpoints,
@@ -455,13 +453,19 @@ class Run:
         return plots.history(self.history, self.stopped_at, ax, figsize)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, replacing any at ``path``."""
+        """Write one safetensors file, replacing any at ``path``.
+
+        It holds the weights of any kept modules, and of a table's columns only those in ``keep``.
+        """
         run_file.save_run(self, Path(path).expanduser())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Run:
-        """Read a file written by ``save`` or by a sweep."""
-        return cls(**run_file.load_fields(Path(path).expanduser()))
+    def load(cls, path: str | os.PathLike[str], *, model: Callable[[], nn.Module] | None = None) -> Run:
+        """Read a file written by ``save`` or by a sweep.
+
+        ``model`` returns a new module, as for ``Net``. Stored weights are loaded into one when a member is needed.
+        """
+        return cls(**run_file.load_fields(Path(path).expanduser(), model))
 
     @classmethod
     def from_predictions(

@@ -2,87 +2,127 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..data.features import Normalization
+from ..data.origin import kept_columns
 from . import storage
 from .checkpoints import Checkpoints
 from .evaluation import Evaluation
+from .pool import Pool
+from .weights import StoredModules
 
 # A field that is None is left out of the tensors, and one that a file lacks keeps its default.
 MEMBER_TENSORS = ("outputs", "rows", "labels", "train_error", "groups", "mask", "history", "stopped_at")
 _TENSORS = (*MEMBER_TENSORS, "target", "expected", "noise", "clusters", "row_numbers")
 _METADATA = (
-    "task",
-    "classes",
-    "logits",
-    "parameters",
-    "engine",
-    "passed_over",
-    "identical_start",
-    "seed",
-    "settings",
-    "provenance",
+    *("task", "classes", "output", "ignore_index", "parameters", "engine", "passed_over", "identical_start"),
+    *("seed", "settings", "provenance"),
 )
-# A reader of version 1 would ignore these tensors, and report wrong terms or error bars.
-_SINCE_VERSION_2 = ("mask", "clusters")
-
-
-def output_name(head: str | None, logits: bool) -> str:
-    """``logits`` alone tells the two heads of format version 1 apart."""
-    if head is None or head in ("logits", "values"):
-        return "logits" if logits else "values"
-    return head
+_WEIGHTS = "weights."
+_QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|(?!\1).)*\1?""")
+_AFTER_THE_CAUSE = re.compile(r"(:|\S*[/\\]).*", re.DOTALL)
 
 
 def save_run(run: Any, path: Path, **more: Any) -> None:
-    """``more`` is further metadata, such as a run's place in a sweep."""
+    """Write a run without the user's text. ``more`` is further metadata, such as a run's place in a sweep."""
+    checkpoints = run._checkpoints
     metadata = {name: getattr(run, name) for name in _METADATA}
-    metadata["epochs"] = run.epochs
-    metadata["levels"] = run._levels
+    metadata |= {
+        "passed_over": without_quotes(run.passed_over),
+        "epochs": run.epochs,
+        "steps": checkpoints and checkpoints.steps,
+        "levels": run._levels,
+        "eval_sets": list(run._evaluations),
+        "seeds": run._seeds,
+        "normalization": run._normalization and vars(run._normalization),
+        "class_dim": run._class_dim,
+    }
     if run.classes is not None:
         metadata["classes"] = [label if isinstance(label, str | int | float) else str(label) for label in run.classes]
-    tensors = {name: tensor for name in _TENSORS if (tensor := getattr(run, name)) is not None}
-    if run._checkpoints is not None:
-        tensors["checkpoint_outputs"] = run._checkpoints.outputs
-        tensors["checkpoint_train_error"] = run._checkpoints.train_error
-    if run._columns is not None:
-        tensors["columns"] = run._columns
-    metadata["eval_sets"] = list(run._evaluations)
+    tensors = stored_tensors({name: getattr(run, name) for name in _TENSORS} | {"columns": run._columns})
+    if checkpoints is not None:
+        tensors |= {"checkpoint_outputs": checkpoints.outputs, "checkpoint_train_error": checkpoints.train_error}
     for place, own in enumerate(run._evaluations.values()):
-        tensors |= {f"eval_sets.{place}.{name}": tensor for name, tensor in vars(own).items() if tensor is not None}
-    metadata["output"] = run.output
-    metadata["ignore_index"] = run.ignore_index
-    plain = run.output in ("logits", "values") and run.ignore_index is None and run.outputs.ndim == 3
-    version = 1 if plain and not any(name.rpartition(".")[2] in _SINCE_VERSION_2 for name in tensors) else 2
-    storage.save(path, tensors, {"run": metadata, **more}, version=version)
+        tensors |= stored_tensors(vars(own), f"eval_sets.{place}.")
+    if run._pool is not None:
+        tensors |= stored_tensors(vars(run._pool), "pool.")
+    for member, read in enumerate(StoredModules.of(run.modules or (), run._seeds).readers):
+        tensors |= {f"{_WEIGHTS}{member}.{name}": tensor for name, tensor in read().items()}
+    storage.save(path, tensors, {"run": metadata, **more})
 
 
-def load_fields(path: Path) -> dict[str, Any]:
-    """The keyword arguments of the ``Run`` that was saved."""
-    tensors, record = storage.load(path)
+def stored_tensors(fields: Mapping[str, Tensor | None], prefix: str = "") -> dict[str, Tensor]:
+    """Name the fields that are set. Of a table's ``columns``, only those that the user asked to keep are stored."""
+    fields = {**fields, "columns": kept_columns(fields.get("columns"))}
+    return {prefix + name: tensor for name, tensor in fields.items() if tensor is not None}
+
+
+def without_quotes(reasons: Mapping[str, str]) -> dict[str, str]:
+    """Leave out of each reason what it quotes, and any error or path after it, as those may hold the user's text."""
+    return {engine: _AFTER_THE_CAUSE.sub("", _QUOTED.sub("...", why)) for engine, why in reasons.items()}
+
+
+def has_weights(record: Mapping[str, Any]) -> bool:
+    return any(name.startswith(_WEIGHTS) for name in record["tensors"])
+
+
+def load_fields(path: Path, model: Callable[[], nn.Module] | None = None) -> dict[str, Any]:
+    """Return the keyword arguments of the ``Run`` that was saved. Weights are read only when they are needed."""
+    if isinstance(model, nn.Module) or not (model is None or callable(model)):
+        raise ValueError(f"model must be a function that returns a new module, not a {type(model).__name__}")
+    tensors, record = storage.load(path, lambda name: not name.startswith(_WEIGHTS))
+    if "run" not in record:
+        raise ValueError(f"{path} is a part of a sweep's folder, but no run; open the folder with load_sweep")
     metadata = record["run"]
     fields = {name: metadata[name] for name in _METADATA if name in metadata}
     fields |= {name: tensors[name] for name in _TENSORS if name in tensors}
-    fields["classes"] = metadata["classes"] and tuple(metadata["classes"])
-    fields["_head"] = metadata.get("output")
-    fields["ignore_index"] = metadata.get("ignore_index")
-    fields["_levels"] = tuple(metadata["levels"])
+    if "logits" in metadata and metadata.get("output", "values") in ("logits", "values"):  # before version 3
+        fields["output"] = "logits" if metadata["logits"] else "values"
+    normalization = metadata.get("normalization")
+    pool = _named_after("pool.", tensors)
+    fields |= {
+        "classes": metadata["classes"] and tuple(metadata["classes"]),
+        "_levels": tuple(metadata["levels"]),
+        "_seeds": tuple(metadata.get("seeds", ())),
+        "_class_dim": metadata.get("class_dim"),
+        "_normalization": normalization and Normalization(tuple(normalization["mean"]), tuple(normalization["std"])),
+        "_columns": tensors.get("columns"),
+        "_pool": Pool(**pool) if pool or record["format"] >= 3 else None,
+        "_evaluations": {
+            name: Evaluation(**_named_after(f"eval_sets.{place}.", tensors))
+            for place, name in enumerate(metadata.get("eval_sets", ()))
+        },
+    }
     if metadata["epochs"]:
         fields["_checkpoints"] = Checkpoints(
             epochs=tuple(metadata["epochs"]),
             outputs=tensors["checkpoint_outputs"],
             train_error=tensors["checkpoint_train_error"],
+            steps=metadata.get("steps") and tuple(metadata["steps"]),
         )
-    fields["_columns"] = tensors.get("columns")
-    fields["_evaluations"] = {
-        name: Evaluation(**_named_after(f"eval_sets.{place}.", tensors))
-        for place, name in enumerate(metadata.get("eval_sets", ()))
-    }
+    if has_weights(record):
+        members = range(len(fields["outputs"]))
+        readers = tuple(partial(_read_weights, path.absolute(), record["tensors"], member) for member in members)
+        fields["modules"] = StoredModules(readers, fields["_seeds"] or tuple(members), model)
+    elif model is not None:
+        raise ValueError(f"{path} holds no weights for model to load; measure or sweep with keep_modules=True")
     return fields
 
 
-def _named_after(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+def _read_weights(path: Path, checksums: dict[str, str], member: int) -> dict[str, Tensor]:
+    prefix = f"{_WEIGHTS}{member}."
+    tensors, record = storage.load(path, lambda name: name.startswith(prefix))
+    if _named_after(prefix, record["tensors"]) != _named_after(prefix, checksums):
+        raise ValueError(f"{path} was replaced after this run was read from it, so it no longer holds its weights")
+    return _named_after(prefix, tensors)
+
+
+def _named_after(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import json
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import product
 from typing import Any
 
@@ -11,15 +12,43 @@ GridPoint = dict[str, Any]
 Axes = dict[str, list[Any]]
 
 
-def read_grid(grid: Any) -> Axes:
-    if not isinstance(grid, Mapping) or not grid:
-        raise ValueError(f"grid must map at least one name to its values, as {{'width': [2, 4]}} does, not {grid!r}")
-    return {name: _read_axis(name, values) for name, values in grid.items()}
+def read_grid(grid: Any, setup: Callable[..., Any]) -> list[GridPoint]:
+    """List the grid points: every combination of a mapping's values, or the settings in a list."""
+    if isinstance(grid, Mapping) and grid:
+        axes = {name: _read_axis(name, values) for name, values in grid.items()}
+        return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    if not (isinstance(grid, Sequence) and all(isinstance(point, Mapping) for point in grid) and any(grid)):
+        raise ValueError(
+            "grid must map at least one name to its values, as {'width': [2, 4]} does, or list settings, as "
+            f"[{{'width': 2}}, {{'width': 4}}] does, not {grid!r:.200}"
+        )
+    names = dict.fromkeys(_check_name(name) for point in grid for name in point)
+    points = [
+        {name: point[name] if name in point else _default(setup, name, point) for name in names} for point in grid
+    ]
+    keys = [key(stored_point(point)) for point in points]
+    if (twice := next((place for place, own in enumerate(keys) if own in keys[:place]), None)) is not None:
+        raise ValueError(f"the settings of a grid must differ, but {show(stored_point(points[twice]))} comes twice")
+    return points
+
+
+def _default(setup: Callable[..., Any], name: str, point: Mapping[str, Any]) -> Any:
+    parameter = inspect.signature(setup).parameters.get(name)
+    if parameter is None or parameter.default is parameter.empty:
+        raise ValueError(
+            f"the setting {dict(point)!r:.200} lacks {name!r}; give it there, or give it a default in setup"
+        )
+    return parameter.default
+
+
+def _check_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise ValueError(f"the names of a grid must be strings, not {name!r}")
+    return name
 
 
 def _read_axis(name: Any, given: Any) -> list[Any]:
-    if not isinstance(name, str):
-        raise ValueError(f"the names of a grid must be strings, not {name!r}")
+    _check_name(name)
     values = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(values, str | bytes | Set | Mapping) or not isinstance(values, Iterable):
         raise ValueError(f"the values of {name!r} must be a list, not {given!r}")
@@ -34,8 +63,9 @@ def _read_axis(name: Any, given: Any) -> list[Any]:
     return list(axis.values())
 
 
-def grid_points(axes: Axes) -> list[GridPoint]:
-    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+def axes_of(points: Sequence[GridPoint]) -> Axes:
+    """Collect the values that stored grid points have, in the order in which they come."""
+    return {name: [*{key({name: point[name]}): point[name] for point in points}.values()] for name in points[0]}
 
 
 def stored_value(value: Any) -> Any:

@@ -1,39 +1,45 @@
-"""What each grid point's results depend on: its settings, its code and, for a ``Net``, its behaviour."""
+"""What each grid point's results depend on: its settings, its code, and what its learner does in a trial."""
 
 from __future__ import annotations
 
-import uuid
+import re
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from torch import Tensor, nn
+import numpy as np
+from torch import nn
 
 from ..data import Data
+from ..data.columns import Columns
+from ..data.eval_sets import EvalSet
 from ..data.lazy import LazyRows
-from ..fingerprint.behaviour import Behaviour, behaviour_differences
-from ..fingerprint.record import Fingerprint
-from ..fingerprint.release import release_tree
-from ..fingerprint.settings import describe_settings
-from ..fingerprint.trees import Difference, Tree, differences, digest, shorten, without_changes
-from ..fingerprint.values import describe
-from ..learners import Aggregated, Net
-from ..plans import plan_identity, rows_each
-from ..training.behaviour import PROBE_FAILED, observe
+from ..data.origin import Origin
+from ..identity.description import Describer, tensor_text, value_digest
+from ..identity.fingerprint import GROWS, METHOD, Difference, Fingerprint, Tree, hidden_name, mark_changes, shorten
+from ..identity.probe import Findings
+from ..plans import Disjoint, Indices, plan_identity, rows_each
 from . import grid
 from .grid import GridPoint
 from .setups import Experiment, Experiments, naming
+from .trials import TRAINS, observe
 
 # With another value of one of these, members have other shapes or their outputs mean something else.
-_LEARNER_FORM = ("type", "checkpoints", "logits", "output")
+_LEARNER_FORM = ("type", "checkpoints", "output")
+# More of these extend a run.
+_PLAN_EXTENT = ("rows", "samples", "seeds", "noise_draws")
+_OTHER_RELEASE = Difference(
+    ("the release that stored them",), "#", "#", "described experiments in another way, so code cannot be compared"
+)
 
 
 @dataclass(frozen=True)
 class _Identity:
     fingerprint: Fingerprint
     tree: Tree  # as it was before the probe
-    has_state: bool  # whether training changes what the user's functions capture
+    carried_state: str | None
     experiment: weakref.ref[Experiment]
 
 
@@ -44,13 +50,11 @@ class Identities:
         self.experiments = experiments
         self._version = version
         self._identities: dict[str, _Identity] = {}
-        self._release_trees: dict[str, Tree] = {}
 
-    def register(self, experiment: Experiment, stored: Iterable[Fingerprint]) -> None:
-        key = grid.key(experiment.grid_point)
-        if any(fingerprint.behaviour is None for fingerprint in stored):
-            self._release_trees[key] = _release_tree(experiment, self._version)
-        self._identities[key] = _identify(experiment, self._version)
+    def register(self, experiment: Experiment) -> str | None:
+        """Take the fingerprint. Return the path of any value by which one member's training changes the next's."""
+        identity = self._identities[grid.key(experiment.grid_point)] = _identify(experiment, self._version)
+        return identity.carried_state
 
     def is_registered(self, key: str) -> bool:
         return key in self._identities and key in self.experiments.grid_points
@@ -59,36 +63,43 @@ class Identities:
         key = grid.key(grid_point)
         if key not in self._identities:
             with naming(grid_point):
-                self.register(self.experiments.build(grid_point), ())
+                self.register(self.experiments.build(grid_point))
         return self._identities[key].fingerprint
 
     def differences(self, grid_point: GridPoint, stored: Fingerprint) -> list[Difference]:
-        if stored.behaviour is not None:
-            return stored.differences(self.current(grid_point))
-        key = grid.key(grid_point)
-        if key not in self._release_trees:
-            with naming(grid_point):
-                self._release_trees[key] = _release_tree(self.experiments.build(grid_point), self._version)
-        return [_without_captured_text(found) for found in differences(stored.tree, self._release_trees[key])]
+        found = stored.differences(self.current(grid_point))
+        if stored.method == METHOD:
+            return found
+        rows = self._other_rows(grid_point, stored.tree["plan"])
+        return [*filter(_compares_across_releases, found), *rows, _OTHER_RELEASE]
+
+    def _other_rows(self, grid_point: GridPoint, stored_plan: Any) -> list[Difference]:
+        """Earlier releases hashed the rows of ``Indices`` as one tensor."""
+        stored = re.match(r"int64\[(\d+).*", str(stored_plan.get("rows")))
+        if stored is None or not isinstance(plan := self.experiments.build(grid_point).plan, Indices):
+            return []
+        current = tensor_text(plan.rows[: int(stored[1])])
+        return [] if current == stored[0] else [Difference(("plan", "rows"), stored[0], current)]
 
     def update(self, experiment: Experiment) -> bool:
-        """Whether ``setup`` has now given another experiment than at first, whose fingerprint then replaces that."""
+        """Tell whether ``setup`` has now given another experiment than at first, whose fingerprint then replaces it."""
         key = grid.key(experiment.grid_point)
         first = self._identities[key]
         if first.experiment() is experiment:
             return False
         self._identities[key] = replace(first, experiment=weakref.ref(experiment))
         with experiment.untouched():
-            if shorten(_describe(_settings(experiment, self._version))) == first.tree:
+            if shorten(_describe(experiment, self._version, _learner_settings(experiment))[1]) == first.tree:
                 return False
         second = _identify(experiment, self._version)
         # Captured values alone may differ through logging, by this sweep's training or by setup itself.
-        changed = any(_is_in_settings(found) for found in differences(first.tree, second.tree))
-        if not (changed or first.has_state or second.has_state):
-            changed = any(behaviour_differences(first.fingerprint.behaviour or {}, second.fingerprint.behaviour or {}))
+        changed = any(
+            difference.is_readable or difference.path[0] != "learner"
+            for difference in first.fingerprint.differences(second.fingerprint)
+            if first.carried_state is None or difference.path[0] in first.fingerprint.tree
+        )
         if changed:
             self._identities[key] = second
-            self._release_trees.pop(key, None)
         return changed
 
 
@@ -97,7 +108,7 @@ def fingerprint(experiment: Experiment, version: Any = None) -> Fingerprint:
 
 
 def cannot_be_same(difference: Difference) -> bool:
-    """Whether members from before and after it could not be joined into one run, whatever the user says."""
+    """Tell whether members from before and after it could not be joined into one run, whatever the user says."""
     section, *rest = difference.path
     if section == "data":  # only the values may differ, as by another machine's rounding
         return difference.stored.partition("#")[0] != difference.current.partition("#")[0]
@@ -105,69 +116,116 @@ def cannot_be_same(difference: Difference) -> bool:
 
 
 def lacks_probe(fingerprint: Fingerprint) -> bool:
-    return PROBE_FAILED in (fingerprint.behaviour or {})
+    seen = (fingerprint.behaviour or {}).get(hidden_name(TRAINS))
+    return seen is not None and seen["values"] == [False]
 
 
-def data_key(data: Data) -> str:
-    """Equal only for equal data, so that workers can keep it between tasks."""
-    return uuid.uuid4().hex if isinstance(data.x, LazyRows) else digest(describe(vars(data)))[1:]
-
-
-def _settings(experiment: Experiment, version: Any) -> dict[str, Any]:
-    """The number of members is no part of them, as more members extend a run."""
-    return {
-        "seed": experiment.seed,
-        "version": version,
-        "data": experiment.data._identity(),
-        "plan": {"type": type(experiment.plan).__name__, **plan_identity(experiment.plan)},
-        "learner": {"type": type(experiment.learner).__name__, **experiment.learner._identity(experiment.data)},
-    }
-
-
-def _describe(settings: dict[str, Any]) -> dict[str, Tree]:
-    return describe_settings(settings, without_values=_initial_weights(settings))
-
-
-def _initial_weights(settings: dict[str, Any]) -> dict[int, Tensor]:
-    """Another processor rounds them differently, so their values are compared as behaviour."""
-    if "learner" in settings:
-        return _initial_weights(settings["learner"])
-    module: nn.Module = settings.get("initial module", nn.Module())
-    return {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()}
+def _compares_across_releases(difference: Difference) -> bool:
+    """Every release has described the plan, named settings and plain tensors in the same way."""
+    section, *rest = difference.path
+    if section in ("seed", "version", "plan"):
+        return not set(rest) & set(_PLAN_EXTENT)
+    if len(rest) != 1 or "absent" in (difference.stored, difference.current):
+        return False
+    if section == "data":
+        return rest[0] in ("x", "y", "x_eval", "y_eval") and "#" not in (difference.stored[0], difference.current[0])
+    return difference.is_readable
 
 
 def _identify(experiment: Experiment, version: Any) -> _Identity:
     with experiment.untouched():
-        settings = _settings(experiment, version)
-        before = _describe(settings)
-        after = before
-        if behaviour := _observe(experiment):
-            after = before | _describe({"learner": settings["learner"]})
-    tree = without_changes(before, after)
-    return _Identity(Fingerprint(shorten(tree), behaviour), shorten(before), before != after, weakref.ref(experiment))
+        learner = _learner_settings(experiment)
+        describer, before = _describe(experiment, version, learner)
+        after = dict(before)
+        findings: Findings = observe(
+            experiment, _initial_module(learner), lambda: after.update(describer.settings({"learner": learner}))
+        )
+    behaviour = {hidden_name(name): seen for name, seen in findings.behaviour.items()}
+    names = describer.names | {hidden_name(name): name for name in findings.behaviour}
+    tree: Any = shorten(mark_changes(before, after))
+    found = Fingerprint(tree, behaviour, names=names, unknown=tuple(dict.fromkeys(describer.unknown)))
+    return _Identity(found, shorten(before), findings.carried_state, weakref.ref(experiment))
 
 
-def _observe(experiment: Experiment) -> Behaviour:
-    """Empty for any learner but a ``Net``: the others have no steps, or none that can be taken one by one."""
-    learner = experiment.learner
-    size = rows_each(experiment.plan, experiment.data)
-    while isinstance(learner, Aggregated):
-        size = learner._part(size)
-        learner = learner.learner
-    return observe(learner, experiment.data, size) if isinstance(learner, Net) else {}
+def _learner_settings(experiment: Experiment) -> dict[str, Any]:
+    with experiment.seeding_own_generators():
+        return {"type": type(experiment.learner).__name__, **experiment.learner._identity(experiment.data)}
 
 
-def _release_tree(experiment: Experiment, version: Any) -> Tree:
-    with experiment.untouched():
-        return release_tree(_settings(experiment, version))
+def _initial_module(learner: dict[str, Any]) -> nn.Module | None:
+    return _initial_module(learner["learner"]) if "learner" in learner else learner.get("initial module")
 
 
-def _is_in_settings(difference: Difference) -> bool:
-    return difference.path[0] != "learner" or difference.is_readable
+def _describe(experiment: Experiment, version: Any, learner: dict[str, Any]) -> tuple[Describer, dict[str, Tree]]:
+    """The number of members is no part of a description, and rows and evaluation sets may be added to one."""
+    plan = experiment.plan
+    data = experiment.data
+    plan_settings = {name: value for name, value in plan_identity(plan).items() if name not in _PLAN_EXTENT}
+    if isinstance(plan, Disjoint | Indices):
+        plan_settings["size"] = rows_each(plan, data) if isinstance(plan, Disjoint) else None
+    # Another processor rounds the initial weights differently, so their values are left to the probe.
+    module = _initial_module(learner) or nn.Module()
+    describer = Describer({id(t): t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()})
+    tree: dict[str, Any] = describer.settings(
+        {
+            "seed": experiment.seed,
+            "version": version,
+            "data": _data_settings(data),
+            "plan": {"type": type(plan).__name__, **plan_settings},
+            "learner": learner,
+        }
+    )
+
+    def growing(texts: Mapping[str, str]) -> dict[str, str]:
+        describer.names |= {hidden_name(name, optional=True): name for name in texts}
+        return {GROWS: "", **{hidden_name(name, optional=True): text for name, text in texts.items()}}
+
+    tree["data"]["eval_sets"] = growing({name: eval_set_text(data, name) for name in data.eval_sets})
+    if isinstance(plan, Indices):
+        tree["plan"]["rows"] = growing({str(member): tensor_text(rows) for member, rows in enumerate(plan.rows)})
+    return describer, tree
 
 
-def _without_captured_text(difference: Difference) -> Difference:
-    """An older tree holds captured strings, which a message would copy into logs."""
-    if len(difference.path) > 2 and any(quote in difference.stored + difference.current for quote in "'\""):
-        return Difference(difference.path, digest(difference.stored), digest(difference.current))
-    return difference
+def _data_settings(data: Data) -> dict[str, Any]:
+    """Collect all that a learner or a stored run can see of the data, whichever fields it has."""
+    found = {field.name.lstrip("_"): getattr(data, field.name) for field in fields(data)}
+    for name in ("notes", "eval_sets", "sections"):
+        del found[name]
+    found |= {name: _inputs(found[name]) for name in ("x", "x_eval")}
+    found |= {name: _stored_origin(value) for name, value in found.items() if isinstance(value, Origin)}
+    if (table := data._columns) is not None:
+        found["columns"] = {
+            "names": value_digest([table.names, _levels_in(table, np.concatenate([table.pool, table.points]))]),
+            "pool": table.pool,
+            "points": table.points,
+        }
+    return found
+
+
+def eval_set_text(data: Data, name: str) -> str:
+    """Give the size of a further evaluation set, and a hash of all that can be seen of it."""
+    own: EvalSet = data.eval_sets[name]
+    levels = None if data._columns is None or own.table_values is None else _levels_in(data._columns, own.table_values)
+    held = [_inputs(own.x), own.y, own.clusters, own.table_values, levels, _stored_origin(own.origin)]
+    return f"{len(own.y)} points {value_digest(held)}"
+
+
+def _inputs(x: Any) -> Any:
+    """A plain dict would be taken for a group of settings, whose names are stored as they are."""
+    return x.digest if isinstance(x, LazyRows) else OrderedDict(x) if isinstance(x, dict) else x
+
+
+def _stored_origin(origin: Origin) -> dict[str, Any]:
+    kept = origin.kept
+    keep = None if kept is None else f"{kept.shape[1]} columns {value_digest(kept)}"
+    return {"row_numbers": origin.row_numbers, "keep": keep}
+
+
+def _levels_in(table: Columns, values: np.ndarray) -> list[Any]:
+    """List the levels up to the last that these rows have, as a further evaluation set may add more."""
+    last = np.nan_to_num(values[:, table.nominal], nan=-1).max(0)
+    return [levels[: int(code) + 1] for levels, code in zip(filter(_is_set, table.levels), last, strict=True)]
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None

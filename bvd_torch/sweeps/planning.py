@@ -2,50 +2,64 @@
 
 from __future__ import annotations
 
-import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..learners import Workload
 from ..measuring import check_fits_memory, run_bytes
 from ..plans import rows_each
-from .setups import Experiment, Experiments, naming
+from .identity import Identities
+from .setups import Experiment, naming
 from .store.protocol import ResultStore
 from .tasks import Task
 
 
 @dataclass
 class Backlog:
-    """The tasks of each grid point in turn, up to one that raised ``error``; and each one's members, by its key."""
+    """The tasks of each grid point in turn, up to one that raised ``error``."""
 
     tasks: list[list[Task]] = field(default_factory=list)
-    members: dict[str, int] = field(default_factory=dict)
     error: Exception | None = None
 
 
-def plan_tasks(experiments: Experiments, store: ResultStore, *, split: bool, cuda: bool, cores: int) -> Backlog:
+def plan_tasks(identities: Identities, store: ResultStore, *, split: bool, cuda: bool) -> Backlog:
     """Without ``split``, a grid point is one task. Raises if a grid point's run cannot fit in memory."""
     backlog = Backlog()
-    for key, grid_point in experiments.grid_points.items():
+    for grid_point in identities.experiments.grid_points.values():
         try:
             with naming(grid_point):
-                experiment = experiments.build(grid_point)
+                experiment = identities.experiments.build(grid_point)
         except Exception as error:
             backlog.error = error
             break
         with naming(grid_point):
-            check_fits_memory(experiment.learner, experiment.data, experiment.plan)
-        backlog.members[key] = experiment.plan.members
+            check_fits_memory(experiment.learner, experiment.data, experiment.plan, experiment.predict_pool)
         try:
             with naming(grid_point):
-                missing = store.register(experiment)
-                if missing:
-                    workload = _workload(experiment, cuda) if split else Workload(experiment.plan.members, 1.0)
-                    backlog.tasks.append(list(_tasks(experiment, missing, workload, cores)))
+                carried_state = identities.register(experiment) if split else None
+                if missing := store.register(experiment):
+                    if carried_state is not None:
+                        _check_unbroken(experiment, missing, carried_state)
+                    divisible = split and carried_state is None
+                    workload = _workload(experiment, cuda) if divisible else Workload(experiment.plan.members, 1.0)
+                    backlog.tasks.append(list(_tasks(experiment, missing, workload, divisible)))
         except Exception as error:
             backlog.error = error
             break
     return backlog
+
+
+def _check_unbroken(experiment: Experiment, missing: list[range], carried_state: str) -> None:
+    """State that passes from member to member starts anew in each process, where members would repeat each other."""
+    cause = (
+        f"each member's training changes {carried_state!r}, which acts on the next member, as a counter of seeds or an "
+        "iterator or generator of the script's would"
+    )
+    advice = "Make that state inside the model or fit, or draw from torch's generator, which is seeded for each member"
+    if missing != [range(experiment.plan.members)]:
+        raise ValueError(f"{cause}. So new members could repeat the stored ones. {advice}, and use another folder")
+    warnings.warn(f"{cause}. So a grid point trains in one piece, and cannot be extended. {advice}", stacklevel=4)
 
 
 def _workload(experiment: Experiment, cuda: bool) -> Workload:
@@ -55,14 +69,15 @@ def _workload(experiment: Experiment, cuda: bool) -> Workload:
         return experiment.learner._workload(data, rows_each(experiment.plan, data), cuda)
 
 
-def _tasks(experiment: Experiment, missing: list[range], workload: Workload, cores: int) -> Iterator[Task]:
+def _tasks(experiment: Experiment, missing: list[range], workload: Workload, divisible: bool) -> Iterator[Task]:
     """Cut at the multiples of ``workload.together``, so that a resumed sweep makes the shards of an unbroken one."""
     total = experiment.plan.members
-    bytes_each = run_bytes(experiment.learner, experiment.data, experiment.plan) / total
+    bytes_each = run_bytes(experiment.learner, experiment.data, experiment.plan, experiment.predict_pool) / total
     size = workload.together
-    if workload.one_to_a_core:
-        size = math.ceil(size / cores) * cores
     for gap in missing:
         for start in range(gap.start - gap.start % size, gap.stop, size):
             members = range(max(start, gap.start), min(start + size, gap.stop))
-            yield Task(experiment.grid_point, members, total, len(members) * workload.cost, len(members) * bytes_each)
+            cost = len(members) * workload.cost
+            yield Task(
+                experiment.grid_point, members, total, cost, len(members) * bytes_each, experiment.levels, divisible
+            )

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from .._utils.arguments import check_positive, resolve_device
 from .._utils.atomic import write_atomically
 from .._utils.progress import progress_bar
 from ..report.tables import csv_text
+from . import kept
 from .backends.executor import ExecutorBackend
 from .backends.local import LocalBackend
 from .backends.protocol import Backend
 from .dispatch import Dispatcher
-from .grid import read_grid, show
+from .grid import show
 from .identity import Identities
 from .planning import plan_tasks
 from .result import Sweep
@@ -35,34 +38,45 @@ from .store.shards import shard_files
 
 def sweep(
     setup: Setup,
-    grid: Mapping[str, Iterable[Any]],
+    grid: Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]],
     *,
     out: str | os.PathLike[str] | None = None,
     seed: int | str = 0,
     device: str | torch.device | None = None,
     executor: Executor | None = None,
     progress: bool = True,
+    keep_modules: bool = False,
+    predict_pool: bool = False,
     version: Any = None,
     save_every: float = 180.0,
     same_experiment: bool = False,
 ) -> Sweep:
-    """Measure ``setup(**point)``, which returns ``(learner, data, plan)``, at every combination in ``grid``.
-
-    With ``out``, predictions are stored a block of members at a time, and a ``Net`` in training saves its state every
-    ``save_every`` seconds, on SIGTERM and on Ctrl-C. Running again trains only what is missing or damaged, and refuses
-    a folder made with other data, plan, seed or learner. Change ``version`` to declare a change that the comparison
-    cannot see. ``same_experiment=True`` declares the opposite, that what it finds cannot change the results: they
-    are kept, and the folder remembers it. Several processes may share a folder.
-
-    ``seed`` is a number, or the name of the axis that holds it. With ``executor``, ``setup`` runs here and the
-    training there, where ``device`` is then looked for.
+    """Measure ``setup(**point)``, which returns ``(learner, data)`` or ``(learner, data, plan)``, at each grid point.
 
     A grid point at which a member diverges, or a ``Custom`` ``fit`` raises, is reported in a warning and in
     ``Sweep.failed``, and the sweep goes on. Any other error ends it, once the grid points before it are done.
+
+    Args:
+        grid: the values of each axis, for all their combinations; or a list of settings, each of which may leave out
+            the names that ``setup`` has a default for.
+        out: a folder to store the results in, which several processes may share. Running again trains only what is
+            missing or damaged, and refuses a folder made with other data, plan, seed or learner. To compare the
+            learner, a small member is trained for three steps, so the user's functions are called a few more times.
+        seed: a number, or the name of the axis that holds it.
+        executor: where to train. ``setup`` runs here, and ``device`` is looked for there.
+        keep_modules: keep the trained weights. A stored sweep of a ``Net`` then takes further ``eval_sets`` without
+            training.
+        predict_pool: as for ``measure``.
+        version: change it to declare a change that the comparison cannot see.
+        save_every: the seconds after which a ``Net`` in training saves its state, as it does on SIGTERM and Ctrl-C.
+        same_experiment: declare that what the comparison finds cannot change the results. They are kept, and the
+            folder remembers it.
     """
-    experiments = Experiments(setup, read_grid(grid), seed)
+    experiments = Experiments(setup, grid, seed, keep_modules=keep_modules, predict_pool=predict_pool)
+    identities = Identities(experiments, version)
     save_every = check_positive(save_every, "save_every", or_zero=True)
     folder = None if out is None else Path(out).expanduser().absolute()
+    own_device = device if executor is None else None
     stop = StopSignal()
     with ExitStack() as stack:
         backend: Backend
@@ -72,16 +86,17 @@ def sweep(
             if local_device.type == "cuda":  # so that nothing is tried out on another GPU
                 stack.enter_context(torch.cuda.device(local_device))
         else:
-            backend = ExecutorBackend(executor, device, save_every)
+            backend = ExecutorBackend(executor, device, save_every, stop)
+            stack.callback(backend.close)  # also if the sweep ends before any task
         store: ResultStore = MemoryStore()
         if folder is not None:
-            store = FolderStore(folder, Identities(experiments, version), same_experiment)
+            store = FolderStore(folder, identities, same_experiment, own_device)
+        split = folder is not None or executor is not None
+        if split:
             stack.enter_context(stop.installed())
         stack.callback(store.close)
 
-        split = folder is not None or executor is not None
-        cores = torch.get_num_threads() if executor is None else 1
-        backlog = plan_tasks(experiments, store, split=split, cuda=backend.cuda, cores=cores)
+        backlog = plan_tasks(identities, store, split=split, cuda=backend.cuda)
         if executor is not None:  # the largest first, so that no worker is left alone with one at the end
             backlog.tasks.sort(key=lambda tasks: -tasks[0].cost)
         tasks = [task for of_grid_point in backlog.tasks for task in of_grid_point]
@@ -96,33 +111,41 @@ def sweep(
         stop.raise_if_received()
         if backlog.error is not None:
             raise backlog.error
-        whole = {key: members for key, members in backlog.members.items() if key not in dispatcher.failures}
-        entries = store.finish(whole) | dispatcher.failures
+        entries = store.finish([key for key in experiments.grid_points if key not in dispatcher.failures])
+        entries |= dispatcher.failures
         if folder is not None:
             _write_table(folder)
 
-    result = Sweep([entries[key] for key in experiments.grid_points])
+    in_order = [entries[key] for key in experiments.grid_points]
+    result = Sweep(in_order, partial(kept.with_setup, experiments, own_device) if keep_modules else None)
     for grid_point, reason in result.failed:
         warnings.warn(f"{show(grid_point)} failed: {reason}", stacklevel=2)
     return result
 
 
-def load_sweep(path: str | os.PathLike[str]) -> Sweep:
-    """Every grid point and member stored in the folder of a sweep, finished or still running."""
+def load_sweep(path: str | os.PathLike[str], *, model: Callable[..., nn.Module] | None = None) -> Sweep:
+    """Open every grid point and member that a sweep has stored in its folder, finished or still running.
+
+    ``model`` builds a module for the weights of ``keep_modules=True``. It is given those of a grid point's values that
+    it names, as ``lambda width: MyNet(width)`` does.
+    """
+    if isinstance(model, nn.Module) or not (model is None or callable(model)):
+        raise ValueError(f"model must be a function that returns a new module, not a {type(model).__name__}")
     place = Path(path).expanduser().absolute()
     if not place.exists():
         raise FileNotFoundError(f"there is no folder {place}")
     entries = read_entries(place)
     if not entries:
         raise ValueError(f"{place} is not the folder of a sweep: it has no runs/*.safetensors")
-    return Sweep(entries)
+    return Sweep(entries, None if model is None else partial(kept.with_model, model))
 
 
 def _write_table(folder: Path) -> None:
     """Derive ``results.csv`` from the whole folder, and again if another process added to it meanwhile."""
     path = folder / "results.csv"
-    listed = None
-    while listed != (listed := shard_files(folder)):
+    previous = None
+    while (listed := shard_files(folder)) != previous:
+        previous = listed
         content = csv_text(read_entries(folder)).encode(errors="backslashreplace")
         if not path.exists() or path.read_bytes() != content:
             write_atomically(path, content)

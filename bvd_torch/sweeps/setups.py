@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,13 @@ import torch
 
 from .._utils import seeds
 from .._utils.arguments import check_int
-from .._utils.python_state import preserved
 from ..data import Data
-from ..learners import Aggregated, Learner
+from ..identity import generators_in, preserved
+from ..learners import Learner
 from ..measuring import check_setup
-from ..plans import DEFAULT_PLAN, Plan
+from ..plans import DEFAULT_PLAN, Crossed, Plan
 from . import grid
-from .grid import Axes, GridPoint
+from .grid import GridPoint
 
 Setup = Callable[..., tuple[Learner, Data, Plan] | tuple[Learner, Data]]
 
@@ -31,56 +31,70 @@ class Experiment:
     data: Data
     plan: Plan
     seed: int
+    keep_modules: bool = False
+    predict_pool: bool = False
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        """Those of a crossed plan, by which its members are numbered. Other plans have none."""
+        plan = self.plan
+        return (plan.samples, plan.seeds, plan.noise_draws) if isinstance(plan, Crossed) else ()
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """For trying the learner out: the global generators, and what the user's functions capture, are put back."""
-        learners = [self.learner]
-        while isinstance(learners[-1], Aggregated):
-            learners.append(learners[-1].learner)
-        settings = [setting for learner in learners for setting in vars(learner).values()]
-        with seeds.fork_rng(torch.device("cpu")), preserved(*settings):
+        """Put back the global generators, and what the user's functions capture, after trying the learner out."""
+        with seeds.fork_rng(torch.device("cpu")), preserved(self.learner):
             yield
+
+    def seeding_own_generators(self) -> AbstractContextManager[None]:
+        return seeds.including(generators_in(self.learner))
 
 
 class Experiments:
-    """Builds the experiment of each grid point.
+    """Builds the experiment of each grid point. ``options`` are further fields of each.
 
     ``setup`` may set state that its functions read, so only the one that was built last is kept.
     """
 
-    def __init__(self, setup: Setup, axes: Axes, seed: int | str) -> None:
+    def __init__(self, setup: Setup, settings: Any, seed: int | str, **options: bool) -> None:
         if not callable(setup):
             raise ValueError(f"setup must be a function that returns (learner, data, plan), not {type(setup).__name__}")
-        for value in axes[seed] if isinstance(seed, str) and seed in axes else [seed]:
-            check_int(value, "seed", least=0)
+        points = grid.read_grid(settings, setup)
+        for point in points:
+            check_int(point.get(seed, seed) if isinstance(seed, str) else seed, "seed", least=0)
+        for name, value in options.items():
+            if not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
         self._setup = setup
         self._seed = seed
+        self._options = options
         self._last: Experiment | None = None
+        stored = list(map(grid.stored_point, points))
+        self.grid_points = {grid.key(point): point for point in stored}
+        self.axes = grid.axes_of(stored)
+        self.is_list = not isinstance(settings, Mapping)
+        self._given_points = dict(zip(self.grid_points, points, strict=True))
         self._originals = {
-            grid.key({name: grid.stored_value(value)}): value for name, values in axes.items() for value in values
+            grid.key({name: grid.stored_value(value)}): value for point in points for name, value in point.items()
         }
-        self.axes = {name: [grid.stored_value(value) for value in values] for name, values in axes.items()}
-        self.grid_points = {grid.key(grid_point): grid_point for grid_point in grid.grid_points(self.axes)}
 
     def build(self, grid_point: GridPoint) -> Experiment:
         """``setup`` gets the user's own values, or the stored ones where they lie outside the grid."""
         if self._last is not None and grid.key(self._last.grid_point) == grid.key(grid_point):
             return self._last
         self._last = None  # frees its data first
-        arguments = {name: self._original(name, value) for name, value in grid_point.items()}
+        arguments = self._given_points.get(grid.key(grid_point)) or {
+            name: self._originals.get(grid.key({name: value}), value) for name, value in grid_point.items()
+        }
         returned = self._setup(**arguments)
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             raise ValueError(f"setup must return (learner, data) or (learner, data, plan), not {returned!r:.100}")
         learner, data, plan = (*returned, None)[:3]
         plan = DEFAULT_PLAN if plan is None else plan
-        check_setup(learner, data, plan)
+        check_setup(learner, data, plan, self._options.get("predict_pool", False))
         seed = int(arguments[self._seed] if isinstance(self._seed, str) else self._seed)
-        self._last = Experiment(grid_point, learner, data, plan, seed)
+        self._last = Experiment(grid_point, learner, data, plan, seed, **self._options)
         return self._last
-
-    def _original(self, name: str, stored: Any) -> Any:
-        return self._originals.get(grid.key({name: stored}), stored)
 
 
 @contextmanager

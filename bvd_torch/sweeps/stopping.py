@@ -11,17 +11,21 @@ from typing import Any
 
 
 class StopSignal:
-    """While ``deferred``, the first signal is only recorded, so that a training can save its state."""
+    """While ``deferred``, the first signal is only recorded, so that a training can save its state.
+
+    A second one of either kind ends the sweep at once.
+    """
 
     def __init__(self) -> None:
         self.deferred = False
         self.received: int | None = None
+        self.repeated = False
         self._previous_handlers: dict[int, Any] = {}
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        second_ctrl_c = self.received == number == signal.SIGINT
+        self.repeated = self.received is not None
         self.received = number
-        if second_ctrl_c or not self.deferred:
+        if self.repeated or not self.deferred:
             self.raise_if_received()
 
     def raise_if_received(self) -> None:

@@ -19,6 +19,8 @@ class Task:
     total_members: int
     cost: float  # about its operations
     stored_bytes: float
+    levels: tuple[int, ...] = ()  # of a crossed plan, by which ``members`` are numbered
+    divisible: bool = True  # whether its training may be paused, and resumed in another process
 
     def __str__(self) -> str:
         if len(self.members) == self.total_members:

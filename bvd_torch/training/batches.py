@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .._utils import seeds
-from .._utils.python_state import own_copy
 from ..data.features import Inputs, layout, map_inputs, tensors_in
+from ..identity import own_copy
 from .augment import MixedLabels, is_built_in
 from .device_dataset import DeviceDataset, send
 from .job import Block, Job

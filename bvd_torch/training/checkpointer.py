@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from ..results.run_file import without_quotes
 from .fit import Saver
 from .snapshots import Snapshot
 from .train_state import NotResumable
 
 # A state with another layout is no result, and is left unused.
-_LAYOUT = 2
+_LAYOUT = 3
 
 
 def saved_choice(saver: Saver | None, device: torch.device) -> tuple[str, dict[str, str]] | None:
@@ -30,7 +31,8 @@ class Checkpointer:
 
     def __init__(self, saver: Saver | None, device: torch.device, engine: str, passed_over: dict[str, str]) -> None:
         self._saver = saver
-        self._header = {"layout": _LAYOUT, "engine": engine, "passed_over": passed_over, "device": device.type}
+        reasons = without_quotes(passed_over)
+        self._header = {"layout": _LAYOUT, "engine": engine, "passed_over": reasons, "device": device.type}
         self.saved: dict[str, Any] = {}
         # Set once a block has failed to resume: only finished blocks are then worth saving.
         self.whole_blocks = False

@@ -12,10 +12,10 @@ import torch
 
 from .._utils import seeds
 from .._utils.calling import output_tensor
-from .._utils.python_state import preserved
 from ..data import Data
 from ..data.features import map_inputs
 from ..data.lazy import LazyRows, example_of
+from ..identity import preserved
 from ..plans import TrainingSets
 from ..results.checkpoints import Checkpoints
 from .blocks import load_dataset

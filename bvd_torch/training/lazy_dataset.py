@@ -46,7 +46,7 @@ class LazyDataset(DeviceDataset):
 
 
 def _positions(rows: Tensor) -> Tensor:
-    return torch.arange(rows.numel()).view(rows.shape)
+    return torch.arange(rows.numel(), device="cpu").view(rows.shape)
 
 
 def dataset_of(x: Any, normalization: Normalization | None, sections: tuple[int, ...] = ()) -> DeviceDataset:

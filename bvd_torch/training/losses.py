@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from .._utils import torch_compat
 from .._utils.choices import DEFAULT_LOSSES
-from .._utils.python_state import own_copy
 from ..data.targets import DEFAULT_IGNORE_INDEX
+from ..identity import own_copy
 from .augment import MixedLabels
 from .checks.tensor_hooks import TensorHookGuard
 from .errors import refused_by_torch

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .._utils import seeds
-from .._utils.python_state import preserved
 from ..data import Data
+from ..identity import preserved
 from .forward import Forward
 from .heads import Head
 from .job import Job

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .._utils.python_state import preserved
+from ..identity import preserved
 from .checks.optimizers import ELEMENTWISE
 from .job import Job
 

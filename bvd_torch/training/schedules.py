@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from .._utils.arguments import check_positive
-from .._utils.python_state import preserved
+from ..identity import preserved
 from .config import Timeline, TrainConfig
 from .factory import MemberState, configure_optimizers
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from .._utils.python_state import restorer
+from ..identity import restorer
 from . import blocks
 from .checkpointer import saved_choice
 from .engines import cuda_graphs

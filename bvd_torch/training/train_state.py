@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._utils import reachable, torch_compat
-from .._utils.mutation import MutationWatch, first_difference
+from .._utils import seeds, torch_compat
+from ..identity import MutationWatch, Parts, first_difference, parts
+from ..identity.walker import item_name
 from .engines import cuda_graphs
 from .job import Job
 from .snapshots import Snapshot, can_pack
@@ -40,7 +40,7 @@ class TrainState:
         self._device = job.device
         self._tensors = tensors
         self._holders = [holder for holder in holders if holder is not None]
-        self._generators = [torch.default_generator, *generators]
+        self._generators = [torch.default_generator, *seeds.host_generators(), *generators]
         if job.device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[job.device.index])
         if job.resumable:
@@ -63,7 +63,7 @@ class TrainState:
             # An optimizer may add gradients up over several steps.
             "gradients": [p.grad if can_pack(p.grad) else None for p in self._optimized()],
             "changes": [_changes(held, initial) for held, initial in zip(dicts, self._initial, strict=True)],
-            "draws": ([g.get_state() for g in self._generators], np.random.get_state(), random.getstate()),
+            "draws": [seeds.get_state(generator) for generator in self._generators],
         }
 
     @torch.no_grad()
@@ -85,11 +85,8 @@ class TrainState:
             optimizer.state.update({parameters[key] if type(key) is int else key[0]: v for key, v in state.items()})
         for held, changes in zip(dicts, saved["changes"], strict=True):
             _apply(held, changes)
-        torch_draws, numpy_draws, python_draws = saved["draws"]
-        for generator, state in zip(self._generators, torch_draws, strict=True):
-            generator.set_state(state)
-        np.random.set_state(numpy_draws)
-        random.setstate(python_draws)
+        for generator, state in zip(self._generators, saved["draws"], strict=True):
+            seeds.set_state(generator, state)
         self._watch_the_rest()
         cuda_graphs.wait(self._device)
 
@@ -128,12 +125,12 @@ class TrainState:
         states = [optimizer.state for optimizer in self._optimizers()]
         self._watch = MutationWatch(self._roots, ignored=[*saved, *states], parts_of=self._unsaved_parts)
 
-    def _unsaved_parts(self, value: Any) -> reachable.Parts:
+    def _unsaved_parts(self, value: Any) -> Parts:
         """A list that a function only appends to is a log, which cannot act on a result."""
         held = self._saved_dicts.get(id(value if isinstance(value, dict) else getattr(value, "__dict__", None)), {})
-        saved = {str(key) for key, _ in _plain(held)}
-        parts = reachable.parts(value, logs=False)
-        return [(name, part) for name, part in parts if name not in saved and id(part) not in self._saved_buffers]
+        saved = {item_name(key) for key, _ in _plain(held)}
+        found = parts(value, inputs=True)
+        return [(name, part) for name, part in found if name not in saved and id(part) not in self._saved_buffers]
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

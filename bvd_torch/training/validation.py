@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._utils import seeds
 from .._utils.calling import invoke
-from .._utils.python_state import own_copy, preserved
 from ..data.features import layout
+from ..identity import own_copy, preserved
 from .augment import CropFlip, CutMix, Cutout, ImageAugmentation, Mixup, is_built_in
 from .factory import floating_type
 from .job import Job

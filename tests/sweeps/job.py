@@ -1,6 +1,8 @@
 """A small sweep with every kind of state, for the tests that run it in other processes."""
 
+import multiprocessing
 import os
+import time
 from functools import cache, partial
 
 import torch
@@ -30,7 +32,7 @@ def sweep(out=None, *, log=None, at_step=(0, 0), **options):
 
     def noting(training):
         stepped(training)
-        if log:
+        if log and len(training.block) > 1:  # the probe's member is alone
             with open(log, "a") as file:
                 file.write(".")
             if os.path.getsize(log) == at_step[0]:
@@ -43,6 +45,20 @@ def sweep(out=None, *, log=None, at_step=(0, 0), **options):
     finally:
         BlockTraining.advance = stepped
         torch.set_num_threads(threads)
+
+
+def forkserver():
+    """Each process is forked from one that has imported torch, so it is at work within milliseconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch._dynamo", "bvd_torch.sweeps.running", "pandas", "scipy.special"])
+    return context
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 @cache

@@ -119,7 +119,7 @@ def test_the_probe_leaves_the_users_objects_alone_and_their_state_is_no_change()
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_compiled_model_is_the_same_each_time(model):
     first = stored(net(model))
-    assert first == stored(net(model)) and "the first loss of a probe member" in first["behaviour"]
+    assert first == stored(net(model)) and "the first loss of a probe member" in first["names"].values()
 
 
 def test_data_that_a_function_captures_is_the_same_after_it_is_used():
@@ -196,7 +196,7 @@ def test_logging_and_other_variables_are_no_change_without_a_probe(tmp_path, mon
 
 def test_every_fingerprint_is_taken_before_training_changes_captured_state(tmp_path):
     def script():
-        steps = itertools.count()
+        calls = {"fit": 0}
         state = {"step": 0}
 
         def warming_up(outputs, labels):
@@ -204,15 +204,16 @@ def test_every_fingerprint_is_taken_before_training_changes_captured_state(tmp_p
             return F.cross_entropy(outputs, labels) * min(1, state["step"] / 20)
 
         def fit(dataset, seed, device):
-            next(steps)
+            calls["fit"] += 1
             return small_mlp()
 
         learners = {"net": net(loss=warming_up, epochs=1), "custom": bvd.Custom(fit)}
         grid = {"kind": list(learners), "n": [1, 2]}
         bvd.sweep(lambda kind, n: (learners[kind], DATA, PLAN), grid, out=tmp_path, progress=False)
-        return state["step"], next(steps)
+        return state["step"], calls["fit"]
 
-    assert min(script()) > 0
+    with pytest.warns(UserWarning, match=r"changes \"loss.state\['step'\]\", which acts on the next member"):
+        assert min(script()) > 0
     assert script() == (0, 0)
 
 
@@ -233,12 +234,21 @@ def test_a_setup_that_changes_during_the_sweep_is_stored_as_what_was_trained(var
     assert not sweep(itertools.repeat(0.2)).failed
 
 
-def test_a_probe_that_cannot_train_is_reported(tmp_path):
+def test_a_loss_that_needs_whole_batches_is_probed_with_one():
     def loss(outputs, labels):
-        return F.cross_entropy(outputs.view(27, 3), labels)
+        return F.cross_entropy(outputs.view(40, 3), labels)
+
+    found = stored(net(loss=loss, epochs=1, batch_size=40), plan=bvd.Subsample(2, 40))
+    assert "the first loss of a probe member" in found["names"].values()
+
+
+def test_a_probe_that_cannot_train_is_reported(tmp_path):
+    def fit(dataset, seed, device):
+        assert seed  # which only the probe lacks
+        return small_mlp()
 
     with pytest.warns(UserWarning, match="compared by their settings and code alone"):
-        setup = net(loss=loss, epochs=1, batch_size=27), DATA, PLAN
+        setup = bvd.Custom(fit), DATA, PLAN
         assert not bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, progress=False).failed
 
 

@@ -1,7 +1,6 @@
 """Real processes that are killed, stopped or set to work on one folder; and folders that are damaged."""
 
 import errno
-import multiprocessing
 import os
 import signal
 import sys
@@ -16,18 +15,14 @@ from bvd_torch._utils import limits
 from bvd_torch.results import storage
 from bvd_torch.sweeps.store import locks
 from tests.sweeps import job
-from tests.sweeps.job import assert_whole
+from tests.sweeps.job import assert_whole, until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
 @pytest.fixture
 def start():
-    """Each process is forked from one that has imported torch, so it is at work within milliseconds."""
-    context, started = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(
-        ["tests.sweeps.job", "torch._dynamo", "bvd_torch.sweeps.running", "pandas", "scipy.special"]
-    )
+    context, started = job.forkserver(), []
 
     def run(out, **options):
         started.append(context.Process(target=job.sweep, args=(out,), kwargs=options))
@@ -37,13 +32,6 @@ def start():
     yield run
     for process in started:
         process.kill()
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 def finish(process):
@@ -138,13 +126,11 @@ def test_a_full_disk_is_named_and_what_was_stored_is_kept(tmp_path, monkeypatch)
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):
-    save = storage.save
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 3)
-        patch.setattr(storage, "save", lambda *given, **_: save(*given, version=3))
+        patch.setattr(storage, "FORMAT", 4)
         job.sweep(tmp_path)
     for call in (job.sweep, bvd.load_sweep):
-        with pytest.raises(ValueError, match="format version 3, but this release reads up to 2; upgrade"):
+        with pytest.raises(ValueError, match="format version 4, but this release reads up to 3; upgrade"):
             call(tmp_path)
     assert len(list(tmp_path.glob("runs/*.safetensors"))) == 4
 

@@ -1,13 +1,16 @@
+import contextlib
 import importlib
 import multiprocessing
 import os
 import pickle
 import random
+import signal
 import sys
 import threading
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +18,9 @@ from torch.utils.data import TensorDataset
 
 import bvd_torch as bvd
 from bvd_torch.sweeps.backends import dask_cluster, dask_worker, executor, worker
-from tests.support import assert_same, blobs, measure, net64
+from tests.support import assert_same, blobs, measure, needs_proc, net64
 from tests.sweeps import job
-from tests.sweeps.job import assert_whole
+from tests.sweeps.job import assert_whole, until
 
 
 @pytest.mark.parametrize("save_every", [0, 180])
@@ -28,8 +31,57 @@ def test_threads(save_every, tmp_path):
 
 
 def test_processes(tmp_path):
-    with ProcessPoolExecutor(2, multiprocessing.get_context("forkserver"), torch.set_num_threads, (1,)) as executor:
+    with ProcessPoolExecutor(2, job.forkserver(), torch.set_num_threads, (1,)) as executor:
         assert_whole(job.sweep(tmp_path, executor=executor))
+
+
+def pool_sweep(out, endless):
+    """Two forked workers, of which only one gets a task."""
+    os.setsid()
+    script = os.getpid()
+
+    def fit(rows, seed, device):
+        (torch.ones(300, 300) @ torch.ones(300, 300)).exp()
+        if os.getpid() != script:
+            (out / "began").touch()
+            while endless:
+                time.sleep(0.01)
+        return torch.nn.Linear(6, 3)
+
+    torch.set_num_threads(2)
+    fit(None, 0, None)  # which starts OpenMP's threads
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        setup = bvd.Custom(fit), blobs(), bvd.Fixed(1)
+        bvd.sweep(lambda n: setup, {"n": [1]}, out=out / "sweep", executor=pool, device="cpu", progress=False)
+
+
+@needs_proc
+@pytest.mark.parametrize(
+    ("signals", "status"), [((), 0), ((signal.SIGKILL,), -9), ((signal.SIGTERM, signal.SIGTERM), 143)]
+)
+def test_a_forked_pool_neither_hangs_nor_outlives_its_sweep(signals, status, tmp_path):
+    process = job.forkserver().Process(target=pool_sweep, args=(tmp_path, bool(signals)))
+    process.start()
+    try:
+        until((tmp_path / "began").exists)
+        for number in signals:
+            os.kill(process.pid, number)
+            time.sleep(0.1)
+        process.join(executor.GRACE_SECONDS * 0.75 if signals else 60)
+        assert process.exitcode == status
+        until(lambda: not living_in_session(process.pid))
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def living_in_session(session):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, _, own, *_ = path.read_text().rpartition(")")[2].split()
+            found += [path] if state != "Z" and int(own) == session else []
+    return found
 
 
 def test_the_largest_goes_first_and_the_data_goes_once(monkeypatch):

@@ -2,18 +2,17 @@
 
 import json
 import random
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 
-from bvd_torch.fingerprint.record import Fingerprint, explain
-from bvd_torch.fingerprint.release import release_tree
-from bvd_torch.fingerprint.trees import digest
+from bvd_torch.identity.bytecode import code_digest
+from bvd_torch.identity.fingerprint import Fingerprint, explain
 from bvd_torch.sweeps.identity import fingerprint
 from bvd_torch.sweeps.setups import Experiment
 from tests.support import PLAN, blobs, net64
-from tests.test_release import same_python
 
 SCRIPT = '''
 import argparse, functools, logging, torch, bvd_torch as bvd
@@ -58,7 +57,8 @@ def take(text, file="/somewhere/train.py"):
 
 
 def stored(learner, data=None, plan=PLAN):
-    return json.loads(json.dumps(fingerprint(Experiment({}, learner, data or blobs(), plan, 0)).to_json()))
+    found = fingerprint(Experiment({}, learner, data or blobs(), plan, 0))
+    return json.loads(json.dumps({**found.to_json(), "names": found.names}))
 
 
 @cache
@@ -67,7 +67,7 @@ def original():
 
 
 def changes(before, after):
-    found = Fingerprint.from_json(before).differences(Fingerprint.from_json(after))
+    found = Fingerprint.from_json(before).differences(replace(Fingerprint.from_json(after), names=after["names"]))
     return "; ".join(explain([difference], before["python"]) for difference in found)
 
 
@@ -137,28 +137,18 @@ def test_an_attribute_that_raises_is_not_read():
 
     options = Options()
     net = net64(augment=lambda x: x if x.ndim else options.scale)
-    assert "options" in stored(net)["fingerprint"]["learner"]["augment"]
+    before = stored(net)
+    options.other = 1
+    assert "learner.augment.options" in changes(before, stored(net))
 
 
-OLDER = """
-import dataclasses, os, torch, bvd_torch as bvd
-data = bvd.Data(torch.eye(3), [0, 1, 2], torch.eye(3), [0, 1, 2])
-plan, config, log = bvd.Subsample(2, 2), {"lr": 0.1, "kinds": {"a", "b"}}, []
+@pytest.mark.parametrize("edit", ["# A comment.\n    class", "class"])
+def test_a_comment_or_docstring_of_a_class_in_a_function_is_no_change(edit):
+    """From Python 3.13, the body of a class holds its line number."""
 
-@dataclasses.dataclass
-class Options:
-    scale: float = 2.0
+    def digest(text):
+        return code_digest(compile(text, "train.py", "exec").co_consts[0])
 
-def loss(outputs, labels, options=Options()):
-    log.append(1)
-    return print(data, plan, config.get("lr"), config["kinds"], os.path.sep, options)
-"""
-
-
-@same_python
-def test_older_results_are_compared_by_the_description_that_made_them():
-    """The digest is what release cb5528c gives."""
-    scope = {"__name__": "__main__"}
-    exec(compile(OLDER, "train.py", "exec", dont_inherit=True), scope)
-    settings = {"seed": None, "version": None, "data": {}, "plan": {}, "learner": {"loss": scope["loss"]}}
-    assert digest(release_tree(settings)) == "#efa65598d167ebc7"
+    plain = "def model():\n    class Model:\n        gain = 2\n    return Model"
+    assert digest(plain.replace("class", edit).replace("gain", '"Doc."\n        gain')) == digest(plain)
+    assert digest(plain.replace("2", "3")) != digest(plain)

@@ -15,10 +15,8 @@ from torch import nn
 import bvd_torch as bvd
 from bvd_torch.sweeps.store import index
 from bvd_torch.sweeps.store.locks import TaskLocks
-from tests import release
 from tests.support import PLAN, blobs, net64
 from tests.sweeps.test_sweep import DATA, contents, sweep
-from tests.test_release import FIXTURES, same_python
 
 
 def quick(out, values, learner=lambda a: bvd.LeastSquares(), plan=PLAN, data=DATA, **options):
@@ -50,21 +48,6 @@ def test_members_that_cannot_be_joined_are_never_the_same_experiment(change, tmp
     with pytest.raises(ValueError, match="cannot be joined"):
         quick(tmp_path, [1], same_experiment=True, **change)
     assert contents(tmp_path) == before
-
-
-@same_python
-def test_an_older_folder_refuses_a_change_and_can_be_declared_the_same(tmp_path):
-    folder = shutil.copytree(FIXTURES / "lambda_optimizer", tmp_path / "old")
-
-    def setup(rate):
-        net = bvd.Net(lambda: bvd.models.mlp(6, [5], 3), epochs=3, batch_size=8, checkpoints=[1])
-        return net, release.data(6), bvd.Subsample(3, 20, label_noise=0.1)
-
-    with pytest.raises(ValueError, match=r"learner\.optimizer differs"):
-        bvd.sweep(setup, {"rate": [0.1]}, out=folder, progress=False)
-    with pytest.warns(UserWarning, match="same experiment"):
-        bvd.sweep(setup, {"rate": [0.1]}, out=folder, progress=False, same_experiment=True)
-    assert bvd.sweep(setup, {"rate": [0.1]}, out=folder, progress=False).run(rate=0.1).members == 3
 
 
 def test_a_shard_copied_in_from_another_experiment_is_not_joined(tmp_path):
@@ -158,6 +141,16 @@ def test_a_file_system_without_locks(error, tmp_path, monkeypatch):
 
     monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
     assert len(quick(tmp_path, [1, 2]).table("squared")) == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+def test_no_marker_file_blocks_a_sweep_where_flock_is_missing(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert TaskLocks(tmp_path).acquire("shard", {})[0]  # and is killed
+    assert TaskLocks(tmp_path).acquire("shard", {})[0]
 
 
 def test_sizing_work_for_a_gpu_does_not_use_the_current_one(monkeypatch):

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from bvd_torch.learners.readable import readable
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -14,7 +15,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.learners.readable import readable
 from bvd_torch.sweeps.store import locks, states
 from tests.support import PLAN, blobs
 
@@ -87,6 +87,9 @@ class Remote(BaseEstimator):
         self.api_key = api_key
         self.depth = depth
 
+    def fit(self, x, y):
+        return self
+
 
 @pytest.mark.parametrize(
     ("setting", "text"),
@@ -99,7 +102,7 @@ class Remote(BaseEstimator):
         (Remote(TOKEN, 3), "Remote(api_key=..., depth=3)"),
         (
             make_pipeline(FunctionTransformer(kw_args={"key": TOKEN})),
-            "Pipeline(steps=[['functiontransformer', FunctionTransformer(kw_args=dict)]])",
+            "Pipeline(steps=[[..., FunctionTransformer(kw_args=dict)]])",
         ),
     ],
 )

@@ -236,6 +236,7 @@ def test_a_sweep_stored_in_format_1_opens_whole(tmp_path):
     assert len(rows) == 12 and [point["width"] for point, _ in result.failed] == [4]
     for row in rows:
         run = result.run(width=int(row["width"]), epoch=float(row["epoch"]))
-        assert values(getattr(run, row["decomposition"])()) == close([float(row[name]) for name in COLUMNS[3:]], 1e-6)
+        terms = run.decompose(row["decomposition"], unbiased=row["decomposition"] != "cross_entropy")  # as it was then
+        assert values(terms) == close([float(row[name]) for name in COLUMNS[3:]], 1e-6)
         assert (run.members, run.classes, run.groups.tolist()) == (4, ("a", "b", "c"), [0, 0, 1, 1])
     assert torch.equal(run.rows, bvd.Disjoint(4, 27)._draw(DATA, 0, range(4)).rows)

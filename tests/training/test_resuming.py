@@ -1,5 +1,6 @@
 """A training that is stopped after every step, and goes on from a file, ends where an unbroken one does."""
 
+import itertools
 import random
 from functools import partial
 
@@ -13,13 +14,14 @@ import bvd_torch as bvd
 from bvd_torch import measuring
 from bvd_torch.learners import FitContext
 from bvd_torch.results import storage
+from bvd_torch.results.run_file import without_quotes
 from bvd_torch.sweeps.backends.local import SaveTimer
 from bvd_torch.training import Snapshot
 from bvd_torch.training.engines import cuda_graphs
 from tests.support import assert_same, blobs, measure, net64
 from tests.training import modules, research_code
 
-PLAN = bvd.Subsample(3, 17)
+PLAN = bvd.Subsample(3, 17, stratify=True)
 
 
 class Stopped(BaseException):
@@ -89,7 +91,8 @@ def test_what_only_the_loop_takes(settings, stopping):
     net = net64(**settings)
     whole, broken = measure(net, plan=PLAN), stopping(measure, net, plan=PLAN)
     assert_same(broken, whole, tolerance=0)
-    assert broken.engine == "loop" and broken.passed_over == whole.passed_over
+    assert broken.engine == "loop"
+    assert broken.passed_over == without_quotes(whole.passed_over)
 
 
 def test_crops_and_flips_in_float32(stopping):
@@ -115,6 +118,16 @@ def test_state_that_cannot_be_saved_restarts_the_member_with_a_warning(stopping)
         return h * self.draws.uniform(0.5, 1)
 
     net = net64(modules.two(modules.setting("draws", lambda _: np.random.default_rng(0)), middle), engine="loop")
+    whole = measure(net, plan=PLAN)
+    with pytest.warns(UserWarning, match="cannot be saved"):
+        assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
+
+
+def test_a_schedule_in_a_python_generator_restarts_the_member(stopping):
+    def ramp(_):
+        return (step / 4 for step in itertools.count())
+
+    net = net64(modules.two(modules.setting("scales", ramp), lambda self, h: h * next(self.scales)), engine="loop")
     whole = measure(net, plan=PLAN)
     with pytest.warns(UserWarning, match="cannot be saved"):
         assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)

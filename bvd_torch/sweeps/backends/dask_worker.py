@@ -84,14 +84,14 @@ def run_task(packed_task: bytes, dataset: str) -> Any:
     return _call("run_task", packed_task) or _call("run_task", packed_task, get_client().get_dataset(dataset))
 
 
-def has_cuda(device: str | None) -> Any:
-    return _call("has_cuda", device)
+def greet(*arguments: object) -> Any:
+    return _call("greet", *arguments)
 
 
-def ask_to_stop(sweep_id: str) -> None:
+def ask_to_stop(signals: str) -> None:
     for child in list(_children):
         with suppress(OSError, ValueError):  # it has died
-            child.send("ask_to_stop", (sweep_id,), None)
+            child.send("ask_to_stop", (signals,), None)
 
 
 def serve() -> None:

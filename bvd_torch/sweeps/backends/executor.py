@@ -11,14 +11,18 @@ import pickle
 import time
 import uuid
 import warnings
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ...data import Data
-from ..identity import data_key
+from ...data.lazy import LazyRows
+from ...identity.description import value_digest
 from ..setups import Experiment, naming
+from ..stopping import StopSignal
 from ..tasks import Paused, Resume, Task
 from . import dask_worker, worker
 from .protocol import Listener
@@ -45,7 +49,7 @@ class _Packed:
 class ExecutorBackend:
     """It submits only as many tasks as there are workers, so that they start in the order given."""
 
-    def __init__(self, executor: Executor, device: object, save_every: float) -> None:
+    def __init__(self, executor: Executor, device: object, save_every: float, stop: StopSignal) -> None:
         if not callable(getattr(executor, "submit", None)) or hasattr(executor, "get_executor"):
             raise ValueError(
                 "executor must be a concurrent.futures.Executor, such as a Dask client's get_executor(), not "
@@ -57,12 +61,21 @@ class ExecutorBackend:
         # Dask's executor has no public way to its client.
         self._client: Any = vars(executor)["_client"] if type(executor).__module__.startswith("distributed.") else None
         self._sweep_id = uuid.uuid4().hex
+        self._signals = TemporaryDirectory(prefix="bvd-")
+        self._stop = stop
         self._stopping = False
         self._running: dict[Future[bytes | None], _Submitted] = {}
         self._data: dict[str, bytes | None] = {}  # by key; None once Dask's scheduler holds it
         self._packed: _Packed | None = None
-        has_cuda = worker.has_cuda if self._client is None else dask_worker.has_cuda
-        self.cuda: bool = self._submit(has_cuda, self._device).result()
+        arguments = self._device, os.getpid(), self._signals.name
+        if isinstance(executor, ProcessPoolExecutor):  # all its workers, or an idle one would outlive a killed sweep
+            greetings = [self._submit(worker.greet, *arguments, 0.05) for _ in range(self._workers())]
+        else:
+            greetings = [self._submit(dask_worker.greet if self._client else worker.greet, *arguments)]
+        self.cuda: bool = min(greeting.result() for greeting in greetings)
+
+    def _workers(self) -> int:
+        return getattr(self._executor, "_max_workers", os.cpu_count() or 1)
 
     def _submit(self, function: Any, *arguments: object) -> Future[Any]:
         if self._client is None:
@@ -77,19 +90,20 @@ class ExecutorBackend:
 
     def has_room(self) -> bool:
         if self._client is None:
-            return len(self._running) < getattr(self._executor, "_max_workers", os.cpu_count() or 1)
+            return len(self._running) < self._workers()
         # One more, which hides the time between tasks and tells an adaptive cluster to grow.
         return len(self._running) <= sum(self._client.nthreads().values())
 
     def start(self, task: Task, experiment: Experiment, resume: Resume, listener: Listener) -> None:
         packed = self._pack(experiment)
         remote = RemoteTask(
-            sweep_id=self._sweep_id,
+            sweep_process=os.getpid(),
+            signals=self._signals.name,
             experiment=packed.content,
             data_key=packed.data_key,
             members=task.members,
             device=self._device,
-            save_every=self._save_every,
+            save_every=self._save_every if task.divisible else None,
             resume=resume,
         )
         self._send(_Submitted(task, remote, listener))
@@ -108,7 +122,7 @@ class ExecutorBackend:
 
     def _publish(self, data: Data) -> str:
         """Make the data ready for the workers that ask for it, and let go of what no task needs."""
-        key = data_key(data)
+        key = uuid.uuid4().hex if isinstance(data.x, LazyRows) else value_digest(data)[1:]  # equal only for equal data
         self._unpublish(keep={key, *(submitted.remote.data_key for submitted in self._running.values())})
         if key not in self._data:
             self._data[key] = pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
@@ -134,6 +148,12 @@ class ExecutorBackend:
         self._running[future] = submitted
 
     def wait(self, seconds: float) -> None:
+        # An exception from a signal's handler would be lost in a finalizer, such as that of a Dask future.
+        with self._stop.deferring():
+            self._collect(seconds)
+        self._stop.raise_if_received()
+
+    def _collect(self, seconds: float) -> None:
         if not self._running:
             time.sleep(seconds)
         for future in wait(list(self._running), seconds, FIRST_COMPLETED).done:
@@ -160,18 +180,19 @@ class ExecutorBackend:
         deadline = time.monotonic() + GRACE_SECONDS
         try:
             with suppress(OSError):  # the cluster may have had the same signal
-                if self._running and self._ask_to_stop():
+                if self._running and not self._stop.repeated and self._ask_to_stop():
                     while self._running and time.monotonic() < deadline:
-                        self.wait(0.2)
+                        self._collect(0.2)
         finally:
+            self._signals.cleanup()
             for future in self._running:
                 future.cancel()
             with suppress(OSError):
                 self._unpublish(keep=set())
 
     def _ask_to_stop(self) -> bool:
-        """Whether any worker was reached. Other executors have no way to a running task."""
+        """Tell whether any worker was reached. An executor on other machines has no way to a running task."""
+        Path(self._signals.name, worker.STOP).touch()
         if self._client is not None:
-            return bool(self._client.run(dask_worker.ask_to_stop, self._sweep_id, on_error="ignore"))
-        worker.ask_to_stop(self._sweep_id)
-        return isinstance(self._executor, ThreadPoolExecutor)
+            return bool(self._client.run(dask_worker.ask_to_stop, self._signals.name, on_error="ignore"))
+        return isinstance(self._executor, ThreadPoolExecutor | ProcessPoolExecutor)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..._utils.origin import is_library_file
+from ...identity import is_library_file
 from ...learners import FitContext, MemberError
 from ...measuring import DivergenceError, measure_members
 from ...training import Snapshot
@@ -52,8 +52,6 @@ def train(
     advance: Callable[[float], object],
     earlier_engine: str | None,
     saver: SaveTimer | None,
-    *,
-    serial: bool = False,
 ) -> Finished | Failed:
     plan = experiment.plan
     context = FitContext(
@@ -62,10 +60,14 @@ def train(
         earlier_engine=earlier_engine,
         saver=saver,
         total_members=plan.members,
-        serial=serial,
+        keep_modules=experiment.keep_modules,
     )
     try:
-        return Finished(measure_members(experiment.learner, experiment.data, plan, members, experiment.seed, context))
+        learner = experiment.learner
+        data = experiment.data
+        return Finished(
+            measure_members(learner, data, plan, members, experiment.seed, context, experiment.predict_pool)
+        )
     except DivergenceError as error:
         return Failed(reason=str(error), stored_reason=str(error))
     except MemberError as error:
@@ -110,15 +112,16 @@ class LocalBackend:
             stop.deferred = True
 
         saver = None
-        if self._save_every is not None:
+        if self._save_every is not None and task.divisible:
             saver = SaveTimer(resume.state, self._save_every, lambda: stop.received is not None, save, defer_signals)
-        result = train(experiment, task.members, self._device, advance, resume.engine, saver, serial=True)
+        result = train(experiment, task.members, self._device, advance, resume.engine, saver)
         with stop.deferring():  # what is trained is stored first
             listener.on_result(task, result)
         stop.raise_if_received()
 
     def wait(self, seconds: float) -> None:
         time.sleep(seconds)
+        self._stop.raise_if_received()
 
     def close(self) -> None:
         """Nothing is left running."""

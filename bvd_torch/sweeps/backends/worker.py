@@ -2,39 +2,59 @@
 
 from __future__ import annotations
 
+import _thread
+import functools
 import io
+import multiprocessing
+import os
 import pickle
+import signal
 import threading
+import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from ..._utils.arguments import resolve_device
-from ..._utils.origin import is_user_code
+from ..._utils.processes import exit_with_parent
 from ...data import Data
+from ...identity import is_user_code
+from ...results.weights import StoredModules
 from ...training import Snapshot
 from ..setups import Experiment
-from ..tasks import Paused, Resume, TaskResult
+from ..tasks import Finished, Paused, Resume, TaskResult
 from .local import SaveTimer, train
 
-# In each worker process: the latest data sets by their keys, and the sweeps that were asked to stop.
+# In each worker process: the latest data sets by their keys, and the sweeps that have asked it to stop or
+# that it trains for, by their ``signals``.
 _DATA: dict[str, Data] = {}
 _DATA_KEPT = 2
 _DATA_LOCK = threading.Lock()
 _STOPPING: set[str] = set()
+_TRAINING: set[str] = set()
 _DATA_FIELDS = ("x", "y", "x_eval", "y_eval")
+
+STOP = "stop"
 
 
 @dataclass(frozen=True)
 class RemoteTask:
-    """A task as it is sent. ``experiment`` is pickled without its data, which workers keep under ``data_key``."""
+    """A task as it is sent. ``experiment`` is pickled without its data, which workers keep under ``data_key``.
 
-    sweep_id: str
+    ``signals`` is a temporary folder of the sweep's, which reaches the workers on its machine: a file ``STOP`` in it
+    asks them to return their state, and once it is gone their work is of no more use. Without ``save_every``, the
+    task is never paused.
+    """
+
+    sweep_process: int
+    signals: str
     experiment: bytes
     data_key: str
     members: range
     device: str | None
-    save_every: float
+    save_every: float | None
     resume: Resume
 
 
@@ -92,14 +112,19 @@ def run_task(packed_task: bytes, packed_data: bytes | None = None) -> bytes | No
     Both travel pickled, as executors treat tensors in their own ways.
     """
     task: RemoteTask = pickle.loads(packed_task)
+    _join_sweep(task.sweep_process, task.signals)
     data = _find_data(task.data_key, packed_data)
     if data is None:
         return None
     experiment = unpack(task.experiment, data)
     if threading.current_thread() is not threading.main_thread():  # it shares the caller's warnings already
         return pickle.dumps(Reply(_train_until_paused(task, experiment), []))
-    with warnings.catch_warnings(record=True) as caught:
-        result = _train_until_paused(task, experiment)
+    _TRAINING.add(task.signals)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            result = _train_until_paused(task, experiment)
+    finally:
+        _TRAINING.discard(task.signals)
     return pickle.dumps(Reply(result, [(str(w.message), _importable(w.category)) for w in caught]))
 
 
@@ -117,16 +142,61 @@ def _train_until_paused(task: RemoteTask, experiment: Experiment) -> TaskResult:
     def pause(state: Snapshot) -> None:
         raise _Pause(state)
 
-    saver = SaveTimer(task.resume.state, task.save_every, lambda: task.sweep_id in _STOPPING, pause)
+    def is_stopping() -> bool:
+        return task.signals in _STOPPING or os.path.exists(os.path.join(task.signals, STOP))
+
+    saver = None if task.save_every is None else SaveTimer(task.resume.state, task.save_every, is_stopping, pause)
     try:
-        return train(experiment, task.members, resolve_device(task.device), advance, task.resume.engine, saver)
+        result = train(experiment, task.members, resolve_device(task.device), advance, task.resume.engine, saver)
     except _Pause as paused:
         return Paused(paused.args[0], progress)
+    if not isinstance(result, Finished) or (run := result.run).modules is None:
+        return result
+    # Weights can always be pickled, and the user's classes may not be.
+    return Finished(replace(run, modules=StoredModules.of(run.modules, run._seeds), _predict=None, _preprocessing=None))
 
 
-def has_cuda(device: str | None) -> bool:
+def greet(device: str | None, sweep_process: int, signals: str, seconds: float = 0.0) -> bool:
+    """Prepare a worker, and tell whether it trains on CUDA. It stays busy for ``seconds``, to leave others theirs."""
+    _join_sweep(sweep_process, signals)
+    time.sleep(seconds)
     return resolve_device(device).type == "cuda"
 
 
-def ask_to_stop(sweep_id: str) -> None:
-    _STOPPING.add(sweep_id)
+@functools.cache
+def _join_sweep(sweep_process: int, signals: str) -> None:
+    """Tie a process of a pool to the sweep. Threads need nothing, and Dask's are looked after by ``dask_worker``."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if os.getpid() == sweep_process or multiprocessing.parent_process() is None or not is_main_thread:
+        return
+    exit_with_parent(sweep_process)
+    if multiprocessing.get_start_method() == "fork":
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and waiting for them never ends
+    if os.path.exists(signals):  # or the sweep is on another machine
+        _defer_signals(signals)
+
+
+def _defer_signals(signals: str) -> None:
+    """Leave stopping to the sweep, as a terminal or Slurm signals all processes. Give up its work once it has ended."""
+    received = set()
+
+    def handle(number: int, _: object) -> None:
+        received.add(number)
+        if not os.path.exists(signals):
+            signal.signal(number, previous[number])
+            signal.raise_signal(number)
+
+    def watch() -> None:
+        while os.path.exists(signals):
+            time.sleep(0.2)
+        if signal.SIGTERM in received:
+            os._exit(128 + signal.SIGTERM)
+        if signals in _TRAINING:
+            _thread.interrupt_main()
+
+    previous: dict[int, Any] = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def ask_to_stop(signals: str) -> None:
+    _STOPPING.add(signals)

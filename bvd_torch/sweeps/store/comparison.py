@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...fingerprint.record import Fingerprint, explain
-from ...fingerprint.trees import Difference
+from ...identity.fingerprint import Difference, Fingerprint, explain
 from .. import grid
 from ..grid import GridPoint
 from ..identity import Identities, cannot_be_same, lacks_probe
@@ -47,13 +46,16 @@ class Comparison:
         if set(grid_point) != set(axes):
             raise self._refusal(f"its axes are {list(grid_point)}, not {list(axes)}. Use another folder")
 
-    def check(self, stored: Iterable[Stored], *, accept: bool = False) -> None:
-        """Refuse what differs or, with ``accept``, record that it is the same experiment. A refusal writes nothing."""
+    def check(self, stored: Iterable[Stored], *, earlier: bool = False, accept: bool = False) -> None:
+        """Refuse what differs or, with ``accept``, record that it is the same experiment. A refusal writes nothing.
+
+        For the results of an ``earlier`` sweep, an object that cannot be compared counts as a difference.
+        """
         acceptances = []
         changes = []
         for grid_point, theirs in self._to_compare(stored):
             self.check_axes(grid_point)
-            if found := self.differences(grid_point, theirs):
+            if found := self._differences(grid_point, theirs, earlier):
                 changes.append(f"at {grid.show(grid_point)}, {explain(found, theirs.python)}")
                 self._refuse_unless_accepted(changes[-1], found, accept)
                 acceptances.append(_Acceptance(grid_point, theirs.digest, self._identities.current(grid_point)))
@@ -63,14 +65,16 @@ class Comparison:
         if changes:
             warnings.warn(f"{self._folder} keeps its results as the same experiment, though {changes[0]}", stacklevel=2)
 
-    def differences(self, grid_point: GridPoint, theirs: Fingerprint) -> list[Difference]:
-        """None if the grid point's experiment made ``theirs``, or was declared to be the same."""
+    def _differences(self, grid_point: GridPoint, theirs: Fingerprint, earlier: bool) -> list[Difference]:
+        """There are none if the grid point's experiment made ``theirs``, or was declared to be the same."""
         found = self._identities.differences(grid_point, theirs)
         current = self._identities.current(grid_point)
         accepted = self._accepted.get((grid.key(grid_point), theirs.digest), ())
         if any(not fingerprint.differences(current) for fingerprint in accepted):
             return []
-        if not found and (lacks_probe(theirs) or lacks_probe(current)):
+        if earlier and not found:
+            found = current.doubts()
+        if not found and lacks_probe(current):
             warnings.warn(
                 f"a probe member could not be trained, so the results in {self._folder} are compared by their "
                 "settings and code alone",

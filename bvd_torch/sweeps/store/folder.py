@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..._utils.atomic import write_atomically
-from ...fingerprint.trees import digest
+from ...identity.fingerprint import digest
+from ...results import storage
 from ...results.entry import Entry
 from .. import grid
 from ..grid import Axes, GridPoint
@@ -29,7 +31,7 @@ class _Failure:
 
 
 def write_note(path: Path, note: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps({"format": 1, **note}).encode())
+    write_atomically(path, json.dumps({"format": storage.FORMAT, **note}).encode())
 
 
 def read_notes(folder: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
@@ -42,10 +44,11 @@ def read_notes(folder: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T
             warnings.warn(f"{path} is damaged and is left out; it holds no results", stacklevel=2)
 
 
-def write_grid(folder: Path, axes: Axes) -> Path:
-    """It gives ``load_sweep`` the order of the grid points."""
-    path = folder / "grids" / f"{digest(axes)[1:]}.json"
-    write_note(path, {"grid": axes})
+def write_grid(folder: Path, axes: Axes, listed: list[GridPoint]) -> Path:
+    """It gives ``load_sweep`` the order of the grid points. ``listed`` are those of a grid that was a list."""
+    note = {"grid": axes, "points": listed}
+    path = folder / "grids" / f"{digest(note)[1:]}.json"
+    write_note(path, note)
     return path
 
 
@@ -74,10 +77,13 @@ def read_entries(folder: Path, index: ShardIndex | None = None) -> list[Entry]:
         return []
     if len(names := {tuple(sorted(item.grid_point)) for item in found.values()}) > 1:
         raise ValueError(f"{folder} mixes sweeps over different axes: {sorted(names)}")
-    noted_grids = read_notes(folder / "grids", lambda note: dict(note["grid"]))
-    grids = [axes for axes in noted_grids if tuple(sorted(axes)) in names]
+    notes = list(read_notes(folder / "grids", lambda note: (dict(note["grid"]), list(note.get("points", ())))))
+    grids = [axes for axes, _ in notes if tuple(sorted(axes)) in names]
     grids += {json.dumps(item.axes): item.axes for item in found.values()}.values()
     grid_points = grid.in_order((item.grid_point for item in found.values()), grids)
+    lists = sorted((points for _, points in notes), key=len, reverse=True)
+    ranks = {key: rank for rank, key in enumerate(dict.fromkeys(grid.key(point) for own in lists for point in own))}
+    grid_points.sort(key=lambda point: ranks.get(grid.key(point), len(ranks)))
     return [_entry(grid_point, index.at(grid_point), failures.get(grid.key(grid_point))) for grid_point in grid_points]
 
 
@@ -88,9 +94,14 @@ def _entry(grid_point: GridPoint, shards: list[Shard], failure: _Failure | None)
         return Entry(grid_point, None, reason)
     planned = min(shard.total_members for shard in shards)
     end = max(planned, *(shard.members.stop for shard in shards))
-    gap = next(iter(missing_members(shards, end)), range(end, end))
+    levels: tuple[int, ...] = ()
+    for levels in sorted({shard.levels for shard in shards} - {()}, key=lambda own: (-math.prod(own), own)):
+        planned = end = math.prod(levels)
+        if not missing_members(shards, end, levels):  # the largest crossing that is whole
+            break
+    gap = next(iter(missing_members(shards, end, levels)), range(end, end))
     # The members before one that diverged are no fair sample, nor is a part of a crossed plan.
-    if gap.start < planned and (reason or gap.start < 2 or shards[0].crossed):
+    if gap.start < planned and (reason or gap.start < 2 or levels):
         which = f"members {gap.start} to {gap.stop - 1} of {grid.show(grid_point)}"
         return Entry(grid_point, None, reason or f"{which} are missing; the sweep is unfinished")
-    return Entry(grid_point, partial(load_run, shards, gap.start))
+    return Entry(grid_point, partial(load_run, shards, gap.start, levels))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from ..._utils import limits
 from ...results.entry import Entry
@@ -35,8 +35,8 @@ class MemoryStore:
         if isinstance(result, Finished):
             self._runs.setdefault(grid.key(task.grid_point), {})[task] = result.run
 
-    def finish(self, members: Mapping[str, int]) -> dict[str, Entry]:
-        return {key: _join(self._runs.pop(key)) for key in members}
+    def finish(self, keys: Collection[str]) -> dict[str, Entry]:
+        return {key: _join(self._runs.pop(key)) for key in keys}
 
     def close(self) -> None:
         self._runs.clear()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import Protocol
 
@@ -33,7 +33,7 @@ class ResultStore(Protocol):
 
     def save(self, task: Task, result: TaskResult) -> None: ...
 
-    def finish(self, members: Mapping[str, int]) -> dict[str, Entry]:
-        """The entries of the grid points that are whole. Both mappings are by a grid point's key."""
+    def finish(self, keys: Collection[str]) -> dict[str, Entry]:
+        """Return the entries of the grid points with these keys, which are whole."""
 
     def close(self) -> None: ...

@@ -6,16 +6,20 @@ import hashlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...fingerprint.record import Fingerprint
+import numpy as np
+
+from ...identity.fingerprint import Fingerprint
 from ...results import storage
 from ...results.joining import join_members
 from ...results.run import Run
-from ...results.run_file import save_run
+from ...results.run_file import has_weights, save_run
 from .. import grid
 from ..grid import Axes, GridPoint
+from ..tasks import Task
+from .eval_sets import added_sets
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +31,10 @@ class Shard:
     axes: Axes
     members: range
     total_members: int  # of its plan
-    crossed: bool
+    levels: tuple[int, ...]  # of a crossed plan, by which ``members`` are numbered
+    eval_sets: tuple[str, ...]
+    has_weights: bool
+    options: tuple[str, ...]  # those of ``sweep`` that were set, and make it store more
     engine: str
     fingerprint: Fingerprint
     extends: tuple[str, ...]  # the digests of the fingerprints that were found or declared to be the same experiment
@@ -39,6 +46,26 @@ class Shard:
         ):
             return True
         return not self.fingerprint.differences(other.fingerprint)
+
+    def pieces(self, levels: tuple[int, ...]) -> Iterator[Piece]:
+        """Yield the members that a plan of these levels has too, under their numbers there."""
+        if levels == self.levels or not (levels and self.levels):
+            yield Piece(self.members, self)
+            return
+        for offset, member in enumerate(self.members):
+            cell = np.unravel_index(member, self.levels)
+            if np.less(cell, levels).all():
+                number = int(np.ravel_multi_index(cell, levels))
+                yield Piece(range(number, number + 1), self, offset)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some members of a run, with the shard that holds them from its position ``offset`` on, or None."""
+
+    members: range
+    shard: Shard | None = None
+    offset: int = 0
 
 
 def visible_files(folder: Path, suffix: str) -> list[Path]:
@@ -57,12 +84,13 @@ def file_stem(grid_point: GridPoint) -> str:
     return f"{readable}.{hashlib.sha256(grid.key(grid_point).encode()).hexdigest()[:12]}"
 
 
-def shard_name(grid_point: GridPoint, members: range) -> str:
-    return f"{file_stem(grid_point)}.{members.start}-{members.stop}"
+def shard_name(task: Task) -> str:
+    levels = "-of-" + "x".join(map(str, task.levels)) if task.levels else ""
+    return f"{file_stem(task.grid_point)}.{task.members.start}-{task.members.stop}{levels}"
 
 
-def shard_path(folder: Path, grid_point: GridPoint, members: range) -> Path:
-    return folder / "runs" / f"{shard_name(grid_point, members)}.safetensors"
+def shard_path(folder: Path, task: Task) -> Path:
+    return folder / "runs" / f"{shard_name(task)}.safetensors"
 
 
 def place_in_grid(grid_point: GridPoint) -> dict[str, object]:
@@ -82,7 +110,10 @@ def read_shard(path: Path) -> Shard:
         axes=place["grid"],
         members=range(*place["members"]),
         total_members=math.prod(run["levels"]) if run["levels"] else run["settings"]["plan"]["members"],
-        crossed=bool(run["levels"]),
+        levels=tuple(run["levels"]),
+        eval_sets=tuple(run.get("eval_sets", ())),
+        has_weights=has_weights(metadata),
+        options=tuple(place.get("options", ())),
         engine=run["engine"],
         fingerprint=Fingerprint.from_json({"python": run["provenance"]["python"], **place}),
         extends=tuple(place.get("extends", ())),
@@ -90,12 +121,13 @@ def read_shard(path: Path) -> Shard:
 
 
 def write_shard(
-    folder: Path, run: Run, grid_point: GridPoint, members: range, fingerprint: Fingerprint, extends: Iterable[Shard]
+    folder: Path, run: Run, task: Task, fingerprint: Fingerprint, options: Iterable[str], extends: Iterable[Shard]
 ) -> None:
-    path = shard_path(folder, grid_point, members)
+    path = shard_path(folder, task)
     place = {
-        **place_in_grid(grid_point),
-        "members": [members.start, members.stop],
+        **place_in_grid(task.grid_point),
+        "members": [task.members.start, task.members.stop],
+        "options": list(options),
         **fingerprint.to_json(),
         "extends": sorted({shard.fingerprint.digest for shard in extends} - {fingerprint.digest}),
     }
@@ -103,33 +135,46 @@ def write_shard(
         save_run(run, path, sweep=place)
 
 
-def cover(shards: Iterable[Shard], members: int) -> Iterator[tuple[range, Shard | None]]:
-    """Members 0 to ``members`` in ranges, each with the shard that holds it, or None."""
+def cover(shards: Iterable[Shard], members: int, levels: tuple[int, ...]) -> Iterator[Piece]:
+    """Cut members 0 to ``members`` into the pieces that shards hold, and the gaps between them."""
     done = 0
-    for shard in sorted(shards, key=lambda shard: (shard.members.start, -shard.members.stop)):
-        start = max(done, shard.members.start)
-        stop = min(members, shard.members.stop)
+    pieces = (piece for shard in shards for piece in shard.pieces(levels))
+    for piece in sorted(pieces, key=lambda piece: (piece.members.start, -piece.members.stop)):
+        start = max(done, piece.members.start)
+        stop = min(members, piece.members.stop)
         if start < stop:
             if done < start:
-                yield range(done, start), None
-            yield range(start, stop), shard
+                yield Piece(range(done, start))
+            yield Piece(range(start, stop), piece.shard, piece.offset + start - piece.members.start)
             done = stop
     if done < members:
-        yield range(done, members), None
+        yield Piece(range(done, members))
 
 
-def missing_members(shards: Iterable[Shard], members: int) -> list[range]:
-    return [gap for gap, shard in cover(shards, members) if shard is None]
+def missing_members(shards: Iterable[Shard], members: int, levels: tuple[int, ...]) -> list[range]:
+    return [piece.members for piece in cover(shards, members, levels) if piece.shard is None]
 
 
-def load_run(shards: Sequence[Shard], members: int) -> Run:
+def load_run(
+    shards: Sequence[Shard], members: int, levels: tuple[int, ...], eval_sets: Sequence[str] | None = None
+) -> Run:
+    """Join the shards, with the named evaluation sets or else all that every member has."""
+    runs: dict[Shard, Run] = {}
     parts = []
-    for held, shard in cover(shards, members):
-        which = f"members {held.start} to {held.stop - 1} of {grid.show(shards[0].grid_point)}"
-        if shard is None:
+    for piece in cover(shards, members, levels):
+        which = f"members {piece.members.start} to {piece.members.stop - 1} of {grid.show(shards[0].grid_point)}"
+        if (shard := piece.shard) is None:
             raise ValueError(f"{which} are missing; run the sweep again")
-        if not shard.belongs_with(shards[0]):
-            raise ValueError(f"{which} in {shard.path} have other settings")
-        offset = shard.members.start
-        parts.append((Run.load(shard.path), slice(held.start - offset, held.stop - offset)))
-    return join_members(parts)
+        if shard not in runs:
+            if not shard.belongs_with(shards[0]):
+                raise ValueError(f"{which} in {shard.path} have other settings")
+            runs[shard] = _load_shard(shard, eval_sets)
+        parts.append((runs[shard], slice(piece.offset, piece.offset + len(piece.members))))
+    return join_members(parts, levels)
+
+
+def _load_shard(shard: Shard, eval_sets: Sequence[str] | None) -> Run:
+    run = Run.load(shard.path)
+    added = added_sets(shard.path, skip_damaged=eval_sets is not None)  # a sweep has replaced those that it needs
+    held = {**run._evaluations, **{name: own for name, _, own in added}}
+    return replace(run, _evaluations=held if eval_sets is None else {n: held[n] for n in eval_sets if n in held})

@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...fingerprint.record import Fingerprint, explain
+from ...identity.fingerprint import Fingerprint, explain
 from ...results import storage
 from ...training import Snapshot
 from ..identity import cannot_be_same
 from ..tasks import Task
 from .shards import shard_name, visible_files
 
-_STATE_NAME = re.compile(r"(?P<stem>.*)\.\d+-(?P<stop>\d+)\.\w+\.safetensors")
+_STATE_NAME = re.compile(r"(?P<stem>.*)\.\d+-(?P<stop>\d+)[-\w]*\.\w+\.safetensors")
 
 
 class SavedStates:
@@ -25,12 +25,13 @@ class SavedStates:
         self._same_experiment = same_experiment
 
     def path(self, task: Task, fingerprint: Fingerprint) -> Path:
-        return self._folder / f"{shard_name(task.grid_point, task.members)}.{fingerprint.digest[:8]}.safetensors"
+        return self._folder / f"{shard_name(task)}.{fingerprint.digest[:8]}.safetensors"
 
     def _paths(self, task: Task) -> list[Path]:
-        return sorted(self._folder.glob(f"{shard_name(task.grid_point, task.members)}.*.safetensors"))
+        return sorted(self._folder.glob(f"{shard_name(task)}.*.safetensors"))
 
-    def load(self, task: Task, fingerprint: Fingerprint) -> Snapshot | None:
+    def load(self, task: Task, fingerprint: Fingerprint, holds: list[str]) -> Snapshot | None:
+        """``holds`` names what a state has besides the outputs at the points, such as further evaluation sets."""
         changes = []
         for path in self._paths(task):
             try:
@@ -40,10 +41,10 @@ class SavedStates:
             except storage.Damaged:
                 warnings.warn(f"{path} is damaged, so the training of {task} starts again", stacklevel=2)
                 continue
-            if "fingerprint" not in metadata:  # an older release's, in another layout
+            if metadata.get("holds") != holds:  # an older release's has none, and another layout
                 continue
             theirs = Fingerprint.from_json(metadata)
-            found = theirs.differences(fingerprint)
+            found = theirs.differences(fingerprint) or fingerprint.doubts()
             if not found or (self._same_experiment and not any(map(cannot_be_same, found))):
                 return Snapshot(metadata["state"], tensors)
             changes.append(explain(found, theirs.python))
@@ -51,9 +52,10 @@ class SavedStates:
             warnings.warn(f"the training of {task} starts again: since its state was saved, {changes[0]}", stacklevel=2)
         return None
 
-    def save(self, task: Task, fingerprint: Fingerprint, state: Snapshot) -> None:
+    def save(self, task: Task, fingerprint: Fingerprint, holds: list[str], state: Snapshot) -> None:
+        metadata = {"state": state.tree, "holds": holds, **fingerprint.to_json()}
         try:
-            storage.save(self.path(task, fingerprint), state.tensors, {"state": state.tree, **fingerprint.to_json()})
+            storage.save(self.path(task, fingerprint), state.tensors, metadata)
         except OSError as error:
             warnings.warn(f"the state of {task} is not saved: {error}", stacklevel=2)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._utils import torch_compat
-from ..._utils.mutation import first_difference
+from ...identity import first_difference
 from ..errors import UnsupportedByEngine
 from ..evaluation import evaluation_mode
 from ..factory import tensors_of

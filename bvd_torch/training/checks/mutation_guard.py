@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._utils import seeds
-from ..._utils.mutation import MutationWatch
+from ...identity import MutationWatch
 from ..errors import UnsupportedByEngine
 from ..factory import MemberState, tensors_of
 from ..job import Job

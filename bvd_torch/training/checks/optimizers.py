@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from torch import Tensor, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..._utils import reachable, torch_compat
-from ..._utils.mutation import first_difference
+from ..._utils import torch_compat
+from ...identity import first_difference, walker
 from ..errors import UnsupportedByEngine
 from ..factory import MemberState, tensors_of
 from ..job import Job
@@ -95,10 +95,10 @@ def _scheduler_reads_weights(member: MemberState) -> bool:
 
 
 def _held_by_scheduler(member: MemberState) -> list[Any]:
-    def parts(value: Any) -> reachable.Parts:
-        return [] if value is member.optimizer else reachable.parts(value)
+    def parts(value: Any) -> walker.Parts:
+        return [] if value is member.optimizer else walker.parts(value)
 
-    return [value for _, value, _ in reachable.walk([("", member.scheduler)], parts)]
+    return [value for _, value, _ in walker.walk([("", member.scheduler)], parts)]
 
 
 def _memory(tensor: Tensor) -> int:
@@ -117,7 +117,7 @@ def check_no_views(member: MemberState) -> None:
     tensors = tensors_of(member.module).values()
     own = set(map(id, tensors))
     memory = set(map(_memory, tensors))
-    for path, value, _ in reachable.walk([("optimizer", member.optimizer), ("scheduler", member.scheduler)]):
+    for path, value, _ in walker.walk([("optimizer", member.optimizer), ("scheduler", member.scheduler)]):
         if isinstance(value, Tensor) and id(value) not in own and _memory(value) in memory:
             raise UnsupportedByEngine(f"{path!r} is a view of a parameter or buffer")
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..._utils import seeds
-from ..._utils.mutation import MutationWatch
+from ...identity import MutationWatch
 from ...plans import TrainingSets
 from ..device_dataset import DeviceDataset
 from ..engines.loop import LoopRunner

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..._utils import seeds
-from ..._utils.python_state import owner_of
 from ...data.features import map_inputs
+from ...identity import owner_of
 from ..averaging import averages_of
 from ..batches import Batches, BatchIndices
 from ..device_dataset import DeviceDataset

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch._utils.origin import is_library_file, is_user_code
+from bvd_torch.identity import is_library_file, is_user_code
 
 
 def test_libraries_are_told_from_scripts():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
-import random
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import reachable, torch_compat
-from .mutation import MutationWatch, contents_of
+from .._utils import seeds, torch_compat
+from . import captures, walker
+from .mutation import MutationWatch
 from .origin import is_user_code
-from .reachable import Parts
 
 # The library types whose insides may be written back. Any other may belong to a thread, as a logger's queue does.
 _RESTORABLE = (
@@ -30,19 +29,18 @@ _RESTORABLE = (
 
 
 def restorer(*roots: Any) -> Callable[[], None]:
-    """A function that puts what can be reached from ``roots`` back as it is now."""
+    """Return a function that puts what can be reached from ``roots`` back as it is now."""
 
-    def parts_of(value: Any) -> Parts:
-        return reachable.parts(value) if _may_restore(value) else []
+    def parts_of(value: Any) -> walker.Parts:
+        return walker.parts(value) if _may_restore(value) or walker.is_ours(value) else []
 
-    named = [("", root) for root in roots]
-    watch = MutationWatch(named, parts_of=parts_of)
-    undo = {id(value): _undo(value) for _, value, _ in reachable.walk(named, parts_of)}
+    watch = MutationWatch([("", root) for root in roots], parts_of=parts_of)
+    undo = {id(value): _undo_steps(value, contents) for _, value, _, contents in watch.noted}
 
     def restore() -> None:
         for _, value in list(watch.changes()):
-            if id(value) in undo:
-                undo[id(value)]()
+            for step in undo[id(value)]:
+                step()
 
     return restore
 
@@ -61,9 +59,8 @@ def _may_restore(value: Any) -> bool:
     return isinstance(value, _RESTORABLE) or is_user_code(type(value))
 
 
-def _undo(value: Any) -> Callable[[], None]:
-    """A function that gives this one object its present parts and contents again."""
-    contents = contents_of(value)
+def _undo_steps(value: Any, contents: Any) -> list[Callable[[], Any]]:
+    """List the calls that give this one object its present parts and ``contents`` again."""
     steps: list[Callable[[], Any]] = []
     if contents is not None:
         steps.append(functools.partial(_set_contents, value, contents))
@@ -74,29 +71,20 @@ def _undo(value: Any) -> Callable[[], None]:
         if isinstance(value, nn.Module):
             containers += [*torch_compat.tensor_slots(value), torch_compat.child_slots(value)]
         steps += [
-            functools.partial(_refill, c, _shallow(c)) for c in containers if isinstance(c, list | dict | set | deque)
+            functools.partial(_refill, held, dict(held) if isinstance(held, dict) else list(held))
+            for held in containers
+            if isinstance(held, list | dict | set | deque)
         ]
-        held = [name for name in reachable.slots(value) if hasattr(value, name)]
-        steps += [functools.partial(object.__setattr__, value, name, getattr(value, name)) for name in held]
+        steps += [functools.partial(object.__setattr__, value, n, getattr(value, n)) for n in walker.slots(value)]
     if isinstance(value, FunctionType):
-        cells = reachable.cells(value)
-        steps += [functools.partial(setattr, cells[n], "cell_contents", v) for n, v in reachable.cell_values(value)]
-        variables = reachable.global_variables(value) if is_user_code(value) else []
-        for _, scope, name in variables:
+        cells = captures.cells(value)
+        steps += [functools.partial(setattr, cells[n], "cell_contents", v) for n, v in captures.closure(value).items()]
+        for _, scope, name in captures.global_variables(value) if is_user_code(value) else []:
             if name in scope:
                 steps.append(functools.partial(scope.update, {name: scope[name]}))
             else:
                 steps.append(functools.partial(scope.pop, name, None))
-
-    def undo() -> None:
-        for step in steps:
-            step()
-
-    return undo
-
-
-def _shallow(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
+    return steps
 
 
 def _refill(container: Any, items: Any) -> None:
@@ -117,28 +105,26 @@ def _set_contents(value: Any, contents: Any) -> None:
         value.data.copy_(contents[0])
     elif isinstance(value, np.ndarray):
         value[...] = contents
-    elif isinstance(value, torch.Generator | np.random.RandomState):
-        value.set_state(contents)
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = contents
-    elif isinstance(value, random.Random):
-        value.setstate(contents)
+    elif seeds.is_generator(value):
+        seeds.set_state(value, contents)
 
 
 def own_copy(function: Any) -> Any:
-    """A callable object, or the owner of a bound method, copied for one member. A plain function is shared."""
+    """Copy a callable object, or the owner of a bound method, for one member. A plain function is shared.
+
+    What cannot be copied, such as a file or a lock, is shared by the copies, and all else is their own.
+    """
     if owner_of(function) is None:
         return function
     try:
         return copy.deepcopy(function)
-    except TypeError:  # it holds a file or a lock, which members may share
-        if isinstance(function, MethodType):
-            return MethodType(function.__func__, copy.copy(function.__self__))
-        return copy.copy(function)
+    except TypeError:
+        shared = {id(value): value for _, value, _ in walker.walk([("", function)]) if walker.is_uncopyable(value)}
+        return copy.deepcopy(function, shared)
 
 
 def owner_of(function: Any) -> Any:
-    """The module or the object of the user's that is called, or None for a plain function."""
+    """Return the module or the object of the user's that is called, or None for a plain function."""
     owner = function.__self__ if isinstance(function, MethodType) else function
     return (
         owner if isinstance(owner, nn.Module) or (not isinstance(owner, type) and is_user_code(type(owner))) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 import sysconfig
 from functools import lru_cache
@@ -34,6 +35,17 @@ def is_user_code(code: FunctionType | type | ModuleType) -> bool:
         return is_user_code(sys.modules[package])
     # A namespace package has folders. A module with neither file nor folder was made at run time.
     return not any(is_library_file(f"{folder}/__init__.py") for folder in vars(module).get("__path__", ()))
+
+
+def is_user_package(name: str) -> bool:
+    """Tell the same of a top-level package or module, without importing it."""
+    if isinstance(module := sys.modules.get(name), ModuleType):
+        return is_user_code(module)
+    spec = None if name in sys.stdlib_module_names else importlib.util.find_spec(name)
+    if spec is None:
+        return False
+    files = [spec.origin] if spec.origin else [f"{path}/__init__.py" for path in spec.submodule_search_locations or ()]
+    return not any(map(is_library_file, files))
 
 
 @lru_cache(maxsize=4096)

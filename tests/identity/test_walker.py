@@ -12,8 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from bvd_torch._utils.mutation import MutationWatch, first_difference
-from bvd_torch._utils.python_state import own_copy, preserved
+from bvd_torch.identity import MutationWatch, first_difference, own_copy, preserved
 
 COUNT = 0
 CONFIG = types.ModuleType("config")
@@ -105,11 +104,11 @@ def test_a_change_is_noticed_and_undone(make):
     assert [function(), function()] == inside and inside[0] != inside[1]
 
 
-@pytest.mark.parametrize("iterator", [itertools.count(), iter([1, 2])])
+@pytest.mark.parametrize("iterator", [itertools.count(), iter([1, 2]), (1 for _ in range(3)), itertools.cycle([1, 2])])
 def test_an_iterator_that_advances_is_noticed(iterator):
     watch = MutationWatch([("f", lambda: next(iterator))])
     next(iterator)
-    assert watch.first_change() == "f.iterator"
+    assert watch.first_change().startswith("f.iterator")
 
 
 def test_differences_are_named_by_their_path():
@@ -125,6 +124,9 @@ def test_differences_are_named_by_their_path():
 def test_objects_are_copied_and_functions_shared():
     counter, holds_a_file = Counter(), Counter()
     holds_a_file.log = sys.__stderr__
+    holds_a_file.seen = []
     for function in (counter, counter.__call__, holds_a_file, holds_a_file.__call__):
         assert own_copy(function)() == own_copy(function)() == 1
+    assert own_copy(holds_a_file).log is sys.__stderr__
+    assert own_copy(holds_a_file).seen is not holds_a_file.seen
     assert own_copy(by_global) is by_global

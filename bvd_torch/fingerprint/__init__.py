@@ -1,1 +1,0 @@
-"""Is this the same experiment? Descriptions of settings, code and behaviour, by which a sweep knows its results."""

@@ -1,0 +1,25 @@
+"""What the user's Python objects hold and do: for engines, which must not change it, and for sweeps, which store it.
+
+``walker`` says what any value is made of. ``mutation`` and ``restoring`` use it within one process, and
+``description`` across processes. A ``Fingerprint`` joins a description with what the ``probe`` saw.
+"""
+
+from .mutation import MutationWatch, first_difference
+from .origin import is_library_file, is_user_code
+from .restoring import own_copy, owner_of, preserved, restorer
+from .walker import Parts, generators_in, parts, walk
+
+__all__ = [
+    "MutationWatch",
+    "Parts",
+    "first_difference",
+    "generators_in",
+    "is_library_file",
+    "is_user_code",
+    "own_copy",
+    "owner_of",
+    "parts",
+    "preserved",
+    "restorer",
+    "walk",
+]

@@ -1,0 +1,237 @@
+"""What a learner is seen to do in a short trial, since reading the user's code can never be complete.
+
+Stored results hold these numbers, so a change to how they are taken needs a new ``fingerprint.METHOD``.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from . import bytecode, walker
+from .fingerprint import Behaviour, Observation, agree, digest, observation
+from .mutation import MutationWatch
+from .origin import is_library_file
+from .restoring import restorer
+
+STEPS = 3
+
+_VALUES_KEPT = 48
+_VALUES_PROJECTED = 4096
+_SCHEDULE_PARTS = 16
+_RTOL = 1e-5
+# A second member starts from weights that are off by some tens of float32 roundings. What moves it, such as Adam's
+# step on a gradient that is only noise, would also differ on another machine.
+_NUDGE = 4e-6
+_MARGIN = 10
+# These choose an implementation, often by the device at hand.
+_NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"}
+_VARIABLE = "fit's variable "
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the trials showed.
+
+    Attributes:
+        behaviour: what can be repeated, with tolerances for another machine's rounding.
+        carried_state: the path of a value by which one member's training changes the next one's, if there is one.
+    """
+
+    behaviour: Behaviour
+    carried_state: str | None = None
+
+
+def probe(learner: Any, trial: Callable[[bool], Behaviour], on_change: Callable[[], object]) -> Findings:
+    """Run ``trial`` two or three times, the last with its argument ``nudged`` set.
+
+    ``on_change`` is called if a trial has changed what the learner's functions read, which is put back afterwards.
+    """
+    restore = restorer(learner)
+    watch = MutationWatch([("", learner)], parts_of=partial(walker.parts, inputs=True))
+    try:
+        first = again = trial(False)
+        if (changed := watch.first_change()) is not None:
+            on_change()
+            again = trial(False)
+            restore()
+        nudged = trial(True)
+    finally:
+        restore()
+    differing = {name for name in first if name not in again or not agree(first[name], again[name])}
+    counters = {name for name in differing if name.startswith(_VARIABLE)}
+    repeated = (name for name in first if name in nudged and name not in counters)
+    behaviour = {name: widened for name in repeated if (widened := _widen(first[name], nudged[name]))}
+    return Findings(behaviour, re.sub(r"\.\(\w+\)", "", changed) if changed and differing - counters else None)
+
+
+def _widen(seen: Observation, nudged: Observation) -> Observation | None:
+    """Add what the nudge did to the tolerance. Return None for what is drawn at random, or hangs on rounding."""
+    if not seen["atol"] or len(seen["values"]) != len(nudged["values"]):
+        return seen if agree(seen, nudged) else None
+    pairs = [(a, b) for a, b in zip(seen["values"], nudged["values"], strict=True) if type(a) is type(b) is float]
+    moved = max((abs(a - b) for a, b in pairs), default=0.0)
+    if moved > 0.02 * max((abs(a) for a, _ in pairs), default=0.0):
+        return None
+    return {**seen, "atol": seen["atol"] + _MARGIN * moved}
+
+
+def nudge(module: nn.Module) -> nn.Module:
+    """Move a module's trainable weights by about as much as rounding could."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in module.parameters():
+        if parameter.requires_grad and parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+            noise = torch.randn(parameter.shape, generator=generator, device="cpu").to(parameter.device)
+            parameter.data.mul_(1 + max(_NUDGE, torch.finfo(parameter.dtype).eps) * noise)
+    return module
+
+
+def sample(values: Tensor, *, rtol: float = _RTOL, room: float = 0.0) -> Observation:
+    """Observe a few of the values, to within ``rtol`` of the largest and ``room`` more."""
+    values = values.flatten()[:: math.ceil(values.numel() / _VALUES_KEPT)].double()
+    return observation(values.tolist(), atol=rtol * largest(values) + room + 1e-30)
+
+
+def largest(values: Tensor) -> float:
+    return float(values.nan_to_num(0.0, 0.0, 0.0).abs().max())
+
+
+def summary(tensors: Iterable[Tensor], rtol: float = _RTOL) -> Observation:
+    """Observe the norm of some tensors and their projection on a fixed direction, to within ``rtol`` of the norm."""
+    squares = projection = 0.0
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.numel():
+            rtol = max(rtol, torch.finfo(tensor.dtype).eps)
+            values = tensor.detach().to_dense().flatten().cpu().double().nan_to_num(0.0, 0.0, 0.0)  # masks hold -inf
+            squares += float(values @ values)
+            values = values[:: math.ceil(len(values) / _VALUES_PROJECTED)]
+            direction = torch.arange(1, len(values) + 1, dtype=torch.float64, device="cpu").square_().fmod_(7919).sin_()
+            projection += float(values @ direction)
+    return observation([squares**0.5, projection], atol=rtol * squares**0.5 + 1e-30)
+
+
+def _hyperparameters(optimizer: Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Yield each one's name, with its parameter group and its key there."""
+    groups = optimizer.param_groups
+    for number, group in enumerate(groups):
+        for key in group:
+            if key not in _NOT_SETTINGS:
+                yield (key if len(groups) == 1 else f"group {number}.{key}"), group, key
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Give numbers as floats, and hash text. Other objects are left to the description of the code that makes them."""
+    if type(value) is float:
+        return [value]
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.flatten()[:_VALUES_KEPT].tolist()
+    if isinstance(value, list | tuple):
+        return [part for item in value for part in _as_list(item)]
+    if value is None or isinstance(value, bool):
+        return [value]
+    if isinstance(value, Real):
+        return [float(value)]
+    return [digest(value if isinstance(value, str) else type(value).__name__)]
+
+
+def schedule(optimizer: Optimizer, scheduler: LRScheduler, steps: int) -> Behaviour:
+    """Step a scheduler to the end, and sum each numeric hyperparameter over equal parts of the training."""
+
+    def total(value: Any) -> float:
+        return sum(item for item in _as_list(value) if isinstance(item, float))
+
+    watched = list(_hyperparameters(optimizer))
+    sums = {name: [0.0] * _SCHEDULE_PARTS for name, _, _ in watched}
+    for step in range(steps + 1):
+        if step and isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step(1.0 + 0.01**step)  # a loss that levels off
+        elif step:
+            scheduler.step()
+        for name, group, key in watched:
+            sums[name][step * _SCHEDULE_PARTS // (steps + 1)] += total(group[key])
+    return {
+        f"the schedule of {name}": observation(values, rtol=1e-6, atol=1e-12 * max(map(abs, values)))
+        for name, values in sums.items()
+        if name.endswith("lr") or any(values)
+    }
+
+
+class _ThirdStep(BaseException):
+    """Ends the user's own training function, whose ``except Exception`` must not catch it."""
+
+
+@contextmanager
+def watching_optimizers(*, own_loop: bool) -> Iterator[Behaviour]:
+    """Observe the settings of the first optimizer that steps in the body.
+
+    In the user's ``own_loop``, also observe the weights, gradients and variables, and end it at its third step.
+    """
+    seen: Behaviour = {}
+    optimizers: list[Optimizer] = []
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        optimizers.append(optimizer)
+        step = len(optimizers)
+        if step > (STEPS if own_loop else 1):
+            return
+        when = f" at step {step}" * (step > 1)
+        groups = [group["params"] for group in optimizer.param_groups]
+        parameters = [parameter for group in groups for parameter in group]
+        kind = digest([type(optimizer).__name__, [[list(parameter.shape) for parameter in group] for group in groups]])
+        seen[f"the optimizer's class or parameter groups{when}"] = observation([kind])
+        for name, group, key in _hyperparameters(optimizer):
+            seen[f"optimizer.{name}{when}"] = observation(_as_list(group[key]), rtol=1e-7)
+        if own_loop:
+            # A ReLU that rounding switches moves the later ones, and Adam magnifies a gradient that is only noise.
+            seen[f"the weights before step {step}"] = summary(parameters, _RTOL if step == 1 else 1e-2)
+            gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
+            seen[f"the gradient of step {step}"] = summary(gradients, 1e-3 if step == 1 else 2e-2)
+            seen.update(_variables() if step == 1 else {})
+            if step == STEPS:
+                raise _ThirdStep
+
+    with register_optimizer_step_pre_hook(before_step), suppress(_ThirdStep):
+        yield seen
+    seen["the number of optimizer steps"] = observation([min(len(optimizers), STEPS)])
+
+
+def _variables() -> Behaviour:
+    """Observe the settings that the user's running functions hold, such as a number of epochs that one has parsed.
+
+    Of a dict or an object, only the entries that these functions name count.
+    """
+    frames = []
+    frame = inspect.currentframe()
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("bvd_torch.learners"):
+        frames += [] if is_library_file(frame.f_code.co_filename) else [frame]
+        frame = frame.f_back
+    words = {word for frame in frames for word in bytecode.words(frame.f_code)}
+    found = {}
+    for frame in frames:
+        for name, value in frame.f_locals.items():
+            found[name] = value
+            if not isinstance(value, list | tuple | nn.Module | type) and not inspect.isroutine(value):
+                whole = isinstance(value, LRScheduler)
+                found |= {f"{name}.{key}": part for key, part in walker.parts(value) if whole or key in words}
+    return {_VARIABLE + name: observation([digest(value)]) for name, value in found.items() if _is_setting(value)}
+
+
+def _is_setting(value: Any) -> bool:
+    """Recognise the numbers that a person types. A loss or a time has many more digits."""
+    if type(value) in (list, tuple):
+        return len(value) <= _VALUES_KEPT and all(map(_is_setting, value))
+    return type(value) in (bool, int, float) and abs(value) < 1e9 and value == float(f"{value:.6g}")

@@ -1,0 +1,293 @@
+"""A folder never hands back another experiment's results, and members stay independent however a sweep is cut."""
+
+import argparse
+import itertools
+import json
+import operator
+import os
+import random
+import re
+import sqlite3
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import Dataset, TensorDataset
+
+import bvd_torch as bvd
+from bvd_torch.identity.description import value_digest
+from tests.support import PLAN, blobs, measure, small_mlp
+
+DATA = blobs()
+
+
+def stored(out, learner, data=DATA, plan=PLAN, **options):
+    return bvd.sweep(lambda n: (learner, data, plan), {"n": [1]}, out=out, progress=False, **options).run(n=1)
+
+
+def assert_noticed(out, experiment, before, after, named):
+    """The same experiment resumes, and the changed one is refused."""
+    first = stored(out, *experiment(before))
+    assert torch.equal(stored(out, *experiment(before)).outputs, first.outputs)
+    with pytest.raises(ValueError, match=f"other settings.*{named}"):
+        stored(out, *experiment(after))
+
+
+def estimator(step, **options):
+    return bvd.Estimator(make_pipeline(step, LogisticRegression()), jobs=1, **options)
+
+
+def train(rows, rate=0.1, steps=5, smoothing=0.0, model=None):
+    model = (model or small_mlp()).double()
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    x, y = rows[:]
+    for _ in range(steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y, label_smoothing=smoothing).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda k: (np.sin, np.cos)[k],
+        lambda k: (np.add.reduce, np.multiply.reduce)[k],
+        lambda k: (torch.sin, torch.cos)[k],
+        lambda k: (torch.ops.aten.sin, torch.ops.aten.cos)[k],
+        lambda k: (torch.Tensor.sin, torch.Tensor.cos)[k],
+        lambda k: np.vectorize((abs, round)[k]),
+        lambda k: operator.itemgetter(k),
+        lambda k: re.compile("a" * (k + 1)),
+        lambda k: Fraction(k, 3),
+        lambda k: itertools.count(k),
+        lambda k: iter([1, k]),
+        lambda k: (step * k for step in range(5)),
+        lambda k: np.dtype(("f4", "f8")[k]),
+        lambda k: torch.Size([k]),
+        lambda k: slice(k),
+        lambda k: bytearray([k]),
+        lambda k: pd.Timestamp(2020, 1, 1 + k),
+        lambda k: pd.Series([[k]]),
+        lambda k: {k: 0, "1": 0},
+    ],
+)
+def test_objects_of_one_type_are_told_apart(make):
+    assert value_digest([make(0)]) == value_digest([make(0)])
+    assert value_digest([make(0)]) != value_digest([make(1)])
+
+
+def test_an_object_that_cannot_be_looked_into_needs_the_users_word(tmp_path):
+    connection = sqlite3.connect(":memory:")
+    learner = bvd.Custom(lambda rows, seed, device: connection and train(rows))
+    stored(tmp_path, learner)
+    with pytest.raises(ValueError, match=r"learner\.fit\.connection cannot be compared.*same_experiment=True"):
+        stored(tmp_path, learner)
+    with pytest.warns(UserWarning, match="same experiment"):
+        stored(tmp_path, learner, same_experiment=True)
+    assert stored(tmp_path, learner).members == 4
+    connection.close()
+
+
+def test_an_estimator_is_compared_by_what_it_does(tmp_path):
+    def experiment(power):
+        (tmp_path / "power").write_text(power)
+        return [estimator(FunctionTransformer(lambda x: x ** int((tmp_path / "power").read_text())))]
+
+    assert_noticed(tmp_path / "out", experiment, "1", "2", "the output of a probe member")
+
+
+@pytest.mark.parametrize(
+    ("flag", "values", "named"),
+    [
+        ("--rate", ("0.1", "0.5"), "optimizer.lr was 0.1 and is now 0.5"),
+        ("--smoothing", ("0.1", "0.2"), "the gradient of step 1"),
+        ("--steps", ("5", "50"), "variable options.steps"),
+    ],
+)
+def test_what_a_fit_parses_is_noticed(flag, values, named, tmp_path, monkeypatch):
+    def fit(rows, seed, device):
+        parser = argparse.ArgumentParser()
+        for name, default in (("--rate", 0.1), ("--smoothing", 0.0), ("--steps", 5)):
+            parser.add_argument(name, type=type(default), default=default)
+        options = parser.parse_args()
+        return train(rows, options.rate, options.steps, options.smoothing)
+
+    def experiment(value):
+        monkeypatch.setattr(sys, "argv", ["train.py", flag, value])
+        return [bvd.Custom(fit)]
+
+    assert_noticed(tmp_path, experiment, *values, named)
+
+
+def test_a_fit_without_an_optimizer_is_compared_by_its_outputs(tmp_path):
+    def fit(rows, seed, device):
+        return lambda x: x[:, :3] * json.loads((tmp_path / "scale").read_text())
+
+    def experiment(scale):
+        (tmp_path / "scale").write_text(scale)
+        return [bvd.Custom(fit)]
+
+    assert_noticed(tmp_path / "out", experiment, "1", "2", "the output of a probe member")
+
+
+def test_the_probe_stops_a_fit_at_its_third_step(tmp_path):
+    def fit(rows, seed, device):
+        model = small_mlp()
+        model.register_forward_hook(lambda *_: print(end=".", file=log))
+        return train(rows, steps=20, model=model)
+
+    with (tmp_path / "steps").open("w") as log:
+        stored(tmp_path / "out", bvd.Custom(fit))
+        before = log.tell()
+        stored(tmp_path / "out", bvd.Custom(fit))
+        assert log.tell() - before == 2 * 3
+
+
+def test_a_fit_that_draws_without_a_seed_still_resumes(tmp_path):
+    learner = bvd.Custom(lambda rows, seed, device: torch.seed() and train(rows))
+    assert torch.equal(stored(tmp_path, learner).outputs, stored(tmp_path, learner).outputs)
+
+
+@pytest.mark.parametrize(
+    ("make", "note"),
+    [
+        (lambda after: {"after": after}, lambda held, step: held.update(last=step)),
+        (lambda after: {"after": after}, lambda held, step: held.update({step: 0})),
+        (lambda after: {"after": after} | dict.fromkeys(range(50)), lambda held, step: held.update({0: step})),
+        (lambda after: [after], lambda held, step: held.append(step)),
+    ],
+)
+def test_settings_that_training_writes_to_still_count(make, note, tmp_path):
+    class Late(nn.Linear):
+        def __init__(self, settings):
+            super().__init__(6, 3)
+            self.settings = settings
+            self.steps = 0
+
+        def forward(self, x):
+            self.steps += self.training
+            note(self.settings, self.steps)
+            after = self.settings["after" if isinstance(self.settings, dict) else 0]
+            return super().forward(x) * (1 + (self.steps > after))
+
+    settings = {after: make(after) for after in (5, 1000)}
+
+    def experiment(after):
+        own = settings[after]
+        return [bvd.Net(lambda: Late(own), steps=8)]
+
+    assert_noticed(tmp_path, experiment, 5, 1000, "differs")
+
+
+def table(names="abc", levels="pq", **options):
+    frame = pd.DataFrame(DATA.x[:, :3].numpy(), columns=list(names)).assign(kind=list(levels) * 30)
+    return bvd.Data.split(frame, DATA.y, pool=40, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [({"names": "cba"}, "columns.names"), ({"levels": "xy"}, "columns"), ({"keep": "a"}, "keep")]
+)
+def test_all_that_can_be_seen_of_a_table_counts(change, named, tmp_path):
+    learner = estimator(make_column_transformer(("passthrough", ["a"])), raw=True)
+    assert_noticed(tmp_path, lambda options: (learner, table(**options)), {}, change, named)
+
+
+class Files(Dataset):
+    def __init__(self, root):
+        self.root = root
+        self.names = [f"{row}.txt" for row in range(130)]
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, row):
+        return torch.tensor([float((self.root / self.names[row]).read_text())]), row % 2
+
+
+@pytest.mark.parametrize("source", ["files", "tensors"])
+def test_a_lazy_row_that_is_not_sampled_counts(source, tmp_path):
+    labels = torch.arange(130) % 2
+    for row in range(130):
+        (tmp_path / f"{row}.txt").write_text("1.0")
+
+    def experiment(value):
+        x = torch.ones(130, 1).index_fill(0, torch.tensor(1), value)
+        (tmp_path / "1.txt").write_text(str(value))
+        os.utime(tmp_path / "1.txt", (value, value))
+        pool = Files(tmp_path) if source == "files" else TensorDataset(x, labels)
+        data = bvd.Data.from_torch(pool, TensorDataset(-x[2:6], labels[:4]), lazy=True, num_workers=0, y=labels)
+        return bvd.Net(lambda: nn.Linear(1, 2), steps=1), data, bvd.Subsample(2, 20)
+
+    assert_noticed(tmp_path / "out", experiment, 1.0, 2.0, "data.x differs")
+
+
+GENERATORS = {
+    "torch": (lambda seed: torch.Generator().manual_seed(seed), lambda own: torch.randn(1, generator=own).item()),
+    "numpy": (np.random.default_rng, lambda own: own.normal()),
+    "legacy numpy": (np.random.RandomState, lambda own: own.normal()),
+    "python": (random.Random, lambda own: own.gauss(0, 1)),
+}
+
+
+@pytest.mark.parametrize("place", ["model", "augment", "fit", "estimator"])
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_a_scripts_own_generator_gives_each_member_its_own_draws(kind, place, tmp_path):
+    make, draw = GENERATORS[kind]
+
+    def script(seed):
+        own = make(seed)
+
+        def model(bias):
+            layer = nn.Linear(6, 3)
+            nn.init.zeros_(layer.weight)
+            layer.bias.data = torch.tensor([bias, 0.0, 0.0])
+            return layer
+
+        return {
+            "model": bvd.Net(lambda: model(draw(own)), steps=1),
+            "augment": bvd.Net(lambda: model(0.0), steps=2, augment=lambda x: x + draw(own)),
+            "fit": bvd.Custom(lambda rows, seed, device: model(draw(own))),
+            "estimator": estimator(FunctionTransformer(lambda x: x + draw(own))),
+        }[place]
+
+    whole = measure(script(0), plan=bvd.Fixed(4)).outputs
+    assert len(whole.unique(dim=0)) == 4
+    stored(tmp_path, script(0), plan=bvd.Fixed(2))
+    torch.testing.assert_close(stored(tmp_path, script(0), plan=bvd.Fixed(4)).outputs, whole)
+    with pytest.raises(ValueError, match="other settings"):
+        stored(tmp_path, script(1), plan=bvd.Fixed(4))
+
+
+def test_a_counter_of_seeds_is_never_restarted_between_members(tmp_path):
+    def script():
+        counter = itertools.count()
+        return bvd.Custom(lambda rows, seed, device: torch.manual_seed(next(counter)) and nn.Linear(6, 3))
+
+    with ThreadPoolExecutor(1) as executor, pytest.warns(UserWarning, match="'fit.counter'.* in one piece"):
+        run = stored(tmp_path, script(), plan=bvd.Fixed(3), executor=executor)
+    assert len(run.outputs.unique(dim=0)) == 3
+    assert torch.equal(stored(tmp_path, script(), plan=bvd.Fixed(3)).outputs, run.outputs)
+    with pytest.raises(ValueError, match="could repeat the stored ones"):
+        stored(tmp_path, script(), plan=bvd.Fixed(4))
+
+
+def test_a_lock_hides_nothing_beside_it():
+    def make(rate):
+        scaler = torch.amp.GradScaler("cpu", init_scale=rate)
+        scaler.lock = threading.Lock()
+        return [scaler]
+
+    assert value_digest(make(2.0)) == value_digest(make(2.0))
+    assert value_digest(make(2.0)) != value_digest(make(4.0))
