@@ -53,7 +53,7 @@ def load_data(arguments: Namespace) -> Data:
 
 
 def _find_loader(arguments: Namespace) -> tuple[Callable[..., Data], tuple[str, ...]]:
-    """The function that loads ``--data``, and the keyword arguments that it takes."""
+    """Return the function that loads ``--data``, and the keyword arguments that it takes."""
     name = arguments.data.lower().replace("-", "_")
     if name in _GENERATED:
         return getattr(datasets, name), ("pool",)
@@ -86,7 +86,7 @@ def _read_eval_arrays(path: Path) -> list[Any]:
 
 
 def make_plan(arguments: Namespace, values: Namespace, pool: int) -> Plan:
-    """``values`` has the numeric flags at one grid point."""
+    """Make the plan. ``values`` has the numeric flags at one grid point."""
     plan = _drawn_plan(arguments, values, pool) if arguments.indices is None else _given_plan(arguments, values)
     if plan.members < 2:
         flag = "--members" if arguments.indices is None else "the members of --indices"

@@ -81,7 +81,7 @@ def _as_json(terms: Decomposition) -> dict[str, Any]:
 
 
 def _finite(number: Any) -> float | None:
-    """JSON has no infinity."""
+    """Return None for an infinity, which JSON lacks."""
     return float(number) if math.isfinite(number) else None
 
 
@@ -93,7 +93,7 @@ def _as_text(terms: Decomposition) -> str:
 
 
 def _number_labels(saved: SavedPredictions) -> np.ndarray:
-    """Where the members' columns are named after the classes, the labels as positions among those."""
+    """Number the labels by the members' columns, where those are named after the classes."""
     if len(saved.outputs) < 2 or saved.target.ndim != 1:
         return saved.target
     labels = as_texts(saved.target)
@@ -142,7 +142,7 @@ def _check_alike(predictions: np.ndarray, target: np.ndarray) -> None:
 def choose_loss(
     arguments: Namespace, predictions: np.ndarray, target: np.ndarray, layout: Layout
 ) -> tuple[str, dict[str, Any]]:
-    """Its name, and the options of its function."""
+    """Return the loss's name and options, from the flags or else from the predictions."""
     name, options = decomposition_of(arguments)
     if arguments.class_dim != -1:
         options["class_dim"] = arguments.class_dim
@@ -178,7 +178,7 @@ def choose_loss(
 
 
 def _loss_of_numbers(predictions: np.ndarray, target: np.ndarray) -> str:
-    """For one prediction a point."""
+    """Choose the loss for one prediction a point."""
     if predictions.dtype.kind in "OU":
         return "zero_one"
     if all((values == values.round()).all() for values in (target, predictions) if values.dtype.kind == "f"):
@@ -196,7 +196,7 @@ def _loss_of_numbers(predictions: np.ndarray, target: np.ndarray) -> str:
 
 
 def _loss_of_scores(scores: np.ndarray, target: np.ndarray) -> str:
-    """``scores`` has its classes or outputs last."""
+    """Choose the loss for ``scores``, which have their classes or outputs last."""
     if scores.dtype.kind in "OU" or (scores.ndim > 3 and scores.dtype.kind in "biu"):
         raise ValueError(f"predictions of shape {scores.shape} hold classes, not scores; pass --class-dim none")
     return "zero_one" if target.size == scores[0, ..., 0].size else "squared"

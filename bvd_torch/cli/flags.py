@@ -28,7 +28,7 @@ _OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torc
 
 
 def load_model(spec: str, data: Data, outputs: int) -> Callable[..., Callable[[], nn.Module]]:
-    """A function from ``width`` and ``depth`` to a factory."""
+    """Return a function from ``width`` and ``depth`` to a factory."""
     if spec == "mlp":
         return lambda width, depth: partial(models.mlp, data.inputs, [width] * depth, outputs)
     sizes = {"inputs": data.inputs, "outputs": outputs, "channels": data.x.shape[1] if data.x.ndim > 1 else 1}
@@ -71,7 +71,7 @@ def _import_function(spec: str) -> Callable[..., nn.Module]:
 
 
 def make_setup(arguments: Namespace, data: Data, fixed: dict[str, Any]) -> Callable[..., tuple[Net, Data, Plan]]:
-    """``fixed`` has the numeric flags that are not axes."""
+    """Return the sweep's ``setup``. ``fixed`` has the numeric flags that are not axes."""
     output = arguments.output and arguments.output.replace("-", "_")
     head = Head.of(output, data)
     if {"--steps", "--epochs"} <= arguments.given:
@@ -147,7 +147,7 @@ def _stopping_rule(name: str | None, values: Namespace) -> EarlyStopping | Inter
 
 
 def _scale_of(data: Data, head: str) -> tuple[list[float], list[float]]:
-    """The shift and the scale that take each output from about 0 ± 1 to the target's units."""
+    """Return the shift and the scale that take each output from about 0 ± 1 to the target's units."""
     values = data.y.reshape(len(data.y), -1).numpy().astype(float)
     centre = values.mean(0).tolist()
     spread = [std or 1.0 for std in values.std(0).tolist()]
@@ -159,7 +159,7 @@ def _scale_of(data: Data, head: str) -> tuple[list[float], list[float]]:
 
 
 def _in_units(model: Callable[[], nn.Module], centre: list[float], spread: list[float]) -> nn.Module:
-    """The net learns a standardised target, whatever its size, and a frozen layer gives back the user's units."""
+    """Build a net that learns a standardised target, and a frozen layer that gives back the user's units."""
     net = model()
     units = nn.Linear(len(centre), len(centre), dtype=floating_type(net)).requires_grad_(False)
     units.weight.copy_(units.weight.new_tensor(spread).diag())
@@ -168,7 +168,7 @@ def _in_units(model: Callable[[], nn.Module], centre: list[float], spread: list[
 
 
 def _gives_rows(net: nn.Module) -> bool:
-    """Such a net keeps the fast path for dense layers, which an unknown layer would end."""
+    """Tell whether the net ends in a linear layer, and so needs no unknown one that would end its fast path."""
     return isinstance(net, nn.Sequential) and isinstance(net[-1], nn.Linear)
 
 

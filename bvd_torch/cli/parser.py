@@ -44,7 +44,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _numbers(kind: type, least: float, *, listed: bool = False) -> Callable[[str], Any]:
-    """A comma makes a list, even of one value."""
+    """Return a parser of numbers. A comma makes a list, even of one value."""
 
     def read(text: str) -> Any:
         try:

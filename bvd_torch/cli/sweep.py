@@ -21,7 +21,10 @@ from .report import write_report
 
 
 def run(arguments: Namespace) -> int:
-    """``arguments.numbers`` has each numeric flag: a list for an axis, or one value."""
+    """Run the sweep and write its report.
+
+    ``arguments.numbers`` has each numeric flag: a list for an axis, or one value.
+    """
     if arguments.scheduler is None:
         resolve_device(arguments.device)
     data = load_data(arguments)
@@ -85,7 +88,7 @@ def _unused(arguments: Namespace, data: Data, setup: Callable[..., Any]) -> Iter
 
 
 def _takes_depth(model: str) -> bool:
-    """For a model that ``flags.load_model`` has loaded."""
+    """Tell whether a model that ``flags.load_model`` has loaded takes a depth."""
     if ":" not in model:
         return model == "mlp"
     function = getattr(sys.modules["bvd_model"], model.rpartition(":")[2])

@@ -39,7 +39,7 @@ class UnusableColumn(ValueError):
 
 
 def refuse_columns(errors: Sequence[UnusableColumn], drop_all: str) -> ValueError:
-    """One error for all the unusable columns of a table."""
+    """Make one error for all the unusable columns of a table."""
     count = f"{len(errors)} columns cannot be used as they are:" if len(errors) > 1 else ""
     lines = [f"{'- ' if count else ''}{error}." for error in errors[:_MOST_EXPLAINED]]
     if len(errors) > _MOST_EXPLAINED:
@@ -50,7 +50,7 @@ def refuse_columns(errors: Sequence[UnusableColumn], drop_all: str) -> ValueErro
 def read_column(
     column: Any, name: object, reading: Reading, *, nominal: bool = False, numeric: bool = False, role: str = "input"
 ) -> Any:
-    """A pandas column as float64 or as a ``Categorical`` of text.
+    """Read a pandas column as float64 or as a ``Categorical`` of text.
 
     A category column counts as declared ``nominal``. In one declared ``numeric``, the numbers may have a unit.
     """
@@ -185,7 +185,7 @@ def words_of(name: str) -> list[str]:
 
 
 def spelt_twice(words: Iterable[str]) -> str | None:
-    """Names two of these different words that are the same but for letter case, Unicode form or a full stop."""
+    """Name two of these words that are the same but for letter case, Unicode form or a full stop."""
     seen: dict[str, str] = {}
     for word in words:
         first = seen.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip("."), word)

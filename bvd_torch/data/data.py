@@ -198,7 +198,7 @@ class Data:
         num_classes: int | None = None,
         keep: Any = (),
     ) -> Data:
-        """Every row is in the pool, and is evaluated by the members that did not train on it: see ``Run.mask``.
+        """Put every row in the pool, to be evaluated by the members that did not train on it; see ``Run.mask``.
 
         With ``clusters``, a member is not evaluated on any cluster that it has a row of.
         """
@@ -238,7 +238,7 @@ class Data:
         ignore_index: int | None = None,
         num_classes: int | None = None,
     ) -> Data:
-        """From datasets of ``(input, label)`` pairs. PIL images become uint8 ``(channels, height, width)``.
+        """Read datasets of ``(input, label)`` pairs. PIL images become uint8 ``(channels, height, width)``.
 
         Args:
             eval_sets: further datasets by name, each alone or as ``(dataset, clusters)``.
@@ -267,7 +267,7 @@ class Data:
         )
 
     def with_eval_sets(self, eval_sets: Mapping[str, Any]) -> Data:
-        """A copy with these evaluation sets too, for data from ``bvd.datasets``."""
+        """Return a copy with these evaluation sets too, for data from ``bvd.datasets``."""
         data = self._with()
         data._add_eval_sets(eval_sets)
         return data
@@ -315,7 +315,7 @@ class Data:
         }
 
     def describe(self) -> str:
-        """What was understood, so that a misreading shows: the rows, the columns, the task and the classes."""
+        """Say what was understood, so that a misreading shows: the rows, the columns, the task and the classes."""
         return description.describe(self)
 
     @property
@@ -329,7 +329,7 @@ class Data:
         return Preprocessing(one_row, self._columns, self._origin.frame)
 
     def _also_at(self, sets: Sequence[EvalSet]) -> Data:
-        """For a learner: a copy whose points are followed by those of ``sets``."""
+        """Return a copy for a learner, whose points are followed by those of ``sets``."""
         if not sets:
             return self
         joined = join([self._points, *sets])
@@ -360,7 +360,7 @@ class Data:
         return identity
 
     def _with(self, **changes: Any) -> Data:
-        """A copy that is not checked again."""
+        """Make a copy that is not checked again."""
         other = copy.copy(self)
         vars(other).update(changes)
         return other

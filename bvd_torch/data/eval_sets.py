@@ -42,7 +42,7 @@ def check_names(eval_sets: Any) -> Mapping[str, Any]:
 def read_eval_set(
     name: str, given: Any, preprocessing: Preprocessing, read_labels: Callable[[Any, str], Tensor]
 ) -> tuple[EvalSet, Columns | None]:
-    """The set, and the table with any nominal levels that only this set has."""
+    """Return the set, and the table with any nominal levels that only this set has."""
     what = f"eval_sets[{name!r}]"
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise ValueError(f"{what} must be (x, y) or (x, y, clusters), not a {type(given).__name__}")

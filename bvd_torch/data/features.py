@@ -30,14 +30,14 @@ def count_rows(x: Inputs) -> int:
 
 
 def layout(x: Inputs) -> str:
-    """Types and shapes, for messages."""
+    """Describe the types and shapes, for messages."""
     if isinstance(x, dict):
         return f"{{{', '.join(f'{name!r}: {layout(tensor)}' for name, tensor in x.items())}}}"
     return f"{x.dtype} of shape {tuple(x.shape)}"
 
 
 def concatenate(parts: Sequence[Any]) -> Inputs:
-    """The rows of all parts, on the first's device."""
+    """Join the rows of all parts, on the first's device."""
     if isinstance(parts[0], dict):
         return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
     return _concatenate(parts)
@@ -48,7 +48,7 @@ def _concatenate(parts: Sequence[Tensor]) -> Tensor:
 
 
 def match_inputs(pool: Inputs, points: Inputs, name: str) -> Inputs:
-    """``points``, once they are seen to be like the pool, with any keys in its order."""
+    """Return ``points``, once they are seen to be like the pool, with any keys in its order."""
     if isinstance(pool, Tensor) and isinstance(points, Tensor):
         _check_alike(pool, points, "x", name)
         return points
@@ -79,7 +79,7 @@ def check_one_input(x: Any, y: Any) -> None:
 
 
 def read_columns(values: Any, name: str) -> Inputs:
-    """Rows as one tensor, or as a dict of tensors with equally many."""
+    """Read rows as one tensor, or as a dict of tensors with equally many."""
     if not isinstance(values, Mapping):
         return read_rows(values, name)
     columns = {key: read_rows(column, f"{name}[{key!r}]") for key, column in values.items()}
@@ -133,7 +133,7 @@ def _kind(rows: Tensor) -> str:
 
 
 def standardise(pool: np.ndarray, points: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Both as float32, with the pool's one mean and deviation removed."""
+    """Return both as float32, with the pool's one mean and deviation removed."""
     mean = pool.mean()
     deviation = pool.std()
     scaled = [torch.from_numpy(((rows - mean) / deviation).astype(np.float32, order="C")) for rows in (pool, points)]
@@ -170,7 +170,7 @@ def read_normalization(normalize: Any, pixels: Inputs) -> Normalization | None:
 
 
 def _fit_pixels(pixels: Tensor) -> Normalization:
-    """From a histogram, which is exact and needs no floating copy of the pool."""
+    """Fit the mean and deviation from a histogram, which is exact and needs no floating copy of the pool."""
     levels = np.arange(256) / 255
     means = []
     stds = []

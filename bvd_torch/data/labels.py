@@ -14,7 +14,7 @@ _FEW_CLASSES = 20
 
 
 def label_array(values: Any) -> np.ndarray:
-    """Labels of any type, by position."""
+    """Return labels of any type, by position."""
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
         values = inputs.as_tensor(values, "y")
     if isinstance(values, Tensor):
@@ -26,7 +26,7 @@ def label_array(values: Any) -> np.ndarray:
 
 
 def infer_task(y: Any, *, beside_frame: bool = False) -> str:
-    """By the dtype. Beside a data frame, a column of integers is as likely a price as a class."""
+    """Infer the task from the dtype. Beside a data frame, integers are as likely a price as a class."""
     if str(getattr(y, "dtype", "")) == "category":
         return "classification"
     array = label_array(y)
@@ -37,7 +37,7 @@ def infer_task(y: Any, *, beside_frame: bool = False) -> str:
 
 
 def task_of_numbers(values: np.ndarray, name: str, choice: str) -> str:
-    """Whether numbers are class labels or regression targets. Where they could be either, ``choice`` must say.
+    """Tell whether numbers are class labels or regression targets. Where they could be either, ``choice`` must say.
 
     An integer dtype speaks for classes, so integers are never taken for regression targets.
     """
@@ -59,7 +59,7 @@ def task_of_numbers(values: np.ndarray, name: str, choice: str) -> str:
 
 
 def read_values(y: Any, name: str) -> Tensor:
-    """Regression labels as floats, ``(rows,)``, ``(rows, outputs)`` or dense ``(rows, ...)``."""
+    """Read regression labels as floats, ``(rows,)``, ``(rows, outputs)`` or dense ``(rows, ...)``."""
     values = inputs.as_tensor(y, name).detach().cpu()
     if values.ndim == 0 or 0 in values.shape[1:]:
         raise ValueError(f"{name} must be (rows,), (rows, outputs) or (rows, ...), but has shape {tuple(values.shape)}")
@@ -69,7 +69,7 @@ def read_values(y: Any, name: str) -> Tensor:
 
 
 def read_labels(y: Any, name: str) -> list[Any]:
-    """Class labels as Python values."""
+    """Read class labels as Python values."""
     array = label_array(y)
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
         raise ValueError(
@@ -87,7 +87,7 @@ def read_labels(y: Any, name: str) -> list[Any]:
 
 
 def number_classes(pool: list[Any], points: list[Any], count: int | None) -> tuple[tuple[Any, ...], Tensor, Tensor]:
-    """The sorted classes, and both sets of labels as positions among them.
+    """Return the sorted classes, and both sets of labels as positions among them.
 
     ``count`` is the number of classes where a true distribution gives it.
     """
@@ -108,7 +108,7 @@ def number_classes(pool: list[Any], points: list[Any], count: int | None) -> tup
 
 
 def read_like(y: Any, name: str, like: Tensor, classes: tuple[Any, ...] | None) -> Tensor:
-    """Further labels, in the form that ``like`` has: values, or positions in ``classes``."""
+    """Read further labels, in the form that ``like`` has: values, or positions in ``classes``."""
     if classes is None:
         values = read_values(y, name)
         if values.shape[1:] != like.shape[1:]:
@@ -125,7 +125,7 @@ def read_like(y: Any, name: str, like: Tensor, classes: tuple[Any, ...] | None) 
 def absent_classes(
     labels: Tensor, others: Tensor, classes: tuple[Any, ...] | None, *, counted: bool = True
 ) -> str | None:
-    """Says how many members' ``labels`` ``(members, size)`` lack a class that is among ``others``, if any do."""
+    """Say how many members' ``labels`` ``(members, size)`` lack a class that is among ``others``, if any do."""
     if classes is None or labels.ndim != 2 or labels.is_floating_point():
         return None
     if min(labels.min(), others.min()) < 0 or max(labels.max(), others.max()) >= len(classes):  # some are ignored
@@ -149,7 +149,7 @@ def read_distribution(expected: Any, points: int) -> Tensor:
 
 
 def read_truth(expected: Any, noise: Any, y_eval: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """A regression's expected labels and their variance ``(points,)``, estimated if it is not given."""
+    """Return a regression's expected labels and their variance ``(points,)``, estimated if it is not given."""
     if expected is None:
         if noise is not None:
             raise ValueError("noise needs expected, the expected label; if y_eval is noiseless, pass it as that")

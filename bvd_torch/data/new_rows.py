@@ -17,7 +17,7 @@ from .numerals import as_number
 
 
 def match_rows(pool: Any, x: Any, name: str) -> Any:
-    """``x`` as inputs like the pool's."""
+    """Read ``x`` as inputs like the pool's."""
     if isinstance(x, LazyRows):
         return replace(x, example=features.match_inputs(example_of(pool), x.example, name))
     return features.match_inputs(example_of(pool), features.read_columns(x, name), name)
@@ -32,7 +32,7 @@ class Preprocessing:
     raw_points: Any
 
     def read(self, x: Any, name: str) -> tuple[Any, Columns | None]:
-        """The inputs, and for a data frame the table with its rows as the points."""
+        """Return the inputs, and for a data frame the table with its rows as the points."""
         if not columns.is_frame(x):
             return match_rows(self.pool, x, name), None
         if self.table is None:
@@ -68,7 +68,10 @@ def _read_frame(x: Any, name: str, table: Columns, raw_points: Any) -> Columns:
 
 
 def _matching_columns(frame: Any, name: str, names: tuple[Any, ...]) -> list[Any]:
-    """In the pool's order. Other columns, such as the target, are ignored."""
+    """Find the pool's columns in a frame.
+
+    They come in the pool's order, and others, such as the target, are ignored.
+    """
     if tuple(frame.columns) == names:
         return [column for _, column in frame.items()]
     for wanted in names:
@@ -78,7 +81,7 @@ def _matching_columns(frame: Any, name: str, names: tuple[Any, ...]) -> list[Any
 
 
 def _nominal(column: Any, known: tuple[str, ...], reading: Reading) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Positions in the known levels, after which any new ones are put."""
+    """Return positions in the known levels, after which any new ones are put."""
     # What the pool has as a level, such as "NA", is no mark of a missing value.
     taken = {level.casefold() for level in known}
     reading = replace(reading, missing=[mark for mark in reading.missing if mark.casefold() not in taken])
@@ -90,7 +93,7 @@ def _nominal(column: Any, known: tuple[str, ...], reading: Reading) -> tuple[np.
 
 
 def _check_not_respelt(known: tuple[str, ...], new: tuple[str, ...], name: object) -> None:
-    """A known level in another spelling, such as 1 for 01, would be encoded as one that was never seen."""
+    """Refuse a known level in another spelling, such as 1 for 01, which would be encoded as one never seen."""
 
     def meaning(level: str) -> object:
         number = as_number(level)
@@ -110,7 +113,7 @@ def _numeric(column: Any, name: str, reading: Reading) -> np.ndarray:
 
 
 def _seconds(times: Any, raw: Any, seconds: np.ndarray) -> np.ndarray:
-    """Times count from the table's earliest, which any point gives back: its ``raw`` time less its ``seconds``."""
+    """Count seconds from the table's earliest time, which is any point's ``raw`` time less its ``seconds``."""
     known = int(np.isnan(seconds).argmin())
     if raw.dtype.kind != times.dtype.kind or np.isnan(seconds[known]):
         raise ValueError(f"column {times.name!r} holds times ({times.dtype}), but among the points it does not")

@@ -21,7 +21,7 @@ _DECISIVE_LEAD = 100
 
 
 def as_number(text: str, decimal: str = ".") -> float | None:
-    """``1,234.5`` or, with a decimal comma, ``1.234,5``."""
+    """Read ``1,234.5`` or, with a decimal comma, ``1.234,5``. Return None for anything else."""
     text = text if text.isascii() else text.translate(_ASCII)
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub(rf"[^-+\d{decimal}]", "", text)
@@ -34,7 +34,7 @@ def as_number(text: str, decimal: str = ".") -> float | None:
 
 
 def vote_decimal(cells: Iterable[str]) -> str | None:
-    """The decimal mark that most cells need, if any does."""
+    """Return the decimal mark that most cells need, if any does."""
     votes = {".": 0, ",": 0}
     for cell in cells:
         if len(fits := _fitting_marks(cell)) == 1:
@@ -62,7 +62,7 @@ def _fitting_marks(cell: str) -> list[str]:
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """``("181", "mm")``. Other text comes back whole, with no unit."""
+    """Split ``181 mm`` into ``("181", "mm")``. Other text comes back whole, with no unit."""
     match = _WITH_UNIT.fullmatch(text)
     if match is None:
         return text, ""
@@ -70,7 +70,10 @@ def split_unit(text: str) -> tuple[str, str]:
 
 
 def have_units(words: list[str]) -> bool:
-    """Whether most of these different cells are measurements. Codes such as 1a and 2b, or 1 low and 2 high, are not."""
+    """Tell whether most of these different cells are measurements.
+
+    Codes such as 1a and 2b, or 1 low and 2 high, are not.
+    """
     if all(map(_WITH_SYMBOL.fullmatch, words)):
         return True
     words = words[:1000]

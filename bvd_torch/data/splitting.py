@@ -10,7 +10,7 @@ from .._utils.arguments import check_int
 
 
 def split_rows(rows: int, pool: int, seed: int, clusters: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
-    """The row numbers of the pool and of the points."""
+    """Return the row numbers of the pool and of the points."""
     pool = check_int(pool, "pool")
     if pool >= rows:
         raise ValueError(f"pool must be below the {rows} rows so that points are left, but is {pool}")
@@ -22,7 +22,7 @@ def split_rows(rows: int, pool: int, seed: int, clusters: Tensor | None) -> tupl
 
 
 def _split_by_cluster(clusters: np.ndarray, pool: int, stream: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of random whole clusters, as near to ``pool`` in number as they come; and the other rows."""
+    """Return the rows of random whole clusters, as near to ``pool`` in number as they come; and the other rows."""
     sizes = np.bincount(clusters)
     if len(sizes) < 4:
         raise ValueError(f"clusters must hold at least 4 clusters, 2 for each side of the split, but has {len(sizes)}")

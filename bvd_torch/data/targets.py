@@ -53,7 +53,7 @@ class LabelReader:
         return cls(task, numbered, ignore_index, num_classes)
 
     def read(self, y: Any, name: str, rows: int) -> Any:
-        """A tensor, or a list of labels that are yet to be numbered."""
+        """Read labels as a tensor, or as a list of those that are yet to be numbered."""
         read: Any
         if self.task == "regression":
             read = read_values(y, name)
@@ -64,7 +64,7 @@ class LabelReader:
         return read
 
     def combine(self, y: Any, y_eval: Any, expected: Any, noise: Any) -> Targets:
-        """From what ``read`` gave for each side, and the truth at the points if it is known."""
+        """Join what ``read`` gave for each side with the truth at the points, if that is known."""
         if self.task == "regression":
             if y.shape[1:] != y_eval.shape[1:]:
                 raise ValueError(f"y has shape {tuple(y.shape)} but y_eval {tuple(y_eval.shape)}: outputs differ")
@@ -91,7 +91,7 @@ def is_dense(y: Any) -> bool:
 
 
 def read_class_numbers(y: Any, name: str) -> Tensor:
-    """``(rows, ...)`` as int64."""
+    """Read labels ``(rows, ...)`` as int64."""
     array = label_array(y)
     if array.ndim == 0 or array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and (array % 1 != 0).any()):
         raise ValueError(
@@ -103,14 +103,14 @@ def read_class_numbers(y: Any, name: str) -> Tensor:
 
 
 def find_ignore_index(ignore_index: Any, *labels: Tensor) -> int | None:
-    """Without one, torch's default counts as ignored if any label has it."""
+    """Return ``ignore_index``, or without one torch's default if any label has it."""
     if ignore_index is not None:
         return check_int(ignore_index, "ignore_index", least=-(2**63))
     return DEFAULT_IGNORE_INDEX if any((own == DEFAULT_IGNORE_INDEX).any() for own in labels) else None
 
 
 def count_classes(y: Tensor, y_eval: Tensor, ignore_index: int | None, num_classes: Any) -> int:
-    """The classes are 0 up to the largest label, unless ``num_classes`` says that there are more."""
+    """Count the classes: 0 up to the largest label, unless ``num_classes`` says that there are more."""
     check_shape(y_eval, "y_eval", y)
     named = {"y": y, "y_eval": y_eval}
     if num_classes is None:

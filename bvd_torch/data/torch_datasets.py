@@ -26,7 +26,7 @@ def check_dataset(dataset: Any, name: str) -> None:
 
 
 def read_pair(item: Any, name: str, row: int) -> tuple[Inputs, Any]:
-    """One row's input, as a tensor or a dict of them, and its label."""
+    """Return one row's input, as a tensor or a dict of them, and its label."""
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise ValueError(f"{name} must give (input, label) pairs, but row {row} is {item!r:.80}")
     x, label = item
@@ -43,7 +43,7 @@ def _read_input(value: Any, name: str) -> Tensor:
 
 
 def by_key(rows: Sequence[Any]) -> Any:
-    """A list of dicts as a dict of lists. A list of tensors stays one."""
+    """Turn a list of dicts into a dict of lists. A list of tensors stays one."""
     if rows and isinstance(rows[0], dict):
         return {key: [row[key] for row in rows] for key in rows[0]}
     return rows
@@ -52,7 +52,10 @@ def by_key(rows: Sequence[Any]) -> Any:
 def read_datasets(
     train_dataset: Any, eval_dataset: Any, eval_sets: Mapping[str, Any], read: Callable[[dict[str, Any]], list[Any]]
 ) -> tuple[Any, Any, dict[str, Any]]:
-    """``(x, y)`` of the first two, and ``(x, y, clusters)`` of each further set. ``read`` takes them all by name."""
+    """Read ``(x, y)`` of the first two, and ``(x, y, clusters)`` of each further set.
+
+    ``read`` takes them all by name.
+    """
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
     clusters = {}
     for name, given in eval_sets.items():
@@ -63,7 +66,7 @@ def read_datasets(
 
 
 def collect(datasets: Mapping[str, Any]) -> list[tuple[Any, list[Any]]]:
-    """The inputs and labels of each dataset, which is refused at once if its first row shows that it cannot fit."""
+    """Read each dataset's inputs and labels, or refuse at once if its first row shows that it cannot fit."""
     with seeds.fork_rng(_CPU):
         seeds.seed_everything(0, _CPU)
         needed = 0

@@ -147,7 +147,7 @@ class _Combiner:
     head: Head  # the copies'
 
     def combine(self, outputs: Tensor) -> Tensor:
-        """From ``(members × copies, rows, outputs)``."""
+        """Combine the copies' outputs ``(members × copies, rows, outputs)``."""
         outputs = outputs.unflatten(0, (len(self.seeds), -1))
         if self.classifies and self.head.name == "binary_logits":
             outputs = torch.cat([-outputs, outputs], -1)  # their sigmoids are the two classes' probabilities
@@ -182,6 +182,6 @@ def _predict(parts: list[tuple[Any, _Combiner]], x: Any) -> Tensor:
 
 
 def _pool_rows(data: Data, rows: Tensor) -> EvalSet:
-    """Some rows of the pool as points, so that the copies predict at rows that they lack."""
+    """Return some rows of the pool as points, so that the copies predict at rows that they lack."""
     table_values = None if data._columns is None else data._columns.pool[rows.numpy()]
     return EvalSet(take_rows(data.x, rows), data.y[rows], table_values=table_values)

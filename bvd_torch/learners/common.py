@@ -46,7 +46,7 @@ class Learner(Protocol):
 
 
 def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
-    """Rows of ``data.x`` or ``data.x_eval`` as float64 ``(rows, inputs)``, with pixels scaled as for a ``Net``."""
+    """Return rows of ``data.x`` or ``data.x_eval`` as float64 ``(rows, inputs)``, with pixels normalised."""
     device = torch.device(device)
     if data._normalization is not None:
         x = DeviceDataset(x, data._normalization).sample(torch.arange(len(x), device="cpu"), device, torch.float64)
@@ -77,35 +77,35 @@ def check_tensor_inputs(learner: object, data: Data) -> None:
 
 
 def raw_columns(data: Data, rows: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
-    """Some rows of the pool, or the points, before any encoding; and which columns are nominal."""
+    """Return some rows of the pool, or the points, before any encoding; and which columns are nominal."""
     if (table := data._columns) is not None:
         return table.points if rows is None else table.pool[rows.numpy()], table.nominal
     return matrix(data, data.x_eval if rows is None else data.x[rows]).numpy(), np.zeros(data.inputs, bool)
 
 
 def label_rows(data: Data, labels: Tensor) -> Tensor:
-    """``(members, size, outputs)`` in float64, with classes one-hot."""
+    """Return the labels as ``(members, size, outputs)`` in float64, with classes one-hot."""
     if data.classes:
         return torch.nn.functional.one_hot(labels, data.outputs).double()
     return labels.double().reshape(*labels.shape[:2], data.outputs)
 
 
 def error_of(outputs: Tensor, labels: Tensor) -> Tensor:
-    """Each member's share of wrong labels or mean squared error; NaN where an output is not finite."""
+    """Return each member's share of wrong labels or mean squared error; NaN where an output is not finite."""
     head = Head("values", outputs.shape[-1], classifies=not labels.is_floating_point())
     errors, counts = head.errors(outputs, head.shape_labels(labels, labels.dtype))
     return errors / counts
 
 
 def nudged(shares: Tensor, winners: Tensor) -> Tensor:
-    """Class shares whose argmax is ``winners``, where that is one of several that tie."""
+    """Return class shares whose argmax is ``winners``, where that is one of several that tie."""
     tied = (shares >= shares.amax(-1, keepdim=True) - _NUDGE / 4).sum(-1, keepdim=True) > 1
     moved = (shares * (1 - _NUDGE)).scatter_add(-1, winners[..., None], torch.full_like(shares[..., :1], _NUDGE))
     return moved.where(tied, shares)
 
 
 def break_ties(shares: Tensor, member_seeds: Sequence[int], purpose: str) -> Tensor:
-    """At random, for ``(members, rows, classes)`` on the host. An argmax would always favour the first class."""
+    """Break ties in host shares ``(members, rows, classes)`` at random. An argmax would favour the first class."""
     leading = shares >= shares.amax(-1, keepdim=True) - _NUDGE / 4
     draws = np.stack([seeds.stream(seed, "ties", purpose).random(shares.shape[1]) for seed in member_seeds])
     chosen = (torch.from_numpy(draws) * leading.sum(-1)).long()
@@ -113,7 +113,7 @@ def break_ties(shares: Tensor, member_seeds: Sequence[int], purpose: str) -> Ten
 
 
 def blocks_of(sets: TrainingSets, size: int, context: FitContext) -> Iterator[TrainingSets]:
-    """The members, ``size`` at a time, each block counted as done when the next is asked for."""
+    """Yield the members, ``size`` at a time, each block counted as done when the next is asked for."""
     members = len(sets.rows)
     size = max(1, size)
     for start in range(0, members, size):
@@ -125,7 +125,7 @@ def blocks_of(sets: TrainingSets, size: int, context: FitContext) -> Iterator[Tr
 
 
 def fitted(data: Data, parts: Iterable[tuple[Tensor, Tensor]], engine: str, parameters: int = 0) -> Fitted:
-    """From each block's outputs and training errors. Outputs are float64 if the inputs or values are."""
+    """Join each block's outputs and training errors. Outputs are float64 if the inputs or values are."""
     dtype = torch.float64 if torch.float64 in (data.x.dtype, data.y.dtype) else torch.float32
     outputs, errors = zip(*((values.to("cpu", dtype), error.cpu()) for values, error in parts), strict=True)
     return Fitted(outputs=torch.cat(outputs), train_error=torch.cat(errors), parameters=parameters, engine=engine)

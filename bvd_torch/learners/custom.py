@@ -154,7 +154,7 @@ class Custom(Learner):
         return module.to(device)
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
-        """Nothing can be saved from within ``fit``, so a sweep stores each member as it ends."""
+        """Ask a sweep to store each member as it ends, since nothing can be saved from within ``fit``."""
         return Workload(together=1, cost=1000 * size * data.inputs)
 
     def _settings(self) -> dict[str, Any]:
@@ -228,7 +228,7 @@ def parameters_of(module: nn.Module) -> list[nn.Parameter]:
 
 
 def count_parameters(module: nn.Module) -> int:
-    """The trainable ones or, for a frozen copy such as a moving average, all."""
+    """Count the trainable parameters or, for a frozen copy such as a moving average, all."""
     parameters = parameters_of(module)
     return sum(p.numel() for p in parameters if p.requires_grad) or sum(p.numel() for p in parameters)
 
@@ -251,7 +251,7 @@ def check_not_trained_on(module: nn.Module) -> None:
 
 
 def input_type(data: Data) -> torch.dtype:
-    """That of the data's floating inputs. Pixels get torch's default."""
+    """Return the type of the data's floating inputs. Pixels get torch's default."""
     floating = (tensor.dtype for tensor in tensors_in(example_of(data.x)) if tensor.is_floating_point())
     return next(floating, torch.get_default_dtype())
 
@@ -286,7 +286,7 @@ class MemberDataset(Dataset[Any]):
         return self._item(x, self.targets[index].clone())
 
     def __getitems__(self, positions: list[int]) -> list[Any]:
-        """``DataLoader`` asks for a batch's items at once, which is several times faster."""
+        """Return a batch's items at once, which is several times faster for a ``DataLoader``."""
         batch = self[torch.as_tensor(positions, device="cpu")]
         if self._label_key is not None:
             return _unbind(batch)

@@ -93,11 +93,17 @@ class Estimator(Learner):
 
 
 def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
-    """Closures are sent by value, so the workers start without importing torch."""
+    """Return the function that fits one member.
+
+    Closures are sent by value, so the workers start without importing torch.
+    """
     caller = os.getpid()
 
     def build(seed: int, renamed: dict[Any, Any], base: Any = template) -> Any:
-        """``renamed`` says what the estimator is to call each of the member's classes."""
+        """Clone the estimator for a member.
+
+        ``renamed`` says what the estimator is to call each of the member's classes.
+        """
         from sklearn.base import clone
 
         estimator = clone(base)
@@ -119,7 +125,7 @@ def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tup
         return {name: value for name, value in parameters if name.endswith("class_weight") and isinstance(value, dict)}
 
     def fit_classifier(x: Any, y: np.ndarray, seed: int) -> tuple[Any, np.ndarray]:
-        """Also gives the estimator's name for each class.
+        """Fit a classifier, and return it with its name for each class.
 
         It gets the labels themselves, which its parameters may name. If it refuses them, as XGBoost does, it gets
         the member's own classes numbered from 0.
@@ -163,7 +169,7 @@ def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tup
         return np.asarray(estimator.predict(x)).astype(np.float64).reshape(len(x), -1)
 
     def fit(x: Any, y: np.ndarray, points: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs at the points and at the member's own rows."""
+        """Return the outputs at the points and at the member's own rows."""
         from threadpoolctl import threadpool_limits
 
         exit_with_parent(caller)

@@ -70,7 +70,7 @@ class Forest:
     winner: np.ndarray
 
     def descend(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The node at which each of ``rows`` ``(trees, n)`` stops: a leaf, or one with no branch for its value."""
+        """Return the node at which each of ``rows`` ``(trees, n)`` stops: a leaf, or one without its branch."""
         nodes = np.repeat(np.arange(len(rows)), rows.shape[1])
         offsets = rows.ravel() * values.shape[1]
         moving = np.flatnonzero(self.column[nodes] >= 0)
@@ -86,13 +86,15 @@ class Forest:
 
 
 def _branch(values: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """A threshold is NaN where the column is nominal."""
+    """Return the branch that each value takes. A threshold is NaN where the column is nominal."""
     level = np.where(np.isnan(thresholds), values, values > thresholds)
     return np.where(np.isnan(values), 0, level + 1).astype(np.int64)
 
 
 def grow(values: np.ndarray, levels: np.ndarray, rows: np.ndarray, labels: np.ndarray, classes: int) -> Forest:
-    """``values`` is ``(rows, columns)``; ``levels`` counts each column's, or is 0 for a numeric one.
+    """Grow many trees together, a level at a time, so that Python's loop is over depth and not over nodes.
+
+    ``values`` is ``(rows, columns)``; ``levels`` counts each column's, or is 0 for a numeric one.
 
     Each tree has a row of ``rows`` and ``labels``. A node is split while it has two classes and any column tells two
     of its rows apart, even without gain, as the next split may have one.
@@ -157,7 +159,7 @@ class _Splitter:
         self._ranks = np.where(np.isnan(numbers), len(values), np.reshape(ranks, numbers.shape)).astype(np.int64)
 
     def best(self, node: np.ndarray, row: np.ndarray, label: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Each node's column, -1 if none separates its rows, and its threshold."""
+        """Return each node's column, -1 if none separates its rows, and its threshold."""
         shape = len(counts), len(self._nominal) + len(self._numeric)
         costs = np.empty(shape)
         thresholds = np.full(shape, np.nan)
@@ -186,7 +188,7 @@ class _Splitter:
     def _by_threshold(
         self, columns: slice, node: np.ndarray, row: np.ndarray, label: np.ndarray, counts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """``(columns, nodes)`` of the best cost and its threshold, from one sort by node and value."""
+        """Return the best cost and its threshold, ``(columns, nodes)``, from one sort by node and value."""
         absent = self._ranks.shape[1]
         xlogx = self._xlogx
         sizes = counts.sum(1)

@@ -72,7 +72,7 @@ class KNN(Learner):
         return outputs, common.error_of(seen, sets.labels)
 
     def _weights(self, distances: Tensor, margin: Tensor) -> Tensor:
-        """Each row's share of the vote, from ``(members, queries, size)``."""
+        """Return each row's share of the vote, from ``(members, queries, size)``."""
         if self.ties == "rows":
             last = distances.topk(self.k, largest=False, sorted=False).values.amax(-1, keepdim=True)
             inside = distances < last - margin
@@ -90,7 +90,7 @@ class KNN(Learner):
 
 
 def _placing(data: Data, device: torch.device) -> Callable[[np.ndarray], Tensor]:
-    """Gives rows as coordinates whose squared differences add up to the distance. NaN adds nothing."""
+    """Return a function that gives rows as coordinates whose squared differences sum to the distance, or NaN."""
     if (table := data._columns) is None:
         origin = common.matrix(data, data.x[:1], device)  # a large common offset would cost digits
         return lambda values: torch.from_numpy(values).to(device) - origin
@@ -111,7 +111,7 @@ def _placing(data: Data, device: torch.device) -> Callable[[np.ndarray], Tensor]
 
 
 def _distances(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Squared distances ``(len(a), len(b))``, and for each row of a the margin within which two are equal."""
+    """Return squared distances ``(len(a), len(b))``, and for each row of a the margin within which two are equal."""
     x = a.nan_to_num()
     y = b.nan_to_num()
     own = x.square().sum(1, keepdim=True)

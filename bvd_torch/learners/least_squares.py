@@ -52,7 +52,7 @@ class LeastSquares(Learner):
         return data.inputs if self.features is None else self.features._count(data.inputs)
 
     def _bytes(self, data: Data, size: int) -> int:
-        """One member's: its rows, its matrix with the factorisation's copies, and its random directions."""
+        """Count a member's bytes: its rows, its matrix with the factorisation's copies, and its random directions."""
         count = self._count(data)
         return 8 * (size * data.inputs + 4 * size * count + 2 * count * data.inputs * (self.features is not None))
 
@@ -121,7 +121,7 @@ def _minimum_norm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _condition(r: Tensor) -> Tensor:
-    """An estimate by inverse iteration; infinite or NaN for a singular triangle."""
+    """Estimate the condition number by inverse iteration. It is infinite or NaN for a singular triangle."""
     start = torch.randn(r.shape[1], 1, dtype=r.dtype, device="cpu", generator=torch.Generator().manual_seed(0))
     v = start.to(r.device).expand(len(r), -1, -1)
     for _ in range(3):

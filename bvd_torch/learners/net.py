@@ -151,7 +151,7 @@ class Net(TrainConfig, Learner):
         return train(self, data, sets, context)
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
-        """On the CPU where the model runs there: this process's current GPU need not be the one that trains."""
+        """Estimate on the CPU if the model runs there, as this process's GPU need not be the one that trains."""
         try:
             return estimate_workload(self, data, size, torch.device("cpu"), cuda)
         except Exception:

@@ -8,7 +8,7 @@ from .._utils.arguments import check_int
 
 
 def cnn(width: int, channels: int = 3, classes: int = 10) -> nn.Sequential:
-    """Four 3×3 convolutions of 1, 2, 4 and 8 times ``width``, and a linear layer.
+    """Build four 3×3 convolutions of 1, 2, 4 and 8 times ``width``, and a linear layer.
 
     Each has BatchNorm and ReLU. The last three are max-pooled by 2, and then what is left by its
     maximum, so ``(batch, channels, height, width)`` may have any size.
@@ -27,7 +27,7 @@ def cnn(width: int, channels: int = 3, classes: int = 10) -> nn.Sequential:
 
 
 def resnet18(width: int = 64, channels: int = 3, classes: int = 10) -> nn.Sequential:
-    """A pre-activation ResNet-18 with a 3×3 stem, and stages of 1, 2, 4 and 8 times ``width``.
+    """Build a pre-activation ResNet-18 with a 3×3 stem, and stages of 1, 2, 4 and 8 times ``width``.
 
     >>> sum(p.numel() for p in resnet18(64).parameters())
     11172170

@@ -18,7 +18,7 @@ def mlp(
     activation: Callable[[], nn.Module] = nn.ReLU,
     bias: bool = True,
 ) -> nn.Sequential:
-    """Linear layers of the widths in ``hidden``, with an activation after each but the last.
+    """Build linear layers of the widths in ``hidden``, with an activation after each but the last.
 
     It maps ``(batch, ...)`` with ``inputs`` values a row, images included, to ``(batch, outputs)``.
 

@@ -98,7 +98,7 @@ class Batches:
         return x
 
     def _call(self, function: Callable[[Any], Any], x: Inputs, purpose: tuple[str | int, ...]) -> Inputs:
-        """The user's function sees one member's batch at a time, under a seed of that member and step."""
+        """Call the user's function on one member's batch at a time, under a seed of that member and step."""
         results: list[Any] = []
         for place, seed in enumerate(self._block.seeds):
             seeds.seed_everything(seeds.derive(seed, *purpose), self._job.device)
@@ -118,7 +118,7 @@ def _select(values: Tensor, positions: Tensor) -> Tensor:
 
 
 def _read_ahead(block: Block, step: int) -> Iterator[tuple[DeviceDataset, Tensor]]:
-    """For the one member that trains on lazy rows, the batches after the first ``step``."""
+    """Read the batches after the first ``step`` for the one member that trains on lazy rows."""
     rows = block.rows.flatten()
     batches = (_select(rows, positions) for positions in islice(_positions(block), step, None))
     transform_seeds = (seeds.derive(block.seeds[0], "transform", later) for later in count(step))
@@ -126,7 +126,7 @@ def _read_ahead(block: Block, step: int) -> Iterator[tuple[DeviceDataset, Tensor
 
 
 def _positions(block: Block) -> Iterator[Tensor]:
-    """For each step, ``(members, batch)`` positions in the block's flattened rows."""
+    """Yield for each step ``(members, batch)`` positions in the block's flattened rows."""
     timeline = block.job.timeline
     device = block.job.pool.storage_device
     in_order = np.arange(len(block) * timeline.size).reshape(-1, timeline.size)
@@ -170,7 +170,7 @@ def mix_draws(block: Block) -> Iterator[np.ndarray]:
 def _per_step(
     block: Block, purpose: str, fill: Callable[[int, np.random.Generator, np.ndarray], None], device: torch.device
 ) -> Iterator[Tensor]:
-    """A number for each row of each epoch, from each member's own stream, cut into batches."""
+    """Draw a number for each row of each epoch from each member's own stream, and cut them into batches."""
     timeline = block.job.timeline
     streams = [seeds.stream(seed, purpose) for seed in block.seeds]
     epochs = max(1, _POSITIONS_PER_DRAW // timeline.size)
@@ -187,7 +187,7 @@ def _per_step(
 
 
 def _one_ahead(draw: Callable[[], np.ndarray]) -> Iterator[np.ndarray]:
-    """NumPy draws without the GIL, so a thread makes the next numbers while this one keeps the GPU busy."""
+    """Draw the next numbers in a thread, while this one keeps the GPU busy. NumPy draws without the GIL."""
     thread = ThreadPoolExecutor(1)
     try:
         upcoming = thread.submit(draw)

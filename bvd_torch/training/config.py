@@ -53,12 +53,12 @@ class TrainConfig:
         return (self.augment,) if callable(self.augment) else tuple(self.augment or ())
 
     def training_rows(self, size: int) -> int:
-        """How many of a member's ``size`` rows early stopping leaves it to train on."""
+        """Count the rows of a member's ``size`` that early stopping leaves it to train on."""
         held = held_out_rows(self.stop.validation, size) if isinstance(self.stop, EarlyStopping) else 0
         return max(1, size - held)
 
     def functions(self) -> list[tuple[str, Any]]:
-        """By name, the user's code that may run between or during steps."""
+        """Return by name the user's code that may run between or during steps."""
         return [(name, getattr(self, name)) for name in ("loss", "augment", "optimizer", "param_groups", "scheduler")]
 
     @property
@@ -95,18 +95,18 @@ class Timeline:
         )
 
     def batch_rows(self, step: int) -> int:
-        """The rows in the batch of step number ``step``."""
+        """Count the rows in the batch of step number ``step``."""
         return min(self.batch_size, self.size - (step - 1) % self.steps_per_epoch * self.batch_size)
 
     def schedules_after(self, step: int) -> bool:
-        """Whether the scheduler is stepped once ``step`` steps are done."""
+        """Tell whether the scheduler is stepped once ``step`` steps are done."""
         return self.scheduler_period is not None and step % self.scheduler_period == 0 and step < self.steps
 
     def scheduler_steps(self, step: int) -> int:
-        """How often the scheduler has been stepped before step number ``step``."""
+        """Count the scheduler's steps before step number ``step``."""
         return 0 if self.scheduler_period is None else (step - 1) // self.scheduler_period
 
     def epoch(self, step: int) -> float:
-        """The epochs that are done after ``step`` steps; an int where that is a whole number."""
+        """Return the epochs that are done after ``step`` steps; an int where that is a whole number."""
         epochs, rest = divmod(step, self.steps_per_epoch)
         return step / self.steps_per_epoch if rest else epochs

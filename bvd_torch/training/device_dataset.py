@@ -38,11 +38,11 @@ class DeviceDataset:
         return any(_is_ids(tensor) for tensor in tensors_in(self.x))
 
     def size_as(self, dtype: torch.dtype) -> int:
-        """The bytes that the rows take, ready for a model of type ``dtype``."""
+        """Count the bytes that the rows take, ready for a model of type ``dtype``."""
         return sum(tensor.numel() * _stored(tensor, dtype).itemsize for tensor in tensors_in(self.x))
 
     def on(self, device: torch.device, dtype: torch.dtype, *, on_host: bool = False) -> DeviceDataset:
-        """These rows, to give batches on ``device`` for a model of type ``dtype``."""
+        """Return these rows, to give batches on ``device`` for a model of type ``dtype``."""
         x = map_inputs(lambda t: t.to(CPU) if on_host else t.to(device, _stored(t, dtype)).contiguous(), self.x)
         affine = None
         if self.normalization is not None:
@@ -54,13 +54,16 @@ class DeviceDataset:
         return replace(self, x=x, device=device, dtype=dtype, scale_and_shift=affine, on_host=on_host)
 
     def sample(self, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Inputs:
-        """A batch on any device and in any type, without moving the other rows."""
+        """Make a batch on any device and in any type, without moving the other rows."""
         part = map_inputs(lambda tensor: tensor[rows.flatten().to(tensor.device)], self.x)
         places = torch.arange(rows.numel(), device=device).view(rows.shape)
         return DeviceDataset(part, self.normalization).on(device, dtype).take(places)
 
     def take(self, rows: Tensor) -> Inputs:
-        """New tensors ``(*rows.shape, ...)``, which a module may overwrite. ``rows`` is on ``storage_device``."""
+        """Return new tensors ``(*rows.shape, ...)``, which a module may overwrite.
+
+        ``rows`` is on ``storage_device``.
+        """
 
         def gather(source: Tensor) -> Tensor:
             batch = send(source.index_select(0, rows.flatten()), self.device).view(*rows.shape, *source.shape[1:])
@@ -75,23 +78,26 @@ class DeviceDataset:
         return map_inputs(gather, self.x)
 
     def holding(self, x: Inputs) -> DeviceDataset:
-        """Other rows, stored where these are, to be cast and normalised in the same way."""
+        """Return other rows, stored where these are, to be cast and normalised in the same way."""
         return DeviceDataset(x, self.normalization, self.device, self.dtype, self.scale_and_shift, self.on_host)
 
     def in_order(self, batch_size: int) -> Iterator[Tensor]:
-        """Every row's number, in batches. None mixes two sets of points, as a module may use a batch's statistics."""
+        """Yield every row's number, in batches.
+
+        None mixes two sets of points, as a module may use a batch's statistics.
+        """
         sets = torch.arange(len(self), device=self.storage_device).split(list(self.sections) or len(self))
         return (batch for rows in sets for batch in rows.split(batch_size))
 
     def read_ahead(
         self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None
     ) -> Iterator[tuple[DeviceDataset, Tensor]]:
-        """For each batch of row numbers, a dataset in memory and the rows to ``take`` from it."""
+        """Yield for each batch of row numbers a dataset in memory, and the rows to ``take`` from it."""
         return ((self, rows) for rows in batches)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory a copy to a GPU is queued, and the host goes on."""
+    """Copy a tensor to the device. From pinned memory the copy is queued, and the host goes on."""
     return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
 
 

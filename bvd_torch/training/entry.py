@@ -107,7 +107,7 @@ def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -
 
 
 def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.device, cuda: bool) -> Workload:
-    """For members of ``size`` rows that train on CUDA or not. The probe model runs on ``device``."""
+    """Estimate the work for members of ``size`` rows that train on CUDA or not. The probe model runs on ``device``."""
     rows = torch.zeros(1, config.training_rows(size), dtype=torch.int64, device="cpu")
     sets = TrainingSets(rows, data.y[rows], seeds=(0,), private_seeds=(0,))
     config = replace(config, stop=None)

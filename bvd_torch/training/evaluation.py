@@ -28,13 +28,13 @@ def evaluation_mode(module: nn.Module) -> Iterator[None]:
 
 
 def predict_points(runner: Runner, points: DeviceDataset) -> Tensor:
-    """``(members, points, ..., outputs)`` on the host."""
+    """Return the outputs ``(members, points, ..., outputs)`` on the host."""
     batches = points.read_ahead(points.in_order(runner.eval_batch_size))
     return torch.cat([_widen(runner.predict(source, rows)).cpu() for source, rows in batches], 1)
 
 
 def train_error(runner: Runner, block: Block) -> Tensor:
-    """The share of wrong labels or the mean squared error; NaN for a member whose outputs are not finite."""
+    """Return the share of wrong labels or the mean squared error; NaN for a member whose outputs are not finite."""
     job = block.job
     total = torch.zeros(len(block), dtype=torch.float64, device=job.device)
     count = torch.zeros_like(total)
@@ -49,7 +49,7 @@ def train_error(runner: Runner, block: Block) -> Tensor:
 
 
 def validation_loss(runner: Runner, block: Block) -> Tensor:
-    """Each member's training loss, in evaluation mode, on its held-out rows."""
+    """Return each member's training loss, in evaluation mode, on its held-out rows."""
     job = block.job
     validation = block.job.validation
     assert validation is not None

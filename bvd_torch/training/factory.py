@@ -21,7 +21,7 @@ from .device_dataset import CPU, DeviceDataset
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers by name; a tied one appears once."""
+    """Return parameters and buffers by name; a tied one appears once."""
     return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
@@ -67,7 +67,7 @@ class ModelFactory:
         return module
 
     def starts_equal(self, module: nn.Module) -> bool:
-        """Whether a module just built has the weights of one built under another seed."""
+        """Tell whether a module just built has the weights of one built under another seed."""
         ours = list(module.parameters())
         theirs = list(self._witness.parameters())
         return len(ours) == len(theirs) and all(
@@ -94,7 +94,7 @@ class ModelFactory:
         return shared or [name for name, p in module.named_parameters() if p.requires_grad and id(p) in theirs]
 
     def _copy_what_is_shared(self, module: nn.Module) -> None:
-        """Frozen layers and buffers may be shared, but training would move them and change their statistics."""
+        """Copy frozen layers and buffers that are shared, as training would move them and change their statistics."""
         layers = {id(layer) for layer in self._witness.modules()}
         memory = {_address(tensor) for tensor in tensors_of(self._witness).values()} - {0}
         copies: dict[int, object] = {}
@@ -140,7 +140,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def try_rows(module: nn.Module, pool: DeviceDataset) -> tuple[object, int]:
-    """The module's output, in evaluation mode, for a few rows of the pool; and how many."""
+    """Return the module's output, in evaluation mode, for a few rows of the pool; and how many."""
     device = next((p.device for p in module.parameters()), CPU)
     rows = torch.arange(3, device="cpu") % len(pool)
     batch = pool.sample(rows, device, floating_type(module))
@@ -166,7 +166,7 @@ class MemberState:
     scheduler: LRScheduler | None
 
     def parameters(self) -> Iterator[Tensor]:
-        """Those that the optimizer updates."""
+        """Yield the parameters that the optimizer updates."""
         return (p for group in self.optimizer.param_groups for p in group["params"])
 
     def clip_gradients(self, max_norm: float | None) -> None:

@@ -22,10 +22,10 @@ class Saver(Protocol):
     def stopping(self) -> bool: ...
 
     def due(self) -> bool:
-        """Asked between steps."""
+        """Tell, between two steps, whether to save now."""
 
     def save(self, state: Snapshot) -> None:
-        """It may end the training, by raising a ``BaseException`` that is no ``Exception``."""
+        """Save the state. This may end the training, by raising a ``BaseException`` that is no ``Exception``."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -67,7 +67,10 @@ class Forward:
         raise self._wrong_shape(output, batch, str(shape))
 
     def find_class_dim(self, output: Any, batch: int) -> int:
-        """Convolutions put the classes after the batch, and sequence models last. A shape that fits both is refused."""
+        """Find the axis of the classes.
+
+        Convolutions put the classes after the batch, and sequence models last. A shape that fits both is refused.
+        """
         output = output_tensor(output)
         positions = self.head.positions
         layouts = {1: (batch, self.outputs, *positions), -1: (batch, *positions, self.outputs)}

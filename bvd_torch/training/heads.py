@@ -65,15 +65,15 @@ class Head:
             raise ValueError(f"output={self.name!r} needs {rule}, but {what} holds {labels[wrong][0].item():g}")
 
     def shape_labels(self, labels: Tensor, dtype: torch.dtype) -> Tensor:
-        """From the form of ``Data.y``, with two leading axes for members and rows."""
+        """Shape labels that are in the form of ``Data.y``, with two leading axes for members and rows."""
         return labels if self.classifies else labels.reshape(*labels.shape[:2], *self.positions, -1).to(dtype)
 
     def counts(self, labels: Tensor) -> Tensor:
-        """Where a label is not ``ignore_index``."""
+        """Return where a label is not ``ignore_index``."""
         return torch.ones_like(labels, dtype=torch.bool) if self.ignore_index is None else labels != self.ignore_index
 
     def means(self, outputs: Tensor) -> Tensor:
-        """The expected labels that outputs predict."""
+        """Return the expected labels that outputs predict."""
         if self.name == "logits":
             return outputs.softmax(-1)
         if self.name == "binary_logits":
@@ -83,7 +83,7 @@ class Head:
         return outputs.chunk(2, -1)[0] if self.name == "gaussian" else outputs
 
     def errors(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """For each member, its summed error and the number that this is averaged over.
+        """Return each member's summed error, and the number that this is averaged over.
 
         The error is that a label is wrong, or else the squared error of the predicted means, summed over outputs.
         It is NaN for a member whose outputs are not finite.

@@ -57,7 +57,7 @@ class Job:
         return Loss(self.config.loss, self.forward, self.pool.dtype, self.device, self.randomness)
 
     def make_member(self, member: int, *, stacked: bool = False, move: bool = True) -> MemberState:
-        """A member's module on the device, with its optimizer and scheduler. Stacking has its own memory format.
+        """Build a member's module on the device, with its optimizer and scheduler. Stacking has its own memory format.
 
         Without ``move`` the module stays where the user's function built it.
         """
@@ -72,7 +72,7 @@ class Job:
         return configure_optimizers(self.config, module, seed, self.device)
 
     def forward_seed(self, member: int) -> int:
-        """For what a member draws while it trains, such as dropout masks."""
+        """Return the seed of what a member draws while it trains, such as dropout masks."""
         return seeds.derive(self.sets.private_seeds[member], "forward")
 
 

@@ -103,7 +103,7 @@ class Loss:
         return losses.sum(1) / counts.sum(1).clamp(min=1)
 
     def of_rows(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """A built-in loss summed within each row, and the positions that count there: both ``(members, batch)``."""
+        """Return a built-in loss summed within each row, and how many positions count: both ``(members, batch)``."""
         assert self._built_in is not None
         counted = self._head.counts(labels)
         terms = _FORMULAS[self._built_in](outputs, labels.where(counted, 0))
@@ -112,7 +112,7 @@ class Loss:
         return terms.where(counted, 0).flatten(2).sum(2), counts
 
     def with_grad_output(self, outputs: Tensor, labels: Tensor | MixedLabels) -> tuple[Tensor, Tensor]:
-        """``of_block``, and the gradient of its sum by the outputs in memory of its own."""
+        """Return ``of_block``, and the gradient of its sum by the outputs in memory of its own."""
         batch = outputs.shape[1]
         if self.name == "cross_entropy" and isinstance(labels, Tensor):
             losses, grad_output = _cross_entropy(outputs.mT, labels[:, None])
@@ -168,7 +168,7 @@ def _is_plain_mean(settings: dict[str, Any]) -> bool:
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean losses and the softmax less the one-hot labels, for logits ``(members, classes, batch)``."""
+    """Return mean losses and the softmax less the one-hot labels, for logits ``(members, classes, batch)``."""
     probabilities = logits.softmax(1)
     # The log of the softmax's denominator, from the one class whose probability cannot underflow.
     log_partition = logits.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log_()
@@ -188,7 +188,7 @@ def _negative_log(probabilities: Tensor, labels: Tensor) -> Tensor:
 
 
 def _squared_error(outputs: Tensor, labels: Tensor) -> Tensor:
-    """Class numbers stand for one-hot rows."""
+    """Square the errors. Class numbers stand for one-hot rows."""
     if not labels.is_floating_point():
         labels = (labels[..., None] == torch.arange(outputs.shape[-1], device=labels.device)).to(outputs.dtype)
     return (outputs - labels).square()

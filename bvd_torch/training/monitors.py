@@ -30,7 +30,7 @@ class History:
         self._pending: list[Tensor] = []
 
     def add(self, losses: Tensor) -> None:
-        """The next steps' losses, ``(members, steps)``."""
+        """Record the next steps' losses, ``(members, steps)``."""
         self._pending.append(losses)
         if len(self._pending) == _PENDING:
             self._flush()
@@ -50,7 +50,7 @@ class History:
         self._pending = []
 
     def means(self, ends: Tensor) -> Tensor:
-        """``(members, epochs)``, with NaN after each member's end, which is in epochs."""
+        """Return the losses ``(members, epochs)``, with NaN after each member's end, which is in epochs."""
         self._flush()
         trained = torch.arange(len(self._rows), device="cpu") < ends[:, None]
         return (self._sums / self._rows).where(trained, torch.nan).to(self._dtype)

@@ -41,7 +41,7 @@ def _switched(switches: list[Any], value: str) -> Iterator[None]:
 
 @contextmanager
 def _on_cuda(*, tf32: bool) -> Iterator[None]:
-    """Both sets must agree: reading the older one raises otherwise, and Inductor and ``cudnn.flags`` read it.
+    """Set both kinds of switch alike: reading the older raises otherwise, and Inductor and ``cudnn.flags`` do.
 
     The caller's may disagree, so the newer ones are first given values under which the older can be read.
     """
@@ -61,7 +61,7 @@ def _on_cuda(*, tf32: bool) -> Iterator[None]:
 
 
 def _cudnn_allows_tf32() -> bool:
-    """The older switch, while the newer ones say "tf32"."""
+    """Read the older switch, while the newer ones say "tf32"."""
     try:
         return bool(_backends.cudnn.allow_tf32)
     except RuntimeError:

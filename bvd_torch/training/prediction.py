@@ -20,7 +20,7 @@ from .precision import float32_arithmetic
 def outputs_in_batches(
     module: nn.Module, forward: Forward, dataset: DeviceDataset, batches: Iterator[Tensor]
 ) -> Iterator[Tensor]:
-    """On the host, in evaluation mode, and in at least float32."""
+    """Yield the module's outputs in evaluation mode, on the host and in at least float32."""
     module.eval()
     for source, rows in dataset.read_ahead(batches):
         with torch.no_grad():

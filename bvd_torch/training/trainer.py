@@ -91,7 +91,7 @@ class BlockTraining:
 
     @contextmanager
     def _averaged(self) -> Iterator[None]:
-        """Under ``ema``, give the members their averaged weights for a while."""
+        """Give the members their averaged weights for a while, under ``ema``."""
         self._swap_averages()
         yield
         self._swap_averages()
@@ -106,7 +106,10 @@ class BlockTraining:
         return self.runner.modules()
 
     def _evaluate(self, times: int) -> None:
-        """Once all members have stopped, one evaluation serves every checkpoint that is left."""
+        """Record the members' predictions and errors.
+
+        Once all members have stopped, one evaluation serves every checkpoint that is left.
+        """
         if self._stopper is not None:
             self._stopper.restore_stopped()
         # A module that draws in evaluation mode must train the same with and without evaluations.
@@ -115,7 +118,10 @@ class BlockTraining:
             self._train_errors += [train_error(self.runner, self.block)] * times
 
     def results(self) -> dict[str, Tensor]:
-        """``outputs`` is ``(members, evaluations, points, outputs)``, ``train_error`` ``(members, evaluations)``."""
+        """Return the block's results.
+
+        ``outputs`` is ``(members, evaluations, points, outputs)``, ``train_error`` ``(members, evaluations)``.
+        """
         stopped = {} if self._stopper is None else self._stopper.stopped
         last_steps = [stopped.get(member, self.step) for member in range(len(self.block))]
         ends = torch.tensor(last_steps, dtype=torch.float64, device="cpu") / self._timeline.steps_per_epoch
@@ -168,7 +174,7 @@ class Trainer:
         self._reported = 0.0
 
     def fit(self) -> Results:
-        """If it fails, its progress is taken back, as another engine may start afresh."""
+        """Train every member. If it fails, its progress is taken back, as another engine may start afresh."""
         try:
             self._train_blocks()
         except Exception:
@@ -177,7 +183,7 @@ class Trainer:
         return self._results
 
     def _train_blocks(self) -> None:
-        """A block that runs out of device memory is halved and started again."""
+        """Train block after block. A block that runs out of device memory is halved and started again."""
         everyone = range(self._job.members)
         size = self._checkpointer.saved.get("block_size") or self._engine.block_size
         while self._results.done < len(everyone):

@@ -83,7 +83,7 @@ def _try_transform(job: Job, transform: Any, placed: list[Any]) -> None:
 
 
 def _check_one_row(job: Job) -> None:
-    """BatchNorm cannot train on one value a channel, and would say so only at the end of the first epoch."""
+    """Refuse a last batch of one row now, as BatchNorm would only at the end of the first epoch."""
     try:
         _in_training(job, rows=1)
     except ValueError as error:

@@ -73,7 +73,7 @@ def read_arff(path: Path, encoding: str | None) -> Sheet:
 
 
 def _tokenize(line: str, percent: bool = False) -> list[str]:
-    """With ``percent``, a % within a word is part of it and starts no comment."""
+    """Split a line into tokens. With ``percent``, a % within a word is part of it and starts no comment."""
     if not _SPECIAL.search(line):
         return line.replace(",", " ").split()
     tokens = (_TOKEN_WITH_PERCENT if percent else _TOKEN).findall(line)
@@ -91,7 +91,7 @@ def _unquote(token: str) -> str:
 
 
 def _read_header(lines: Lines, path: Path) -> list[_Attribute]:
-    """Up to and including ``@data``."""
+    """Read the attributes, up to and including ``@data``."""
     attributes: list[_Attribute] = []
     depth = 0  # within the declarations of a relational attribute
     for number, line in lines:
@@ -117,7 +117,7 @@ def _read_header(lines: Lines, path: Path) -> list[_Attribute]:
 
 
 def _read_attribute(tokens: list[str], where: str) -> _Attribute:
-    """What follows the type, such as a range or a weight, is ignored."""
+    """Read one declaration. What follows the type, such as a range or a weight, is ignored."""
     kind = _unquote(tokens[1]).lower() if len(tokens) > 1 else None
     if kind == "{" and "}" in tokens:
         return _Attribute(_unquote(tokens[0]), "nominal", tuple(map(_unquote, tokens[2 : tokens.index("}")])))
@@ -132,7 +132,7 @@ def _read_attribute(tokens: list[str], where: str) -> _Attribute:
 
 
 def _read_rows(body: list[tuple[int, str]], attributes: list[_Attribute], path: Path) -> tuple[np.ndarray, list[int]]:
-    """The tokens as ``(rows, attributes)``, with '' where a sparse row has none; and each row's line."""
+    """Return the tokens as ``(rows, attributes)``, with '' where a sparse row has none, and each row's line."""
     width = len(attributes)
     percent = any("%" in level for attribute in attributes for level in attribute.levels)
     cells = np.full((len(body), width), "", dtype=object)
@@ -169,7 +169,7 @@ def _sparse_positions(tokens: list[str], width: int, where: str) -> list[int]:
 
 
 def _with_empty_cells(line: str, width: int, where: str) -> list[str]:
-    """Weka refuses ``1,,3``, but other programs write a missing value so."""
+    """Read a row such as ``1,,3``, which Weka refuses, but in which other programs write a missing value."""
     cells = [_tokenize(cell) or ["?"] for cell in re.findall(rf"(?:^|,)((?:{_QUOTED}|[^,'\"])*)", f" {line}")]
     if len(cells) != width or any(len(cell) > 1 for cell in cells):
         raise ValueError(
@@ -196,7 +196,10 @@ def _convert(tokens: np.ndarray, attribute: _Attribute, lines: Sequence[int], pa
 
 
 def _read_value(token: str, attribute: _Attribute, levels: set[str]) -> Any:
-    """What a sparse row leaves out is 0: the first of the nominal values, and the start of 1970 for a date."""
+    """Read one cell.
+
+    What a sparse row leaves out is 0: the first of the nominal values, and the start of 1970 for a date.
+    """
     if attribute.kind == "date":
         return parse_date(_unquote(token), attribute.date_format) if token else np.datetime64(0, "us")
     text = _unquote(token) if token else next(iter(attribute.levels), "0")
@@ -217,7 +220,7 @@ def _as_float(text: str) -> float | None:
 
 
 def parse_date(text: str, pattern: str) -> datetime:
-    """In UTC where it has an offset. The ``ValueError`` reads on from "which"."""
+    """Parse a date in a pattern of Java's, as UTC where it has an offset. The ``ValueError`` reads on from "which"."""
     directives = _translate(pattern)
     try:
         date = datetime.strptime(text, directives)

@@ -28,7 +28,7 @@ _EVALUATE = "load each into its module, and give those to bvd.evaluate(models, d
 
 @contextmanager
 def reading_as(path: Path, kind: str) -> Iterator[None]:
-    """Each library has errors of its own, which seldom name the file."""
+    """Name the file in any error, as each library has errors of its own, which seldom do."""
     path.open("rb").close()
     try:
         yield
@@ -44,7 +44,7 @@ def unpacked_size(path: Path) -> int:
 
 
 def read_arrays(path: Path, wanted: Collection[str] | None = None, *, suffix: str = "") -> dict[str, Any]:
-    """A file with one array gives it under the name ''.
+    """Read a file's arrays by name. A file with one array gives it under the name ''.
 
     Arrays whose names are not ``wanted``, in any letter case, are None; those of a ``.npz`` file are never read.
     ``suffix`` gives the format of a file with another name.

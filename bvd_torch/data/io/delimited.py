@@ -49,12 +49,12 @@ class _File:
     has_quotes: bool
 
     def has_negative_zero(self) -> bool:
-        """Among integers, pandas would lose the sign of -0, and a stored sweep would see other data."""
+        """Look for -0, whose sign pandas would lose among integers, so that a stored sweep would see other data."""
         chunks = chain([""], read_chunks(self.path, self.encoding), ["\n"])
         return any(_NEGATIVE_ZERO.search(before[-8:] + chunk) for before, chunk in pairwise(chunks))
 
     def rows(self, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
-        """The rows that are not blank, with the line on which each starts."""
+        """Yield the rows that are not blank, with the line on which each starts."""
         with open_text(self.path, self.encoding) as file:
             reader = self.dialect.reader(islice(file, first_line - 1, None), strict=True)
             line = first_line
@@ -71,7 +71,7 @@ class _File:
 
 
 def read_delimited(path: Path, name: str | None, options: TextOptions) -> Sheet:
-    """``name`` is that of a column, which shows the header wherever it stands."""
+    """Read a delimited file as a sheet. ``name`` is that of a column, which shows the header wherever it stands."""
     length = 0
     has_quotes = False
     for chunk in read_chunks(path, options.encoding):
@@ -109,7 +109,7 @@ def _read(file: _File, sample: int, name: str | None, options: TextOptions) -> S
 
 
 def _first_lines(path: Path, encoding: str | None) -> list[str]:
-    """Fewer of them in a wide file, but always more than a title has."""
+    """Return the lines that show the layout: fewer in a wide file, but always more than a title has."""
     lines: list[str] = []
     length = 0
     with open_text(path, encoding) as file:
@@ -132,7 +132,7 @@ def _text_columns(rows: list[list[str]], layout: Layout, decimal: str, missing: 
 
 
 def _spellings(missing: Collection[str]) -> set[str]:
-    """Others are found in a column of text."""
+    """Return the usual spellings of the marks of a missing value. Others are found in a column of text."""
     return {spelling for mark in missing for spelling in (mark, mark.lower(), mark.upper(), mark.title())}
 
 
@@ -151,7 +151,7 @@ class _Body:
     missing: Collection[str]
 
     def read(self, text: set[int]) -> Sheet:
-        """The columns in ``text``, and any that turn out to need it, as categories of text; the others as float64."""
+        """Read the columns in ``text``, and any that need it, as categories of text, and the others as float64."""
         columns = self._read_columns(text)
         text = {position for position, column in enumerate(columns) if column.dtype == "category"}
         decimal = self.decimal
@@ -164,7 +164,10 @@ class _Body:
         return replace(sheet, reread=lambda positions: self.read(text | {kept[at] for at in positions}))
 
     def _read_columns(self, text: set[int]) -> list[Any]:
-        """pandas pads short rows and forgives stray quotes. Where either may have happened, each row is checked."""
+        """Read the body's columns.
+
+        pandas pads short rows and forgives stray quotes. Where either may have happened, each row is checked.
+        """
         import pandas as pd
 
         width = self.layout.width
@@ -186,7 +189,7 @@ class _Body:
         return columns[:width]
 
     def _parse(self, text: set[int], width: int) -> list[Any]:
-        """``width`` leaves a spare column, in which cells beyond the header show."""
+        """Parse the body with pandas. ``width`` leaves a spare column, in which cells beyond the header show."""
         import pandas as pd
 
         # pandas is twice as fast where it infers the types, and mostly gets them right.
@@ -247,7 +250,7 @@ class _Body:
         return as_categories(np.array([*cleaned, ""], dtype=object))[codes]  # the code -1 is an empty cell
 
     def _plainly_even(self) -> bool:
-        """Whether counting separators, which is quicker than parsing, shows that no row is short."""
+        """Tell whether counting separators, which is quicker than parsing, shows that no row is short."""
         separator = self.file.dialect.separator
         if self.file.has_quotes or separator == " ":
             return False
@@ -256,7 +259,7 @@ class _Body:
         return counts == {self.layout.width - 1}
 
     def _check_rows(self) -> tuple[int, int]:
-        """How many rows there are, and how many cells the widest has."""
+        """Check every row's length. Return how many rows there are, and how many cells the widest has."""
         count = 0
         widest = self.layout.width
         for line, row in self.file.rows(self.first_line):

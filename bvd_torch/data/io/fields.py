@@ -32,7 +32,7 @@ class Fields:
         return "" not in self.by_name if self.sheet is None else NO_HEADER not in self.sheet.notes
 
     def get(self, name: str) -> str | None:
-        """The field's own spelling of a name in any letter case."""
+        """Return the field's own spelling of a name in any letter case."""
         alike = [own for own in self.by_name if own.casefold() == name.strip().casefold()]
         return name if name in alike else alike[0] if len(alike) == 1 else None
 
@@ -45,7 +45,7 @@ class Fields:
         return f"holds the {'arrays' if self.sheet is None else 'columns'} {list(self.by_name)[:20]}"
 
     def values(self, names: Sequence[str]) -> np.ndarray:
-        """The one array; or the columns as ``(rows, columns)`` of integers, floats or words."""
+        """Return the one array, or the columns as ``(rows, columns)`` of integers, floats or words."""
         if self.sheet is None:
             return self.by_name[names[0]]
         columns = [self.by_name[name] for name in names]
@@ -76,7 +76,7 @@ def is_readable(path: Path) -> bool:
 
 
 def read_fields(path: Path, name: str | None, options: TextOptions, totals: bool | None) -> Fields:
-    """``name`` is that of a column, which shows the header wherever it stands."""
+    """Read a file's columns or arrays. ``name`` is that of a column, which shows the header wherever it stands."""
     if not is_readable(path):
         path.stat()
         raise ValueError(f"{path} must end in one of {', '.join([*arrays.KINDS, *_TEXT])}")
@@ -92,7 +92,7 @@ def read_fields(path: Path, name: str | None, options: TextOptions, totals: bool
 
 
 def as_texts(values: np.ndarray) -> np.ndarray:
-    """7, 7.0 and "7" are all "7"."""
+    """Spell values as text, so that 7, 7.0 and "7" are all "7"."""
     import pandas as pd
 
     codes, distinct = pd.factorize(values.astype(str) if values.dtype.kind == "S" else values)
@@ -100,7 +100,7 @@ def as_texts(values: np.ndarray) -> np.ndarray:
 
 
 def _read_numbers(column: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
-    """NaN where a cell is missing or a word, and which cells are words."""
+    """Return a column's numbers, with NaN where a cell is missing or a word, and which cells are words."""
     import pandas as pd
 
     if column.dtype != object:

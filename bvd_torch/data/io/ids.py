@@ -15,7 +15,7 @@ _BY_POSITION = "--no-id matches rows by position"
 
 
 def named_ids(file: Fields, reserved: Collection[str]) -> list[str]:
-    """The fields whose names say that they are ids. One field at least is left for the values."""
+    """Find the fields whose names say that they are ids. One field at least is left for the values."""
 
     def is_id(name: str) -> bool:
         usual = name == ROW_NAMES or is_id_name(name)
@@ -27,7 +27,7 @@ def named_ids(file: Fields, reserved: Collection[str]) -> list[str]:
 
 
 def unnamed_ids(files: Sequence[Fields], named: Sequence[list[str]], reserved: Collection[str]) -> list[list[str]]:
-    """``named``, and in the files that have none, a column that shows by its values that it holds ids.
+    """Add to ``named``, in the files that have no ids, a column that shows by its values that it holds them.
 
     The last file is the target's.
     """
@@ -105,7 +105,7 @@ def _share_distinct(column: np.ndarray) -> float:
 
 
 def match_rows(files: Sequence[Fields], ids: Sequence[list[str]]) -> tuple[list[np.ndarray | None], str]:
-    """For each file the order that puts its rows as those of the last, or None; and what they were matched by."""
+    """Find for each file the order that puts its rows as those of the last, or None, and say what they match by."""
     ids = _keys(files, ids)
     indexes = {at: _index(files[at], names) for at, names in enumerate(ids) if names}
     orders: list[np.ndarray | None] = [None] * len(files)
@@ -135,7 +135,7 @@ def reorder(values: np.ndarray, order: np.ndarray | None, file: Fields, axis: in
 
 
 def _keys(files: Sequence[Fields], ids: Sequence[list[str]]) -> list[list[str]]:
-    """The ids that all files with ids share by name; failing that, one of each file."""
+    """Choose the ids that all files with ids share by name, or else one of each file."""
     named = [[name for name in own if name != ROW_NAMES] for own in ids]
     spellings = [{"".join(words_of(name)): name for name in own} for own in named]
     shared = sorted(set.intersection(*(set(own) for own in spellings if own))) if any(named) else []

@@ -49,7 +49,7 @@ class SavedPredictions:
 def read_predictions(
     path: Path, target_path: Path, keys: Keys, options: TextOptions, totals: bool | None
 ) -> SavedPredictions:
-    """``path`` is one file, or a folder with a file for each member."""
+    """Read predictions and their target. ``path`` is one file, or a folder with a file for each member."""
     truth = read_fields(target_path, keys.target or keys.id, options, totals)
     paths = _member_files(path, target_path) if path.is_dir() else [path]
     members = [
@@ -114,7 +114,7 @@ def _member_files(folder: Path, skip: Path) -> list[Path]:
 
 
 def _named(file: Fields, key: str | None, flag: str) -> list[str]:
-    """Commas separate the names of several columns."""
+    """Find the fields that a flag names. Commas separate the names of several columns."""
     if key is None:
         return []
     return [file.find(name, flag) for name in ([key] if file.get(key) or file.sheet is None else key.split(","))]
@@ -148,7 +148,7 @@ def _squeeze(values: np.ndarray) -> np.ndarray:
 def _read_clusters(
     key: str, files: Sequence[Fields], orders: Sequence[np.ndarray | None], options: TextOptions
 ) -> np.ndarray:
-    """From a field of the target's file or the predictions', or from a file of their own."""
+    """Read the clusters from a field of the target's file or the predictions', or from a file of their own."""
     import pandas as pd
 
     holding = [at for at, file in enumerate(files) if file.get(key)]
@@ -180,7 +180,7 @@ def _describe(file: Fields, roles: Roles) -> list[str]:
 
 
 def _listing(names: list[str]) -> str:
-    """Of many, the first and the last, which are the likeliest to be something else."""
+    """List names. Of many, show the first and the last, which are the likeliest to be something else."""
     shown = list(map(repr, names))
     return ", ".join(shown if len(shown) <= 24 else [*shown[:12], f"{len(shown) - 18:,} more", *shown[-6:]])
 
@@ -190,7 +190,10 @@ def _plain(name: str) -> str:
 
 
 def choose_target(file: Fields, free: list[str], member: Fields) -> list[str]:
-    """``member`` is a file of predictions, whose columns may be named after the target's."""
+    """Choose the target's fields.
+
+    ``member`` is a file of predictions, whose columns may be named after the target's.
+    """
     beside_predictions = member is file
     free = [name for name in free if name != ROW_NAMES]
     usual = [name for name in free if _plain(name) in _TARGETS]
@@ -207,7 +210,7 @@ def choose_target(file: Fields, free: list[str], member: Fields) -> list[str]:
 def choose_predictions(
     file: Fields, free: list[str], order: np.ndarray | None, truth: Fields, target_names: list[str], target: np.ndarray
 ) -> list[str]:
-    """A copy of the target is no member."""
+    """Choose the fields that hold predictions. A copy of the target is no member."""
     free = [name for name in free if name != ROW_NAMES and not (file is truth and name in target_names)]
     if file.sheet is None:
         usual = free if len(free) == 1 else [name for name in free if _plain(name) in _PREDICTIONS]
@@ -245,7 +248,7 @@ def choose_predictions(
 
 
 def align_outputs(members: Sequence[Fields], chosen: list[list[str]], target_names: list[str]) -> list[list[str]]:
-    """Columns of the same names are put in one order: that of the target, or else of the first member."""
+    """Put columns of the same names in one order: that of the target, or else of the first member."""
     first = target_names if _spellings(target_names) == _spellings(chosen[0]) else chosen[0]
     aligned = []
     for file, names in zip(members, chosen, strict=True):
@@ -258,7 +261,7 @@ def align_outputs(members: Sequence[Fields], chosen: list[list[str]], target_nam
 
 
 def check_scores(file: Fields, names: list[str]) -> None:
-    """The columns of a member's file are its scores for the classes, and a vote beside them is not one."""
+    """Refuse a column of votes among a member's scores for the classes."""
     if file.sheet is None or len(names) < 2 or len(file.sheet.frame) <= 10:
         return
     values = file.values(names)

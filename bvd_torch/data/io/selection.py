@@ -169,7 +169,7 @@ def _drop_advice(sheet: Sheet, selection: Selection, positions: list[int]) -> st
 
 
 def sheet_origin(sheet: Sheet, read: dict[int, Any], numeric: list[int], points: np.ndarray) -> Origin:
-    """With all of the file's columns. A format without types gives whole numbers as integers, as pandas would."""
+    """Return the rows' origin, with all of the file's columns. Whole numbers become integers, as in pandas."""
     named = list(sheet.frame.items())
     if sheet.row_names is not None:
         named.append(("index", sheet.row_names))
@@ -231,7 +231,7 @@ def read_cluster_column(sheet: Sheet, name: str | int, rows: np.ndarray, missing
 
 
 def with_eval_sheet(data: Data, name: str, sheet: Sheet, selection: Selection) -> Data:
-    """``data`` with one more evaluation set, whose columns are read as the pool's were."""
+    """Add an evaluation set to ``data``, and read its columns as the pool's were."""
     table = data._columns
     assert table is not None
     targets = [sheet.find(column) for column in listed(selection.target)]

@@ -38,13 +38,13 @@ class Sheet:
         return f"{f'row {row + 1}' if self.line_of is None else f'line {self.line_of(row)}'} of {self.source}"
 
     def with_text(self, positions: Collection[int]) -> Sheet:
-        """With these columns as they are spelt in the file, where they were parsed as numbers."""
+        """Return the sheet with these columns as they are spelt in the file, where they were parsed as numbers."""
         dtypes = self.frame.dtypes.tolist()
         parsed = [position for position in positions if dtypes[position].kind == "f"]
         return self.reread(parsed) if parsed and self.reread else self
 
     def find(self, name: str | int) -> int:
-        """A column by name, then by name in any letter case, then by position."""
+        """Find a column by name, then by name in any letter case, then by position."""
         names = [str(column) for column in self.frame.columns]
         for fold in (str, lambda text: text.strip().casefold()) if isinstance(name, str) else ():
             found = [position for position, column in enumerate(names) if fold(column) == fold(name)]
@@ -105,7 +105,10 @@ class Layout:
 
 
 def find_layout(grid: Grid, name: str | None, header: bool | None, decimal: str, missing: Collection[str]) -> Layout:
-    """``name`` is that of a column, which shows the header wherever it stands."""
+    """Find where the table begins, and whether it has a header.
+
+    ``name`` is that of a column, which shows the header wherever it stands.
+    """
     if not grid.rows:
         raise ValueError(f"{grid.source} is empty")
     widths = Counter(map(len, grid.rows))
@@ -126,7 +129,7 @@ def find_layout(grid: Grid, name: str | None, header: bool | None, decimal: str,
 
 
 def as_categories(cells: np.ndarray) -> Any:
-    """Text as a ``Categorical``, so that each different cell is looked at once."""
+    """Turn text into a ``Categorical``, so that each different cell is looked at once."""
     import pandas as pd
 
     codes, distinct = pd.factorize(cells)
@@ -140,7 +143,7 @@ def is_empty(column: Any) -> np.ndarray:
 def make_sheet(
     layout: Layout, columns: Sequence[Any], decimal: str, line_of: Callable[[int], int]
 ) -> tuple[Sheet, list[int]]:
-    """From the body's columns, of floats or from ``as_categories``. Also gives the positions of those kept."""
+    """Make a sheet of the body's columns, floats or categories. Also return the positions of those kept."""
     import pandas as pd
 
     grid = layout.grid
@@ -171,14 +174,17 @@ def make_sheet(
 
 
 def _row_naming(grid: Grid, name: str, width: int) -> int | None:
-    """The fullest of the first rows that hold it, as a title may hold it too."""
+    """Find the fullest of the first rows that hold the name, as a title may hold it too."""
     rows = grid.rows[:50]
     holding = [at for at, row in enumerate(rows) if name.strip().casefold() in map(str.casefold, row)]
     return max(holding, key=lambda at: min(width, sum(map(bool, rows[at]))), default=None)
 
 
 def _below_title(grid: Grid, width: int) -> int:
-    """A title has far fewer cells than a row, or only words in one or two cells where rows have more."""
+    """Find the first row below any title.
+
+    A title has far fewer cells than a row, or only words in one or two cells where rows have more.
+    """
     filled = max(sum(map(bool, row)) for row in grid.rows[:SAMPLE])
     for at, row in enumerate(grid.rows):
         own = [cell for cell in row if cell]
@@ -190,7 +196,10 @@ def _below_title(grid: Grid, width: int) -> int:
 
 
 def _short(row: list[str], width: int) -> bool:
-    """One cell too few could be a header without a name for the rows' names, which must not pass as a title."""
+    """Tell whether a row is short enough for a title.
+
+    One cell too few could be a header without a name for the rows' names, which must not pass as a title.
+    """
     return len(row) < width and (len(row) <= 2 or len(row) < width - 1) and as_number(row[0]) is None
 
 

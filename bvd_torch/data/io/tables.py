@@ -45,7 +45,7 @@ def table(
     encoding: str | None = None,
     sheet: str | int | None = None,
 ) -> Data:
-    """A CSV, TSV or ARFF file, gzipped or not, or a Parquet or Excel file. ``describe()`` says what was understood.
+    """Read a CSV, TSV or ARFF file, gzipped or not, or a Parquet or Excel file. ``describe()`` says how it was read.
 
     Args:
         target: the column to predict, by name or by position from 0 (-1 is the last); several for a regression
@@ -115,7 +115,7 @@ def openml(
     totals: bool | None = None,
     root: str | os.PathLike[str] | None = None,
 ) -> Data:
-    """The data set with this number on OpenML, downloaded by scikit-learn into ``root``. See ``table``."""
+    """Download the data set with this number on OpenML into ``root``, by scikit-learn. See ``table``."""
     found, default_targets = read_openml(check_int(id, "id"), root)
     target = default_targets if target is None else target
     selection = Selection(target, nominal, numeric, drop, clusters, drop_unlabelled, totals, MISSING, keep)
@@ -142,7 +142,10 @@ def read_parquet(path: Path) -> Sheet:
 
 
 def read_excel(path: Path, sheet: str | int | None, name: str | None, options: TextOptions) -> Sheet:
-    """Numbers that are stored as text may have decimal commas. The others are then spelt so too."""
+    """Read a sheet of an Excel file.
+
+    Numbers that are stored as text may have decimal commas. The others are then spelt so too.
+    """
     rows = _read_cells(path, sheet)
     decimal = options.decimal or vote_decimal(cell for row in rows for cell in row if isinstance(cell, str)) or "."
     grid = Grid(str(path), [], [])
@@ -172,7 +175,7 @@ def _read_cells(path: Path, sheet: str | int | None) -> list[tuple[Any, ...]]:
 
 
 def read_openml(id: int, root: str | os.PathLike[str] | None) -> tuple[Sheet, list[str]]:
-    """The data set, and the names of its default targets."""
+    """Read the data set, and the names of its default targets."""
     source = f"OpenML's data set {id}"
     try:
         frame, targets = _fetch(id, None if root is None else os.fspath(root), source)

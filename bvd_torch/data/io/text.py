@@ -23,14 +23,14 @@ _SINGLE_QUOTED = re.compile(r"(?:^|[\s,;|])'[^'\n]+'(?=$|[\s,;|])")
 
 
 def open_text(path: Path, encoding: str | None) -> TextIO:
-    """For a file that ``read_chunks`` has passed."""
+    """Open a file that ``read_chunks`` has passed."""
     if path.suffix.lower() == ".gz":
         return gzip.open(path, "rt", encoding=encoding or "utf-8-sig")
     return path.open(encoding=encoding or "utf-8-sig")
 
 
 def read_chunks(path: Path, encoding: str | None) -> Iterator[str]:
-    """The whole text, checked as it goes."""
+    """Yield the whole text, and check it as it goes."""
     too_large = f"{path} holds more than the limit of 1 GiB of text; save it as Parquet, or use a part of it"
     if path.stat().st_size > limits.TEXT_BYTES:
         raise ValueError(too_large)
@@ -81,7 +81,7 @@ class Dialect:
         )
 
     def clean(self, cell: str) -> str:
-        """Without the space around it, or the other kind of quotes, as in Python's ``'a', "it's"``."""
+        """Strip the space around a cell, and the other kind of quotes, as in Python's ``'a', "it's"``."""
         cell = cell.strip()
         other = "'" if self.quote == '"' else '"'
         quoted = len(cell) > 1 and cell[0] == cell[-1] == other and cell.count(other) == 2
@@ -93,7 +93,7 @@ def plain_spaces(text: str) -> str:
 
 
 def find_dialect(lines: Sequence[str], separator: str | None) -> Dialect:
-    """The one that cuts the most of a file's first lines into equally many cells."""
+    """Find the dialect that cuts the most of a file's first lines into equally many cells."""
     separator = "\t" if separator in ("tab", "\\t") else separator
     if separator is not None and len(separator) != 1:
         raise ValueError(f"separator must be one character, or 'tab', not {separator!r}")
@@ -138,7 +138,10 @@ def _count_agreeing(lines: Sequence[str], dialect: Dialect, *, strict: bool = Fa
 
 
 def _is_aligned(rows: Sequence[str], dialect: Dialect, more_regular: bool) -> bool:
-    """Single spaces are as likely within a cell. Padding tells, and so do several numbers in what would be one cell."""
+    """Tell whether white space separates the cells.
+
+    Single spaces are as likely within a cell. Padding tells, and so do several numbers in what would be one cell.
+    """
     if more_regular and any(re.search(r"\S\s\s+\S", row) for row in rows):
         return True
 

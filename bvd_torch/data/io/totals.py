@@ -24,7 +24,7 @@ _BLOCK = 12  # the rows at either end in which statistics of the columns may sta
 
 
 def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
-    """A row that is labelled as a total and adds up is left out. With only one of those signs, ``totals`` must say."""
+    """Leave out the rows that are labelled as totals and add up. With only one of those signs, ``totals`` must say."""
     if totals is False or len(sheet.frame) < 4:
         return sheet
     columns = [column for _, column in sheet.frame.items()]
@@ -56,7 +56,7 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
 def _classify(
     candidates: list[int], named: set[int], hinted: set[int], numbers: list[np.ndarray], rows: int, statistics: set[int]
 ) -> tuple[np.ndarray, dict[int, str]]:
-    """Which rows are data; and of the others, those that are in doubt, with the reason to suspect them."""
+    """Return which rows are data, and of the others those that are in doubt, with the reason to suspect them."""
     ends = {*range(_ENDS), *range(rows - _ENDS, rows), *statistics}
     ends |= {row + side for row in statistics for side in (-1, 1)}
     data = np.ones(rows, bool)
@@ -83,7 +83,7 @@ def _classify(
 
 
 def _labelled_rows(columns: list[Any]) -> tuple[set[int], set[int]]:
-    """Rows with a cell that is "Total" or the like, only there; and others that hold the word, as "North total"."""
+    """Find the rows with the only cell that is "Total" or the like, and others that hold the word, as "North total"."""
     named: set[int] = set()
     hinted: set[int] = set()
     for column in columns:
@@ -123,7 +123,7 @@ def _rows_of_statistics(columns: list[Any]) -> set[int]:
 
 
 def _numbers(column: Any, rows: list[int], decimal: str) -> np.ndarray | None:
-    """With NaN for words. None if it has no number in these rows."""
+    """Read a column as numbers, with NaN for words. Return None if it has no number in these rows."""
     import pandas as pd
 
     def read(cell: Any) -> float | None:
@@ -138,7 +138,7 @@ def _numbers(column: Any, rows: list[int], decimal: str) -> np.ndarray | None:
 
 
 def _adds_up(numbers: list[np.ndarray], row: int, rows: np.ndarray, least: int) -> bool:
-    """Whether most of a row's numbers are sums of at least ``least`` values of their columns, up to rounding."""
+    """Tell whether most of a row's numbers are sums of at least ``least`` values of their columns, up to rounding."""
     filled = [values for values in numbers if np.isfinite(values[row]) and values[row] != 0]
     sums = 0
     for tried, values in enumerate(filled):

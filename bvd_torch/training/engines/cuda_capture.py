@@ -33,7 +33,7 @@ def capture(graph: torch.cuda.CUDAGraph, work: Callable[[], Gradients]) -> Gradi
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Collecting somebody's dead graph would spoil a capture."""
+    """Pause the garbage collector, as collecting somebody's dead graph would spoil a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -45,7 +45,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def sync_debug_mode(mode: int | str) -> Iterator[None]:
-    """``torch.cuda.set_sync_debug_mode`` for a while, and without its notice that it is a prototype."""
+    """Set ``torch.cuda.set_sync_debug_mode`` for a while, without its notice that it is a prototype."""
 
     def switch(mode: int | str) -> None:
         with warnings.catch_warnings():
@@ -95,7 +95,7 @@ class Values:
 
 
 def agree(found: Gradients, expected: Gradients, start: Sequence[Tensor] | None) -> bool:
-    """Whether ``found`` is within 1% of how far ``expected`` lies from ``start``, or from 0.
+    """Tell whether ``found`` is within 1% of how far ``expected`` lies from ``start``, or from 0.
 
     Some CUDA kernels sum in no fixed order, so equality is too much to ask. A diverged member is left out.
     """

@@ -95,7 +95,7 @@ class LoopRunner:
         return [tensors_of(self._member.module)]
 
     def stop(self, member: int) -> None:
-        """The block ends with its one member."""
+        """Do nothing, as the block ends with its one member."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._batches.step, "train_state": self._state.state_dict()}
@@ -109,4 +109,4 @@ class LoopRunner:
         return [self._member.module.cpu().eval()]
 
     def close(self) -> None:
-        """It holds nothing but its member."""
+        """Do nothing, as it holds only its member."""

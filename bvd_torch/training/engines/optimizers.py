@@ -22,7 +22,7 @@ _FUSED = {optim.SGD, optim.Adam, optim.AdamW}
 
 
 def is_joint(members: Sequence[MemberState]) -> bool:
-    """Whether the members take one update together. Raises if they can take none outside the loop."""
+    """Tell whether the members take one update together. Raises if they can take none outside the loop."""
     for member in members:
         if reason := why_only_in_the_loop(member):
             raise UnsupportedByEngine(reason)
@@ -32,7 +32,7 @@ def is_joint(members: Sequence[MemberState]) -> bool:
 def make_update(
     job: Job, tensors: dict[str, Tensor], members: Sequence[MemberState], *, joint: bool, stacked: bool
 ) -> Update:
-    """``tensors`` are the members' by name: stacked, or the one member's own."""
+    """Make the block's update. ``tensors`` are the members' by name: stacked, or the one member's own."""
     if joint:
         return JointUpdate(job, tensors, members[0], stacked=stacked)
     return SeparateUpdate(job, tensors, members, stacked=stacked)
@@ -83,7 +83,7 @@ class JointUpdate:
                 group["lr"] = torch.tensor(group["lr"], dtype=torch.float32, device=job.device)
 
     def zero_grad(self) -> None:
-        """``apply`` leaves no gradients behind."""
+        """Do nothing, as ``apply`` leaves no gradients behind."""
 
     def apply(self, gradients: Gradients) -> None:
         if self._max_norm is not None:
@@ -110,7 +110,7 @@ class JointUpdate:
 
 
 def _clip(gradients: Gradients, max_norm: float, *, stacked: bool) -> Gradients:
-    """What ``clip_grad_norm_`` gives each member."""
+    """Return what ``clip_grad_norm_`` gives each member."""
     present = [gradient for gradient in gradients if gradient is not None]
     members = len(present[0]) if stacked else 1
     norms = torch.stack([torch.linalg.vector_norm(gradient.reshape(members, -1), dim=1) for gradient in present])
@@ -119,7 +119,7 @@ def _clip(gradients: Gradients, max_norm: float, *, stacked: bool) -> Gradients:
 
 
 def _laid_out(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
-    """The fused kernels walk memory in order, so a gradient must lie as its parameter does."""
+    """Lay a gradient out as its parameter is, since the fused kernels walk memory in order."""
     if gradient is None or gradient.is_sparse or gradient.stride() == parameter.stride():
         return gradient
     return torch.empty_like(parameter).copy_(gradient)
@@ -156,7 +156,7 @@ class SeparateUpdate:
 
     @torch.no_grad()
     def _accumulate(self, gradients: Gradients) -> None:
-        """As ``backward`` does: into the gradient that is there, or into new memory, which the optimizer may keep."""
+        """Add gradients as ``backward`` does: to those that are there, or in new memory that an optimizer may keep."""
         for views, gradient in zip(self._views, gradients, strict=True):
             if gradient is None:
                 continue

@@ -29,7 +29,7 @@ class Update(Protocol):
         """Whether a CUDA graph may hold ``apply``."""
 
     def zero_grad(self) -> None:
-        """Called before each step's forward pass."""
+        """Clear the gradients before a step's forward pass."""
 
     def apply(self, gradients: Gradients) -> None:
         """Clip the gradients, and take the step."""
@@ -38,10 +38,10 @@ class Update(Protocol):
         """Take the scheduler's step number ``count``."""
 
     def state(self) -> list[Tensor]:
-        """What ``apply`` changes besides the parameters, if it is capturable."""
+        """Return what ``apply`` changes besides the parameters, if it is capturable."""
 
     def holders(self) -> list[Any]:
-        """The optimizers and schedulers whose contents a resumed training needs."""
+        """Return the optimizers and schedulers whose contents a resumed training needs."""
 
 
 class Runner(Protocol):
@@ -58,25 +58,25 @@ class Runner(Protocol):
         """Take the next steps, the scheduler's too. Returns each batch's loss, ``(members, n_steps)``."""
 
     def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
-        """Outputs ``(members, batch, outputs)`` in evaluation mode.
+        """Return outputs ``(members, batch, outputs)`` in evaluation mode.
 
         ``rows`` is ``(batch,)``, the same for all members, or ``(members, batch)``.
         """
 
     def weights(self) -> list[dict[str, Tensor]]:
-        """Each member's parameters and buffers by name. Writing to them changes the member."""
+        """Return each member's parameters and buffers by name. Writing to them changes the member."""
 
     def stop(self, member: int) -> None:
-        """The member at this position in the block needs no more steps. It may still be given some."""
+        """Note that the member at this position in the block needs no more steps. It may still be given some."""
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the steps so far have changed, as values that a ``Snapshot`` can pack."""
+        """Return all that the steps so far have changed, as values that a ``Snapshot`` can pack."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume a runner that was just started. Raises ``NotResumable`` if ``state`` lacks something."""
 
     def modules(self) -> list[nn.Module]:
-        """The trained modules, on the host and in evaluation mode. It is the last call before ``close``."""
+        """Return the trained modules, on the host and in evaluation mode. It is the last call before ``close``."""
 
     def close(self) -> None:
         """Wait for the device, and free what the block holds."""

@@ -72,7 +72,7 @@ class StreamsRunner:
         self._first_step = self._step + 1
 
     def run(self, n_steps: int) -> Tensor:
-        """A member that has stopped has a loss of NaN."""
+        """Take the next steps. A member that has stopped has a loss of NaN."""
         job = self._job
         found: dict[int, list[Tensor]] = {position: [] for position in self._running}
         with self._side_by_side():
@@ -91,7 +91,10 @@ class StreamsRunner:
 
     @contextmanager
     def _side_by_side(self) -> Iterator[None]:
-        """The current stream is idle meanwhile, so tensors can pass to and from it without ``record_stream``."""
+        """Run the lanes side by side.
+
+        The current stream is idle meanwhile, so tensors can pass to and from it without ``record_stream``.
+        """
         for lane in self._running.values():
             lane.stream.follow()
         try:
@@ -199,7 +202,7 @@ def _has_recurrent_dropout(module: nn.Module) -> bool:
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """cuDNN keeps one state a device for recurrent layers' dropout. Graphs would race for it, and reseeding frees it.
+    """Turn cuDNN off, as graphs would race for its one state of recurrent dropout, and reseeding frees that.
 
     torch's own recurrent kernels draw from the lane's generator. ``cudnn.flags`` would reset the TF32 switches.
     """
@@ -213,7 +216,7 @@ def _without_cudnn() -> Iterator[None]:
 
 @contextmanager
 def _drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Graphs that run at once must not share a generator's state, or members could draw the same dropout."""
+    """Draw from this generator, as graphs that share a generator's state could draw the same dropout."""
     default = torch.cuda.default_generators[generator.device.index]
     own = default.graphsafe_get_state()
     default.graphsafe_set_state(generator)

@@ -111,7 +111,7 @@ class StackedRunner:
         return self._last_losses.clone()
 
     def _gradients(self, *indices: Tensor) -> Gradients:
-        """Nothing in here waits for the host, so a CUDA graph can hold it."""
+        """Compute a batch's gradients. Nothing in here waits for the host, so a CUDA graph can hold it."""
         x, labels = self._batches.load(*indices)
         losses, gradients = self._net.losses_and_gradients(x, labels, self._loss, self._update.parameters)
         self._last_losses.copy_(losses)
@@ -134,7 +134,7 @@ class StackedRunner:
         return [tensors_of(module) for module in self._stack.modules]
 
     def stop(self, member: int) -> None:
-        """A batched step costs the same with it."""
+        """Note that a member has stopped. A batched step costs the same with it."""
         self._stopped.add(member)
         if len(self._stopped) == len(self._stack.modules):  # the last step, which is checked, will not come
             self._guard.check()

@@ -35,7 +35,7 @@ class StackedTensors:
         return stacked.to(device).requires_grad_(first.requires_grad)
 
     def changing(self) -> list[Tensor]:
-        """The tensors that a step may write to."""
+        """Return the tensors that a step may write to."""
         return [tensor[0] if name in self.common else tensor for name, tensor in self.tensors.items()]
 
     def attach(self) -> None:
@@ -45,7 +45,7 @@ class StackedTensors:
                 own[name].data = view
 
     def release(self) -> list[nn.Module]:
-        """The modules on the host, each with memory of its own again."""
+        """Return the modules on the host, each with memory of its own again."""
         for own in self._own:
             for tensor in own.values():
                 tensor.data = tensor.data.to("cpu", copy=True)

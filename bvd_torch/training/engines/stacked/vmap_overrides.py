@@ -47,7 +47,7 @@ class VmapOverrides(TensorHookGuard):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _self_attention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        """torch's version spends much of its time on copies, and on guarding rows that a mask empties."""
+        """Compute self-attention without torch's copies, or its guard for rows that a mask empties."""
         x, heads, in_weight, in_bias, rate, out_weight, out_bias = (args[at] for at in (0, 4, 5, 6, 10, 11, 12))
         joined = self.__torch_function__(F.linear, (), (x.transpose(0, 1), in_weight, in_bias))
         query, key, value = joined.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).contiguous().unbind()
@@ -60,7 +60,10 @@ class VmapOverrides(TensorHookGuard):
 
 
 def _is_plain_self_attention(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The arguments are as ``multi_head_attention_forward`` hands them to a mode: 13 by position."""
+    """Tell whether this is plain self-attention.
+
+    The arguments are as ``multi_head_attention_forward`` hands them to a mode: 13 by position.
+    """
     if len(args) != 13 or not (args[0] is args[1] is args[2]) or args[0].ndim != 3:
         return False
     extras = [args[7], args[8], *(kwargs[name] for name in ("key_padding_mask", "static_k", "static_v"))]
@@ -69,7 +72,7 @@ def _is_plain_self_attention(args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
 
 
 def quick_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """On a CPU, drawing the mask is most of dropout's cost, so each 64-bit draw here decides four values.
+    """Drop out with a cheaper mask on a CPU, where drawing it is most of the cost: a 64-bit draw decides four values.
 
     The rate is thereby rounded to a multiple of 2⁻¹⁶, and the scale follows the rounded rate.
     """
@@ -96,7 +99,7 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """vmap joins the members' tables end to end, which breaks padding and the check of range."""
+    """Embed ids, as vmap's own rule joins the members' tables, which breaks padding and the check of range."""
     if max_norm is not None or scale_grad_by_freq or sparse:
         raise UnsupportedByEngine("an embedding uses max_norm, scale_grad_by_freq or sparse gradients")
     ids = input.long()
