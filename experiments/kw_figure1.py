@@ -32,7 +32,7 @@ for ax, (title, part) in zip(axes, table.groupby("data", sort=False), strict=Fal
     for estimator, color, marker in (("uncorrected", VARIANCE, "^"), ("corrected", BIAS, "s")):
         ax.plot(part.members, part[estimator], color=color, marker=marker, markersize=4, label=estimator)
     ax.axhline(part.truth.iloc[0], color="grey", linestyle=":", label=f"from all {members:,} members")
-    ax.set(title=title, xscale="log", xlabel="members", ylabel="estimated bias")
+    ax.set(title=title, xscale="log", xlabel="members", ylabel="bias given the pool")
     ax.set_xticks(counts, map(str, counts))
     ax.minorticks_off()
 legend_below(figure)

@@ -14,4 +14,4 @@ def setup(data: str, neighbours: int) -> tuple[bvd.KNN, bvd.Data, bvd.Subsample]
 
 
 table = experiment.sweep(setup, {"data": list(sets), "neighbours": [1, 3, 5]}).table("zero_one")
-experiment.save(table, bars(table, "neighbours", f"Nearest neighbours, {members} members"))
+experiment.save(table, bars(table, "neighbours", f"Nearest neighbours, {members} members, given the pool"))

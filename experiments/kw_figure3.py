@@ -16,4 +16,4 @@ def setup(data: str, learner: str) -> tuple[bvd.ID3 | bvd.Aggregated, bvd.Data, 
 
 
 table = experiment.sweep(setup, {"data": list(sets), "learner": list(learners)}).table("zero_one")
-experiment.save(table, bars(table, "learner", f"ID3 and a vote of {copies} ID3s, {members} members"))
+experiment.save(table, bars(table, "learner", f"ID3 and a vote of {copies} ID3s, {members} members, given the pool"))
