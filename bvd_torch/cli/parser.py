@@ -137,6 +137,8 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     running.add_argument(
         "--same-experiment", action="store_true", help="keep the results in --out, though code or settings differ"
     )
+    running.add_argument("--keep-modules", action="store_true", help="store the trained weights too")
+    running.add_argument("--predict-pool", action="store_true", help="list the rows whose labels look wrong")
     running.add_argument("--quiet", action="store_true", help="show no progress")
     workers = running.add_mutually_exclusive_group()
     workers.add_argument("--workers", metavar="N", type=int, help="start N Dask workers here, with a GPU each if any")

@@ -52,6 +52,8 @@ def run(arguments: Namespace) -> int:
             device=arguments.device,
             executor=executor,
             progress=not arguments.quiet,
+            keep_modules=arguments.keep_modules,
+            predict_pool=arguments.predict_pool,
             save_every=arguments.save_every,
             same_experiment=arguments.same_experiment,
         )

@@ -343,22 +343,6 @@ class Data:
             _sections=(*(self._sections or [len(self.y_eval)]), *(len(own.y) for own in sets)),
         )
 
-    def _identity(self) -> dict[str, Any]:
-        """By name, what results depend on. What is None is left out of a sweep's fingerprint."""
-        identity = {name: getattr(self, name) for name in ("x", "y", "x_eval", "y_eval", "task", "expected", "noise")}
-        identity |= {name: rows.digest for name, rows in identity.items() if isinstance(rows, LazyRows)}
-        identity["normalize"] = self._normalization and (self._normalization.mean, self._normalization.std)
-        if (table := self._columns) is not None:  # some learners read these, and not their encoding
-            identity["columns"] = {"nominal": table.nominal, "pool": table.pool, "points": table.points}
-        identity["classes"] = self.classes
-        identity["ignore_index"] = self.ignore_index
-        identity["clusters"] = self.clusters
-        identity["eval_clusters"] = self.eval_clusters
-        identity["out_of_bag"] = self._out_of_bag or None
-        for name, own in self.eval_sets.items():
-            identity[f"eval_sets[{name!r}]"] = (getattr(own.x, "digest", own.x), own.y, own.clusters, own.table_values)
-        return identity
-
     def _with(self, **changes: Any) -> Data:
         """Make a copy that is not checked again."""
         other = copy.copy(self)

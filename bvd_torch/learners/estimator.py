@@ -71,12 +71,15 @@ class Estimator(Learner):
 
         fit = _fitter(self.estimator, data.classes)
         points = inputs(None)
-        calls = (
-            delayed(fit)(inputs(rows), labels.numpy(), points, seed % 2**32)
-            for rows, labels, seed in zip(sets.rows, sets.labels, sets.seeds, strict=True)
-        )
-        parallel = Parallel(min(self.jobs or torch.get_num_threads(), len(sets.rows)), return_as="generator")
-        for (outputs, seen), labels in zip(parallel(calls), sets.labels, strict=True):
+
+        def calls() -> Iterator[Any]:
+            for rows, labels, seed in zip(sets.rows, sets.labels, sets.seeds, strict=True):
+                seeds.seed_everything(seed, torch.device("cpu"))
+                yield delayed(fit)(inputs(rows), labels.numpy(), points, seed % 2**32)
+
+        # Other processes would each get a copy of a generator that the script holds, and repeat its draws.
+        jobs = 1 if seeds.included() else min(self.jobs or torch.get_num_threads(), len(sets.rows))
+        for (outputs, seen), labels in zip(Parallel(jobs, return_as="generator")(calls()), sets.labels, strict=True):
             context.advance(1 / len(sets.rows))
             yield (
                 torch.tensor(outputs, device="cpu")[None],

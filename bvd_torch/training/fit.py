@@ -38,20 +38,17 @@ class FitContext:
     earlier_engine: str | None = None  # the one that trained the stored members that these extend
     saver: Saver | None = None  # for a learner that can stop in mid-training and resume
     total_members: int | None = None  # of the whole run, where other calls train some of them
-    serial: bool = False  # those calls run in this process too, one after another
 
 
 @dataclass(frozen=True)
 class Workload:
     """How many members gain from being trained ``together``, and one's ``cost`` in operations, roughly.
 
-    Both follow from the settings alone, so that a sweep is cut into the same shards wherever it runs. Members
-    that are trained ``one_to_a_core`` do not depend on the cut, which may then suit the machine.
+    Both follow from the settings alone, so that a sweep is cut into the same shards wherever it runs.
     """
 
     together: int
     cost: float
-    one_to_a_core: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -72,11 +69,3 @@ class Fitted:
     identical_start: bool = False
     modules: tuple[nn.Module, ...] | None = None
     predict: Callable[[Any], Tensor] | None = None  # what the modules output for inputs in the form of the data's
-
-    @property
-    def logits(self) -> bool:
-        return self.output == "logits"
-
-    @property
-    def head(self) -> str:
-        return self.output

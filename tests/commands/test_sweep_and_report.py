@@ -42,6 +42,22 @@ def test_flags_give_what_the_library_does_and_a_list_is_an_axis(bvd_command):
     assert "Bootstrap" in page and torch.__version__ in page
 
 
+def test_the_suspect_rows_of_a_users_table(bvd_command):
+    x = np.random.default_rng(0).normal(size=90)
+    x += 3 * np.sign(x)
+    kind = np.where((x > 0) != (np.arange(90) == 17), "up", "down")
+    pd.DataFrame({"name": [f"person {n}" for n in range(90)], "note": "=1+1", "x": x, "kind": kind}).to_csv(
+        "t.csv", index=False
+    )
+    flags = "--drop name,note --keep note --out-of-bag --predict-pool --keep-modules --width 4 --members 9 --lr 0.05"
+    bvd_command(f"sweep --data t.csv --target kind {flags} --epochs 10 --out out")
+    first = pd.read_csv("out/report/suspect_rows.csv").iloc[0]
+    assert (first.row, first.note) == (17, "'=1+1")
+    assert not any(b"person" in path.read_bytes() for path in Path("out").rglob("*.*"))
+    run = bvd.load_sweep("out", model=lambda width: bvd.models.mlp(1, [width], 2)).run(width=4)
+    assert len(run.modules) == 9
+
+
 def test_the_flags_of_a_recipe(bvd_command):
     images = blobs((1, 4, 4))
     np.savez("d.npz", x=images.x.float(), y=images.y)
