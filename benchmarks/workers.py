@@ -1,4 +1,4 @@
-"""A sweep on one and on two single-threaded Dask workers, and what a task costs beyond its training."""
+"""A sweep on one and on two single-threaded workers of ``--workers``, and what a task costs beyond its training."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import bvd_torch as bvd
-from bvd_torch.sweeps.backends import dask_cluster
+from bvd_torch.sweeps.backends.processes import LocalWorkers
 
 from . import hardware
 
@@ -30,15 +30,15 @@ def _seconds(executor: Executor | None, data: bvd.Data, widths: Sequence[int], e
 
 
 def time_workers(repeats: int) -> dict[str, Any]:
-    """The clusters are started, and have imported torch, before anything is timed."""
+    """The workers are started, and have imported torch and loaded their kernels, before anything is timed."""
     data, threads = bvd.datasets.digits(), torch.get_num_threads()
     torch.set_num_threads(1)  # which the workers then share
     try:
-        with dask_cluster.executor(None, 1, "cpu") as one, dask_cluster.executor(None, 2, "cpu") as two:
+        with LocalWorkers(1, "cpu") as one, LocalWorkers(2, "cpu") as two:
             pools = {"no executor": None, "1 worker": one, "2 workers": two}
             times: dict[str, dict[str, list[float]]] = {name: {"sweep": [], "empty": []} for name in pools}
             for executor in pools.values():
-                _seconds(executor, data, WIDTHS, 1, 10)
+                _seconds(executor, data, WIDTHS, EPOCHS, 1000)
             for _ in range(repeats):
                 for name, executor in pools.items():
                     times[name]["sweep"].append(_seconds(executor, data, WIDTHS, EPOCHS, 1000))

@@ -14,7 +14,7 @@ from .._utils.arguments import resolve_device
 from ..data import Data
 from ..plans import rows_each
 from ..sweeps import sweep
-from ..sweeps.backends import dask_cluster
+from ..sweeps.backends.processes import open_executor
 from . import flags
 from .data_flags import load_data
 from .report import write_report
@@ -39,9 +39,7 @@ def run(arguments: Namespace) -> int:
     warn_of_unused_flags(arguments, data, setup)
 
     shared = arguments.scheduler is not None or arguments.workers is not None
-    workers = (
-        dask_cluster.executor(arguments.scheduler, arguments.workers, arguments.device) if shared else nullcontext()
-    )
+    workers = open_executor(arguments.scheduler, arguments.workers, arguments.device) if shared else nullcontext()
     with workers as executor, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* failed: ")  # these end the command, below
         result = sweep(

@@ -55,6 +55,7 @@ _WITHOUT_EFFECT = (
     *(*HANDLES, logging.Logger, tqdm, type(csv.writer(io.StringIO())), type(threading.Lock()), type(threading.RLock())),
     *(MemberDescriptorType, GetSetDescriptorType),
 )
+_WITHOUT_PARTS = (*ATOMS, *_WITHOUT_EFFECT)
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _ALL_IN_PARTS = (
     *(*_SEQUENCES, dict, MappingProxyType, SimpleNamespace, functools.partial, weakref.ref),
@@ -77,7 +78,7 @@ def parts(value: Any, *, inputs: bool = False) -> Parts:
     With ``inputs`` these are the ones that can act on a result. That leaves out what a function only writes or appends
     to, and takes in data and the user's Python modules, which training does not change.
     """
-    if isinstance(value, (*ATOMS, *_WITHOUT_EFFECT)) or value is os.environ or seeds.is_generator(value):
+    if isinstance(value, _WITHOUT_PARTS) or value is os.environ or seeds.is_generator(value):
         return []
     if isinstance(value, nn.Module):
         return [*torch_compat.module_attributes(value).items(), ("(type)", type(value))]

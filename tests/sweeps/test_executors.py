@@ -1,5 +1,6 @@
 import contextlib
 import importlib
+import logging
 import multiprocessing
 import os
 import pickle
@@ -17,7 +18,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import bvd_torch as bvd
-from bvd_torch.sweeps.backends import dask_cluster, dask_worker, executor, worker
+from bvd_torch.sweeps.backends import executor, processes, worker
 from tests.support import assert_same, blobs, measure, needs_proc, net64
 from tests.sweeps import job
 from tests.sweeps.job import assert_whole, until
@@ -116,24 +117,38 @@ def test_what_cannot_be_sent_or_is_no_executor_is_refused():
 
 
 def test_each_local_worker_gets_a_gpu_in_turn(monkeypatch):
-    assert dask_cluster.visible_gpus(2, None) == [None, None]
-    monkeypatch.setattr(dask_cluster, "resolve_device", lambda _: torch.device("cuda", 0))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    def gpus(workers, device):
+        return [own.get("CUDA_VISIBLE_DEVICES") for own in processes.worker_environments(workers, device)]
+
+    assert gpus(2, None) == [None, None]
+    for name, value in (("is_available", True), ("device_count", 2), ("current_device", 0)):
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    assert dask_cluster.visible_gpus(3, None) == ["4", "6", "4"] and dask_cluster.visible_gpus(2, "cuda:1") == [
-        None,
-        None,
-    ]
+    assert gpus(3, None) == ["4", "6", "4"]
+    assert gpus(2, "cuda:1") == [None, None]
+
+
+def test_a_local_worker_that_is_killed_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    with processes.LocalWorkers(1, "cpu") as workers:
+        workers.children.living[0].process.kill()
+        assert_whole(job.sweep(tmp_path, executor=workers, save_every=0))
+    assert [child.process.poll() for child in workers.children.living] == [-signal.SIGKILL]
 
 
 @pytest.fixture(scope="module")
 def dask():
-    pytest.importorskip("distributed")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "get_num_threads", lambda: 2)  # one for each worker
-        with dask_cluster.executor(None, 2, "cpu") as executor:
-            patch.undo()
-            yield executor
+    """One worker on the loopback, as each takes seconds to start."""
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    worker = {"cls": distributed.Nanny, "options": {**options, "nthreads": 1, "env": {"OMP_NUM_THREADS": "1"}}}
+    scheduler = {"cls": distributed.Scheduler, "options": {**options, "port": 0}}
+    with (
+        importlib.import_module("dask").config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        distributed.SpecCluster({0: worker}, scheduler, silence_logs=logging.CRITICAL) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client.get_executor()
 
 
 def test_dask_gives_the_serial_results_and_keeps_no_data(dask, tmp_path):
@@ -202,29 +217,23 @@ def test_dask_runs_a_custom_fit_on_lazy_rows_and_passes_its_warnings_on(dask, tm
 
 
 def test_a_scheduler_is_reached_by_its_address(dask, tmp_path):
-    with dask_cluster.executor(dask._client.scheduler.address, None, None) as executor:
+    with processes.open_executor(dask._client.scheduler.address, None, None) as executor:
         assert_whole(job.sweep(tmp_path, executor=executor))
 
 
-def test_dask_survives_a_training_process_and_a_worker_that_are_killed_in_a_task(dask, tmp_path, monkeypatch):
+def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path, monkeypatch):
     sent, submit = [], executor.ExecutorBackend._submit
-
-    def child_dies(*arguments):
-        for child in dask_worker._children:
-            child._process.kill()
-        (tmp_path / "child killed").touch()
-        return dask_worker.run_task(*arguments)
 
     def worker_dies_once(*arguments):
         if not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
             os.kill(os.getpid(), 9)
-        return dask_worker.run_task(*arguments)
+        return processes.run_task(*arguments)
 
     def sending(self, function, *arguments):
         sent.append(function)
-        return submit(self, {7: child_dies, 8: worker_dies_once}.get(len(sent), function), *arguments)
+        return submit(self, worker_dies_once if len(sent) == 7 else function, *arguments)
 
     monkeypatch.setattr(executor.ExecutorBackend, "_submit", sending)
     assert_whole(job.sweep(tmp_path / "out", executor=dask, save_every=0))
-    assert (tmp_path / "killed").exists() and (tmp_path / "child killed").exists()
+    assert (tmp_path / "killed").exists()

@@ -24,7 +24,7 @@ from ...identity.description import value_digest
 from ..setups import Experiment, naming
 from ..stopping import StopSignal
 from ..tasks import Paused, Resume, Task
-from . import dask_worker, worker
+from . import processes, worker
 from .protocol import Listener
 from .worker import RemoteTask, Reply
 
@@ -71,7 +71,7 @@ class ExecutorBackend:
         if isinstance(executor, ProcessPoolExecutor):  # all its workers, or an idle one would outlive a killed sweep
             greetings = [self._submit(worker.greet, *arguments, 0.05) for _ in range(self._workers())]
         else:
-            greetings = [self._submit(dask_worker.greet if self._client else worker.greet, *arguments)]
+            greetings = [self._submit(processes.greet if self._client else worker.greet, *arguments)]
         self.cuda: bool = min(greeting.result() for greeting in greetings)
 
     def _workers(self) -> int:
@@ -144,7 +144,7 @@ class ExecutorBackend:
         if self._client is None:
             future = self._submit(worker.run_task, packed_task, self._data[key] if with_data else None)
         else:
-            future = self._submit(dask_worker.run_task, packed_task, self._dataset_name(key))
+            future = self._submit(processes.run_task, packed_task, self._dataset_name(key))
         self._running[future] = submitted
 
     def wait(self, seconds: float) -> None:
@@ -194,5 +194,5 @@ class ExecutorBackend:
         """Tell whether any worker was reached. An executor on other machines has no way to a running task."""
         Path(self._signals.name, worker.STOP).touch()
         if self._client is not None:
-            return bool(self._client.run(dask_worker.ask_to_stop, self._signals.name, on_error="ignore"))
+            return bool(self._client.run(processes.ask_to_stop, self._signals.name, on_error="ignore"))
         return isinstance(self._executor, ThreadPoolExecutor | ProcessPoolExecutor)

@@ -165,7 +165,7 @@ def greet(device: str | None, sweep_process: int, signals: str, seconds: float =
 
 @functools.cache
 def _join_sweep(sweep_process: int, signals: str) -> None:
-    """Tie a process of a pool to the sweep. Threads need nothing, and Dask's are looked after by ``dask_worker``."""
+    """Tie a process of a pool to the sweep. Threads need nothing, and ``processes`` looks after its own."""
     is_main_thread = threading.current_thread() is threading.main_thread()
     if os.getpid() == sweep_process or multiprocessing.parent_process() is None or not is_main_thread:
         return
