@@ -10,6 +10,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import bvd_torch as bvd
+from bvd_torch.cli import main
 from bvd_torch.decompose import influence
 from tests.support import blobs, close, curves, measure, net64
 
@@ -181,3 +182,29 @@ def test_worst_points_show_how_little_their_order_means():
     assert worst.stays.mean() < 0.7
     assert worst.point.isin(other.worst_points("squared", by="variance").point).mean() < 0.7
     assert measure(bvd.KNN(1), plan=bvd.Subsample(2, 20)).worst_points().stays.isna().all()
+
+
+def test_a_stored_sweep_lists_the_suspect_rows_of_a_table_with_its_text_as_text(tmp_path):
+    x, truth = separated()
+    labels = np.where(np.arange(240) % 20 == 0, np.roll(truth, 1), truth)
+    frame = x.assign(note=[f"=<b>{row}" for row in range(240)], name="Zelda")
+    frame.assign(kind=labels).to_csv(tmp_path / "table.csv", index=False)
+    data = bvd.datasets.table(tmp_path / "table.csv", "kind", pool=200, drop=["note", "name"], keep=["note"])
+    out = tmp_path / "Zelda"
+    for members in (6, 12):
+        plan = bvd.Disjoint(members)
+        bvd.sweep(
+            lambda k, plan=plan: (bvd.KNN(k), data, plan), {"k": [1, 15]}, out=out, progress=False, predict_pool=True
+        )
+    expected = measure(bvd.KNN(15), data, plan, predict_pool=True).by_row()
+    stored = bvd.load_sweep(out).run(k=15).by_row()
+    pd.testing.assert_frame_equal(stored, expected[stored.columns])
+
+    assert main(["report", str(out)]) == 0
+    listed = pd.read_csv(out / "report/suspect_rows.csv")
+    assert sorted(listed.row) == sorted(expected.row[expected.suspect])
+    assert listed.label_probability.is_monotonic_increasing
+    assert listed.note.tolist() == [f"'=<b>{row}" for row in listed.row]
+    page = (out / "report/report.html").read_text(encoding="utf-8")
+    assert f"<td>=&lt;b&gt;{listed.row[0]}</td>" in page
+    assert "Zelda" not in page

@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
         xlabel=arguments.xlabel,
         ylabel=arguments.ylabel,
         baseline=arguments.baseline,
-        **({"calibrated": True} if getattr(arguments, "calibrated", False) else {}),
+        **({"calibrated": True} if arguments.calibrated else {}),
         **options,
     )
     return 0

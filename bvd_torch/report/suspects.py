@@ -32,7 +32,7 @@ def misfit(judged: Judged) -> float:
 
 def _doubt(rows: DataFrame) -> np.ndarray:
     if "suggested" in rows.columns[:4]:  # a later column is the user's own
-        return np.asarray(1 - rows["label_probability"])
+        return -np.log(rows["label_probability"].to_numpy() + 1e-6)
     return np.square(rows["residual"].tolist()).reshape(len(rows), -1).sum(1)
 
 

@@ -85,6 +85,15 @@ def reliabilities(run: Predictions, bins: int) -> tuple[list[Reliability], Relia
     return members, reliability(mean, labels.truth, labels.counted.any(0), labels.clusters, bins)
 
 
+def pooled_reliability(run: Predictions, bins: int) -> Reliability:
+    """Bin the predictions of all members together."""
+    labels = _labels(run, "calibration")
+    members = len(run.outputs)
+    probabilities = class_probabilities(run).flatten(0, -2)
+    truth, clusters = labels.truth.repeat(members), labels.clusters.repeat(members)
+    return reliability(probabilities, truth, labels.counted.flatten(), clusters, bins)
+
+
 def calibration(run: Predictions, bins: int) -> DataFrame:
     import pandas as pd
 

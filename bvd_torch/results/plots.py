@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._utils.arguments import check_positive
-from ..decompose.calibration import Reliability
 from ..decompose.prepared import GIVEN_POOL
-from .calibration import Z_95
+from ..decompose.spec import Predictions
+from .calibration import Z_95, pooled_reliability, reliabilities
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,22 +81,23 @@ def history(history: Tensor, stopped_at: Tensor, ax: Axes | None, figsize: Size)
     return figure_of(ax)
 
 
-def reliability(members: Sequence[Reliability], ensemble: Reliability, ax: Axes | None, figsize: Size) -> Figure:
+def reliability(run: Predictions, bins: int, ax: Axes | None, figsize: Size) -> Figure:
     """Draw each bin's accuracy against its confidence, with a 95% interval, where it has 0.5% of the points."""
+    members, ensemble = reliabilities(run, bins)
+    curves = [
+        ("a member", pooled_reliability(run, bins), sum(float(own.error) for own in members) / len(members)),
+        ("ensemble", ensemble, float(ensemble.error)),
+    ]
     ax = _panel(ax, figsize, (4.5, 4.5))
     ax.plot([0, 1], [0, 1], color="#777777", linestyle=":", label="perfect calibration")
-    for (name, models), (color, marker) in zip(
-        (("a member", members), ("ensemble", [ensemble])), _STYLES, strict=False
-    ):
-        sums = torch.stack([torch.stack([own.shares, own.confidence, own.accuracy, own.noise]) for own in models])
-        shares = sums[:, 0].mean(0)
-        confidence, accuracy, noise = (sums[:, 1:].mean(0) / shares)[:, shares >= 0.005]
-        error = sum(float(own.error) for own in models) / len(models)
+    for (name, own, error), (color, marker) in zip(curves, _STYLES, strict=False):
+        sums = torch.stack([own.confidence, own.accuracy, own.noise])
+        confidence, accuracy, noise = (sums / own.shares)[:, own.shares >= 0.005]
         reach = torch.stack([accuracy, 1 - accuracy]).clamp(min=0).minimum(Z_95 * noise)
         style: dict[str, Any] = {"color": color, "marker": marker, "markersize": 4, "elinewidth": 0.6}
         ax.errorbar(confidence, accuracy, reach.numpy(), label=f"{name}, error {error:.3f}", **style)
     ax.set(xlabel="probability of the most probable class", ylabel="accuracy", xlim=(0, 1.02), ylim=(0, 1.02))
-    ax.legend(frameon=False, fontsize="small", loc="upper left")
+    ax.legend(frameon=False, fontsize="small", loc="lower right")
     return figure_of(ax)
 
 

@@ -353,7 +353,7 @@ class Run:
 
     def plot_reliability(self, *, bins: int = 15, ax: Axes | None = None, figsize: Size = None) -> Figure:
         """Draw accuracy against confidence in the bins of ``calibration``, for a member and for the ensemble."""
-        return plots.reliability(*calibration.reliabilities(self._predictions, bins), ax, figsize)
+        return plots.reliability(self._predictions, bins, ax, figsize)
 
     def by(self, values: Any, decomposition: str | None = None, **options: Any) -> DataFrame:
         """The terms and their standard errors in each subgroup of the points.

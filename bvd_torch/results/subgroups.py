@@ -43,8 +43,13 @@ def worst_points(
     chances = errors[0].clone()
     with suppress(NoErrorBar):
         deviations = _member_deviations(terms, positions)
-        errors = deviations[:, :, top].double().square().sum(1).sqrt()
-        chances = _chances_of_staying(values.where(known, -torch.inf), deviations[TERMS.index(by)], top)
+        measured = deviations.square().sum(1).sqrt().double()
+        # Members that all agree at a point show no spread, but the next one may differ.
+        varies = measured > 1e-6 * measured.amax(1, keepdim=True)
+        least = measured.where(varies, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0.0)
+        errors = measured.maximum(least)[:, top]
+        unseen = (least * ~varies)[TERMS.index(by)]
+        chances = _chances_of_staying(values.where(known, -torch.inf), deviations[TERMS.index(by)], unseen, top)
     more = {f"{name}_stderr": error for name, error in zip(TERMS, errors, strict=True)}
     return _point_table(run, columns, terms, positions, top, **more, stays=chances)
 
@@ -68,13 +73,18 @@ def _member_deviations(terms: Decomposition, positions: bool) -> Tensor:
     )
 
 
-def _chances_of_staying(values: Tensor, deviations: Tensor, top: Tensor) -> Tensor:
-    """Return how often each of ``top`` is among that many largest values in a multiplier bootstrap of the members."""
+def _chances_of_staying(values: Tensor, deviations: Tensor, unseen: Tensor, top: Tensor) -> Tensor:
+    """Return how often each of ``top`` is among that many largest values in a multiplier bootstrap of the members.
+
+    ``unseen`` is a further standard error, of each value by itself.
+    """
     generator = torch.Generator().manual_seed(0)
     hits = torch.zeros_like(values)
     for _ in range(_RESAMPLES):
         noise = torch.randn(len(deviations), generator=generator, dtype=deviations.dtype, device="cpu")
-        drawn = values + (noise @ deviations).nan_to_num()
+        drawn = (
+            values + (noise @ deviations).nan_to_num() + unseen * torch.empty_like(unseen).normal_(generator=generator)
+        )
         least = drawn.topk(len(top)).values[-1:]
         above = drawn > least + _TIE
         tied = (drawn - least).abs() <= _TIE
