@@ -22,7 +22,7 @@ from .data import Data
 from .data.features import Inputs, map_inputs, tensors_in
 from .data.labels import label_array
 from .results import external
-from .results.evaluation import Evaluation
+from .results.parts import Evaluation
 from .results.run import Run
 from .training.lazy_dataset import dataset_of
 

@@ -22,10 +22,9 @@ from .decompose.inputs import name_members
 from .identity import generators_in
 from .learners import FitContext, Fitted, Learner
 from .plans import DEFAULT_PLAN, Bootstrap, Crossed, Plan, plan_settings, rows_each
-from .results.evaluation import Evaluation
 from .results.external import provenance
 from .results.outputs import class_probabilities
-from .results.pool import Pool, class_scores
+from .results.parts import Evaluation, Pool, class_scores
 from .results.run import Run
 
 

@@ -12,7 +12,7 @@ from .. import datasets, models
 from ..data import Data
 from ..learners import Net
 from ..plans import Disjoint
-from ..report.display import as_text, of_results
+from ..report.tables import as_text, of_results
 from ..sweeps import Sweep, sweep
 
 WIDTHS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 40, 64, 128)

@@ -13,10 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
 from ..report import comparison, figures, forest, heat_map, page, suspects, tables
-from ..report.display import as_text, of_results
-from ..report.latex import as_latex
-from ..report.rows import Row, axes_of, caption
-from ..report.text import show
+from ..report.rows import Row, axes_of, caption, show
+from ..report.tables import as_latex, as_text, of_results
 from ..results import storage
 from ..sweeps import Sweep, load_sweep
 

@@ -17,11 +17,21 @@ from ..decompose.stats.intervals import check_level, holm
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS
 from ..results.run import Run
-from .display import Display, display, with_error
-from .rows import NAMES, RUN_AXES, Entry, Row, caption, names_of, places_in, view_of, with_run_axes
-from .tables import frame
-from .terms import check_terms, choose_terms
-from .text import show_point
+from .rows import (
+    NAMES,
+    RUN_AXES,
+    Entry,
+    Row,
+    caption,
+    check_terms,
+    choose_terms,
+    names_of,
+    places_in,
+    show_point,
+    view_of,
+    with_run_axes,
+)
+from .tables import Display, display, frame, with_error
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from .comparison import COLUMNS, of_comparison
-from .display import NOTEBOOK_ROWS, as_html
 from .rows import NAMES, Row
+from .tables import NOTEBOOK_ROWS, as_html
 
 _RESULTS = ("term", *COLUMNS, *NAMES)
 

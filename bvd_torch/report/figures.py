@@ -8,14 +8,25 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ..results.plots import Size
-from . import marks
-from .finishing import finish, new_panels
-from .layout import MOST_CURVES, Curve, Layout, by_setting
-from .rows import Row
-from .scales import style_axes
-from .styles import TERM_STYLES, THRESHOLD_COLOR, Style, colors_for, curve_styles, legend_key
-from .terms import choose_terms, train_error_label
-from .text import is_number, plain, show_point
+from .curves import (
+    MOST_CURVES,
+    TERM_STYLES,
+    THRESHOLD_COLOR,
+    TOO_NARROW,
+    TOO_NARROW_STYLE,
+    Curve,
+    Layout,
+    Style,
+    by_setting,
+    colors_for,
+    curve_styles,
+    draw_with_band,
+    draw_with_bars,
+    legend_key,
+    too_narrow,
+)
+from .panels import finish, new_panels, style_axes
+from .rows import Row, choose_terms, is_number, plain, show_point, train_error_label
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -65,8 +76,8 @@ def plot(
     else:
         keys += _draw_family(panel_of, layout, joined, panel_each)
     keys += _draw_thresholds(panels, layout, threshold, panel_each)
-    if "variance" in shown and any(map(marks.too_narrow, curves)):
-        keys.append(legend_key(marks.TOO_NARROW, color="grey", **marks.TOO_NARROW_STYLE))
+    if "variance" in shown and any(map(too_narrow, curves)):
+        keys.append(legend_key(TOO_NARROW, color="grey", **TOO_NARROW_STYLE))
 
     for panel in panels:
         style_axes(panel, layout, xscale)
@@ -111,9 +122,9 @@ def _draw_one(panel_of: dict[str, Axes], layout: Layout, joined: bool) -> list[t
     for index, (term, panel) in enumerate(panel_of.items()):
         style = _join(TERM_STYLES[term], joined)
         if joined and len(curve.places) > 1:
-            marks.draw_with_band(panel, curve, term, style)
+            draw_with_band(panel, curve, term, style)
         else:
-            marks.draw_with_bars(panel, curve, term, style, index, count, _spread(panel, layout, count, False))
+            draw_with_bars(panel, curve, term, style, index, count, _spread(panel, layout, count, False))
         keys.append(legend_key(**style))
     return keys
 
@@ -136,7 +147,7 @@ def _draw_family(panel_of: dict[str, Axes], layout: Layout, joined: bool, panel_
         for index, (curve, own) in enumerate(zip(curves, styles, strict=True)):
             style = _join({**TERM_STYLES[term], **own, "label": plain(f"{term}, {show_point(curve.point)}")}, joined)
             series = index if panel_each else place * len(curves) + index
-            marks.draw_with_bars(panel, curve, term, style, series, count, spread)
+            draw_with_bars(panel, curve, term, style, series, count, spread)
         if panel_each:
             panel.set_title(TERM_STYLES[term]["label"])
 

@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..results.plots import Size
-from .finishing import finish, new_panels
-from .marks import TOO_NARROW, TOO_NARROW_STYLE
-from .rows import Row, axes_of
-from .styles import TERM_STYLES, legend_key
-from .text import plain, show_point
+from .curves import TERM_STYLES, TOO_NARROW, TOO_NARROW_STYLE, legend_key
+from .panels import finish, new_panels
+from .rows import Row, axes_of, plain, show_point
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,13 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..results.plots import Size
-from .finishing import finish, new_panels
-from .layout import Layout
-from .rows import Row
-from .scales import slant_crowded_labels
-from .styles import TERM_STYLES
-from .terms import choose_terms, train_error_label
-from .text import is_number, plain, show
+from .curves import TERM_STYLES, Layout
+from .panels import finish, new_panels, slant_crowded_labels
+from .rows import Row, choose_terms, is_number, plain, show, train_error_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

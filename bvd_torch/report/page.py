@@ -8,7 +8,7 @@ from html import escape
 from typing import Any
 
 from ..results.run import Run
-from .display import Display, as_html
+from .tables import Display, as_html
 
 Facts = tuple[str, dict[str, dict[str, str]]]
 

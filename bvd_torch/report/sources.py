@@ -10,13 +10,10 @@ import numpy as np
 from ..results.analysis import loss_of, source_variances
 from ..results.plots import Size
 from ..results.run import Run
-from .finishing import finish, new_panels
-from .layout import Curve, Layout, by_setting
-from .rows import NAMES, Entry, Row, collect, names_of, select
-from .scales import style_axes
-from .styles import Style
+from .curves import Curve, Layout, Style, by_setting
+from .panels import finish, new_panels, style_axes
+from .rows import NAMES, Entry, Row, collect, names_of, plain, select, show_point
 from .tables import frame
-from .text import plain, show_point
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

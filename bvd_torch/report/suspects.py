@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .display import Display
-from .text import show_point
+from .rows import show_point
+from .tables import Display
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -1,14 +1,18 @@
-"""A table with a row for each grid point, and the CSV file of a sweep."""
+"""Rows as tables: a data frame and CSV for programs, and text, HTML and LaTeX for people."""
 
 from __future__ import annotations
 
 import csv
-from collections.abc import Iterator, Sequence
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.terms import TERMS
 from ..results.run import Run
-from .rows import NAMES, Entry, Row, collect, results, set_apart
+from .rows import NAMES, Entry, Row, caption, check_terms, choose_terms, collect, results, set_apart, show
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -61,3 +65,148 @@ def frame(rows: Sequence[Row], columns: Sequence[str]) -> DataFrame:
     if any(row.failure for row in rows):
         cells["failure"] = [row.failure or "" for row in rows]
     return TermsFrame(cells)
+
+
+COUNTS = ("parameters", "members")
+NOTEBOOK_ROWS = 60
+
+
+@dataclass(frozen=True)
+class Display:
+    """Cells as plain text. The first ``axes`` columns say which grid point a row is."""
+
+    header: list[str]
+    cells: list[list[str]]
+    axes: int
+    notes: list[str]
+
+
+def of_results(rows: Sequence[Row], terms: Sequence[str] | None = None) -> Display:
+    """By default the counts, the training error and the terms, less a noise of 0."""
+    default = [*COUNTS, "train_error", *choose_terms(rows, None, train_error=False)]
+    names = default if terms is None else check_terms(terms, (*COUNTS, "train_error", *TERMS))
+    columns = {name: [_result(row, name) for row in rows] for name in names}
+    includes_noise = "bias" in names and "noise" not in default
+    notes = [caption(rows)] if set(names) & set(TERMS) else []
+    return display(rows, columns, notes + ["The bias includes any noise in the labels."] * includes_noise)
+
+
+def _result(row: Row, name: str) -> str:
+    if name in COUNTS:
+        return f"{row.values[name]:,}" if name in row.values else ""
+    return with_error(row.values.get(name, math.nan), row.values.get(f"{name}_stderr", math.nan))
+
+
+def display(rows: Sequence[Row], columns: Mapping[str, Sequence[str]], notes: Sequence[str]) -> Display:
+    """The axes, then ``columns``, then a mark for each row's failure or caveat."""
+    axes = set_apart(rows[0].point, [*columns, "note"])
+    remarks = ["; ".join(filter(None, [row.failure, row.values.get("caveat")])) for row in rows]
+    marks = {remark: f"[{number}]" for number, remark in enumerate(dict.fromkeys(filter(None, remarks)), 1)}
+    table = {column: [show(row.point[name]) for row in rows] for name, column in axes.items()}
+    table |= {name: list(cells) for name, cells in columns.items()}
+    if marks:
+        table["note"] = [marks.get(remark, "") for remark in remarks]
+    cells = [list(line) for line in zip(*table.values(), strict=True)]
+    return Display(
+        list(table), cells, len(axes), [*(f"{mark} {remark}" for remark, mark in marks.items()), *filter(None, notes)]
+    )
+
+
+def with_error(value: float, error: float) -> str:
+    """To the second digit of the error."""
+    if not math.isfinite(value) or not 0 < error < math.inf:
+        return "" if math.isnan(value) else f"{value:.4g}"
+    places = 1 - math.floor(math.log10(error))
+    return f"{value:.{places}f} ± {error:.{places}f}" if 0 <= places <= 6 else f"{value:.4g} ± {error:.2g}"
+
+
+def as_text(table: Display) -> str:
+    import pandas as pd
+
+    lines = [pd.DataFrame(table.cells, columns=table.header).to_string(index=False)] if table.cells else []
+    return "\n".join([*lines, *table.notes])
+
+
+def as_html(table: Display, most: int | None = None) -> str:
+    """With at most ``most`` rows."""
+    abridged = most is not None and len(table.cells) > most
+    notes = [f"Only the first {most} rows are shown.", *table.notes] if abridged else table.notes
+    return "\n".join(
+        [
+            # Notebooks would read what lies between dollar signs as a formula.
+            '<div class="tex2jax_ignore mathjax_ignore"><table class="results">',
+            f"<thead>{_html_row(table.header, 'th')}</thead><tbody>",
+            *(_html_row(cells, "td") for cells in table.cells[:most]),
+            "</tbody></table>",
+            *(f"<p>{escape(note)}</p>" for note in notes),
+            "</div>",
+        ]
+    )
+
+
+def _html_row(cells: Iterable[str], tag: str) -> str:
+    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+
+_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "±": r"$\pm$",
+    # At the start of a row, these would be taken as options of the \\ before them.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+}
+_NUMBER = r"-?\d[\d,]*(\.\d+)?(e[+-]\d\d+)?"
+_NUMBERS = re.compile(rf"(< )?{_NUMBER}( ± {_NUMBER})?|\[{_NUMBER}, {_NUMBER}\]")
+
+
+def _latex_text(text: str) -> str:
+    words = "".join(_ESCAPES.get(character, character if character.isprintable() else " ") for character in text)
+    return re.sub(r"([-,'])(?=\1)", r"\1{}", words)  # or -- would become a dash
+
+
+def as_latex(table: Display, caption: str | None = None, label: str | None = None) -> str:
+    """A ``tabular``, inside a floating ``table`` if there is a caption or a label."""
+    if label is not None and not re.fullmatch(r"[\w:.+/ -]+", label):
+        raise ValueError(f"label may hold letters, digits, spaces and _:.+/- only, but is {label!r}")
+    count = len(table.header)
+    header = [_latex_text(name) for name in table.header[: table.axes]]
+    header += [_latex_text(name.replace("train_error", "training error")) for name in table.header[table.axes :]]
+    lines = [
+        rf"\begin{{tabular}}{{{'l' * table.axes}{'r' * (count - table.axes)}}}",
+        r"\toprule",
+        _latex_row(header),
+        r"\midrule",
+        *(_latex_row([_latex_cell(cell) for cell in cells]) for cells in table.cells),
+        r"\bottomrule",
+        *(
+            _latex_row([rf"\multicolumn{{{count}}}{{p{{0.6\linewidth}}}}{{\footnotesize {_latex_text(n)}}}"])
+            for n in table.notes
+        ),
+        r"\end{tabular}",
+    ]
+    if caption is not None or label is not None:
+        head = [r"\begin{table}", r"\centering", rf"\caption{{{_latex_text(caption or '')}}}"]
+        head += [] if label is None else [rf"\label{{{label}}}"]
+        lines = [*head, *lines, r"\end{table}"]
+    return "\n".join(lines) + "\n"
+
+
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _latex_cell(text: str) -> str:
+    """Numbers are set as mathematics, for their minus signs and powers of ten."""
+    if not _NUMBERS.fullmatch(text):
+        return _latex_text(text)
+    text = re.sub(r"e([+-]\d+)", lambda found: rf" \times 10^{{{int(found[1])}}}", text)
+    text = re.sub(r",(?=\d)", "{,}", text)
+    return "$" + text.replace("±", r"\pm") + "$"

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from .evaluation import join_evaluations
-from .pool import join_pools
+from .parts import join_evaluations, join_pools
 from .run import Run
 from .run_file import MEMBER_TENSORS
 from .weights import StoredModules

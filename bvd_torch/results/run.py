@@ -25,12 +25,10 @@ from ..decompose.stats.groups import Crossing
 from ..decompose.terms import TERMS
 from ..plans import scope_of
 from . import analysis, calibration, ensemble_curves, external, plots, run_file, subgroups, training_rows
-from .checkpoints import Checkpoints
 from .ensemble import Ensemble, encoding_of
-from .evaluation import Evaluation
 from .outputs import as_logits, check_known_outputs
+from .parts import Checkpoints, Evaluation, Pool
 from .plots import Size
-from .pool import Pool
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 from ..data.features import Normalization
 from ..data.origin import kept_columns
 from . import storage
-from .checkpoints import Checkpoints
-from .evaluation import Evaluation
-from .pool import Pool
+from .parts import Checkpoints, Evaluation, Pool
 from .weights import StoredModules
 
 # A field that is None is left out of the tensors, and one that a file lacks keeps its default.

@@ -16,7 +16,7 @@ from ..decompose.spec import Predictions
 from ..decompose.stats.groups import Crossing, group_members
 from ..decompose.training_rows import mean_where
 from .outputs import check_known_outputs, has_logits, has_votes
-from .pool import Pool
+from .parts import Pool
 from .subgroups import named, with_columns
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._utils.arguments import resolve_device
 from ..data.lazy import take_rows
 from ..learners import Net
-from ..results.evaluation import Evaluation
+from ..results.parts import Evaluation
 from ..results.run import Run
 from ..results.weights import StoredModules
 from ..training.factory import floating_type

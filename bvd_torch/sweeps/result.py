@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
 from ..report import comparison, figures, forest, heat_map, sources, tables
-from ..report.display import NOTEBOOK_ROWS, as_html, of_results
-from ..report.latex import as_latex
-from ..report.rows import RUN_AXES, Entry, Row, caption, select, view_of
-from ..report.terms import figure_rows
+from ..report.rows import RUN_AXES, Entry, Row, caption, figure_rows, select, view_of
+from ..report.tables import NOTEBOOK_ROWS, as_html, as_latex, of_results
 from ..results.plots import Size
 from ..results.run import Run
 from . import grid

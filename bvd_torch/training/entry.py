@@ -17,7 +17,7 @@ from ..data.features import map_inputs
 from ..data.lazy import LazyRows, example_of
 from ..identity import preserved
 from ..plans import TrainingSets
-from ..results.checkpoints import Checkpoints
+from ..results.parts import Checkpoints
 from .blocks import load_dataset
 from .config import TrainConfig
 from .device_dataset import DeviceDataset

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..results.checkpoints import Checkpoints
+from ..results.parts import Checkpoints
 from .snapshots import Snapshot
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch.report.terms import interpolates
+from bvd_torch.report.rows import interpolates
 from tests.support import blobs, measure, net64
 from tests.sweeps.test_figures import lines
 from tests.test_heads import HEADS, PLAN, TAGS, X, data_of, linear, segmenter

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...identity.fingerprint import digest
 from ...results import storage
-from ...results.evaluation import Evaluation
+from ...results.parts import Evaluation
 from ...results.run_file import stored_tensors
 
 
