@@ -42,6 +42,8 @@ def seed_everything(seed: int, device: torch.device) -> None:
     random.seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif torch.cuda.is_initialized():  # a factory may build there all the same, as after set_default_device("cuda")
+        torch.cuda.manual_seed_all(seed)
     for generator, salt in _INCLUDED.get():
         own = derive(seed, "own generator", salt)
         if isinstance(generator, torch.Generator):

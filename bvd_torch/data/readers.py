@@ -12,7 +12,7 @@ import pickle
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
 import torch
@@ -34,12 +34,16 @@ def map_ahead(function: Callable[[Any], Any], key: str, requests: Iterable[Any],
         request, future = pending.popleft()
         return future.result() or pool.submit(_call, key, request, pickle.dumps(function)).result()
 
-    for request in requests:
-        pending.append((request, pool.submit(_call, key, request)))
-        if len(pending) > 2 * workers:
+    try:
+        for request in requests:
+            pending.append((request, pool.submit(_call, key, request)))
+            if len(pending) > 2 * workers:
+                yield oldest_result()
+        while pending:
             yield oldest_result()
-    while pending:
-        yield oldest_result()
+    except BrokenExecutor:
+        _pool.cache_clear()  # so that the next call starts new workers
+        raise
 
 
 def ignore_interrupts(_: object) -> None:

@@ -149,11 +149,19 @@ def _copy(value: Any, device: torch.device) -> Any:
 
 def _changes(held: dict[Any, Any], initial: dict[Any, tuple[Any, Any]]) -> dict[str, Any]:
     """What is unchanged is not stored: it may be shared, and it may be something that the user would not publish."""
-    changes: dict[str, Any] = {"written": {}, "assigned": {}, "removed": [key for key in initial if key not in held]}
+    changes: dict[str, Any] = {"assigned": {}, "updated": {}, "written": {}}
+    changes["removed"] = [key for key in initial if key not in held]
     for key, value in _plain(held):
         original, copied = initial.get(key, (None, None))
-        if key not in initial or first_difference(copied, value) is not None:
-            changes["written" if key in initial and value is original else "assigned"][key] = value
+        if key in initial and first_difference(copied, value) is None:
+            continue
+        if key not in initial or value is not original:
+            changes["assigned"][key] = value
+        elif isinstance(value, dict) and list(value)[: len(copied)] == list(copied):
+            same = {name for name in copied if first_difference(copied[name], value[name]) is None}
+            changes["updated"][key] = {name: item for name, item in value.items() if name not in same}
+        else:
+            changes["written"][key] = value
     return changes
 
 
@@ -162,6 +170,9 @@ def _apply(held: dict[Any, Any], changes: dict[str, Any]) -> None:
     for key in changes["removed"]:
         del held[key]
     held.update(changes["assigned"])
+    for key, items in changes["updated"].items():
+        for name, item in items.items():
+            held[key][name] = item
     for key, value in changes["written"].items():
         if isinstance(value, dict | set):
             held[key].clear()

@@ -170,3 +170,20 @@ def test_a_stored_sweep_resumes_lazy_rows_and_knows_them(tmp_path):
 def test_bad_lazy_data_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_workers_that_cannot_be_forked_start_once_and_read_the_same_rows(monkeypatch):
+    expected = measure(net64(epochs=1), lazy(jitter))
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
+    before = set(multiprocessing.active_children())
+    assert_same(measure(net64(epochs=1), lazy(jitter, num_workers=1)), expected, tolerance=0)
+    (worker,) = set(multiprocessing.active_children()) - before
+    assert worker.name.startswith("Loky")
+
+
+def test_a_transforms_own_generator_is_seeded_for_each_batch():
+    def data(num_workers):
+        own = random.Random(0)
+        return lazy(lambda x: x + own.random(), num_workers)
+
+    assert_same(measure(net64(epochs=1), data(1)), measure(net64(epochs=1), data(0)), tolerance=0)

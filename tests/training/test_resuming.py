@@ -158,8 +158,14 @@ def test_state_in_a_hooks_closure_restarts_the_block(engine, stopping):
 
 
 def test_attributes_that_training_leaves_alone_are_not_stored(stopping, tmp_path):
-    private = modules.two(modules.setting("options", lambda _: {"token": "not-a-real-secret"}))
-    stopping(measure, net64(private, epochs=1, engine="loop"), plan=PLAN)
+    def count(self, h):
+        self.options["calls"] += self.training
+        return h * self.options["calls"]
+
+    private = modules.two(modules.setting("options", lambda _: {"token": "not-a-real-secret", "calls": 0}), count)
+    net = net64(private, epochs=1, engine="loop")
+    whole = measure(net, plan=PLAN)
+    assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
     assert b"not-a-real-secret" not in (tmp_path / "state").read_bytes()
 
 

@@ -1,13 +1,18 @@
-"""What the package assumes of control groups and file systems."""
+"""What the package assumes of control groups, file systems and torch's default device."""
 
+import ast
 import errno
 import os
 import stat
+from pathlib import Path
 
 import pytest
+import torch
 
+import bvd_torch as bvd
 from bvd_torch._utils.atomic import write_atomically
 from bvd_torch._utils.limits import cgroup_limits
+from tests.support import blobs, mixed_table, small_mlp
 
 
 @pytest.mark.parametrize(
@@ -34,3 +39,33 @@ def test_a_folder_that_cannot_be_synced_is_still_written_to(code, tmp_path, monk
     monkeypatch.setattr(os, "fsync", sync)
     write_atomically(tmp_path / "file", b"whole")
     assert (tmp_path / "file").read_bytes() == b"whole"
+
+
+def test_every_new_tensor_names_its_device():
+    """After ``torch.set_default_device("cuda")``, one that does not is not on the host."""
+    factories = {"tensor", "as_tensor", "zeros", "ones", "empty", "full", "arange", "eye", "linspace", "logspace"}
+    factories |= {"rand", "randn", "randint", "randperm", "empty_strided", "triu_indices", "tril_indices"}
+    calls = [
+        (path.name, node)
+        for path in Path(bvd.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix("torch.") in factories
+        if isinstance(node.func, ast.Attribute)
+    ]
+    assert [(name, call.lineno) for name, call in calls if not {"device", None} & {k.arg for k in call.keywords}] == []
+
+
+@pytest.mark.cuda
+def test_a_sweep_resumes_when_the_default_device_is_a_gpu(tmp_path):
+    tensors = blobs()
+
+    def setup(kind):
+        if kind == "table":
+            return bvd.KNN(3), bvd.Data.split(*mixed_table(), pool=60), bvd.Disjoint(6, stratify=True)
+        return bvd.Net(small_mlp, epochs=1, engine="loop"), tensors, bvd.Disjoint(6, stratify=True)
+
+    with torch.device("cuda"):
+        for _ in range(2):
+            result = bvd.sweep(setup, {"kind": ["table", "net"]}, out=tmp_path, progress=False, predict_pool=True)
+        assert result.run(kind="net").outputs.device.type == "cpu"
+        assert result.table("zero_one").bias_stderr.notna().all()
