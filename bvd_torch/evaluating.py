@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from .data import Data
 from .data.features import Inputs, map_inputs, tensors_in
 from .data.labels import label_array
 from .results import external
-from .results.parts import Evaluation
+from .results.parts import fields_at
 from .results.run import Run
 from .training.lazy_dataset import dataset_of
 
@@ -66,54 +67,25 @@ def evaluate(
     single = isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList)
     if single or isinstance(models, Mapping | str) or not isinstance(models, Iterable):
         raise ValueError(f"models must be a list or a generator of modules, not a {type(models).__name__}")
-    options: dict[str, Any] = {"output": output, "class_dim": class_dim}
     if isinstance(data, Data):
         points = _points_of(data, batch_size)
-        options |= {"classes": data.classes, "ignore_index": data.ignore_index}
-        if data.task == "regression" and output == "logits":
-            raise ValueError("output='logits' needs classes, but the task is regression")
-        sets = [data._points, *data.eval_sets.values()]
-        target = torch.cat([own.y for own in sets])
+        target = torch.cat([own.y for own in (data._points, *data.eval_sets.values())])
+        known: dict[str, Any] = {"task": data.task, "classes": data.classes, "ignore_index": data.ignore_index}
     else:
         points, target, order, numbers = _read(data, batch_size)
-
-    def check(outputs: Tensor) -> None:
-        external.run_fields(outputs[None], target, **options)
-
-    outputs, parameters = _predict_each(models, points, found, progress, check)
-    if not isinstance(data, Data):
-        fields = external.run_fields(outputs[:, order], target[order], **options)
-        return replace(Run(**fields), parameters=parameters, row_numbers=numbers, provenance=external.provenance(found))
-
-    fields = external.run_fields(outputs, target, **options)
-    sizes = [len(own.y) for own in sets]
-    main, *others = (
-        Evaluation(
-            outputs=part.contiguous(),
-            target=own.y.clone(),
-            clusters=own.clusters,
-            row_numbers=own.origin.row_numbers,
-            columns=own.origin.packed,
-        )
-        for own, part in zip(sets, fields["outputs"].split(sizes, 1), strict=True)
-    )
-    return replace(
-        Run(**fields),
-        outputs=main.outputs,
-        target=main.target,
-        clusters=main.clusters,
-        row_numbers=main.row_numbers,
-        _columns=main.columns,
-        _evaluations=dict(zip(data.eval_sets, others, strict=True)),
-        expected=data.expected,
-        noise=data.noise,
-        parameters=parameters,
-        provenance=external.provenance(found),
-    )
+        known = {}
+    read = partial(external.run_fields, target=target, output=output, class_dim=class_dim, **known)
+    outputs, parameters = _predict_each(models, points, found, progress, read)
+    if isinstance(data, Data):
+        fields = read(outputs)
+        fields |= fields_at(data, fields["outputs"])
+    else:
+        fields = read(outputs[:, order], target=target[order]) | {"row_numbers": numbers}
+    return replace(Run(**fields), parameters=parameters, provenance=external.provenance(found))
 
 
 def _predict_each(
-    models: Iterable[nn.Module], points: _Points, device: torch.device, progress: bool, check: Callable[[Tensor], None]
+    models: Iterable[nn.Module], points: _Points, device: torch.device, progress: bool, check: Callable[[Tensor], Any]
 ) -> tuple[Tensor, int]:
     """Return the outputs ``(members, points, ...)`` and the last model's size. ``check`` sees the first's outputs."""
     outputs: list[Tensor] = []
@@ -133,7 +105,7 @@ def _predict_each(
             if outputs[-1].shape != outputs[0].shape:
                 raise ValueError(f"{name} returns {tuple(outputs[-1].shape)}, but model 0 {tuple(outputs[0].shape)}")
             if len(outputs) == 1:
-                check(outputs[0])
+                check(outputs[0][None])
     if not outputs:
         raise ValueError("models is empty; a generator can be used only once")
     return torch.stack(outputs), parameters

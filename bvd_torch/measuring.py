@@ -24,7 +24,7 @@ from .learners import FitContext, Fitted, Learner
 from .plans import DEFAULT_PLAN, Bootstrap, Crossed, Plan, plan_settings, rows_each
 from .results.external import provenance
 from .results.outputs import class_probabilities
-from .results.parts import Evaluation, Pool, class_scores
+from .results.parts import Pool, class_scores, fields_at
 from .results.run import Run
 
 
@@ -142,18 +142,8 @@ def measure_members(
             warnings.warn(f"{absent}, so they cannot learn it; {advice}", MissingClassWarning, stacklevel=3)
         with seeds.including(generators_in(learner)):
             fitted = learner._fit(data._also_at(_further_sets(data, predict_pool)), sets, context)
-    main, *others = _split_by_set(fitted, data)
-    checkpoints = fitted.checkpoints
-    if checkpoints is not None and main.checkpoint_outputs is not None:
-        checkpoints = replace(checkpoints, outputs=main.checkpoint_outputs)
     run = Run(
-        outputs=main.outputs,
-        target=main.target,
-        clusters=main.clusters,
-        row_numbers=main.row_numbers,
-        _columns=main.columns,
-        _evaluations=dict(zip(data.eval_sets, others, strict=True)),
-        _checkpoints=checkpoints,
+        **fields_at(data, fitted.outputs, fitted.checkpoints),
         train_error=fitted.train_error,
         history=fitted.history,
         stopped_at=fitted.stopped_at,
@@ -175,8 +165,6 @@ def measure_members(
         mask=mask,
         groups=sets.groups,
         _levels=sets.levels,
-        expected=data.expected,
-        noise=data.noise,
         task=data.task,
         classes=data.classes,
         seed=seed,
@@ -223,25 +211,6 @@ def _shared_labels(data: Data, plan: Plan, seed: int) -> Tensor:
         return data.y.clone()
     rows = torch.arange(len(data.y), device="cpu")[None]
     return noisy_labels(data, rows, getattr(plan, "label_noise", 0.0), seed, [draw])[0]
-
-
-def _split_by_set(fitted: Fitted, data: Data) -> list[Evaluation]:
-    """The main evaluation set and then the others, from the outputs at all their points."""
-    evaluations = []
-    start = 0
-    for own in (data._points, *data.eval_sets.values()):
-        points = slice(start, start + len(own.y))
-        evaluation = Evaluation(
-            outputs=fitted.outputs[:, points].contiguous(),
-            target=own.y.clone(),
-            checkpoint_outputs=None if fitted.checkpoints is None else fitted.checkpoints.outputs[:, :, points],
-            clusters=own.clusters,
-            row_numbers=own.origin.row_numbers,
-            columns=own.origin.packed,
-        )
-        evaluations.append(evaluation)
-        start = points.stop
-    return evaluations
 
 
 def _finite_members(fitted: Fitted) -> Tensor:

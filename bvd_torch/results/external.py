@@ -45,9 +45,10 @@ def run_fields(
     class_dim: int | None,
     clusters: Any = None,
     ignore_index: int | None = None,
+    task: str | None = None,
     classes: tuple[Any, ...] | None = None,
 ) -> dict[str, Any]:
-    """Check the arguments of ``Run.from_predictions``. With ``classes``, the target holds positions among them."""
+    """Check the arguments of ``Run.from_predictions``. ``task`` and ``classes`` are those of a ``Data``."""
     check_options(output, class_dim)
     outputs = inputs.as_tensor(outputs, "outputs").detach().cpu()
     if outputs.ndim < 2 or not outputs.numel():
@@ -65,7 +66,7 @@ def run_fields(
             "there is one output for each label, which could mean several things; say which with "
             "output='binary_logits', 'probabilities', 'log_rate' or 'values'"
         )
-    over_classes = not one_each and output in (None, "logits", "probabilities", "values")
+    over_classes = not one_each and task != "regression" and output in (None, "logits", "probabilities", "values")
     binary = one_each and output in ("binary_logits", "probabilities")
     if over_classes or (binary and array.dtype.kind != "f"):
         truth, names = _read_classes(array)
@@ -76,7 +77,10 @@ def run_fields(
     ignore_index = targets.find_ignore_index(ignore_index, *[truth] * (not truth.is_floating_point()))
 
     if truth.is_floating_point():
-        classes = None
+        if task == "classification":
+            raise ValueError(
+                f"output={output!r} with one output for each label is for regression, but these are classes"
+            )
     else:
         count = outputs.shape[-1] if over_classes else 2
         classes = classes or names or tuple(range(count))

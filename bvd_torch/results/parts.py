@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from ..data import Data
+from ..data.eval_sets import EvalSet
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +42,46 @@ class Evaluation:
     row_numbers: Tensor | None = None
     columns: Tensor | None = None
 
+    @classmethod
+    def of(cls, points: EvalSet, outputs: Tensor, checkpoint_outputs: Tensor | None = None) -> Evaluation:
+        """Join outputs with what the data knows of their points."""
+        return cls(
+            outputs=outputs.contiguous(),
+            target=points.y.clone(),
+            checkpoint_outputs=None if checkpoint_outputs is None else checkpoint_outputs.contiguous(),
+            clusters=points.clusters,
+            row_numbers=points.origin.row_numbers,
+            columns=points.origin.packed,
+        )
+
+    def run_fields(self) -> dict[str, Any]:
+        """Return the fields of a ``Run`` at these points, but for its checkpoints."""
+        names = ("outputs", "target", "clusters", "row_numbers")
+        return {name: getattr(self, name) for name in names} | {"_columns": self.columns}
+
     def at(self, checkpoint: int) -> Evaluation:
         """Return the set at a checkpoint, given by its position. The one after the last is the end of training."""
         earlier = self.checkpoint_outputs
         if earlier is None or checkpoint == earlier.shape[1]:
             return replace(self, checkpoint_outputs=None)
         return replace(self, outputs=earlier[:, checkpoint].contiguous(), checkpoint_outputs=None)
+
+
+def fields_at(data: Data, outputs: Tensor, checkpoints: Checkpoints | None = None) -> dict[str, Any]:
+    """Return the fields of a ``Run`` that depend on the points, from the outputs at all of the data's sets in turn."""
+    evaluations = []
+    start = 0
+    for own in (data._points, *data.eval_sets.values()):
+        at = slice(start, start + len(own.y))
+        earlier = None if checkpoints is None else checkpoints.outputs[:, :, at]
+        evaluations.append(Evaluation.of(own, outputs[:, at], earlier))
+        start = at.stop
+    main, *others = evaluations
+    if checkpoints is not None and main.checkpoint_outputs is not None:
+        checkpoints = replace(checkpoints, outputs=main.checkpoint_outputs)
+    further = dict(zip(data.eval_sets, others, strict=True))
+    truth = {"expected": data.expected, "noise": data.noise}
+    return main.run_fields() | truth | {"_evaluations": further, "_checkpoints": checkpoints}
 
 
 def join_evaluations(parts: Sequence[tuple[Evaluation, slice]]) -> Evaluation:

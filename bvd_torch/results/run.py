@@ -169,19 +169,8 @@ class Run:
         checkpoints = None
         if self._checkpoints is not None and own.checkpoint_outputs is not None:
             checkpoints = replace(self._checkpoints, outputs=own.checkpoint_outputs)
-        return replace(
-            self,
-            outputs=own.outputs,
-            target=own.target,
-            expected=None,
-            noise=None,
-            clusters=own.clusters,
-            mask=None,
-            row_numbers=own.row_numbers,
-            _columns=own.columns,
-            _checkpoints=checkpoints,
-            _evaluations={},
-        )
+        unknown: dict[str, Any] = {"expected": None, "noise": None, "mask": None}
+        return replace(self, **own.run_fields(), **unknown, _checkpoints=checkpoints, _evaluations={})
 
     def predict(self, x: Any) -> Tensor:
         """The kept modules' outputs ``(members, rows, outputs)``, on the device that trained them.
