@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import bvd_torch as bvd
+from bvd_torch.decompose import calibration, ensembles, influence, training_rows
 from tests.support import blobs, close, curves, measure, net64
 
 
@@ -139,3 +140,28 @@ def test_binary_labels_average_their_probabilities():
     run = bvd.Run.from_predictions(z, labels, output="binary_logits")
     found = run.ensemble_curve("binary_cross_entropy", combine="probabilities").loss[3]
     assert found == close(float(F.binary_cross_entropy(z.sigmoid().mean(0), labels.double(), reduction="sum")) / 30)
+
+
+@pytest.mark.cuda
+def test_the_mathematics_gives_the_same_on_a_gpu():
+    logits, labels = overconfident(members=60, points=30)
+    included = torch.rand(60, 8) < 0.5
+    folds = calibration.folds_of(torch.arange(30))
+
+    def results(device):
+        z, y, seen, fold = (tensor.to(device) for tensor in (logits, labels, included, folds))
+        own = z.gather(2, y.expand(60, -1)[..., None])[..., 0]
+        counted = torch.ones_like(own, dtype=torch.bool)
+        rivals = z[:, :8].softmax(2).topk(2)
+        members = ensembles.any_members(60)
+        found = [
+            calibration.inverse_temperatures(z, own, counted, fold),
+            calibration.reliability(z[0].softmax(1), y, counted[0], fold, 5).error,
+            influence.influential_pairs(influence.Design(seen), own + 50 * seen[:, :1], None, 0.05).influence,
+            training_rows.leading_rival(rivals.indices, rivals.values, ~seen, 4)[1],
+            *training_rows.memorisation(own[:, :8], seen, ~seen, accuracy=False),
+            ensembles.gains(ensembles.mean_score_errors, z, y[:, None], None, members, 2).at_points,
+        ]
+        return [tensor.cpu() for tensor in found]
+
+    torch.testing.assert_close(results("cuda"), results("cpu"), rtol=1e-4, atol=1e-6)

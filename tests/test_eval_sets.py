@@ -77,7 +77,7 @@ def test_aggregated_members_keep_their_copies_and_predict():
 def test_a_tables_points_can_be_joined_back(tmp_path):
     frame = FRAME.set_axis(np.arange(80)[::-1] * 3).assign(mixed=["x", 1] * 40).astype({"mixed": "category"})
     frame = frame.assign(band=pd.cut(np.arange(80), 3), flag=pd.arrays.SparseArray(np.arange(80) % 2))
-    measure(bvd.KNN(3), bvd.Data.split(frame, CLASSES, pool=50)).save(tmp_path / "run")
+    measure(bvd.KNN(3), bvd.Data.split(frame, CLASSES, pool=50, keep=["index", *frame])).save(tmp_path / "run")
     run = bvd.Run.load(tmp_path / "run")
     expected = frame.iloc[run.row_numbers.numpy()].reset_index().astype({"mixed": "string", "flag": "int64"})
     expected["band"] = pd.array([str(band) for band in expected.band], "string")

@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> int:
 
 
 def decomposition_of(arguments: Namespace) -> tuple[str | None, dict[str, Any]]:
-    """From ``--loss``, ``--definition`` and ``--soft``. None leaves the choice to the predictions."""
+    """Read ``--loss``, ``--definition`` and ``--soft``. None leaves the choice to the predictions."""
     options = {name: value for name in ("definition", "soft") if (value := getattr(arguments, name))}
     if options and arguments.loss not in (None, "zero-one"):
         raise ValueError(f"--{next(iter(options))} applies to --loss zero-one, not to {arguments.loss}")
@@ -67,7 +67,7 @@ def write_report(
     baseline: Sequence[str] | None = None,
     **options: Any,
 ) -> None:
-    """``baseline`` holds the texts of ``--baseline``."""
+    """Write the tables, figures and page into ``out``, and print the tables. ``baseline`` is the flag's texts."""
     import matplotlib
 
     matplotlib.use("Agg")
@@ -124,7 +124,7 @@ def _varies(rows: Sequence[Row], axis: str | None) -> bool:
 
 
 def _read_baseline(texts: Sequence[str], axes: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-    """From texts such as ``method=none,lr=0.1``. A comma that no axis follows is part of a value."""
+    """Read texts such as ``method=none,lr=0.1``. A comma that no axis follows is part of a value."""
     names = "|".join(map(re.escape, axes))
     baseline = {}
     for part in (part for text in texts for part in re.split(rf",\s*(?=(?:{names})\s*=)", text)):

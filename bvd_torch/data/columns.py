@@ -54,7 +54,7 @@ def is_frame(values: Any) -> bool:
 
 
 def typed(frame: Any) -> Any:
-    """With each column as float64 or as categories."""
+    """Return the frame with each column as float64 or as categories."""
     if not frame.shape[1]:
         raise ValueError(f"x has no columns (shape {frame.shape})")
     columns = _read_each((column for _, column in frame.items()), frame.columns, len(frame))
@@ -62,7 +62,7 @@ def typed(frame: Any) -> Any:
 
 
 def join_columns(columns: list[Any], names: Any) -> Any:
-    """A data frame that shares their memory. Names may repeat."""
+    """Make a data frame that shares the columns' memory. Names may repeat."""
     import pandas as pd
 
     frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
@@ -71,7 +71,7 @@ def join_columns(columns: list[Any], names: Any) -> Any:
 
 
 def _read_each(columns: Iterable[Any], names: Iterable[Any], pool: int) -> Iterator[Any]:
-    """The rows from ``pool`` on are those of ``x_eval``. Unusable columns are refused together, at the end."""
+    """Read each column, whose rows from ``pool`` on are those of ``x_eval``. Unusable ones are refused together."""
     reading = Reading(
         lambda row: f"row {row}" if row < pool else f"row {row - pool} of x_eval",
         declare="convert it with .astype('category')",
@@ -117,7 +117,7 @@ def read_frames(x: Any, x_eval: Any) -> Columns:
 
 
 def gather(names: Sequence[Any], columns: Iterable[Any], rows: np.ndarray, pool: int) -> Columns:
-    """From what ``read_column`` gives. The first ``pool`` of ``rows`` are the pool, and the rest are the points."""
+    """Gather what ``read_column`` gives. The first ``pool`` of ``rows`` are the pool, and the rest are the points."""
     values = np.empty((len(rows), len(names)), order="F")
     levels = []
     for position, column in enumerate(columns):

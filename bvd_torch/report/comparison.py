@@ -43,7 +43,7 @@ Found = tuple[Row, Mapping[str, Any]]
 def compare_rows(
     entries: Sequence[Entry], decomposition: Any, baseline: Mapping[str, Any], level: float, **options: Any
 ) -> list[Row]:
-    """A row for all but the baselines. Each term has its difference, and ``term_stderr`` and so on for ``COLUMNS``.
+    """Make a row for all but the baselines, with each term's difference, ``term_stderr`` and the other ``COLUMNS``.
 
     An axis that ``baseline`` does not name stays as it is, so there may be several baselines. One of them and one
     other run are in memory at a time.
@@ -75,7 +75,7 @@ def compare_rows(
 
 
 def _split_baseline(entries: Sequence[Entry], baseline: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its values on the grid, and those within a run."""
+    """Split a baseline into its values on the grid and those within a run."""
     on_grid = {name: value for name, value in baseline.items() if name in entries[0].point}
     for name in baseline:
         check_choice(name, "an axis in baseline", list(dict.fromkeys([*entries[0].point, *RUN_AXES])))
@@ -93,7 +93,7 @@ def _compare_group(
     decompose: Callable[[Run], Decomposition],
     difference: Callable[[Decomposition, Decomposition], dict[str, Any]],
 ) -> Iterator[list[Found]]:
-    """The rows of each entry, all of which share the baseline ``reference``."""
+    """Yield the rows of each entry, all of which share the baseline ``reference``."""
     if reference is None or reference.load is None:
         reason = "the sweep has no baseline here" if reference is None else f"the baseline failed: {reference.failure}"
         for entry in group:
@@ -155,7 +155,7 @@ def _difference(before: Decomposition, after: Decomposition, level: float) -> di
 
 
 def with_holm(rows: Sequence[Row]) -> list[Row]:
-    """The tests of one term, over all rows, form a family."""
+    """Add Holm's adjusted p-values. The tests of one term, over all rows, form a family."""
     adjusted = {term: holm([row.values.get(f"{term}_p_value", math.nan) for row in rows]) for term in TERMS}
     return [
         Row(row.point, {**row.values, **{f"{term}_p_holm": adjusted[term][index] for term in TERMS}}, row.failure)
@@ -170,7 +170,7 @@ def terms_of(rows: Sequence[Row], terms: Sequence[str] | None) -> list[str]:
 
 
 def by_term(rows: Sequence[Row], terms: Sequence[str]) -> list[Row]:
-    """A row for each term of each row, with ``term`` and the ``COLUMNS``."""
+    """Make a row for each term of each row, with ``term`` and the ``COLUMNS``."""
     long = []
     for row in rows:
         for term in terms:
@@ -181,7 +181,7 @@ def by_term(rows: Sequence[Row], terms: Sequence[str]) -> list[Row]:
 
 
 def table(rows: Sequence[Row]) -> DataFrame:
-    """``rows`` are those of ``by_term``."""
+    """Make a data frame of the rows of ``by_term``."""
     return frame(rows, ("term", *COLUMNS, *NAMES))
 
 

@@ -77,7 +77,7 @@ def by_setting(rows: Sequence[Row], *chosen: str | None) -> Sequence[Row]:
 
 
 def _roles(axes: dict[str, list[Any]], x: str | None, hue: str | None) -> tuple[str, list[str]]:
-    """The axis along x, and those that tell the curves apart, ``hue`` first."""
+    """Choose the axis along x, and those that tell the curves apart, ``hue`` first."""
     for role, name in (("x", x), ("hue", hue)):
         if name is not None:
             check_choice(name, role, list(axes))
@@ -97,7 +97,7 @@ def _roles(axes: dict[str, list[Any]], x: str | None, hue: str | None) -> tuple[
 
 
 def _repeat_failures(rows: Sequence[Row]) -> list[Row]:
-    """A failed grid point gets the others' epochs and evaluation sets, to leave a gap in each of their curves."""
+    """Give a failed grid point the others' epochs and evaluation sets, to leave a gap in each of their curves."""
     finished = [row for row in rows if row.values]
     repeated = []
     for row in rows:
@@ -127,7 +127,7 @@ _LINES = ("-", "--", ":", "-.")
 
 
 def colors_for(values: Sequence[Any]) -> list[Any]:
-    """Ordered colours for numbers, and distinct ones for names."""
+    """Choose ordered colours for numbers, and distinct ones for names."""
     from matplotlib import colormaps
 
     if len(values) <= len(_COLORS) and not all(map(is_number, values)):
@@ -136,7 +136,7 @@ def colors_for(values: Sequence[Any]) -> list[Any]:
 
 
 def curve_styles(curves: Sequence[Curve]) -> list[Style]:
-    """The first axis sets the colour, and any others the line. Neighbouring curves differ in their markers."""
+    """Choose a colour by the first axis, a line by any others, and a marker that differs from the next curve's."""
     keys = [tuple(curve.point.values()) for curve in curves]
     hues = list(dict.fromkeys(key[0] for key in keys))
     rests = list(dict.fromkeys(key[1:] for key in keys))
@@ -161,7 +161,7 @@ _MOST_MARKERS = 30
 
 
 def draw_with_band(ax: Axes, curve: Curve, term: str, style: Style) -> None:
-    """The band has an outline, so that it can be followed through another."""
+    """Draw a term with its interval as a band, whose outline can be followed through another."""
     from matplotlib.colors import to_rgba
 
     values, low, high = _columns(curve, term)
@@ -175,7 +175,7 @@ def draw_with_band(ax: Axes, curve: Curve, term: str, style: Style) -> None:
 
 
 def draw_with_bars(ax: Axes, curve: Curve, term: str, style: Style, index: int, count: int, spread: float) -> None:
-    """Series ``index`` of ``count``. They stand side by side over ``spread`` points, so that no bar hides another."""
+    """Draw series ``index`` of ``count``. They are spread over ``spread`` points, so that no bar hides another."""
     from matplotlib.collections import LineCollection
     from matplotlib.transforms import offset_copy
 
@@ -199,7 +199,7 @@ def _columns(curve: Curve, term: str) -> list[np.ndarray]:
 
 
 def _marked(curve: Curve, phase: float) -> list[int]:
-    """The places that get a marker: all, or on a dense curve some, which ``phase`` in [0, 1) staggers."""
+    """List the places that get a marker: all, or on a dense curve some, which ``phase`` in [0, 1) staggers."""
     count = len(curve.places)
     step = 1 if count <= _MOST_MARKERS else math.ceil(2 * count / _MOST_MARKERS)
     return list(range(int(phase * step), count, step))
@@ -216,7 +216,7 @@ def _draw_values(ax: Axes, curve: Curve, term: str, style: Style, transform: Tra
 
 
 def _make_room(ax: Axes, places: list[float], values: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
-    """An interval gets room for half its line's height. A wider one runs off the panel, lest it flatten the lines."""
+    """Give an interval room for half its line's height. A wider one runs off the panel, lest it flatten the lines."""
     room = np.abs(values[np.isfinite(values)]).max(initial=0) / 2
     for edge in (values, low, high):
         ax.update_datalim(np.column_stack([places, np.clip(edge, values - room, values + room)]))

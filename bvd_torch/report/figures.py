@@ -53,7 +53,7 @@ def plot(
     legend: bool = True,
     figsize: Size = None,
 ) -> Figure:
-    """``rows`` are those of ``figure_rows``, and ``loss`` is the label of their loss. See ``Sweep.plot``."""
+    """Draw the rows of ``figure_rows``, whose loss has the label ``loss``. See ``Sweep.plot``."""
     if not (threshold is None or threshold == "auto" or is_number(threshold)):
         raise ValueError(f"threshold must be 'auto', None or a place along x, not {threshold!r}")
     layout = Layout(by_setting(rows, x, hue), x, hue)
@@ -107,7 +107,7 @@ def _join(style: Style, joined: bool) -> Style:
 
 
 def _spread(panel: Axes, layout: Layout, count: int, joined: bool) -> float:
-    """The width, in points, over which ``count`` series stand side by side at one place."""
+    """Return the width, in points, over which ``count`` series stand side by side at one place."""
     if joined:
         return min(2.0 * count, 10)
     slot = 72 * panel.bbox.width / panel.figure.dpi / len(layout.places)
@@ -115,7 +115,7 @@ def _spread(panel: Axes, layout: Layout, count: int, joined: bool) -> float:
 
 
 def _draw_one(panel_of: dict[str, Axes], layout: Layout, joined: bool) -> list[tuple[Artist, str]]:
-    """A colour for each term. It returns the legend's keys."""
+    """Draw one curve with a colour for each term, and return the legend's keys."""
     (curve,) = layout.curves
     count = len(panel_of)
     keys = []
@@ -130,7 +130,7 @@ def _draw_one(panel_of: dict[str, Axes], layout: Layout, joined: bool) -> list[t
 
 
 def _family_styles(curves: Sequence[Curve], panel_each: bool) -> list[Style]:
-    """In a shared panel the lines and markers belong to the terms, so each curve needs a colour of its own."""
+    """Style each curve. In a shared panel the lines and markers belong to the terms, so only colours are left."""
     if panel_each:
         return curve_styles(curves)
     keys = [tuple(curve.point.values()) for curve in curves]
@@ -138,7 +138,7 @@ def _family_styles(curves: Sequence[Curve], panel_each: bool) -> list[Style]:
 
 
 def _draw_family(panel_of: dict[str, Axes], layout: Layout, joined: bool, panel_each: bool) -> list[tuple[Artist, str]]:
-    """A colour for each curve, and a panel or a line style for each term. It returns the legend's keys."""
+    """Draw each curve in a colour and each term in a panel or a line style, and return the legend's keys."""
     curves = layout.curves
     styles = _family_styles(curves, panel_each)
     count = len(curves) * (1 if panel_each else len(panel_of))
@@ -166,7 +166,7 @@ def _draw_family(panel_of: dict[str, Axes], layout: Layout, joined: bool, panel_
 def _draw_thresholds(
     panels: Sequence[Axes], layout: Layout, threshold: Any, panel_each: bool
 ) -> list[tuple[Artist, str]]:
-    """A vertical line for each curve, or one for all where they agree. It returns the legend's key."""
+    """Draw a vertical line for each curve, or one for all where they agree, and return the legend's key."""
     if threshold != "auto":
         places = [threshold]
     else:
@@ -184,7 +184,7 @@ def _draw_thresholds(
 
 
 def _threshold(curve: Curve) -> float | None:
-    """The first place, coming from the side that does not interpolate, where the members do."""
+    """Find the first place, coming from the side that does not interpolate, where the members do."""
     known = [(place, row["interpolates"]) for place, row in zip(curve.places, curve.values, strict=True) if row]
     for (before, fitted_before), (after, fitted_after) in pairwise(known):
         if fitted_before != fitted_after:

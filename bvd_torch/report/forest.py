@@ -36,7 +36,7 @@ def plot(
     legend: bool = True,
     figsize: Size = None,
 ) -> Figure:
-    """``rows`` are those of ``compare_rows``, and ``loss`` is the label of their loss."""
+    """Draw the rows of ``compare_rows``. ``loss`` is the label of their loss."""
     labels = _labels(rows, baseline)
     panel_each = ax is None
     lines = min(max(sum(1 + label.count("\n") for label in labels), 3), _MOST_LABELS)

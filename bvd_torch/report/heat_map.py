@@ -28,7 +28,7 @@ def plot(
     ylabel: str | None = None,
     figsize: Size = None,
 ) -> Figure:
-    """``rows`` are those of ``figure_rows``, and ``loss`` is the label of their loss. See ``Sweep.plot_heat_map``."""
+    """Draw the rows of ``figure_rows``, whose loss has the label ``loss``. See ``Sweep.plot_heat_map``."""
     layout = Layout(rows, x, y)
     if len(layout.others) != 1:
         raise ValueError(
@@ -55,7 +55,7 @@ def plot(
 
 
 def _ticks(values: list[Any], most: int) -> tuple[list[int], list[str]]:
-    """Every name, or at most ``most`` numbers."""
+    """Choose the ticks: every name, or at most ``most`` numbers."""
     step = math.ceil(len(values) / most) if all(map(is_number, values)) else 1
     places = list(range(0, len(values), step))
     return places, [plain(show(values[place])) for place in places]

@@ -31,7 +31,7 @@ _CAPTIONS = {
 
 
 def facts_of(point: Mapping[str, Any], run: Run) -> Facts:
-    """The grid point's name, and by heading what produced its run."""
+    """Return the grid point's name and, by heading, what produced its run."""
     engine = {"engine": run.engine} | {f"why not {name}": why for name, why in run.passed_over.items()}
     sections = {"Settings": {**run.settings, "seed": run.seed}, "Provenance": {**run.provenance, **engine}}
     name = ", ".join(f"{axis} = {value}" for axis, value in point.items())
@@ -67,7 +67,7 @@ def html(title: str, tables: Mapping[str, Display], images: Mapping[str, bytes],
 
 
 def _fact_rows(facts: Sequence[Facts], heading: str) -> Iterator[str]:
-    """A fact that all grid points share is given once. Otherwise each value names the first that has it."""
+    """Write a row for each fact. Where grid points differ in it, each value names the first that has it."""
     for name in dict.fromkeys(name for _, sections in facts for name in sections[heading]):
         points: dict[str, list[str]] = {}
         for point, sections in facts:

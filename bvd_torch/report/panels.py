@@ -145,7 +145,7 @@ _MOST_GRID_TICKS = 30  # a denser grid gets matplotlib's round ticks
 
 
 def is_logarithmic(values: Sequence[float], name: str) -> bool:
-    """Whether a sorted grid reads better on a log scale. It may start at 0, as weight decay does."""
+    """Tell whether a sorted grid reads better on a log scale. It may start at 0, as weight decay does."""
     positive = [value for value in values if value > 0]
     if values[0] < 0 or not positive:
         return False
@@ -160,7 +160,7 @@ def _unevenness(places: Sequence[float]) -> float:
 
 
 def _log_places(values: Sequence[float]) -> list[float]:
-    """In decades. A leading 0 stands one typical step before the next value, and a tenth of the axis at least."""
+    """Place values in decades. A leading 0 stands a typical step before the next, and a tenth of the axis at least."""
     logs = [math.log10(value) for value in values if value > 0]
     if values[0] > 0:
         return logs
@@ -213,13 +213,13 @@ def _number_axis(ax: Axes, values: list[float], name: str, xscale: str | None) -
 
 
 def _mark_break(ax: Axes, place: float) -> None:
-    """Two slashes across the axis, which say that 0 is not to scale."""
+    """Draw two slashes across the axis, which say that 0 is not to scale."""
     box = {"facecolor": ax.get_facecolor(), "linewidth": 0, "pad": 0}
     ax.text(place, 0, "//", transform=ax.get_xaxis_transform(), ha="center", va="center", bbox=box)
 
 
 def _thin(values: list[float], places: Sequence[float], inches: float) -> list[float]:
-    """The grid's own values as ticks, less those whose labels would touch."""
+    """Choose the grid's own values as ticks, less those whose labels would touch."""
     kept = [0]
     for index in range(1, len(values)):
         room = 0.5 + (len(show(values[index])) + len(show(values[kept[-1]]))) / 2

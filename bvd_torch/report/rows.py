@@ -33,12 +33,12 @@ def show_point(point: Mapping[str, Any]) -> str:
 
 
 def letters(text: str) -> int:
-    """Its width, in which a Chinese or Japanese character counts twice."""
+    """Measure a text's width, in which a Chinese or Japanese character counts twice."""
     return sum(2 if east_asian_width(character) in "WF" else 1 for character in text)
 
 
 def plain(text: str) -> str:
-    """Matplotlib would read what lies between dollar signs as a formula."""
+    """Escape dollar signs, between which matplotlib would read a formula."""
     return text.replace("$", r"\$")
 
 
@@ -58,7 +58,7 @@ class Row:
 def collect(
     entries: Sequence[Entry], compute: Callable[[Run], Iterable[Mapping[str, Any]]], most: int | None = None
 ) -> list[Row]:
-    """The rows that ``compute`` gives at each grid point, checkpoint and evaluation set, or the first ``most``.
+    """Gather what ``compute`` gives at each grid point, checkpoint and evaluation set, or the first ``most`` rows.
 
     One run is in memory at a time.
     """
@@ -96,7 +96,7 @@ def view_of(run: Run, place: Mapping[str, Any]) -> Run:
 
 
 def with_run_axes(found: Sequence[tuple[Row, Mapping[str, Any]]]) -> list[Row]:
-    """Each row's place within its run joins its grid point."""
+    """Add each row's place within its run to its grid point."""
     axes = [name for name in RUN_AXES if any(name in place for _, place in found)]
     names = set_apart(found[0][0].point, axes)
     rows = []
@@ -112,7 +112,7 @@ def axes_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
 
 
 def select(rows: Sequence[Row], where: Mapping[str, Any] | None) -> list[Row]:
-    """The rows at which each axis in ``where`` has the given value, or one in the given list."""
+    """Keep the rows at which each axis in ``where`` has the given value, or one in the given list."""
     axes = axes_of(rows)
     for name, given in (where or {}).items():
         check_choice(name, "an axis in where", list(axes))
@@ -127,7 +127,7 @@ def select(rows: Sequence[Row], where: Mapping[str, Any] | None) -> list[Row]:
 
 
 def set_apart(names: Iterable[str], taken: Sequence[str]) -> dict[str, str]:
-    """Each axis's name, with the prefix ``grid_`` where it is taken."""
+    """Map each axis to its column's name, which has the prefix ``grid_`` where its own is taken."""
     columns = {name: name for name in names}
     for name in columns:
         while columns[name] in taken or (columns[name] != name and columns[name] in columns):
@@ -136,7 +136,7 @@ def set_apart(names: Iterable[str], taken: Sequence[str]) -> dict[str, str]:
 
 
 def results(run: Run, decomposition: Any, *, level: float | None = None, **options: Any) -> dict[str, Any]:
-    """The terms with their standard errors, and with their bounds if there is a ``level``.
+    """Return the terms with their standard errors, and with their bounds if there is a ``level``.
 
     ``caveat`` says why there are no error bars, that they are too narrow, or that points were left out.
     """
@@ -209,7 +209,7 @@ _INTERPOLATION = 1e-3
 
 
 def figure_rows(entries: Sequence[Entry], decomposition: Any, level: float | None, **options: Any) -> list[Row]:
-    """A table's rows with what figures need too: intervals at ``level``, and how to read the training error."""
+    """Gather a table's rows with what figures need too: intervals, and how to read the training error."""
 
     def compute(run: Run) -> list[dict[str, Any]]:
         values = results(run, decomposition, level=level, **options)
@@ -222,13 +222,13 @@ def figure_rows(entries: Sequence[Entry], decomposition: Any, level: float | Non
 
 
 def interpolates(run: Run) -> bool:
-    """Whether the median member gets at most 0.1% of its labels wrong, or leaves 0.1% of their variance."""
+    """Tell whether the median member gets at most 0.1% of its labels wrong, or leaves 0.1% of their variance."""
     scale = 1.0 if "zero_one" in run.losses else _label_variance(run)
     return float(run.train_error.median()) <= _INTERPOLATION * scale
 
 
 def _label_variance(run: Run) -> float:
-    """In the units of the training error: summed over outputs, and for one position of a dense target."""
+    """Return the labels' variance in the units of the training error: summed over outputs, at one position."""
     labels = run.target.double().flatten() if run.target.ndim > 2 else run.target.double()
     if run.ignore_index is not None:
         labels = labels.masked_fill(labels == run.ignore_index, math.nan)
@@ -236,13 +236,13 @@ def _label_variance(run: Run) -> float:
 
 
 def train_error_label(rows: Sequence[Row]) -> str | None:
-    """The training error's units, or None where they are those of the terms."""
+    """Name the training error's units, or return None where they are those of the terms."""
     labels = dict.fromkeys(row.values.get("error_label") for row in rows)
     return " or ".join(f"{label} in training" for label in labels if label) or None
 
 
 def choose_terms(rows: Sequence[Row], terms: Sequence[str] | str | None, *, train_error: bool) -> list[str]:
-    """The caller's choice, checked. By default the noise is left out where it is 0."""
+    """Check the caller's choice of terms. By default the noise is left out where it is 0."""
     if terms is None:
         noisy = any(abs(row.values.get("noise", 0)) > 1e-6 for row in rows)
         return [term for term in TERMS if noisy or term != "noise"] + (["train_error"] if train_error else [])

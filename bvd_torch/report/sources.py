@@ -84,7 +84,7 @@ def plot(
 
 
 def _draw_stack(ax: Axes, curve: Curve, sources: Sequence[str], *, joined: bool) -> list[tuple[Any, str]]:
-    """Areas along numbers, and bars over names. It returns the legend's keys."""
+    """Draw areas along numbers or bars over names, and return the legend's keys."""
 
     def stack(base: np.ndarray, heights: np.ndarray, **style: Any) -> Any:
         if joined:

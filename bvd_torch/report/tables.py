@@ -25,7 +25,7 @@ def result_rows(entries: Sequence[Entry], decomposition: str, most: int | None =
 
 
 def csv_text(entries: Sequence[Entry]) -> str:
-    """Every decomposition that applies, a row for each at each grid point."""
+    """Write a row for each decomposition that applies at each grid point."""
     return as_csv(frame(collect(entries, _every_decomposition), list(dict.fromkeys(["decomposition", *RESULTS]))))
 
 
@@ -49,7 +49,7 @@ def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:
 
 
 def _quoted(cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Put a quote before a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
@@ -82,7 +82,7 @@ class Display:
 
 
 def of_results(rows: Sequence[Row], terms: Sequence[str] | None = None) -> Display:
-    """By default the counts, the training error and the terms, less a noise of 0."""
+    """Lay out results for people: by default the counts, the training error and the terms, less a noise of 0."""
     default = [*COUNTS, "train_error", *choose_terms(rows, None, train_error=False)]
     names = default if terms is None else check_terms(terms, (*COUNTS, "train_error", *TERMS))
     columns = {name: [_result(row, name) for row in rows] for name in names}
@@ -98,7 +98,7 @@ def _result(row: Row, name: str) -> str:
 
 
 def display(rows: Sequence[Row], columns: Mapping[str, Sequence[str]], notes: Sequence[str]) -> Display:
-    """The axes, then ``columns``, then a mark for each row's failure or caveat."""
+    """Lay out the axes, then ``columns``, then a mark for each row's failure or caveat."""
     axes = set_apart(rows[0].point, [*columns, "note"])
     remarks = ["; ".join(filter(None, [row.failure, row.values.get("caveat")])) for row in rows]
     marks = {remark: f"[{number}]" for number, remark in enumerate(dict.fromkeys(filter(None, remarks)), 1)}
@@ -113,7 +113,7 @@ def display(rows: Sequence[Row], columns: Mapping[str, Sequence[str]], notes: Se
 
 
 def with_error(value: float, error: float) -> str:
-    """To the second digit of the error."""
+    """Show a value and its error, both rounded to the error's second digit."""
     if not math.isfinite(value) or not 0 < error < math.inf:
         return "" if math.isnan(value) else f"{value:.4g}"
     places = 1 - math.floor(math.log10(error))
@@ -128,7 +128,7 @@ def as_text(table: Display) -> str:
 
 
 def as_html(table: Display, most: int | None = None) -> str:
-    """With at most ``most`` rows."""
+    """Write a table as HTML, with at most ``most`` rows."""
     abridged = most is not None and len(table.cells) > most
     notes = [f"Only the first {most} rows are shown.", *table.notes] if abridged else table.notes
     return "\n".join(
@@ -173,7 +173,7 @@ def _latex_text(text: str) -> str:
 
 
 def as_latex(table: Display, caption: str | None = None, label: str | None = None) -> str:
-    """A ``tabular``, inside a floating ``table`` if there is a caption or a label."""
+    """Write an escaped ``tabular`` for booktabs, inside a floating ``table`` if there is a caption or a label."""
     if label is not None and not re.fullmatch(r"[\w:.+/ -]+", label):
         raise ValueError(f"label may hold letters, digits, spaces and _:.+/- only, but is {label!r}")
     count = len(table.header)
@@ -204,7 +204,7 @@ def _latex_row(cells: list[str]) -> str:
 
 
 def _latex_cell(text: str) -> str:
-    """Numbers are set as mathematics, for their minus signs and powers of ten."""
+    """Escape text, and set numbers as mathematics for their minus signs and powers of ten."""
     if not _NUMBERS.fullmatch(text):
         return _latex_text(text)
     text = re.sub(r"e([+-]\d+)", lambda found: rf" \times 10^{{{int(found[1])}}}", text)

@@ -23,7 +23,7 @@ _MOST_TO_PRINT = 2**27
 
 
 def applicable_losses(run: Predictions) -> tuple[str, ...]:
-    """The names of the losses that apply to the run. The first is its default."""
+    """Name the losses that apply to the run. The first is its default."""
     if run.output == "scores":
         return ("zero_one",)
     specs = sorted(all_losses(), key=lambda spec: spec.default_for != run.output)

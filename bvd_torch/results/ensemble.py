@@ -35,7 +35,7 @@ class Ensemble(nn.Module):
         normalization: Normalization | None,
         encoding: list[dict[str, Any]] | None,
     ) -> None:
-        """``shape`` is that of a member's outputs for one row, with the classes last."""
+        """Wrap the members. ``shape`` is that of a member's outputs for one row, with the classes last."""
         super().__init__()
         self.members = nn.ModuleList(members)
         self.output = output

@@ -92,7 +92,7 @@ def _deep_ensembles(run: Predictions) -> Tensor | None:
 
 
 def _closed_form(run: Predictions, terms: Decomposition, counted: Tensor, ks: list[int]) -> _Curves:
-    """An average of k members removes the share 1 − 1 / k of the variance among them."""
+    """Work out squared loss, where an average of k members removes the share 1 − 1 / k of their variance."""
     removed = 1 - 1 / torch.tensor(ks, dtype=torch.float64, device="cpu")
     variances = {"": terms.per_point.variance}
     if (deep := _deep_ensembles(run)) is not None:

@@ -111,7 +111,7 @@ def run_fields(
 
 
 def _read_classes(array: np.ndarray) -> tuple[Tensor, tuple[Any, ...] | None]:
-    """Numbers are the columns of the outputs, whichever of them occur. Text is numbered in sorted order."""
+    """Read labels. Numbers are the outputs' columns, whichever of them occur, and text is numbered in sorted order."""
     if array.dtype.kind == "f" and (array % 1 != 0).any():
         raise ValueError(f"the target of shape {array.shape} holds no class numbers, nor a value for each output")
     if array.dtype.kind in "biuf":

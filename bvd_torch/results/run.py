@@ -161,7 +161,7 @@ class Run:
         return (MAIN, *self._evaluations) if self._evaluations else ()
 
     def on(self, name: str) -> Run:
-        """The same members at the points of one evaluation set."""
+        """Return the run of the same members at the points of one evaluation set."""
         check_choice(name, "the evaluation set", self.eval_sets or (MAIN,))
         if name == MAIN:
             return replace(self, _evaluations={})
@@ -173,7 +173,7 @@ class Run:
         return replace(self, **own.run_fields(), **unknown, _checkpoints=checkpoints, _evaluations={})
 
     def predict(self, x: Any) -> Tensor:
-        """The kept modules' outputs ``(members, rows, outputs)``, on the device that trained them.
+        """Return the kept modules' outputs ``(members, rows, outputs)``, computed on the device that trained them.
 
         ``x`` is in the form that ``Data`` was given, such as uint8 images or a data frame, and is normalised or
         encoded as the pool was.
@@ -228,37 +228,37 @@ class Run:
         return analysis.decompose(self._predictions, decomposition, **options)
 
     def zero_one(self, *, soft: bool = False, **options: Any) -> Decomposition:
-        """``bvd.zero_one`` of the outputs, with the plan's groups and the true distribution if it is known.
+        """Apply ``bvd.zero_one`` to the outputs, with the plan's groups and the true distribution if it is known.
 
         With ``soft=True`` each member draws its vote from its softmax.
         """
         return self.decompose("zero_one", soft=soft, **options)
 
     def squared(self, **options: Any) -> Decomposition:
-        """``bvd.squared`` of the predicted means, with what the run knows.
+        """Apply ``bvd.squared`` to the predicted means, with what the run knows.
 
         Those are the softmax of logits, the sigmoid of binary logits, the rates, or a Gaussian head's means.
         """
         return self.decompose("squared", **options)
 
     def cross_entropy(self, **options: Any) -> Decomposition:
-        """``bvd.cross_entropy`` of the outputs, which must be logits."""
+        """Apply ``bvd.cross_entropy`` to the outputs, which must be logits or probabilities over classes."""
         return self.decompose("cross_entropy", **options)
 
     def binary_cross_entropy(self, **options: Any) -> Decomposition:
-        """``bvd.binary_cross_entropy``, for the output head ``"binary_logits"``."""
+        """Apply ``bvd.binary_cross_entropy`` to the outputs, which must be a logit or a probability for each label."""
         return self.decompose("binary_cross_entropy", **options)
 
     def poisson(self, **options: Any) -> Decomposition:
-        """``bvd.poisson``, for the output head ``"log_rate"``."""
+        """Apply ``bvd.poisson`` to the outputs, which must be ``"log_rate"``."""
         return self.decompose("poisson", **options)
 
     def gaussian_nll(self, **options: Any) -> Decomposition:
-        """``bvd.gaussian_nll``, for the output head ``"gaussian"``."""
+        """Apply ``bvd.gaussian_nll`` to the outputs, which must be ``"gaussian"``."""
         return self.decompose("gaussian_nll", **options)
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
-        """For a ``Crossed`` plan, each source's unbiased ``variance`` and ``share``. They sum to the variance.
+        """List each source's unbiased ``variance`` and ``share`` under a ``Crossed`` plan. They sum to the variance.
 
         Here and below, the default decomposition is the first of ``losses``.
         """
@@ -343,7 +343,7 @@ class Run:
         return plots.reliability(self._predictions, bins, ax, figsize)
 
     def by(self, values: Any, decomposition: str | None = None, **options: Any) -> DataFrame:
-        """The terms and their standard errors in each subgroup of the points.
+        """List the terms and their standard errors in each subgroup of the points.
 
         ``values`` gives each point's subgroup, or is the name of one of ``columns``.
         """
@@ -359,7 +359,7 @@ class Run:
         return subgroups.by_point(run, self._columns, analysis.decompose(run, decomposition, **options), positions)
 
     def by_class(self, decomposition: str | None = None, **options: Any) -> DataFrame:
-        """The terms and their standard errors for each class, or for each of several binary labels."""
+        """List the terms and their standard errors for each class, or for each of several binary labels."""
         return subgroups.by_class(self._predictions, decomposition, **options)
 
     def worst_points(

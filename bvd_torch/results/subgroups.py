@@ -198,7 +198,7 @@ def by_class(run: Predictions, decomposition: Any, **options: Any) -> DataFrame:
 
 
 def _table(terms: Decomposition, subgroups: Tensor, names: Sequence[Any], heading: str) -> DataFrame:
-    """``subgroups`` gives each point's place in ``names``, or -1."""
+    """Make a row for each subgroup. ``subgroups`` gives each point's place in ``names``, or -1."""
     from .terms_frame import TermsFrame
 
     numbers, order = subgroups.flatten().sort(stable=True)

@@ -146,7 +146,7 @@ def _check_plan(run: Predictions, what: str) -> None:
 
 
 def _check_not_in_folds(included: Tensor) -> None:
-    """Rows that enter and leave together would each be credited with the effect of all."""
+    """Refuse rows that enter and leave together, each of which would be credited with the effect of all."""
     varying = included[:, included.any(0) & ~included.all(0)]
     if 2 * varying.unique(dim=1).shape[1] <= varying.shape[1]:
         raise ValueError(
@@ -160,7 +160,7 @@ def _included(rows: Tensor, pool: int) -> Tensor:
 
 
 def _by_sample(run: Predictions, values: Tensor) -> Tensor:
-    """Crossed members that share a sample of rows count as one."""
+    """Merge the crossed members that share a sample of rows into one."""
     if not isinstance(run.groups, Crossing):
         return values
     samples = values.unflatten(0, (run.groups.levels[0], -1))

@@ -29,7 +29,7 @@ class Sweep:
     def __init__(
         self, entries: Sequence[Entry], with_model: Callable[[Mapping[str, Any], Run], Run] | None = None
     ) -> None:
-        """``with_model`` gives a grid point's run the user's function that builds its modules."""
+        """Hold the entries. ``with_model`` gives a grid point's run the user's function that builds its modules."""
         self._with_model = with_model
         self._entries = {grid.key(entry.point): entry for entry in entries}
 
@@ -77,7 +77,7 @@ class Sweep:
         label: str | None = None,
         **options: Any,
     ) -> str:
-        """The table for LaTeX's package booktabs, each term ± its standard error, with all text escaped.
+        """Write the table for LaTeX's package booktabs, each term ± its standard error, with all text escaped.
 
         ``terms`` are the columns after the axes, among those of ``table``; ``where`` is as in ``plot``. With a
         ``caption`` or a ``label`` it is a floating ``table``, and otherwise a bare ``tabular``. With a
@@ -222,7 +222,7 @@ class Sweep:
         )
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
-        """For a sweep over ``Crossed`` plans, a row for each grid point with a column for each source."""
+        """Make a row for each grid point of a sweep over ``Crossed`` plans, with a column for each source."""
         return sources.table(list(self._entries.values()), decomposition)
 
     def plot_variance_sources(
@@ -271,7 +271,7 @@ class Sweep:
 
     @staticmethod
     def _labels(where: Mapping[str, Any] | None) -> dict[str, Any]:
-        """``where`` in the labels that tables use. A list stays a list of values."""
+        """Put ``where`` in the labels that tables use. A list stays a list of values."""
         if not isinstance(where, Mapping | None):
             raise ValueError(f"where must map axes to values, as {{'epoch': 100}} does, not {where!r}")
         return {
@@ -288,7 +288,7 @@ class Sweep:
         return f"Sweep({len(self._entries)} points over {self._axes()}){''.join(failures)}"
 
     def _repr_html_(self) -> str | None:
-        """For a notebook, the first rows under a loss that all their runs have. None leaves it to ``repr``."""
+        """Show a notebook the first rows, under a loss that all their runs have. None leaves it to ``repr``."""
         entries = list(self._entries.values())[: NOTEBOOK_ROWS + 1]
         losses = [entry.load().losses for entry in entries if entry.load is not None]
         shared = [name for own in losses[:1] for name in own if all(name in other for other in losses)]
