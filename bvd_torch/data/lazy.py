@@ -242,7 +242,7 @@ def concatenate(sets: Sequence[Any]) -> Inputs | LazyRows:
     """Join the rows of several sets. The result is lazy if the first is."""
     if not isinstance(sets[0], LazyRows):
         return features.concatenate(sets)
-    joined = ConcatDataset(own.dataset if isinstance(own, LazyRows) else _InMemory(own) for own in sets)
+    joined: Dataset[Any] = ConcatDataset(own.dataset if isinstance(own, LazyRows) else _InMemory(own) for own in sets)
     return replace(sets[0], dataset=joined, name="the joined evaluation sets", generators=tuple(generators_in(joined)))
 
 

@@ -62,21 +62,39 @@ def probe(learner: Any, trial: Callable[[bool], Behaviour], on_change: Callable[
     ``on_change`` is called if a trial has changed what the learner's functions read, which is put back afterwards.
     """
     restore = restorer(learner)
-    watch = MutationWatch([("", learner)], parts_of=partial(walker.parts, inputs=True))
+    watch = watch_inputs(learner)
     try:
         first = again = trial(False)
-        if (changed := watch.first_change()) is not None:
+        if (changed := changed_input(watch)) is not None:
             on_change()
             again = trial(False)
             restore()
         nudged = trial(True)
     finally:
         restore()
-    differing = {name for name in first if name not in again or not agree(first[name], again[name])}
-    counters = {name for name in differing if name.startswith(_VARIABLE)}
+    counters = {name for name in _differing(first, again) if name.startswith(_VARIABLE)}
     repeated = (name for name in first if name in nudged and name not in counters)
     behaviour = {name: widened for name in repeated if (widened := _widen(first[name], nudged[name]))}
-    return Findings(behaviour, re.sub(r"\.\(\w+\)", "", changed) if changed and differing - counters else None)
+    return Findings(behaviour, changed if acts_differently(first, again) else None)
+
+
+def watch_inputs(learner: Any) -> MutationWatch:
+    return MutationWatch([("", learner)], parts_of=partial(walker.parts, inputs=True))
+
+
+def changed_input(watch: MutationWatch) -> str | None:
+    """Return the path of the first change, in the user's own names."""
+    path = watch.first_change()
+    return path and re.sub(r"\.\(\w+\)", "", path)
+
+
+def acts_differently(first: Behaviour, second: Behaviour) -> bool:
+    """A variable alone may differ because it counts the calls."""
+    return any(not name.startswith(_VARIABLE) for name in _differing(first, second))
+
+
+def _differing(first: Behaviour, second: Behaviour) -> set[str]:
+    return {name for name in first.keys() & second.keys() if not agree(first[name], second[name])}
 
 
 def _widen(seen: Observation, nudged: Observation) -> Observation | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -51,8 +52,11 @@ def save_run(run: Any, path: Path, **more: Any) -> None:
         tensors |= stored_tensors(vars(own), f"eval_sets.{place}.")
     if run._pool is not None:
         tensors |= stored_tensors(vars(run._pool), "pool.")
-    for member, read in enumerate(StoredModules.of(run.modules or (), run._seeds).readers):
-        tensors |= {f"{_WEIGHTS}{member}.{name}": tensor for name, tensor in read().items()}
+    weights = [read() for read in StoredModules.of(run.modules or (), run._seeds).readers]
+    if not all(weights):
+        warnings.warn("fit returned a function, whose weights cannot be stored; return the module", stacklevel=3)
+    for member, own in enumerate(weights if all(weights) else ()):
+        tensors |= {f"{_WEIGHTS}{member}.{name}": tensor for name, tensor in own.items()}
     storage.save(path, tensors, {"run": metadata, **more})
 
 

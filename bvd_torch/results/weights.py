@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils import seeds
+from ..identity import generators_in
 
 Weights = Mapping[str, Tensor]
 
@@ -74,7 +75,7 @@ class StoredModules(Sequence[nn.Module]):
                 "a stored run holds weights but no code, so it needs the function that builds a module: open it with "
                 "Run.load(path, model=...) or load_sweep(path, model=...), or run its sweep again"
             )
-        with seeds.fork_rng(_CPU), torch.inference_mode(False):
+        with seeds.fork_rng(_CPU), seeds.including(generators_in(self.model)), torch.inference_mode(False):
             other = self.model()
             seeds.seed_everything(seeds.derive(seed, "weights"), _CPU)
             module = self.model()

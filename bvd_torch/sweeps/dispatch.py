@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from .._utils.progress import Progress
 from ..results.entry import Entry
 from . import grid
-from .backends.protocol import Backend
 from .setups import Experiments, naming
 from .store.protocol import ResultStore, TaskStatus
-from .tasks import Failed, Paused, Task, TaskResult
+from .tasks import Backend, Failed, Paused, Task, TaskResult
 
 _POLL_SECONDS = 0.5
 

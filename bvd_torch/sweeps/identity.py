@@ -224,8 +224,5 @@ def _stored_origin(origin: Origin) -> dict[str, Any]:
 def _levels_in(table: Columns, values: np.ndarray) -> list[Any]:
     """List the levels up to the last that these rows have, as a further evaluation set may add more."""
     last = np.nan_to_num(values[:, table.nominal], nan=-1).max(0)
-    return [levels[: int(code) + 1] for levels, code in zip(filter(_is_set, table.levels), last, strict=True)]
-
-
-def _is_set(value: Any) -> bool:
-    return value is not None
+    nominal = (levels for levels in table.levels if levels is not None)
+    return [levels[: int(code) + 1] for levels, code in zip(nominal, last, strict=True)]

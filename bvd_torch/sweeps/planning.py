@@ -13,6 +13,7 @@ from .identity import Identities
 from .setups import Experiment, naming
 from .store.protocol import ResultStore
 from .tasks import Task
+from .trials import describe_carried_state
 
 
 @dataclass
@@ -52,11 +53,7 @@ def plan_tasks(identities: Identities, store: ResultStore, *, split: bool, cuda:
 
 def _check_unbroken(experiment: Experiment, missing: list[range], carried_state: str) -> None:
     """State that passes from member to member starts anew in each process, where members would repeat each other."""
-    cause = (
-        f"each member's training changes {carried_state!r}, which acts on the next member, as a counter of seeds or an "
-        "iterator or generator of the script's would"
-    )
-    advice = "Make that state inside the model or fit, or draw from torch's generator, which is seeded for each member"
+    cause, advice = describe_carried_state(carried_state)
     if missing != [range(experiment.plan.members)]:
         raise ValueError(f"{cause}. So new members could repeat the stored ones. {advice}, and use another folder")
     warnings.warn(f"{cause}. So a grid point trains in one piece, and cannot be extended. {advice}", stacklevel=4)
@@ -77,7 +74,13 @@ def _tasks(experiment: Experiment, missing: list[range], workload: Workload, div
     for gap in missing:
         for start in range(gap.start - gap.start % size, gap.stop, size):
             members = range(max(start, gap.start), min(start + size, gap.stop))
-            cost = len(members) * workload.cost
             yield Task(
-                experiment.grid_point, members, total, cost, len(members) * bytes_each, experiment.levels, divisible
+                grid_point=experiment.grid_point,
+                members=members,
+                total_members=total,
+                cost=len(members) * workload.cost,
+                stored_bytes=len(members) * bytes_each,
+                levels=experiment.levels,
+                divisible=divisible,
+                checks_state=members.start == missing[0].start and len(members) < total,
             )

@@ -21,7 +21,6 @@ from ..report.tables import csv_text
 from . import kept
 from .backends.executor import ExecutorBackend
 from .backends.local import LocalBackend
-from .backends.protocol import Backend
 from .dispatch import Dispatcher
 from .grid import show
 from .identity import Identities
@@ -30,10 +29,10 @@ from .result import Sweep
 from .setups import Experiments, Setup
 from .stopping import StopSignal
 from .store.folder import read_entries
-from .store.in_memory import MemoryStore
 from .store.on_disk import FolderStore
-from .store.protocol import ResultStore
+from .store.protocol import MemoryStore, ResultStore
 from .store.shards import shard_files
+from .tasks import Backend
 
 
 def sweep(

@@ -89,8 +89,8 @@ class Experiments:
         returned = self._setup(**arguments)
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             raise ValueError(f"setup must return (learner, data) or (learner, data, plan), not {returned!r:.100}")
-        learner, data, plan = (*returned, None)[:3]
-        plan = DEFAULT_PLAN if plan is None else plan
+        learner, data, *given = returned
+        plan: Any = given[0] if given and given[0] is not None else DEFAULT_PLAN
         check_setup(learner, data, plan, self._options.get("predict_pool", False))
         seed = int(arguments[self._seed] if isinstance(self._seed, str) else self._seed)
         self._last = Experiment(grid_point, learner, data, plan, seed, **self._options)

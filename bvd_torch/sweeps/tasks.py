@@ -1,13 +1,15 @@
-"""A sweep's unit of work, and the ways in which one can end."""
+"""A sweep's unit of work, the ways in which one can end, and what a sweep needs of whatever trains it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from ..results.run import Run
 from ..training import Snapshot
 from . import grid
 from .grid import GridPoint
+from .setups import Experiment
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,7 @@ class Task:
     stored_bytes: float
     levels: tuple[int, ...] = ()  # of a crossed plan, by which ``members`` are numbered
     divisible: bool = True  # whether its training may be paused, and resumed in another process
+    checks_state: bool = False  # whether to make sure that its training does not act on the other tasks' members
 
     def __str__(self) -> str:
         if len(self.members) == self.total_members:
@@ -58,3 +61,27 @@ class Paused:
 
 
 TaskResult = Finished | Failed | Paused
+
+
+class Listener(Protocol):
+    def on_progress(self, task: Task, progress: float) -> None:
+        """The share ``progress`` of the task is done."""
+
+    def on_result(self, task: Task, result: TaskResult) -> None:
+        """After ``Paused``, the backend continues the task by itself."""
+
+
+class Backend(Protocol):
+    cuda: bool
+
+    @property
+    def busy(self) -> bool: ...
+
+    def has_room(self) -> bool: ...
+
+    def start(self, task: Task, experiment: Experiment, resume: Resume, listener: Listener) -> None: ...
+
+    def wait(self, seconds: float) -> None:
+        """Until a task reports, or for ``seconds``."""
+
+    def close(self) -> None: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from .._utils import seeds
 from .._utils.arguments import resolve_device
 from ..data import Data
 from ..data.lazy import LazyRows, take_rows
-from ..identity import probe, walker
+from ..identity import probe, restorer, walker
 from ..identity.fingerprint import Behaviour, observation
 from ..identity.probe import STEPS, Findings
 from ..learners import Aggregated, Custom, FitContext, Fitted, Learner, Net
@@ -57,6 +57,32 @@ def observe(experiment: Experiment, initial_module: nn.Module | None, on_change:
             with suppress(Exception), experiment.seeding_own_generators():
                 findings.behaviour.update(_schedule(learner, initial_module, size))
     return findings
+
+
+def describe_carried_state(path: str) -> tuple[str, str]:
+    """Word the cause and the advice for a learner whose members depend on those before them."""
+    return (
+        f"each member's training changes {path!r}, which acts on the next member, as a counter of seeds or an iterator "
+        "of the script's would",
+        "Make that state inside the model or fit, or draw from torch's generator, which is seeded for each member",
+    )
+
+
+@contextmanager
+def refusing_carried_state(experiment: Experiment) -> Iterator[None]:
+    """Refuse a learner that the training in the body changes, which a trial of three steps may not have shown."""
+    watch = probe.watch_inputs(experiment.learner)
+    undo = restorer(experiment.learner)
+    yield
+    if (path := probe.changed_input(watch)) is None:
+        return
+    with experiment.untouched():
+        after = observe(experiment, None, lambda: None).behaviour
+        undo()
+        before = observe(experiment, None, lambda: None).behaviour
+    if probe.acts_differently(before, after):
+        cause, advice = describe_carried_state(path)
+        raise ValueError(f"{cause}. So members that are trained apart could repeat each other. {advice}")
 
 
 def _attempts(learner: Learner, size: int) -> Iterator[tuple[int, torch.device]]:

@@ -283,6 +283,31 @@ def test_a_counter_of_seeds_is_never_restarted_between_members(tmp_path):
         stored(tmp_path, script(), plan=bvd.Fixed(4))
 
 
+def test_state_that_changes_only_when_a_fit_ends_is_refused_before_it_is_stored(tmp_path):
+    done = []
+
+    def fit(rows, seed, device):
+        torch.manual_seed(len(done))
+        done.append(model := train(rows))
+        return model
+
+    with pytest.raises(ValueError, match=r"changes 'fit\.done.*could repeat each other"):
+        stored(tmp_path, bvd.Custom(fit))
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_count_that_is_only_printed_is_no_obstacle(tmp_path):
+    done = []
+
+    def fit(rows, seed, device):
+        number = len(done)
+        done.append(model := train(rows))
+        print(number)
+        return model
+
+    assert stored(tmp_path, bvd.Custom(fit)).members == len(done) == 4
+
+
 def test_a_lock_hides_nothing_beside_it():
     def make(rate):
         scaler = torch.amp.GradScaler("cpu", init_scale=rate)

@@ -23,9 +23,8 @@ from ...data.lazy import LazyRows
 from ...identity.description import value_digest
 from ..setups import Experiment, naming
 from ..stopping import StopSignal
-from ..tasks import Paused, Resume, Task
+from ..tasks import Listener, Paused, Resume, Task
 from . import processes, worker
-from .protocol import Listener
 from .worker import RemoteTask, Reply
 
 # How long running tasks get to return their state when the sweep is stopped. Slurm kills after 30 s by default.
@@ -101,7 +100,7 @@ class ExecutorBackend:
             signals=self._signals.name,
             experiment=packed.content,
             data_key=packed.data_key,
-            members=task.members,
+            task=task,
             device=self._device,
             save_every=self._save_every if task.divisible else None,
             resume=resume,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -15,8 +16,8 @@ from ...measuring import DivergenceError, measure_members
 from ...training import Snapshot
 from ..setups import Experiment
 from ..stopping import StopSignal
-from ..tasks import Failed, Finished, Paused, Resume, Task
-from .protocol import Listener
+from ..tasks import Failed, Finished, Listener, Paused, Resume, Task
+from ..trials import refusing_carried_state
 
 
 @dataclass
@@ -47,7 +48,7 @@ class SaveTimer:
 
 def train(
     experiment: Experiment,
-    members: range,
+    task: Task,
     device: torch.device,
     advance: Callable[[float], object],
     earlier_engine: str | None,
@@ -62,12 +63,10 @@ def train(
         total_members=plan.members,
         keep_modules=experiment.keep_modules,
     )
+    setup = experiment.learner, experiment.data, plan
     try:
-        learner = experiment.learner
-        data = experiment.data
-        return Finished(
-            measure_members(learner, data, plan, members, experiment.seed, context, experiment.predict_pool)
-        )
+        with refusing_carried_state(experiment) if task.checks_state else nullcontext():
+            return Finished(measure_members(*setup, task.members, experiment.seed, context, experiment.predict_pool))
     except DivergenceError as error:
         return Failed(reason=str(error), stored_reason=str(error))
     except MemberError as error:
@@ -114,7 +113,7 @@ class LocalBackend:
         saver = None
         if self._save_every is not None and task.divisible:
             saver = SaveTimer(resume.state, self._save_every, lambda: stop.received is not None, save, defer_signals)
-        result = train(experiment, task.members, self._device, advance, resume.engine, saver)
+        result = train(experiment, task, self._device, advance, resume.engine, saver)
         with stop.deferring():  # what is trained is stored first
             listener.on_result(task, result)
         stop.raise_if_received()

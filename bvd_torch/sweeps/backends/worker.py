@@ -24,7 +24,7 @@ from ...identity import is_user_code
 from ...results.weights import StoredModules
 from ...training import Snapshot
 from ..setups import Experiment
-from ..tasks import Finished, Paused, Resume, TaskResult
+from ..tasks import Finished, Paused, Resume, Task, TaskResult
 from .local import SaveTimer, train
 
 # In each worker process: the latest data sets by their keys, and the sweeps that have asked it to stop or
@@ -52,7 +52,7 @@ class RemoteTask:
     signals: str
     experiment: bytes
     data_key: str
-    members: range
+    task: Task
     device: str | None
     save_every: float | None
     resume: Resume
@@ -111,20 +111,20 @@ def run_task(packed_task: bytes, packed_data: bytes | None = None) -> bytes | No
 
     Both travel pickled, as executors treat tensors in their own ways.
     """
-    task: RemoteTask = pickle.loads(packed_task)
-    _join_sweep(task.sweep_process, task.signals)
-    data = _find_data(task.data_key, packed_data)
+    remote: RemoteTask = pickle.loads(packed_task)
+    _join_sweep(remote.sweep_process, remote.signals)
+    data = _find_data(remote.data_key, packed_data)
     if data is None:
         return None
-    experiment = unpack(task.experiment, data)
+    experiment = unpack(remote.experiment, data)
     if threading.current_thread() is not threading.main_thread():  # it shares the caller's warnings already
-        return pickle.dumps(Reply(_train_until_paused(task, experiment), []))
-    _TRAINING.add(task.signals)
+        return pickle.dumps(Reply(_train_until_paused(remote, experiment), []))
+    _TRAINING.add(remote.signals)
     try:
         with warnings.catch_warnings(record=True) as caught:
-            result = _train_until_paused(task, experiment)
+            result = _train_until_paused(remote, experiment)
     finally:
-        _TRAINING.discard(task.signals)
+        _TRAINING.discard(remote.signals)
     return pickle.dumps(Reply(result, [(str(w.message), _importable(w.category)) for w in caught]))
 
 
@@ -132,7 +132,7 @@ def _importable(category: type[Warning]) -> type[Warning]:
     return next(kind for kind in category.__mro__ if not is_user_code(kind) and issubclass(kind, Warning))
 
 
-def _train_until_paused(task: RemoteTask, experiment: Experiment) -> TaskResult:
+def _train_until_paused(remote: RemoteTask, experiment: Experiment) -> TaskResult:
     progress = 0.0
 
     def advance(share: float) -> None:
@@ -143,11 +143,11 @@ def _train_until_paused(task: RemoteTask, experiment: Experiment) -> TaskResult:
         raise _Pause(state)
 
     def is_stopping() -> bool:
-        return task.signals in _STOPPING or os.path.exists(os.path.join(task.signals, STOP))
+        return remote.signals in _STOPPING or os.path.exists(os.path.join(remote.signals, STOP))
 
-    saver = None if task.save_every is None else SaveTimer(task.resume.state, task.save_every, is_stopping, pause)
+    saver = None if remote.save_every is None else SaveTimer(remote.resume.state, remote.save_every, is_stopping, pause)
     try:
-        result = train(experiment, task.members, resolve_device(task.device), advance, task.resume.engine, saver)
+        result = train(experiment, remote.task, resolve_device(remote.device), advance, remote.resume.engine, saver)
     except _Pause as paused:
         return Paused(paused.args[0], progress)
     if not isinstance(result, Finished) or (run := result.run).modules is None:

@@ -20,12 +20,22 @@ from ..kept import Device, predict_eval_sets
 from ..setups import Experiment, naming
 from ..tasks import Finished, Paused, Resume, Task, TaskResult
 from .comparison import Comparison, Stored
-from .eval_sets import added_sets, write_added_set
 from .folder import failure_path, read_entries, write_failure, write_grid
 from .index import ShardIndex
 from .locks import TaskLocks
 from .protocol import TaskStatus
-from .shards import Shard, cover, file_stem, load_run, missing_members, shard_name, shard_path, write_shard
+from .shards import (
+    Shard,
+    added_sets,
+    cover,
+    file_stem,
+    load_run,
+    missing_members,
+    shard_name,
+    shard_path,
+    write_added_set,
+    write_shard,
+)
 from .states import SavedStates
 
 _OPTIONS = {"keep_modules": "weights", "predict_pool": "predictions at the pool"}

@@ -1,4 +1,7 @@
-"""A shard is the stored run of one range of a grid point's members."""
+"""A shard is the stored run of one range of a grid point's members.
+
+It never changes, so an evaluation set that is added after its training has a file of its own.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ...identity.fingerprint import Fingerprint
+from ...identity.fingerprint import Fingerprint, digest
 from ...results import storage
 from ...results.joining import join_members
+from ...results.parts import Evaluation
 from ...results.run import Run
-from ...results.run_file import has_weights, save_run
+from ...results.run_file import has_weights, save_run, stored_tensors
 from .. import grid
 from ..grid import Axes, GridPoint
 from ..tasks import Task
-from .eval_sets import added_sets
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,3 +181,28 @@ def _load_shard(shard: Shard, eval_sets: Sequence[str] | None) -> Run:
     added = added_sets(shard.path, skip_damaged=eval_sets is not None)  # a sweep has replaced those that it needs
     held = {**run._evaluations, **{name: own for name, _, own in added}}
     return replace(run, _evaluations=held if eval_sets is None else {n: held[n] for n in eval_sets if n in held})
+
+
+def _folder_of(shard: Path) -> Path:
+    return shard.parents[1] / "eval_sets" / shard.stem
+
+
+def write_added_set(shard: Path, name: str, points: str, evaluation: Evaluation) -> None:
+    """``points`` describes the set, so that another one of the same name is not taken for it."""
+    record = {"name": name, "points": points, "of": storage.read_metadata(shard)["tensors"]["outputs"]}
+    path = _folder_of(shard) / f"{digest(name)[1:]}.safetensors"
+    storage.save(path, stored_tensors(vars(evaluation)), {"eval_set": record})
+
+
+def added_sets(shard: Path, *, skip_damaged: bool = False) -> Iterator[tuple[str, str, Evaluation]]:
+    """Yield the name, the description and the predictions of each set that was added to this very shard."""
+    for path in sorted(_folder_of(shard).glob("[!.]*.safetensors")):
+        try:
+            tensors, metadata = storage.load(path)
+        except storage.Damaged:
+            if skip_damaged:
+                continue
+            raise
+        record = metadata["eval_set"]
+        if record["of"] == storage.read_metadata(shard)["tensors"]["outputs"]:
+            yield record["name"], record["points"], Evaluation(**tensors)
