@@ -13,7 +13,6 @@ from ._utils import limits, seeds
 from ._utils.arguments import check_int, resolve_device
 from ._utils.progress import progress_bar
 from .data import Data
-from .data.description import outline
 from .data.eval_sets import EvalSet
 from .data.label_noise import noisy_labels
 from .data.labels import absent_classes
@@ -171,7 +170,7 @@ def measure_members(
         settings={
             "learner": {"type": type(learner).__name__, **learner._settings(), **fitted.built},
             "plan": plan_settings(plan),
-            "data": outline(data),
+            "data": data._outline(),
         },
         provenance=provenance(context.device),
     )

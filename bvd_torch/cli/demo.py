@@ -16,7 +16,8 @@ from ..report.tables import as_text, of_results
 from ..sweeps import Sweep, sweep
 
 WIDTHS = (2, 3, 4, 6, 8, 10, 12, 16, 24, 40, 64, 128)
-PLAN = Disjoint(members=50, size=500, label_noise=0.2)
+SIZE = 500
+PLAN = Disjoint(members=50, size=SIZE, label_noise=0.2)
 _TITLES = {"squared": "Squared loss of the softmax", "zero_one": "Zero-one loss (Kohavi and Wolpert)"}
 
 
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> int:
     def setup(width: int) -> tuple[Net, Data, Disjoint]:
         model = partial(models.mlp, 64, [width], 10)
         adam = partial(torch.optim.Adam, lr=0.03)
-        return Net(model, steps=1000, batch_size=PLAN.size, optimizer=adam), data, PLAN
+        return Net(model, steps=1000, batch_size=SIZE, optimizer=adam), data, PLAN
 
     result = sweep(setup, {"width": WIDTHS}, out=out, device=arguments.device)
     _draw(result, out / "double_descent.png")
@@ -46,7 +47,7 @@ def _draw(result: Sweep, path: Path) -> None:
         ax.set_title(title)
     figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(
-        f"Digits, one hidden layer: {PLAN.members} members a width, each trained on {PLAN.size} rows with "
+        f"Digits, one hidden layer: {PLAN.members} members a width, each trained on {SIZE} rows with "
         f"{PLAN.label_noise:.0%} wrong labels. Bands are 95% intervals.",
         fontsize="medium",
     )

@@ -141,7 +141,7 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     running.add_argument("--predict-pool", action="store_true", help="list the rows whose labels look wrong")
     running.add_argument("--quiet", action="store_true", help="show no progress")
     workers = running.add_mutually_exclusive_group()
-    workers.add_argument("--workers", metavar="N", type=int, help="start N Dask workers here, with a GPU each if any")
+    workers.add_argument("--workers", metavar="N", type=int, help="start N workers here, with a GPU each if any")
     workers.add_argument("--scheduler", metavar="ADDRESS", help="use a running Dask cluster")
 
 

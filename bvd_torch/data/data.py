@@ -12,17 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import columns, description, features, labels
+from . import columns, features, labels
 from .cells import check_not_row_numbers
 from .clusters import check_clusters_apart, read_clusters
 from .columns import Columns
 from .eval_sets import EvalSet, check_names, join, read_eval_set
-from .lazy import LazyRows, count_rows, example_of, open_lazily
+from .lazy import LazyRows, count_rows, example_of, layout, open_lazily
 from .new_rows import Preprocessing, match_rows
 from .origin import Origin, origin_of
 from .splitting import split_rows
 from .targets import LabelReader, check_class_numbers, check_shape, read_class_numbers
 from .torch_datasets import collect, read_datasets
+
+_NAMES_SHOWN = 40
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -202,6 +204,8 @@ class Data:
 
         With ``clusters``, a member is not evaluated on any cluster that it has a row of.
         """
+        if columns.is_frame(x):
+            columns.typed(x)  # an identifier shows only while each row is there once
         data = cls(
             x,
             y,
@@ -316,7 +320,41 @@ class Data:
 
     def describe(self) -> str:
         """Say what was understood, so that a misreading shows: the rows, the columns, the task and the classes."""
-        return description.describe(self)
+        pool = len(self.y)
+        points = len(self.y_eval)
+        lines = [f"{pool + points:,} rows: a pool of {pool:,} and {points:,} points"]
+        if self._out_of_bag:
+            lines = [f"{pool:,} rows, each evaluated by the members that do not train on it"]
+        if (table := self._columns) is None:
+            lines.append(f"x: {layout(self.x)}")
+        else:
+            pairs = list(zip(table.names, table.levels, strict=True))
+            lines.append(_listing("numeric column(s)", [repr(name) for name, levels in pairs if levels is None]))
+            lines.append(_listing("nominal column(s)", [f"{n!r} ({len(v)})" for n, v in pairs if v is not None]))
+            missing = np.isnan(table.pool).sum() + (0 if self._out_of_bag else np.isnan(table.points).sum())
+            lines.append(f"{missing:,} missing value(s); {self.inputs:,} inputs after encoding")
+        if self.classes:
+            lines.append(f"classification, {_listing('classes', list(map(repr, self.classes)))}")
+        else:
+            lines.append(f"regression, {self.outputs} output(s) from {self.y.min():g} to {self.y.max():g} in the pool")
+        if not self._is_plain:
+            ignored = "" if self.ignore_index is None else f"; labels of {self.ignore_index} are ignored"
+            lines.append(f"a row's target has shape {tuple(self.y.shape[1:])}{ignored}")
+        for clusters, where in ((self.clusters, "in the pool"), (self.eval_clusters, "among the points")):
+            if clusters is not None:
+                lines.append(f"{int(clusters.max()) + 1:,} clusters {where}")
+        for name, own in self.eval_sets.items():
+            clustered = "" if own.clusters is None else f" in {int(own.clusters.max()) + 1:,} clusters"
+            if own.clusters is None and self.eval_clusters is not None:
+                clustered = " without clusters"
+            lines.append(f"evaluation set {name!r}: {len(own.y):,} points{clustered}")
+        return "\n".join([*lines, *self._notes])
+
+    def _outline(self) -> str:
+        """Describe the data by its counts alone, for a run's settings, which are stored and shared."""
+        what = f"{self.outputs:,} classes" if self.classes else f"{self.outputs:,} output(s)"
+        points = "out of bag" if self._out_of_bag else f"{len(self.y_eval):,} points"
+        return f"{self.task}, {what}, {self.inputs:,} inputs; a pool of {len(self.y):,} rows, {points}"
 
     @property
     def _points(self) -> EvalSet:
@@ -350,7 +388,16 @@ class Data:
         return other
 
     def __repr__(self) -> str:
-        return description.summarise(self)
+        """Describe it in one line, but for a table, whose reading is worth a look."""
+        if self._columns is not None:
+            return "Data({})".format(self.describe().replace("\n", "\n     "))
+        what = f"{self.outputs} classes" if self.classes else f"{self.outputs} output(s)"
+        return f"Data({self.task}, {what}, pool of {len(self.y)}, {len(self.y_eval)} points, x {layout(self.x)})"
+
+
+def _listing(what: str, names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return f"{len(names):,} {what}{': ' if names else ''}{', '.join(names[:_NAMES_SHOWN])}{more}"
 
 
 def _check_no_row_numbers(*frames: Any) -> None:

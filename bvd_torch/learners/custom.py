@@ -122,7 +122,7 @@ class Custom(Learner):
             class_dim=forward.class_dim,
             parameters=parameters,
             engine="custom",
-            modules=predictor.modules or None,
+            modules=tuple(modules) or None,
             predict=predictor if modules else None,
         )
 

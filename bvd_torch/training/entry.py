@@ -79,7 +79,7 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         engine=engine,
         passed_over=passed_over,
         identical_start=identical_start,
-        modules=predictor.modules if context.keep_modules else None,
+        modules=tuple(results.modules) if context.keep_modules else None,
         predict=predictor if context.keep_modules else None,
     )
 

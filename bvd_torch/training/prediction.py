@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ def outputs_in_batches(
 class Predictor:
     """Maps inputs in the form of a ``Data``'s to outputs ``(members, rows, outputs)``. Modules stay on the host."""
 
-    modules: tuple[nn.Module, ...]
+    modules: Sequence[nn.Module]
     forward: Forward
     normalization: Normalization | None
     batch_size: int

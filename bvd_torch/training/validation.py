@@ -51,10 +51,10 @@ def _check_recipe(job: Job) -> None:
             raise ValueError(f"{name} would move pixels but not their labels; move both in a Custom training function")
         if isinstance(part, Cutout) and part.size >= 2 * max(x.shape[-2:]) - 1:
             raise ValueError(f"Cutout's size of {part.size} pixels would erase all of each image of x, {layout(x)}")
-    for at, part in enumerate(parts):
+    for at, own in enumerate(job.config.augmentations):
         placed = [later for later in parts[at + 1 :] if isinstance(later, Cutout | CutMix)]
-        if callable(part) and not is_built_in(part) and (placed or type(part).__module__.startswith("torchvision.")):
-            _try_transform(job, part, placed)
+        if not is_built_in(own) and (placed or type(own).__module__.startswith("torchvision.")):
+            _try_transform(job, own, placed)
 
 
 def _try_transform(job: Job, transform: Any, placed: list[Any]) -> None:

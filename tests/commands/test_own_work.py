@@ -28,7 +28,7 @@ def files(bvd_command, tmp_path):
 
 def test_a_table_with_clusters_and_a_further_file(bvd_command, files):
     flags = "--data t.csv --target kind --nominal zip --clusters patient --out-of-bag --eval-set b=b.csv --members 9"
-    out, _ = bvd_command(f"{SWEEP} {flags}")
+    out, _ = bvd_command(f"{SWEEP} {flags} --keep patient")
     run = bvd.load_sweep("out").run(width=3)
     assert "eval_set" in out and run.mask.view(9, 20, 4).diff().count_nonzero() == 0
     same_rows = torch.tensor((files.kind == "b").to_numpy())

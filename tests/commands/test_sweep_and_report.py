@@ -123,6 +123,7 @@ def test_users_text_stays_text(bvd_command):
         assert set(pd.read_csv(f"<b>/{file}")["<b>"]) == {"'=1+1", *names[1:]}
 
 
+@pytest.mark.filterwarnings("ignore::bvd_torch.MissingClassWarning")
 def test_a_report_of_an_unfinished_sweep(bvd_command):
     bvd.sweep(lambda n: (net64(block_size=2), blobs(), bvd.Subsample(6, n)), {"n": [10, 20, 30]}, out="out")
     for pattern in ("n=20.*.4-6.*", "n=30.*.0-2.*"):
@@ -160,7 +161,6 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(line, message, bvd_comman
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_ctrl_c_with_workers_saves_and_ends_without_a_traceback(tmp_path):
-    pytest.importorskip("distributed")
     flags = "--width 2 --members 2 --epochs 1000000 --save-every 0.2 --workers 1 --device cpu"
     command = [sys.executable, "-m", "bvd_torch", "sweep", "--data", "digits", *flags.split(), "--out", tmp_path]
     root = Path(bvd.__file__).parents[1]

@@ -298,6 +298,8 @@ def test_all_unusable_columns_are_named_with_the_drop_that_settles_them(read):
     frame = pd.read_csv(io.StringIO(text))
     with pytest.raises(ValueError, match=re.escape(".drop(columns=['id', 'name', 'size'])")):
         bvd.Data.split(frame.iloc[:, :4], frame.kind, pool=20)
+    with pytest.raises(ValueError, match="like an identifier"):
+        bvd.Data.out_of_bag(frame[["name", "age"]], frame.kind)
 
 
 def long(line_700, first="{n}"):

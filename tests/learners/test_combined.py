@@ -85,7 +85,8 @@ def test_members_are_seeded_apart_and_alike_in_any_number_of_jobs():
 
 def test_a_class_that_a_members_rows_lack_keeps_its_column():
     data = bvd.Data([[0.0], [1], [2], [3]], list("aacc"), [[3.0], [1.5]], list("cb"))
-    run = measure(bvd.Estimator(LogisticRegression(), jobs=1), data, bvd.Subsample(8, 2))
+    with pytest.warns(bvd.MissingClassWarning):
+        run = measure(bvd.Estimator(LogisticRegression(), jobs=1), data, bvd.Subsample(8, 2))
     assert (run.outputs[..., 1] == 0).all() and run.zero_one().per_point.loss[1] == 1
 
 
@@ -111,3 +112,29 @@ def test_a_pipeline_can_have_the_columns_as_they_are():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "learner",
+    [
+        bvd.Net(
+            lambda: torch.nn.Linear(6, 3, device="cpu"),
+            epochs=2,
+            mix=bvd.Mixup(),
+            stop=bvd.EarlyStopping(0.2),
+            engine="loop",
+        ),
+        bvd.Aggregated(bvd.KNN(3), 2, 0.8),
+        bvd.LeastSquares(features=bvd.Polynomial(2)),
+        bvd.ID3(),
+    ],
+    ids=["net", "aggregated knn", "least squares", "id3"],
+)
+def test_another_default_device_changes_nothing(learner):
+    """The meta device stands in for ``torch.set_default_device("cuda")``."""
+    data = blobs()
+    x, y = data.x.numpy(), data.y.tolist()
+    expected = measure(learner, bvd.Data.split(x, y, pool=40), device="cpu").outputs
+    with torch.device("meta"):
+        found = measure(learner, bvd.Data.split(x, y, pool=40), device="cpu").outputs
+    assert torch.equal(found, expected)

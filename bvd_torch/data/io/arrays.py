@@ -76,7 +76,8 @@ def read_arrays(path: Path, wanted: Collection[str] | None = None, *, suffix: st
 def _holds_weights(named: Mapping[Any, Any]) -> bool:
     """Recognise a state dict by its names, also within a checkpoint."""
     layers = any(re.search(r"\.weight(_\w+)?$", str(name)) for name in named) or {"weight", "bias"} == set(named)
-    return layers or any(isinstance(part, Mapping) and _holds_weights(part) for part in named.values())
+    parts = named.values() if isinstance(named, dict) else ()  # those of a .npz file would be read
+    return layers or any(isinstance(part, Mapping) and _holds_weights(part) for part in parts)
 
 
 def _load_tensors(path: Path) -> Any:
