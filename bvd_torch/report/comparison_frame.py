@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import pandas as pd
-
+from ..results.terms_frame import TermsFrame
 from .comparison import COLUMNS, of_comparison
 from .rows import NAMES, Row
 from .tables import NOTEBOOK_ROWS, as_html
@@ -13,7 +12,7 @@ from .tables import NOTEBOOK_ROWS, as_html
 _RESULTS = ("term", *COLUMNS, *NAMES)
 
 
-class ComparisonFrame(pd.DataFrame):  # type: ignore[misc]
+class ComparisonFrame(TermsFrame):
     """A data frame that a notebook shows with ± and whole caveats. Frames derived from it are plain ones."""
 
     def _repr_html_(self) -> Any:

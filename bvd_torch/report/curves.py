@@ -11,7 +11,7 @@ import numpy as np
 
 from .._utils.arguments import check_choice
 from ..results.plots import figure_of
-from .rows import RUN_AXES, Row, axes_of, is_number, show_point
+from .rows import RUN_AXES, Row, Setting, axes_of, is_number, show_point
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -72,7 +72,7 @@ def by_setting(rows: Sequence[Row], *chosen: str | None) -> Sequence[Row]:
     for row in rows:
         changes = {name: row.point[name] for name in axes if row.point[name] != first[name]}
         rest = {name: value for name, value in row.point.items() if name not in axes}
-        merged.append(Row({**rest, "setting": show_point(changes) or "baseline"}, row.values, row.failure))
+        merged.append(Row({**rest, "setting": Setting(show_point(changes) or "baseline")}, row.values, row.failure))
     return merged
 
 

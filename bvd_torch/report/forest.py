@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from ..results.plots import Size
 from .curves import TERM_STYLES, TOO_NARROW, TOO_NARROW_STYLE, legend_key
 from .panels import finish, new_panels
-from .rows import Row, axes_of, plain, show_point
+from .rows import Row, axes_of, plain, show_point, wrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 _ROW_INCHES = 0.28
 _MOST_LABELS = 28
-_LABEL_LETTERS = 28
 
 
 def plot(
@@ -57,7 +55,7 @@ def plot(
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
     panels[0].set_ylabel(ylabel or "")
     if xlabel is None:
-        xlabel = plain(textwrap.fill(f"{loss}: difference from {show_point(baseline)}", 60))
+        xlabel = plain(wrapped(f"{loss}: difference from {show_point(baseline)}", 60))
     panels[len(panels) // 2].set_xlabel(xlabel)
 
     keys = [] if panel_each else [legend_key(**{**TERM_STYLES[term], "linestyle": ""}) for term in terms]
@@ -80,8 +78,7 @@ def _labels(rows: Sequence[Row], baseline: Mapping[str, Any]) -> list[str]:
     for row in rows:
         own = {name: value for name, value in row.point.items() if name in held or baseline.get(name, value) != value}
         label = show_point(own or row.point) + " (failed)" * (not row.values)
-        unbroken = label.replace(" = ", "\0=\0")
-        labels.append(textwrap.fill(unbroken, _LABEL_LETTERS, break_long_words=False).replace("\0", " "))
+        labels.append(wrapped(label))
     return labels
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..results.plots import PAGE_INCHES, Size, check_size, figure_of
 from .curves import Layout
-from .rows import Row, caption, letters, plain, show, where_given_pool
+from .rows import Row, caption, letters, plain, show, where_given_pool, wrapped
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -63,7 +63,7 @@ def finish(
     if keys:
         legend = ax.legend(
             [handle for handle, _ in keys],
-            [label for _, label in keys],
+            [wrapped(label) for _, label in keys],
             loc="upper left",
             bbox_to_anchor=(1, 1),
             bbox_transform=ax.transAxes + ScaledTranslation(gap, 0, figure.dpi_scale_trans),
@@ -172,7 +172,7 @@ def style_axes(ax: Axes, layout: Layout, xscale: str | None = None) -> None:
     if layout.numeric:
         _number_axis(ax, sorted(layout.places), layout.x, xscale)
     else:
-        ax.set_xticks(range(len(layout.places)), [plain(show(value)) for value in layout.places])
+        ax.set_xticks(range(len(layout.places)), [plain(wrapped(show(value), 20)) for value in layout.places])
         ax.set_xlim(-0.5, len(layout.places) - 0.5)
         slant_crowded_labels(ax)
     ax.set_xlabel(plain(layout.x))
@@ -189,7 +189,9 @@ def style_frame(ax: Axes) -> None:
 
 def slant_crowded_labels(ax: Axes) -> None:
     labels = ax.get_xticklabels()
-    if (1 + max(letters(label.get_text()) for label in labels)) * _LETTER_INCHES * len(labels) > _inches(ax):
+    if (1 + max(letters(line) for label in labels for line in label.get_text().split("\n"))) * _LETTER_INCHES * len(
+        labels
+    ) > _inches(ax):
         for label in labels:
             label.set(rotation=40, horizontalalignment="right", rotation_mode="anchor")
 

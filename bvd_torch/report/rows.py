@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
@@ -20,6 +21,10 @@ from ..results.entry import Entry
 from ..results.run import Run
 
 
+class Setting(str):
+    """A value that names its own axes, such as ``"mixup = 0.4"``."""
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -29,7 +34,14 @@ def show(value: Any) -> str:
 
 
 def show_point(point: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} = {show(value)}" for name, value in point.items())
+    return ", ".join(
+        value if isinstance(value, Setting) else f"{name} = {show(value)}" for name, value in point.items()
+    )
+
+
+def wrapped(text: str, width: int = 28) -> str:
+    """Break a label into lines, but never at the equals sign between a name and its value."""
+    return textwrap.fill(text.replace(" = ", "\0=\0"), width, break_long_words=False).replace("\0", " ")
 
 
 def letters(text: str) -> int:

@@ -48,7 +48,7 @@ class Ensemble(nn.Module):
         mean, std = (torch.tensor(values, dtype=torch.float64, device="cpu") for values in pair)
         self.register_buffer("scale", (1 / (255 * std)).to(dtype))
         self.register_buffer("shift", (-mean / std).to(dtype))
-        self.eval()
+        self.eval().requires_grad_(False)
         for parameter in self.parameters():  # torch.export.save mistakes channels-last weights for parts of a tensor
             parameter.data = parameter.data.contiguous()
 

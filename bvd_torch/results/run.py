@@ -187,9 +187,9 @@ class Run:
     def ensemble(self, members: int | Iterable[int] | None = None) -> Ensemble:
         """Return one module that maps a batch to the members' mean probabilities, or in regression their mean values.
 
-        It takes inputs as ``Data`` did, such as uint8 images, and normalises them itself. It is a copy, on the CPU and
-        in evaluation mode. ``torch.export`` turns it into a program that runs without this package. For a table, that
-        program takes the encoded tensor, and the module's ``encoding`` says how to make it.
+        It takes inputs as ``Data`` did, such as uint8 images, and normalises them itself. It is a frozen copy, on the
+        CPU and in evaluation mode. ``torch.export`` turns it into a program that runs without this package. For a
+        table, that program takes the encoded tensor, and the module's ``encoding`` says how to make it.
 
         Args:
             members: their numbers, or how many of the first to take. By default all.

@@ -27,9 +27,16 @@ class Sweep:
     """
 
     def __init__(
-        self, entries: Sequence[Entry], with_model: Callable[[Mapping[str, Any], Run], Run] | None = None
+        self,
+        entries: Sequence[Entry],
+        with_model: Callable[[Mapping[str, Any], Run], Run] | None = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        """Hold the entries. ``with_model`` gives a grid point's run the user's function that builds its modules."""
+        """Hold the entries. ``with_model`` gives a grid point's run the user's function that builds its modules.
+
+        ``defaults`` are the values of the axes that a grid's list of settings may leave out.
+        """
+        self._defaults = grid.stored_point(defaults or {})
         self._with_model = with_model
         self._entries = {grid.key(entry.point): entry for entry in entries}
 
@@ -47,7 +54,7 @@ class Sweep:
         """Return the run at one grid point. ``epoch`` or ``step`` picks a checkpoint, and ``eval_set`` its points."""
         grid_axes = next(iter(self._entries.values())).point
         place = {name: point.pop(name) for name in RUN_AXES if name in point and name not in grid_axes}
-        entry = self._entries.get(grid.key(grid.stored_point(point)))
+        entry = self._entries.get(grid.key(self._defaults | grid.stored_point(point)))
         if entry is None:
             raise ValueError(f"the sweep has no point {grid.show(point) or '()'}; its axes are {self._axes()}")
         if entry.load is None:
@@ -265,6 +272,8 @@ class Sweep:
         """Return the baseline in the labels that tables use."""
         if baseline is None:
             return self.points[0]
+        if baseline == {} and self._defaults:
+            return self._defaults
         if not isinstance(baseline, Mapping) or not baseline:
             raise ValueError(f"baseline must map axes to values, as {{'method': 'none'}} does, not {baseline!r}")
         return grid.stored_point(baseline)

@@ -106,3 +106,17 @@ def test_bvd_report_with_a_baseline(tmp_path, capsys):
     assert Path(tmp_path, "report/report.html").read_text(encoding="utf-8").count("<img") == 3
     for text, message in (("none", "AXIS=VALUE"), ("scale=2", "values of scale are 1e-05, 1")):
         assert cli.main([*command, "--baseline", text]) == 1 and message in capsys.readouterr().err
+
+
+def test_an_ablation_is_compared_with_its_first_setting_and_drawn_side_by_side():
+    def setup(ridge=1.0, intercept=False, size=20):
+        return bvd.LeastSquares(ridge, intercept=intercept), blobs(), bvd.Disjoint(6, size)
+
+    result = bvd.sweep(setup, [{}, {"ridge": 9.0}, {"intercept": True}, {"size": 30}], progress=False)
+    names = ["ridge = 9", "intercept = True", "size = 30"]
+    losses = result.table("squared").loss
+    assert result.compare("squared", terms="loss").difference.tolist() == pytest.approx(list(losses[1:] - losses[0]))
+    assert [label.get_text() for label in result.plot_comparison("squared").axes[0].get_yticklabels()] == names
+    (ax,) = result.plot("squared", terms="loss").axes
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["baseline", *names]
+    assert ax.lines[0].get_ydata().tolist() == list(losses)
