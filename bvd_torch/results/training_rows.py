@@ -98,7 +98,7 @@ def influence(run: Predictions, rows: Tensor, pool: Pool | None, count: int, sco
             f"a row and a point. A perfect effect needs about {math.ceil(len(scores) * refusal.factor)} {units}, and "
             "those of real models several times that"
         ) from None
-    if run.plan == "Indices":
+    if run.plan == "Indices" or pool is None:  # an older file does not say whether its pool has clusters
         _check_not_in_folds(design.included)
     if not len(found.row):
         warnings.warn(f"no row's influence stands out from noise with {len(scores)} {units}; use more", stacklevel=3)
@@ -107,6 +107,8 @@ def influence(run: Predictions, rows: Tensor, pool: Pool | None, count: int, sco
     table = pd.DataFrame(columns | {"row": _numbers(pool, found.row[top])})
     if run.row_numbers is not None:
         table["point_row"] = run.row_numbers[found.point[top]].numpy()
+        if pool is None:  # an older file knows only a row's place in the pool, not its number in the table
+            table = table.rename(columns={"row": "place_in_pool"})
     table.attrs["found"] = len(found.row)
     return table
 
@@ -150,8 +152,8 @@ def _check_not_in_folds(included: Tensor) -> None:
     varying = included[:, included.any(0) & ~included.all(0)]
     if 2 * varying.unique(dim=1).shape[1] <= varying.shape[1]:
         raise ValueError(
-            "influence needs training sets that are drawn at random, but most rows of this run's Indices are always "
-            "drawn together with another, as in folds; use Disjoint"
+            "influence needs training sets that are drawn at random, but most rows of this run are always drawn "
+            "together with another, as in folds or clusters; use Disjoint"
         )
 
 
