@@ -16,9 +16,8 @@ from . import columns, features, labels
 from .cells import check_not_row_numbers
 from .clusters import check_clusters_apart, read_clusters
 from .columns import Columns
-from .eval_sets import EvalSet, check_names, join, read_eval_set
+from .eval_sets import EvalSet, Preprocessing, check_names, join, match_rows, read_eval_set
 from .lazy import LazyRows, count_rows, example_of, layout, open_lazily
-from .new_rows import Preprocessing, match_rows
 from .origin import Origin, origin_of
 from .splitting import split_rows
 from .targets import LabelReader, check_class_numbers, check_shape, read_class_numbers

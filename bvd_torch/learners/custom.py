@@ -26,11 +26,11 @@ from ..plans import TrainingSets
 from ..training import FitContext, Fitted, Workload
 from ..training.device_dataset import CPU, DeviceDataset
 from ..training.entry import isolated
+from ..training.evaluation import Predictor, outputs_in_batches
 from ..training.forward import Forward
 from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
 from ..training.meaning import check_values
-from ..training.prediction import Predictor, outputs_in_batches
 from . import common
 from .common import Learner
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .._utils.calling import invoke, output_tensor
 from ..data import columns
+from ..data.eval_sets import Preprocessing
 from ..data.features import Normalization, map_inputs, tensors_in
-from ..data.new_rows import Preprocessing
 from ..decompose.inputs import as_tensor
 
 

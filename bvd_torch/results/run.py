@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.arguments import check_choice, check_int
-from ..data.eval_sets import MAIN
+from ..data.eval_sets import MAIN, Preprocessing
 from ..data.features import Normalization
 from ..data.labels import absent_classes
-from ..data.new_rows import Preprocessing
 from ..data.origin import unpack_columns
 from ..decompose import Decomposition
 from ..decompose.spec import Predictions

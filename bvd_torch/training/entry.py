@@ -21,6 +21,7 @@ from ..results.parts import Checkpoints
 from .blocks import load_dataset
 from .config import TrainConfig
 from .device_dataset import DeviceDataset
+from .evaluation import Predictor
 from .factory import ModelFactory, floating_type, try_rows
 from .fit import FitContext, Fitted, Workload
 from .forward import Forward
@@ -29,7 +30,6 @@ from .lazy_dataset import dataset_of
 from .meaning import check_outputs, fit_layout_to_loss
 from .memory_format import prefers_channels_last
 from .precision import float32_arithmetic
-from .prediction import Predictor
 from .readable import describe_member
 from .schedules import WarmupCosine, resolve_schedule
 from .selection import choose_engine, workload_of
