@@ -17,5 +17,5 @@ def setup(features: int) -> tuple[bvd.LeastSquares, bvd.Data, bvd.Disjoint]:
 result = experiment.sweep(setup, {"features": [round(ratio * size) for ratio in ratios]})
 title = f"Random Fourier features on {size:,} rows of MNIST, {members} members"
 table, figure = both_losses(result, title, threshold=size)
-figure.axes[0].set(yscale="log", ylim=(0.03, 10_000))
+figure.axes[0].set(yscale="log", ylim=(0.03, 200_000))
 experiment.save(table, figure)

@@ -73,6 +73,6 @@ for width in reused:
 experiment.sweep(setup, {"width": afresh, "start": ["fresh"]})
 result = bvd.load_sweep(experiment.folder())
 
-figure = result.plot("squared", threshold=reused[-1])
+figure = result.plot("squared", threshold=reused[-1], figsize=(10, 6.5))
 figure.suptitle(f"One hidden layer on {size:,} rows of MNIST, {members} members, {epochs:,} epochs at each width")
 experiment.save(both_tables(result), figure)

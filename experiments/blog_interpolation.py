@@ -10,7 +10,8 @@ import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
 data = bvd.datasets.digits()
-plan = bvd.Disjoint(experiment.pick(3, 30, 200), 300)
+size = 300
+plan = bvd.Disjoint(experiment.pick(3, 30, 200), size)
 widths, steps = experiment.pick(([2, 8], 5), *[([2, 4, 8, 16, 32, 64, 128, 256, 512], 500)] * 2)
 trees = experiment.pick([1, 3], *[[1, 3, 5, 10, 20, 50, 100, 200]] * 2)
 
@@ -18,7 +19,7 @@ trees = experiment.pick([1, 3], *[[1, 3, 5, 10, 20, 50, 100, 200]] * 2)
 def net(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Disjoint]:
     model = partial(bvd.models.mlp, 64, [width], 10)
     adam = partial(torch.optim.Adam, lr=0.01)
-    return bvd.Net(model, steps=steps, batch_size=plan.size, optimizer=adam), data, plan
+    return bvd.Net(model, steps=steps, batch_size=size, optimizer=adam), data, plan
 
 
 def forest(trees: int) -> tuple[bvd.Estimator, bvd.Data, bvd.Disjoint]:

@@ -224,7 +224,7 @@ FRESH = {
 
 
 @cache
-def _fresh_truth(problem: Problem) -> np.ndarray:
+def _fresh_truth(problem: Problem) -> tuple[float, float]:
     """The bias and variance of 20,000 members that share no row, at 200,000 points in all."""
     draws = np.random.default_rng(1)
     found = []
@@ -232,7 +232,8 @@ def _fresh_truth(problem: Problem) -> np.ndarray:
         points, labels = problem.draw(draws, (1000,))
         terms = problem.loss(problem.fit(*problem.draw(draws, (100, problem.rows)), points), labels)
         found.append([float(terms.bias), float(terms.variance)])
-    return np.mean(found, 0)
+    bias, variance = np.mean(found, 0)
+    return bias, variance
 
 
 def _cuts(draws: np.random.Generator, members: int, parts: int, rows: int) -> np.ndarray:
@@ -252,7 +253,8 @@ def fresh_pool(draws: np.random.Generator, members: int, problem: Problem, other
 
     if other is None:
         return terms(problem), *_fresh_truth(problem)
-    return bvd.compare(terms(problem), terms(other)), *(_fresh_truth(other) - _fresh_truth(problem))
+    bias, variance = np.subtract(_fresh_truth(other), _fresh_truth(problem))
+    return bvd.compare(terms(problem), terms(other)), bias, variance
 
 
 def fresh_threshold(draws: np.random.Generator, members: int, n: int = 20, d: int = 18) -> Repeat:
