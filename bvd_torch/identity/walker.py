@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from types import (
     BuiltinFunctionType,
+    CellType,
     CodeType,
     FrameType,
     FunctionType,
@@ -59,7 +60,7 @@ _WITHOUT_PARTS = (*ATOMS, *_WITHOUT_EFFECT)
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _ALL_IN_PARTS = (
     *(*_SEQUENCES, dict, MappingProxyType, SimpleNamespace, functools.partial, weakref.ref),
-    *(MethodType, staticmethod, classmethod, property),
+    *(MethodType, CellType, staticmethod, classmethod, property),
 )
 # What Python keeps about a class, which moving, commenting or pickling it changes.
 _BOOKKEEPING = {
@@ -104,6 +105,8 @@ def parts(value: Any, *, inputs: bool = False) -> Parts:
         return [("(function)", value.fget), ("(setter)", value.fset)]
     if isinstance(value, weakref.ref):
         return [("(referent)", value())]
+    if isinstance(value, CellType):
+        return _items(gc.get_referents(value))
     if isinstance(value, GeneratorType):  # its function, its variables and the iterators of its loops
         return _items([held for held in gc.get_referents(value) if not isinstance(held, FrameType | CodeType)])
     if _is_table(value):
@@ -125,8 +128,8 @@ def contents(value: Any) -> Any:
         return None
     if seeds.is_generator(value):
         return seeds.get_state(value)
-    if isinstance(value, FunctionType) and is_user_code(value):
-        return bytecode.code_digest(value.__code__)
+    if isinstance(value, CodeType) or (isinstance(value, FunctionType) and is_user_code(value)):
+        return bytecode.code_digest(getattr(value, "__code__", value))
     if isinstance(value, FunctionType | BuiltinFunctionType) or (isinstance(value, type) and not is_custom(value)):
         package = [name for name in str(value.__module__).split(".") if not name.startswith("_")]
         return ".".join([*package, value.__qualname__])  # without the private path, which moves between versions

@@ -56,16 +56,7 @@ def predict_eval_sets(experiment: Experiment, run: Run, names: list[str], device
         predictor = _predictor(experiment, run, device)
         _check_repeats_outputs(predictor, experiment.data.x_eval, run.outputs[0])
         sets = {name: experiment.data.eval_sets[name] for name in names}
-        return {
-            name: Evaluation(
-                outputs=predictor(own.x).to(run.outputs.dtype),
-                target=own.y,
-                clusters=own.clusters,
-                row_numbers=own.origin.row_numbers,
-                columns=own.origin.packed,
-            )
-            for name, own in sets.items()
-        }
+        return {name: Evaluation.of(own, predictor(own.x).to(run.outputs.dtype)) for name, own in sets.items()}
 
 
 def _predictor(experiment: Experiment, run: Run, device: Device) -> Predictor:

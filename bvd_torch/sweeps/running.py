@@ -116,7 +116,8 @@ def sweep(
             _write_table(folder)
 
     in_order = [entries[key] for key in experiments.grid_points]
-    result = Sweep(in_order, partial(kept.with_setup, experiments, own_device) if keep_modules else None)
+    with_model = partial(kept.with_setup, experiments, own_device) if keep_modules else None
+    result = Sweep(in_order, with_model, experiments.defaults)
     for grid_point, reason in result.failed:
         warnings.warn(f"{show(grid_point)} failed: {reason}", stacklevel=2)
     return result

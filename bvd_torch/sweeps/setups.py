@@ -73,6 +73,8 @@ class Experiments:
         self.grid_points = {grid.key(point): point for point in stored}
         self.axes = grid.axes_of(stored)
         self.is_list = not isinstance(settings, Mapping)
+        listed = zip(settings, points, strict=True) if self.is_list else ()
+        self.defaults = {name: point[name] for given, point in listed for name in point.keys() - given.keys()}
         self._given_points = dict(zip(self.grid_points, points, strict=True))
         self._originals = {
             grid.key({name: grid.stored_value(value)}): value for point in points for name, value in point.items()

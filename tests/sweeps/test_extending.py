@@ -201,7 +201,7 @@ def test_a_list_of_settings_keeps_its_order_and_takes_the_defaults_of_setup(tmp_
     result = bvd.sweep(ablation, [{"k": 5}, {}, {"size": 20}], out=tmp_path, progress=False)
     assert result.points == [{"k": 5, "size": 27}, {"k": 1, "size": 27}, {"k": 1, "size": 20}]
     assert bvd.load_sweep(tmp_path).points == result.points
-    assert torch.equal(result.run(k=1, size=20).outputs, measure(*ablation(size=20)).outputs)
+    assert torch.equal(result.run(size=20).outputs, measure(*ablation(size=20)).outputs)
     shutil.rmtree(tmp_path / "grids")
     assert len(bvd.load_sweep(tmp_path).table("zero_one")) == 3
 

@@ -26,7 +26,7 @@ from torch.nn import functional as F
 from torch.utils.data import Dataset, TensorDataset
 
 import bvd_torch as bvd
-from bvd_torch.identity.description import value_digest
+from bvd_torch.identity.description import Describer, value_digest
 from tests.support import PLAN, blobs, measure, small_mlp
 
 DATA = blobs()
@@ -59,6 +59,15 @@ def train(rows, rate=0.1, steps=5, smoothing=0.0, model=None):
     return model
 
 
+def started_generator(k):
+    def schedule():
+        for step in itertools.count():
+            yield step * k
+
+    next(generator := schedule())
+    return generator
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -74,6 +83,7 @@ def train(rows, rate=0.1, steps=5, smoothing=0.0, model=None):
         lambda k: itertools.count(k),
         lambda k: iter([1, k]),
         lambda k: (step * k for step in range(5)),
+        started_generator,
         lambda k: np.dtype(("f4", "f8")[k]),
         lambda k: torch.Size([k]),
         lambda k: slice(k),
@@ -84,6 +94,9 @@ def train(rows, rate=0.1, steps=5, smoothing=0.0, model=None):
     ],
 )
 def test_objects_of_one_type_are_told_apart(make):
+    describer = Describer()
+    describer.settings({"value": [make(0)]})
+    assert not describer.unknown
     assert value_digest([make(0)]) == value_digest([make(0)])
     assert value_digest([make(0)]) != value_digest([make(1)])
 
