@@ -1,34 +1,19 @@
-"""A chain of linear layers, and the parameters of a module that are its weights."""
+"""Finding the chain of linear layers that a graph begins with, or is."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cached_property
 
 from torch import nn
 
 from .._utils.refusal import UnsupportedByEngine
-from .spec import Layer
-
-
-class Linear(NamedTuple):
-    inputs: int
-    outputs: int
-    weight: str
-    bias: str | None
-
-
-class Activation(NamedTuple):
-    name: str
-    negative_slope: float = 0.0
-
-
-class Dropout(NamedTuple):
-    p: float
-
-
-Call = Linear | Activation | Dropout
+from .graph import Graph, Op
+from .ops.activations import Activation
+from .ops.convolution import Convolution
+from .ops.dropout import Dropout
+from .ops.inputs import Input
+from .spec import ACTIVATIONS, Layer
 
 
 @dataclass(frozen=True)
@@ -64,26 +49,49 @@ class Chain:
         return [layer for layer in layers if not isinstance(layer, nn.Dropout) or layer.p]
 
 
-@lru_cache(maxsize=16)
-def chain_of(calls: tuple[Call, ...]) -> Chain:
-    """Each activation and dropout joins the linear layer before it."""
+def leading_chain(graph: Graph) -> tuple[Chain, list[Op]]:
+    """Follow the input for as long as it goes through whole layers and nothing else. Also gives their operations."""
+    readers = graph.readers()
+    ops: list[Op] = [op for op in graph.ops if isinstance(op, Input) and op.source == "x"]
     layers = [Layer(0, 0)]  # it stands for the inputs
-    for call in calls:
-        last = layers[-1]
-        if isinstance(call, Linear):
-            layers.append(Layer(call.inputs, call.outputs))
-        elif isinstance(call, Activation):
-            if len(layers) == 1 or last.activation != "identity":
-                raise UnsupportedByEngine(f"{call.name} does not follow a linear layer")
-            if last.dropout and call.name not in ("relu", "leaky_relu"):  # those two commute with it
-                raise UnsupportedByEngine(f"dropout comes before {call.name}")
-            layers[-1] = replace(last, activation=call.name, negative_slope=call.negative_slope)
-        elif call.p:
-            if last.dropout or call.p == 1:
-                raise UnsupportedByEngine("dropout follows dropout, or drops everything")
-            layers[-1] = replace(last, dropout=call.p)
-    names = tuple((call.weight, call.bias) for call in calls if isinstance(call, Linear))
-    return Chain(tuple(layers[1:]), names, layers[0].dropout)
+    names: list[tuple[str, str | None]] = []
+    while ops and len(found := readers[ops[-1].out.storage]) == 1 and found[0] is not None:
+        op, last = found[0], layers[-1]
+        if not isinstance(op, Convolution | Activation | Dropout) or not op.x.is_contiguous or op.x.dtype:
+            break
+        if isinstance(op, Convolution):
+            weights = [view for view in (op.weight, op.bias) if view is not None]
+            if not op.is_dense or any(len(readers[view.storage]) > 1 or not view.is_contiguous for view in weights):
+                break
+            layers.append(Layer(*op.weight.shape[::-1]))
+            names.append((str(op.weight.storage.name), op.bias and str(op.bias.storage.name)))
+        elif isinstance(op, Activation):
+            name = op.formula.__name__
+            commutes = not last.dropout or name in ("relu", "leaky_relu")
+            if not names or last.activation != "identity" or name not in ACTIVATIONS or not commutes:
+                break
+            layers[-1] = replace(last, activation=name, negative_slope=sum(op.numbers))
+        elif last.dropout or op.shared_dims or op.p == 1:
+            break
+        else:
+            layers[-1] = replace(last, dropout=op.p)
+        ops.append(op)
+    return Chain(tuple(layers[1:]), tuple(names), layers[0].dropout), ops
+
+
+def whole_chain(training: Graph, evaluation: Graph) -> Chain:
+    """Give the chain that a module is in both modes, or refuse it."""
+    chains = []
+    for graph in (training, evaluation):
+        chain, ops = leading_chain(graph)
+        if not chain.layers or len(ops) < len(graph.ops) or not graph.result.is_contiguous:
+            rest = sorted({type(op).__name__ for op in graph.ops if op not in ops})
+            beyond = f", but after that this net has: {', '.join(rest)}" if rest else ""
+            raise UnsupportedByEngine(f"on a GPU, the fused engine needs a chain of linear layers{beyond}")
+        chains.append(chain)
+    if chains[0].without_dropout != chains[1]:
+        raise UnsupportedByEngine("in evaluation mode, forward is not the same layers without dropout")
+    return chains[0]
 
 
 def _activation_module(layer: Layer) -> nn.Module:

@@ -1,8 +1,10 @@
-"""The one description of a net, its loss and its optimizer, and what a kernel that trains it implements."""
+"""What a kernel is told beside the graph, what the GPU's is told in its place, and what each implements."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -39,7 +41,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Spec:
-    """What all the members of a block have in common."""
+    """A net that is a chain of layers with a built-in loss, as the Triton kernel takes it."""
 
     layers: tuple[Layer, ...]
     loss: str
@@ -48,6 +50,37 @@ class Spec:
     dtype: torch.dtype = torch.float32  # or float64
     clip_norm: float | None = None  # gradients are scaled by min(1, clip_norm / (norm + 1e-6)), and NaN spreads
     input_dropout: float = 0.0
+
+
+class Crop(NamedTuple):
+    """With ``span = 2 * padding + 1``, a draw is ``(mirrored * span + left) * span + top`` in the padded image."""
+
+    padding: int
+
+
+class Cut(NamedTuple):
+    """A draw is the number of the pixel at the centre of a square that is set to zero."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a graph is fed and trained."""
+
+    dtype: torch.dtype
+    groups: tuple[tuple[str, int], ...]  # each trained weight's place in the optimizer's ``param_groups``
+    group_count: int
+    optimizer: str  # as in ``Spec``, and so is the next
+    clip_norm: float | None = None
+    ema: float | None = None
+    pixels: tuple[tuple[float, float], ...] | None = None  # for rows of bytes, each channel's scale and shift
+    augmentations: tuple[Crop | Cut, ...] = ()
+    mix: str | None = None  # "mixup" or "cutmix"
+
+    @cached_property
+    def group_of(self) -> dict[str, int]:
+        return dict(self.groups)
 
 
 class Coefficients(NamedTuple):
@@ -79,9 +112,9 @@ class Coefficients(NamedTuple):
 class TrainingSets:
     """A block's data, contiguous and on the kernel's device. Rows and classes have been checked to be in range."""
 
-    x: Tensor  # (rows, inputs), of the spec's dtype
+    x: Tensor  # (rows, inputs), of the floating type; on a CPU, bytes if the recipe has ``pixels``
     rows: Tensor  # (members, size), int64: each member's rows of x
-    labels: Tensor  # (members, size), int64 classes, for "cross_entropy"; else (members, size, k) of the spec's dtype
+    labels: Tensor  # (members, size, ...). On a GPU, int64 for "cross_entropy" and otherwise rows of the floating type
     dropout_seeds: tuple[int, ...]  # 63 bits for each member
 
 
@@ -102,23 +135,28 @@ class Steps:
     positions: Positions
     coefficients: Tensor  # (steps, groups, len(Coefficients._fields)), float64, on the host
     active: tuple[bool, ...]  # a member that has stopped is left as it is
+    # For a member, int64 (positions, augmentations). Like ``positions``, it is called once for each active one.
+    draws: Callable[[int], Tensor] | None = None
+    # (members, steps, 6): the weight of a row's own label, the shift to its partner, and the edges of a box.
+    mixes: Tensor | None = None
+    averages: Tensor | None = None  # like ``CpuKernel.changing``, and updated after each step
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
 
 class Kernel(Protocol):
-    """A block of members in a kernel's own layout. It is made as ``Kernel(spec, sets)``, with every tensor zero.
+    """A block of members in a kernel's own layout, which starts as zeros.
 
-    A dropout mask depends only on the member's seed, the step, the layer, the row's place in its batch and the unit.
-    So the tensors are the whole state, and how steps are split between calls changes nothing.
+    A dropout mask follows from the member's seed and the step. So the tensors are the whole state, and how steps are
+    split between calls changes nothing.
     """
 
     def tensors(self) -> dict[str, Tensor]:
-        """Live views, with any strides, through which the state is written and read.
+        """Live views ``(members, ...)``, with any strides, through which the weights and moments are written and read.
 
-        For layer i, ``"i.weight"`` is ``(members, outputs, inputs)`` and ``"i.bias"`` is ``(members, outputs)``.
-        Their moments are ``"i.weight.m"`` and ``"i.bias.m"``, and for "adam" also ``"i.weight.v"`` and ``"i.bias.v"``.
+        On a GPU, layer i has ``"i.weight"`` and ``"i.bias"``, with the moments ``"i.weight.m"``, ``"i.weight.v"`` and
+        so on. On a CPU, weights have the module's names.
         """
 
     def run(self, steps: Steps) -> Tensor:

@@ -1,169 +1,288 @@
-"""Recognising a chain of linear layers in what a module does, however it is written.
+"""Turning what a module does into a graph, however the module is written.
 
-The module runs once while every call into torch is noted. Each call must take the result of the one before it and be
-one of a known few, or ask only for a shape. So a branch on values, a skip connection or a hook on a tensor is refused.
+Its ``forward`` runs on stand-ins, which have a shape and no values, while every call into torch is handed to the
+operation that matches it. Nothing is computed, so a large net is traced as quickly as a small one. A call that involves
+neither the batch nor a parameter is simply made, and its result is a constant.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .._utils.refusal import UnsupportedByEngine
-from .chain import Activation, Call, Chain, Dropout, Linear, chain_of
+from .graph import Op, Shape, View, new_view
 
-_ACTIVATIONS: dict[Callable[..., Any], str] = {
-    **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], "relu"),
-    **dict.fromkeys([torch.tanh, torch.tanh_, Tensor.tanh, Tensor.tanh_], "tanh"),
-    **dict.fromkeys([torch.sigmoid, torch.sigmoid_, Tensor.sigmoid, Tensor.sigmoid_], "sigmoid"),
-    **dict.fromkeys([F.leaky_relu, F.leaky_relu_], "leaky_relu"),
-    F.gelu: "gelu",
-    F.silu: "silu",
-}
-# These keep the values in their order, provided that the type and the device stay the same.
-_RESHAPES = {
-    *(torch.flatten, torch.reshape, torch.squeeze, torch.unsqueeze),
-    *(Tensor.flatten, Tensor.reshape, Tensor.squeeze, Tensor.unsqueeze, Tensor.view, Tensor.contiguous),
-    *(Tensor.clone, Tensor.float, Tensor.double, Tensor.to),
-}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class _Match:
+    handle: Callable[..., Any]
+    aliases: bool  # whether torch's result may share the memory of the first argument
+
+
+_MATCHES: dict[Callable[..., Any], _Match] = {}
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "is_nested", "is_cuda", "is_cpu", "is_sparse", "layout")
+# These ask for no values.
 _QUERIES = {
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__),
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
+    *(Tensor.is_complex, torch.is_complex, torch.numel, torch.zeros_like, torch.ones_like, torch.full_like),
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
 }
 
 
-def recognise(module: nn.Module, row_shape: Sequence[int], batch_sizes: Iterable[int] = (3,)) -> Chain:
-    """The chain that the module runs at each of these batch sizes, and without its dropout in evaluation mode.
+def matches(*functions: Any, aliases: bool = False) -> Callable[[Function], Function]:
+    """Register ``handle(tracer, *arguments)``, which adds operations and returns the view of the result.
 
-    It leaves the module in training mode. It does not look for hooks, or for state that ``forward`` keeps.
+    A name stands for the functions, methods and operators of that name, those that work in place too.
     """
-    parameters = dict(module.named_parameters())
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    first = next(iter(parameters.values()))
-    batches = [first.new_zeros(size, *row_shape) for size in batch_sizes]
-    module.eval()
-    try:
-        with torch.no_grad():
-            evaluated = {_trace(module, names, batch) for batch in batches}
-    finally:
-        module.train()
-    chain, *others = {_trace(module, names, batch) for batch in batches}
-    if others:
-        raise UnsupportedByEngine("forward depends on the size of the batch")
-    if evaluated != {chain.without_dropout}:
-        raise UnsupportedByEngine("in evaluation mode, forward is not the same layers without dropout")
-    used = [parameters[name] for names in chain.names for name in names if name is not None]
-    if len({parameter.untyped_storage().data_ptr() for parameter in used}) < len(used):
-        raise UnsupportedByEngine("layers share their weights' memory")
-    return chain
+
+    def register(handle: Function) -> Function:
+        for function in functions:
+            for found in _named(function) if isinstance(function, str) else [function]:
+                _MATCHES[found] = _Match(handle, aliases)
+        return handle
+
+    return register
 
 
-def confirm(module: nn.Module, chain: Chain, row_shape: Sequence[int]) -> None:
-    """Compare outputs and gradients with the chain's, in case code that torch does not see has a part in them."""
-    twin = nn.Sequential(*chain.as_modules(module))
-    trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
-    if not trained:
-        raise UnsupportedByEngine("forward uses no trainable parameter")
-    x = torch.randn(3, *row_shape).to(trained[0])
+def rewrites(*functions: Any) -> Callable[[Function], Function]:
+    """Register a function of tensors that does the work of these by simpler calls, which are traced in turn."""
 
-    def results(net: nn.Module) -> list[Tensor]:
-        with torch.random.fork_rng([x.device] if x.is_cuda else []):
-            evaluated = net.eval()(x.clone())
-            outputs = net.train()(x.clone())
-        gradients = torch.autograd.grad(outputs.square().sum(), trained, materialize_grads=True)
-        return [tensor.flatten() for tensor in (evaluated, outputs, *gradients)]
+    def register(rewrite: Function) -> Function:
+        def handle(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+            with tracer:
+                return rewrite(*args, **kwargs)
 
-    for found, expected in zip(results(module), results(twin), strict=True):
-        if (found - expected).norm() > 100 * torch.finfo(x.dtype).eps * expected.norm():
-            raise UnsupportedByEngine("the module's outputs or gradients are not those of the layers that it calls")
+        matches(*functions)(handle)
+        return rewrite
+
+    return register
 
 
-def _trace(module: nn.Module, names: dict[int, str], batch: Tensor) -> Chain:
-    tracer = _Tracer(names, batch)
-    try:
-        with tracer:
-            output = module(batch)
-    except Exception as error:  # training may never meet this batch size; if it does, the loop raises the error
-        failure = f"forward raises {type(error).__name__} for a batch of {len(batch)}"
-        raise UnsupportedByEngine(tracer.refusal or failure) from error
-    if tracer.refusal is not None:
-        raise UnsupportedByEngine(tracer.refusal)
-    chain = chain_of(tuple(tracer.calls))
-    if not chain.layers or not tracer.is_latest(output):
-        raise UnsupportedByEngine("forward does not return the result of a chain of linear layers")
-    return chain
+def operation(handle: Callable[..., Any]) -> Callable[..., Tensor]:
+    """Make a function of tensors that torch does not have, for rewrites to call."""
+
+    def function(*args: Any) -> Any:
+        return handle_torch_function(function, (), *args)
+
+    matches(function)(handle)
+    return function
 
 
-class _Tracer(TorchFunctionMode):
-    def __init__(self, names: dict[int, str], batch: Tensor) -> None:
+def _named(name: str) -> Iterator[Any]:
+    for owner in (torch, Tensor, F):
+        for spelling in (name, f"{name}_", f"__{name}__", f"__i{name}__"):
+            found = getattr(owner, spelling, None)
+            if not isinstance(found, type | torch.dtype | None):
+                yield found if callable(found) else getattr(found, "__get__", found)
+
+
+def refuse(what: str) -> NoReturn:
+    raise UnsupportedByEngine(f"the fused engine does not support {what}")
+
+
+@dataclass
+class Weights:
+    """The tensors that a module's graphs read. Constants are named by a number, which no tensor of a module is."""
+
+    module: nn.Module
+    dtype: torch.dtype
+    constants: dict[str, Tensor] = field(default_factory=dict)
+    folded: set[str] = field(default_factory=set)  # the buffers from which constants were computed
+    written: set[str] = field(default_factory=set)  # running statistics
+
+    def __post_init__(self) -> None:
+        self.names = {
+            id(tensor): name for name, tensor in (*self.module.named_buffers(), *self.module.named_parameters())
+        }
+
+    def add_constant(self, tensor: Tensor) -> str:
+        values = tensor.detach().to("cpu", self.dtype, copy=True)
+        for name, known in self.constants.items():
+            if torch.equal(known, values):
+                return name
+        self.constants[name := f"<constant {len(self.constants)}>"] = values
+        return name
+
+
+@dataclass
+class _Traced:
+    """A stand-in, its view, and the list that it shares with its aliases, which grows with each write in place."""
+
+    tensor: Tensor
+    view: View
+    writes: list[None]
+    seen: int
+
+
+class Tracer(TorchFunctionMode):
+    """Collects the operations for a batch of ``batch`` rows. With one row, no tensor is taken to have a batch."""
+
+    def __init__(self, weights: Weights, batch: int, device: torch.device, most_dropout: float = 1.0) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.weights = weights
+        self.most_dropout = most_dropout
+        self.batch = batch
+        self.ops: list[Op] = []
+        self.counters: list[str] = []  # the buffers that count steps, once for each time that they do
+        self.ranges: dict[Any, tuple[float, float]] = {}  # the least and greatest values of the inputs' storages
+        self.memo: dict[Any, View] = {}
         self.refusal: str | None = None  # kept, as forward might catch the exception
-        self._names = names
-        self._batch_size = len(batch)
+        self._traced: dict[int, _Traced] = {}
+        self._fresh: dict[int, Tensor] = {}  # constants that were made during this call
         self._grad_enabled = torch.is_grad_enabled()
-        self._latest = batch
-        self._latest_grad_fn = batch.grad_fn
+        self._storages = 0
+        self._blank = torch.full((2,), -1, dtype=torch.int64, device=device)  # as a float, it is NaN
 
-    def is_latest(self, value: object) -> bool:
-        return value is self._latest and self._latest.grad_fn is self._latest_grad_fn
+    def new(self, shape: Sequence[int], like: View | None = None, order: Sequence[int] | None = None) -> View:
+        """Make a view of a new storage, which has its batch where ``like`` does."""
+        self._storages += 1
+        view = new_view(self._storages, shape, order)
+        return view if like is None else view._replace(axis=like.axis, inner=like.inner)
+
+    def new_like(self, view: View) -> View:
+        """Make a view of a new storage that lies in memory as ``view`` does."""
+        if not view.is_whole:
+            return self.new(view.shape, view, range(len(view.shape)) if view.repeats else view.order)
+        self._storages += 1
+        return view._replace(storage=view.storage._replace(name=self._storages), offset=0, dtype=None)
+
+    def add(self, op: Op) -> View:
+        if not op.out.numel:
+            refuse("empty tensors")
+        self.ops.append(op)
+        return op.out
+
+    def shape_of(self, view: View) -> Shape:
+        """Give the shape that torch's tensor has."""
+        return tuple(size * self.batch if dim == view.axis else size for dim, size in enumerate(view.shape))
+
+    def stand_in(self, view: View, writes: list[None] | None = None) -> Tensor:
+        tensor = self.blank(self.shape_of(view), view.dtype)
+        writes = [] if writes is None else writes
+        self._traced[id(tensor)] = _Traced(tensor, view, writes, len(writes))
+        return tensor
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
+        """Make a tensor without values. Unless it becomes a stand-in, any use of it is refused."""
+        return self._blank.view(dtype or self.weights.dtype).as_strided(shape, [0] * len(shape))
+
+    def view(self, tensor: Tensor | float, *, collapses: bool = False) -> View:
+        """Find the view of a stand-in, a parameter or a buffer, or make that of a constant.
+
+        A constant that ``collapses`` is stored once along each dimension in which it does not vary.
+        """
+        if traced := self._traced.get(id(tensor)):
+            if traced.seen < len(traced.writes):
+                refuse("reading a tensor after a view of it has been changed in place")
+            return traced.view
+        if not isinstance(tensor, Tensor):
+            kind = {bool: torch.bool, int: torch.int64}.get(type(tensor), torch.float64)
+            tensor = torch.tensor(tensor, dtype=kind, device="cpu")
+        name = self.weights.names.get(id(tensor))
+        if name is not None and tensor.dtype == self.weights.dtype:
+            return new_view(name, tensor.shape)
+        if tensor.requires_grad or tensor.is_complex() or self._is_blank(tensor) or tensor.isnan().any():
+            refuse("a tensor that is neither a constant, nor a parameter of the model's type, nor computed from those")
+        self.weights.folded |= {name} if name else set()
+        values = tensor
+        for dim in range(tensor.ndim) if collapses and tensor.numel() else ():
+            if (values == values.narrow(dim, 0, 1)).all():
+                values = values.narrow(dim, 0, 1)
+        view = new_view(self.weights.add_constant(values), values.shape).expand(tensor.shape)
+        return view._replace(dtype=None if tensor.is_floating_point() else tensor.dtype)
+
+    def weight(self, tensor: Tensor, of: str) -> View:
+        view = self.view(tensor)
+        if not view.storage.is_weight or view.repeats:
+            refuse(f"{of} with weights that are computed, and not stored")
+        return view
+
+    def is_traced(self, tensor: object) -> bool:
+        return id(tensor) in self._traced or isinstance(tensor, nn.Parameter)
+
+    def _is_blank(self, tensor: Tensor) -> bool:
+        return _memory(tensor) == _memory(self._blank)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.refusal is not None or func in _QUERIES:
-            return func(*args, **kwargs)
+        kwargs = dict(kwargs or {})
+        if func in _QUERIES:
+            return self._fold(func, args, kwargs, [])
+        tensors = list(_tensors([*args, *kwargs.values()]))
+        name = _name(func)
         try:
-            return self._follow(func, args, kwargs)
+            if not any(self.is_traced(tensor) or self._is_blank(tensor) for tensor in tensors):
+                return self._fold(func, args, kwargs, tensors)
+            if torch.is_grad_enabled() != self._grad_enabled:
+                refuse("no_grad, enable_grad or a custom autograd function in forward")
+            if func not in _MATCHES or kwargs.pop("out", None) is not None:
+                refuse(f"the operation {name}")
+            try:
+                return self._follow(_MATCHES[func], name, args, kwargs)
+            except TypeError as error:
+                raise UnsupportedByEngine(f"the fused engine does not support these arguments of {name}") from error
         except UnsupportedByEngine as refusal:
-            self.refusal = str(refusal)
+            self.refusal = self.refusal or str(refusal)
             raise
 
-    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        self._note(func, args, kwargs)
-        if not args or not self.is_latest(args[0]) or "out" in kwargs:
-            raise UnsupportedByEngine("forward is not one chain, in which each result goes to the next call alone")
-        if torch.is_grad_enabled() != self._grad_enabled:
-            raise UnsupportedByEngine("forward switches gradients on or off, or has an autograd function")
-        result: Tensor = func(*args, **kwargs)
-        if result.dtype != self._latest.dtype or result.device != self._latest.device:
-            raise UnsupportedByEngine("forward changes the type or the device")
-        self._latest = result
-        self._latest_grad_fn = result.grad_fn
+    def _fold(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        names = [self.weights.names[id(tensor)] for tensor in tensors if id(tensor) in self.weights.names]
+        adds_one = func is Tensor.add_ and len(tensors) == len(names) == 1 and args[1:] == (1,) and not kwargs
+        if adds_one and args[0].dtype == torch.int64:  # as BatchNorm counts its batches
+            self.counters += names
+            return args[0]
+        self.weights.folded.update(names)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and _memory(result) not in map(_memory, tensors):
+            self._fresh[id(result)] = result
         return result
 
-    def _note(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if func is F.linear:
-            self.calls.append(self._linear(*args, **kwargs))
-        elif func is F.dropout:
-            self.calls.append(_dropout(*args, **kwargs))
-        elif func in _ACTIVATIONS:
-            self.calls.append(_activation(_ACTIVATIONS[func], *args, **kwargs))
-        elif func not in _RESHAPES:
-            name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", func)
-            raise UnsupportedByEngine(
-                f"forward calls {name}, which is not a linear layer, dropout or a known activation"
-            )
+    def _follow(self, match: _Match, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        operator = name.startswith("__")
+        in_place = kwargs.pop("inplace", False) or (name.endswith("_") and not operator)
+        in_place = in_place or (name.startswith("__i") and name != "__invert__")
+        result = match.handle(self, *args, **kwargs)
+        first = self._traced.get(id(args[0])) if args else None
+        if not in_place:
+            return self._wrapped(result, first.writes if first and match.aliases else None)
+        if first.view.storage.is_weight if first else id(args[0]) not in self._fresh:
+            refuse(f"{name} on a parameter, a buffer or another tensor that outlives the call")
+        writes = first.writes if first else []
+        view = result if isinstance(result, View) else self.view(result)
+        if self.shape_of(view) != args[0].shape:
+            refuse(f"the operation {name}")
+        if not first or view != first.view:
+            writes.append(None)
+        self._traced[id(args[0])] = _Traced(args[0], view, writes, len(writes))
+        return args[0]
 
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: Any) -> Linear:
-        if id(weight) not in self._names or (bias is not None and id(bias) not in self._names):
-            raise UnsupportedByEngine("a linear layer's weight or bias is not a parameter of the module")
-        shape = weight.shape
-        whole_rows = len(shape) == 2 and 0 not in shape and input.numel() == self._batch_size * shape[1]
-        if not whole_rows or (bias is not None and bias.shape != shape[:1]):
-            raise UnsupportedByEngine("a linear layer does not map each whole row to a vector")
-        return Linear(shape[1], shape[0], self._names[id(weight)], None if bias is None else self._names[id(bias)])
-
-
-def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Dropout:
-    return Dropout(float(p) if training else 0.0)
+    def _wrapped(self, result: Any, writes: list[None] | None) -> Any:
+        if isinstance(result, View):
+            return self.stand_in(result, writes)
+        return tuple(self._wrapped(part, writes) for part in result) if isinstance(result, list) else result
 
 
-def _activation(name: str, input: Tensor, negative_slope: float = 0.01, **options: Any) -> Activation:
-    if name == "leaky_relu":
-        return Activation(name, float(negative_slope))
-    return Activation("gelu_tanh" if options.get("approximate") == "tanh" else name)
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", str(func))
+    return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _tensors(arguments: Sequence[Any]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list | tuple):
+            yield from _tensors(argument)

@@ -39,9 +39,9 @@ class TritonKernel:
         self._tiling = choose_tiling(spec, self._device)
         self._state = sets.x.new_zeros(len(sets.rows), self._tiling.slots, self._tiling.size)
         self._rows = sets.rows.int()
-        self._seeds = send(torch.tensor(sets.dropout_seeds, dtype=torch.int64), self._device)
+        self._seeds = send(torch.tensor(sets.dropout_seeds, dtype=torch.int64, device="cpu"), self._device)
         settings = [*dropouts_of(spec), *(layer.negative_slope for layer in spec.layers), spec.clip_norm or 0.0]
-        self._settings = send(torch.tensor(settings, dtype=spec.dtype), self._device)
+        self._settings = send(torch.tensor(settings, dtype=spec.dtype, device="cpu"), self._device)
 
     def tensors(self) -> dict[str, Tensor]:
         views = {}
@@ -66,7 +66,7 @@ class TritonKernel:
                 x=self._sets.x,
                 labels=self._sets.labels,
                 seeds=self._seeds,
-                active=send(torch.tensor(steps.active, dtype=torch.int32), self._device),
+                active=send(torch.tensor(steps.active, dtype=torch.int32, device="cpu"), self._device),
                 rows=self._rows.gather(1, positions.long()),
                 positions=positions,
                 bounds=send(steps.bounds.int(), self._device),
@@ -85,7 +85,7 @@ class TritonKernel:
     def _shuffle(self, steps: Steps) -> Tensor:
         """On all of torch's threads and straight into pinned memory, while the GPU takes the steps before these."""
         shape = len(steps.active), int(steps.bounds[-1])
-        positions = torch.empty(shape, dtype=torch.int32, pin_memory=self._state.is_cuda)
+        positions = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=self._state.is_cuda)
         array = positions.numpy()
 
         def fill(member: int, _thread: int) -> None:
