@@ -10,20 +10,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from .values import BUILDER, INT32, Pointer, Value, alike
+from .values import BUILDER, BYTE, INT32, Pointer, Value, alike, call_llvm
+
+
+def on_stack(element: ir.Type, count: int = 1) -> Pointer:
+    """Reserve memory for the length of the call."""
+    builder = BUILDER.get()
+    block = builder.block
+    builder.position_at_start(builder.function.entry_basic_block)
+    memory = builder.alloca(element, count)
+    builder.position_at_end(block)
+    return Pointer(memory, element)
 
 
 class Variable:
     """A value that a loop or a branch changes. It ends up in a register."""
 
     def __init__(self, initial: Value | int) -> None:
-        self._slot = cgutils.alloca_once_value(BUILDER.get(), *alike(initial))
+        first = Value(*alike(initial))
+        self._slot = on_stack(first.type).llvm
+        self.value = first
 
     @property
     def value(self) -> Value:
@@ -79,60 +89,16 @@ def cases(selector: Value, options: Sequence[Any]) -> Iterator[Any]:
     builder.position_at_end(after)
 
 
-def routine(body: Callable[..., None]) -> Callable[..., None]:
-    """Emit a function once, and a call wherever it is used.
-
-    It takes values, pointers, Python integers, and named tuples of those.
-    """
-
-    @wraps(body)
-    def call(*arguments: Any) -> None:
-        caller = BUILDER.get()
-        passed = [llvm for argument in arguments for llvm in _flatten(argument)]
-        name = f"{body.__module__}.{body.__name__}"
-        if name not in caller.module.globals:
-            function = ir.Function(caller.module, ir.FunctionType(ir.VoidType(), [v.type for v in passed]), name)
-            function.linkage = "internal"
-            function.attributes.add("noinline")
-            token = BUILDER.set(ir.IRBuilder(function.append_basic_block()))
-            received = iter(function.args)
-            body(*(_rebuild(argument, received) for argument in arguments))
-            BUILDER.get().ret_void()
-            BUILDER.reset(token)
-        caller.call(caller.module.globals[name], passed)
-
-    return call
-
-
-def _flatten(argument: Any) -> list[ir.Value]:
-    if isinstance(argument, tuple):
-        return [llvm for field in argument for llvm in _flatten(field)]
-    return [argument.llvm] if isinstance(argument, Pointer) else alike(argument)
-
-
-def _rebuild(like: Any, received: Iterator[ir.Value]) -> Any:
-    if isinstance(like, tuple):
-        return type(like)(*(_rebuild(field, received) for field in like))
-    return Pointer(next(received), like.element) if isinstance(like, Pointer) else Value(next(received))
-
-
 @contextmanager
 def subnormals_as_zero() -> Iterator[None]:
     """On x86 a subnormal operand can cost a hundred cycles. The thread's own mode is put back afterwards."""
-    builder = BUILDER.get()
-    if not builder.module.triple.startswith("x86"):
+    if not BUILDER.get().module.triple.startswith("x86"):
         yield
         return
-
-    def control_register(action: str, slot: ir.Value) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
-        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.sse.{action}")
-        builder.call(function, [builder.bitcast(slot, cgutils.voidptr_t)])
-
-    saved = cgutils.alloca_once(builder, INT32)
-    control_register("stmxcsr", saved)
+    saved, changed = on_stack(INT32), on_stack(INT32)
+    call_llvm("llvm.x86.sse.stmxcsr", ir.VoidType(), saved.cast(BYTE).llvm)
     flush_to_zero, denormals_are_zero = 1 << 15, 1 << 6
-    changed = Value(builder.load(saved)) | flush_to_zero | denormals_are_zero
-    control_register("ldmxcsr", cgutils.alloca_once_value(builder, changed.llvm))
+    changed[0] = saved[0] | flush_to_zero | denormals_are_zero
+    call_llvm("llvm.x86.sse.ldmxcsr", ir.VoidType(), changed.cast(BYTE).llvm)
     yield
-    control_register("ldmxcsr", saved)
+    call_llvm("llvm.x86.sse.ldmxcsr", ir.VoidType(), saved.cast(BYTE).llvm)

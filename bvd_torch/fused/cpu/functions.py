@@ -55,12 +55,13 @@ def _twice_atanh(ratio: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """For finite x of at least 1."""
+    """Near 1, its error is a few roundings of 1 and not of the result."""
     integer, fraction_bits, bias = _float_format()
     exponent = (x.view(integer) >> fraction_bits) - bias
     fraction = (x.view(integer) - (exponent << fraction_bits)).view(real())
     result = exponent.to(real()) * math.log(2) + _twice_atanh((fraction - 1) / (fraction + 1))
-    return where(x.equals(x), result, x)
+    result = where(x > 0, result, where(x.equals(0), splat(-math.inf), math.nan))
+    return where(x < math.inf, result, x)
 
 
 def softplus(x: Value) -> Value:

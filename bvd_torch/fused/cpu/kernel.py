@@ -3,126 +3,139 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..spec import Coefficients, Spec, Steps, TrainingSets
+from ..._utils.refusal import UnsupportedByEngine
+from ..spec import Coefficients, Steps, TrainingSets
 from ..threads import for_each_member
-from .compiler import compiled
-from .layout import lay_out
-from .member import Call
-from .program import run_member
-from .records import pack
-from .target import native_target
+from .compiler import call_now
+from .planning import Programs
+from .program import FAULT, Call, Program, run_steps
 
 
 class CpuKernel:
-    """One thread takes one member through all the steps of a call, so no result depends on the number of threads."""
+    """One thread takes one member through all the steps of a call, so no result depends on the number of threads.
 
-    def __init__(self, spec: Spec, sets: TrainingSets) -> None:
-        target = native_target(spec.dtype.itemsize)
-        self._spec = spec
-        self._dtype = np.dtype(f"float{8 * spec.dtype.itemsize}")
-        self._run_member = compiled(run_member, target)
-        self._net, self._layers = lay_out(spec, target)
-        self._packed_net = pack(self._net)
-        self._packed_layers = np.concatenate([pack(layer) for layer in self._layers])
+    ``shapes`` has those of the module's tensors and of the constants. Only the weights that a graph reads are held.
+    """
 
+    def __init__(self, programs: Programs, shapes: Mapping[str, Sequence[int]], sets: TrainingSets) -> None:
+        self._programs = programs
+        self._layout = layout = programs.layout
+        self._shapes = shapes
+        self._dtype = np.dtype(f"f{layout.target.itemsize}")
         self._members, self._size = sets.rows.shape
         self._x, self._rows = self._checked_rows(sets.x, sets.rows)
-        outputs = spec.layers[-1].outputs
-        self._label_size = {"cross_entropy": 1, "gaussian_nll": outputs // 2}.get(spec.loss, outputs)
         labels = np.ascontiguousarray(sets.labels.numpy(), self._dtype)
-        self._labels = labels.reshape(self._members, self._size, self._label_size)
+        self._labels = labels.reshape(self._members, self._size, programs.label_width)
         self._dropout_seeds = sets.dropout_seeds
+        state = self._zeros(self._members * (layout.size + layout.moments * layout.changing))
+        self._state = state.reshape(self._members, -1)
+        self._working: dict[int, np.ndarray] = defaultdict(lambda: state[:0])
 
-        self._suffixes = ["", ".m", ".v"] if spec.optimizer == "adam" else ["", ".m"]
-        state = _zeros(self._members * len(self._suffixes) * self._net.parameters, self._dtype)
-        self._state = state.reshape(self._members, len(self._suffixes), -1)
-        self._working: dict[int, np.ndarray] = defaultdict(partial(_zeros, self._net.working_memory, self._dtype))
+    @property
+    def changing(self) -> Tensor:
+        """A live view ``(members, floats)`` of all the weights that steps change."""
+        return torch.from_numpy(self._state)[:, : self._layout.changing]
 
     def tensors(self) -> dict[str, Tensor]:
-        views = {}
-        for suffix, flat in zip(self._suffixes, torch.from_numpy(self._state).unbind(1), strict=True):
-            for place, layer in enumerate(self._layers[1:]):
-                weight = flat.narrow(1, layer.weight, layer.inputs * layer.stride).unflatten(1, (-1, layer.stride))
-                views[f"{place}.weight{suffix}"] = weight[:, :, : layer.outputs].mT
-                views[f"{place}.bias{suffix}"] = flat.narrow(1, layer.bias, layer.outputs)
-        return views
+        state, layout = torch.from_numpy(self._state), self._layout
+        weights = {name: layout.tensor(state, name, self._shapes[name]) for name in layout.ranges}
+        return weights | {"<moments>": state[:, layout.size :]}
 
     def run(self, steps: Steps) -> Tensor:
+        recipe = self._layout.recipe
         bounds = np.ascontiguousarray(steps.bounds.numpy(), np.int64)
-        coefficients = steps.coefficients.to(self._spec.dtype).contiguous().numpy()
-        groups = 1 + max(max(layer.weight_group, layer.bias_group) for layer in self._layers)
         if bounds[0] != 0 or (np.diff(bounds) < 1).any():
             raise ValueError(f"bounds must rise from 0, but are {bounds}")
-        if coefficients.shape[::2] != (len(steps), len(Coefficients._fields)) or coefficients.shape[1] < groups:
-            raise ValueError(f"coefficients of shape {coefficients.shape} do not fit {len(steps)} steps")
-        losses = np.full((self._members, len(steps)), np.nan, self._dtype)
+        call, programs = self._call(bounds, training=True)
+        coefficients = self._floats(steps.coefficients, len(steps), recipe.group_count, len(Coefficients._fields))
+        losses = np.zeros((self._members, len(steps)), self._dtype)
+        losses[~np.array(steps.active)] = np.nan
 
         def train(member: int, thread: int) -> None:
             positions = np.ascontiguousarray(steps.positions(member).numpy(), np.int32).reshape(bounds[-1])
             _check_indices(positions, self._size, "positions")
-            call = Call(
-                net=self._packed_net,
-                layers=self._packed_layers,
-                state=self._state[member],
-                working=self._working[thread],
-                x=self._x,
-                rows=self._rows[member],
-                count=len(steps),
+            own = call._replace(
                 out=losses[member],
-                training=True,
-                labels=self._labels[member],
-                label_size=self._label_size,
+                x=self._x.ctypes.data,
+                rows=self._rows[member],
                 positions=positions,
-                bounds=bounds,
+                labels=self._labels[member],
                 coefficients=coefficients,
-                groups=coefficients.shape[1],
                 first_step=steps.first,
                 dropout_seed=self._dropout_seeds[member],
             )
-            self._run_member(pack(call))
+            if recipe.augmentations:
+                assert steps.draws is not None
+                draws = np.ascontiguousarray(steps.draws(member).numpy(), np.int64)
+                _check_indices(draws, 2**31, "draws")
+                own = own._replace(draws=draws.reshape(len(positions), len(recipe.augmentations)))
+            if recipe.mix:
+                assert steps.mixes is not None
+                own = own._replace(mixes=self._floats(steps.mixes[member], len(steps), 6))
+                _check_indices(own.mixes, 2**24, "a mix's draws")
+            if recipe.ema is not None:
+                assert steps.averages is not None and steps.averages[member].is_contiguous()
+                own = own._replace(
+                    averages=steps.averages[member].numpy().view(self._dtype).reshape(self._layout.changing)
+                )
+            self._run(own, programs, member, thread)
 
         for_each_member((member for member in range(self._members) if steps.active[member]), train)
         return torch.from_numpy(losses)
 
     def predict(self, x: Tensor, rows: Tensor) -> Tensor:
         inputs, numbers = self._checked_rows(x, rows)
-        outputs = np.empty((self._members, numbers.shape[1], self._layers[-1].outputs), self._dtype)
+        count = numbers.shape[1]
+        outputs = np.empty((self._members, count, *self._programs.output_shape), self._dtype)
+        call, programs = self._call(np.array([*range(0, count, self._programs.chunk_rows), count]), training=False)
+        call = call._replace(x=inputs.ctypes.data, positions=np.arange(count, dtype=np.int32))
 
         def predict(member: int, thread: int) -> None:
-            call = Call(
-                net=self._packed_net,
-                layers=self._packed_layers,
-                state=self._state[member],
-                working=self._working[thread],
-                x=inputs,
-                rows=numbers[member],
-                count=numbers.shape[1],
-                out=outputs[member],
-            )
-            self._run_member(pack(call))
+            self._run(call._replace(out=outputs[member], rows=numbers[member]), programs, member, thread)
 
         for_each_member(range(self._members), predict)
         return torch.from_numpy(outputs)
 
+    def _call(self, bounds: np.ndarray, *, training: bool) -> tuple[Call, list[Program]]:
+        sizes, kinds = np.unique(np.diff(bounds), return_inverse=True)
+        programs = [self._programs.get(int(size), training=training) for size in sizes]
+        addresses = np.array([program.words.ctypes.data for program in programs], np.int64)[kinds]
+        return Call(programs=addresses, steps=len(addresses), bounds=bounds), programs
+
+    def _run(self, call: Call, programs: list[Program], member: int, thread: int) -> None:
+        needed = max((program.working_size for program in programs), default=0)
+        if len(self._working[thread]) < needed:
+            self._working[thread] = self._zeros(needed)
+        call = call._replace(
+            working=self._working[thread], state=self._state[member], cursor=np.zeros(FAULT + 1, np.int64)
+        )
+        call_now(run_steps, self._layout.target, call)
+        if call.cursor[FAULT]:
+            raise UnsupportedByEngine("an embedding is given an id that is out of its range")
+
+    def _floats(self, values: Tensor, *shape: int) -> np.ndarray:
+        return np.ascontiguousarray(values.numpy(), self._dtype).reshape(shape)
+
     def _checked_rows(self, x: Tensor, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        if x.shape[1:] != (self._layers[0].outputs,):
-            raise ValueError(f"the net takes {self._layers[0].outputs} inputs, but x has shape {tuple(x.shape)}")
+        if x.shape[1:] != (self._programs.input_width,):
+            raise ValueError(f"the net takes {self._programs.input_width} inputs, but x has shape {tuple(x.shape)}")
         numbers = np.array(rows.numpy(), np.int64, order="C").reshape(self._members, rows.shape[1])
         _check_indices(numbers, len(x), "rows")
-        return np.ascontiguousarray(x.detach().numpy(), self._dtype), numbers
+        dtype = self._dtype if self._layout.recipe.pixels is None else np.dtype(np.uint8)
+        return np.ascontiguousarray(x.detach().numpy(), dtype), numbers
 
-
-def _zeros(count: int, dtype: np.dtype) -> np.ndarray:
-    """They begin on a cache line. NumPy leaves the pages to be touched first by the thread that uses them."""
-    memory = np.zeros(count + 64, dtype)
-    skip = -memory.ctypes.data % 64 // dtype.itemsize
-    return memory[skip : skip + count]
+    def _zeros(self, count: int) -> np.ndarray:
+        """They begin on a cache line. NumPy leaves the pages to be touched first by the thread that uses them."""
+        line = self._layout.target.line
+        memory = np.zeros(count + line, self._dtype)
+        skip = -memory.ctypes.data // self._dtype.itemsize % line
+        return memory[skip : skip + count]
 
 
 def _check_indices(indices: np.ndarray, size: int, name: str) -> None:

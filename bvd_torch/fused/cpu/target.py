@@ -17,6 +17,11 @@ class Target:
         return self.vector_bytes // self.itemsize
 
     @property
+    def line(self) -> int:
+        """The floats in a line of the cache."""
+        return 64 // self.itemsize
+
+    @property
     def tile_vectors(self) -> int:
         """The width of the widest tile of a matrix product."""
         return 4 if self.registers >= 32 else 2

@@ -7,13 +7,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from .target import Target
 
 BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
 TARGET: ContextVar[Target] = ContextVar("target")
-INT32, INT64, FLOAT64 = ir.IntType(32), ir.IntType(64), ir.DoubleType()
+BYTE, INT32, INT64, FLOAT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
 
 
 def lanes() -> int:
@@ -70,6 +69,7 @@ class Value:
     __truediv__ = _operator("", "fdiv")
     __rtruediv__ = _operator("", "fdiv", reflected=True)
     __floordiv__ = _operator("sdiv")
+    __mod__ = _operator("srem")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
     __xor__ = _operator("xor")
@@ -94,9 +94,11 @@ class Value:
         return vector_of(element) if isinstance(self.type, ir.VectorType) else element
 
     def to(self, element: ir.Type) -> Value:
-        """A scalar as another type, or integers as floats. Integers are widened with zeros."""
+        """Convert to another type. Integers are widened with zeros, and floats are cut to integers."""
         builder, source = BUILDER.get(), _element(self.type)
-        if not _is_integer(source):
+        if not _is_integer(source) and _is_integer(element):
+            convert = builder.fptosi
+        elif not _is_integer(source):
             convert = builder.fpext if element == FLOAT64 else builder.fptrunc
         elif not _is_integer(element):
             convert = builder.sitofp
@@ -152,9 +154,23 @@ def intrinsic(name: str, *operands: Value) -> Value:
     """One of LLVM's functions of floats, such as "sqrt"."""
     kind = operands[0].type
     suffix = (f"v{kind.count}" if isinstance(kind, ir.VectorType) else "") + _element(kind).intrinsic_name
-    signature = ir.FunctionType(kind, [kind] * len(operands))
-    function = cgutils.get_or_insert_function(BUILDER.get().module, signature, f"llvm.{name}.{suffix}")
-    return Value(BUILDER.get().call(function, [operand.llvm for operand in operands]))
+    return Value(call_llvm(f"llvm.{name}.{suffix}", kind, *(operand.llvm for operand in operands)))
+
+
+def call_llvm(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    builder = BUILDER.get()
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
+
+
+def lane_numbers() -> Value:
+    """The vector 0, 1, 2, ... of 32-bit integers."""
+    return constant(list(range(lanes())), vector_of(INT32))
+
+
+def lanes_below(count: Value) -> Value:
+    """Tell for each lane whether its number is below ``count``."""
+    return lane_numbers() < count.to(INT32)
 
 
 def sum_of_lanes(vector: Value) -> Value:
@@ -176,7 +192,13 @@ class Pointer:
         return cls(BUILDER.get().inttoptr(address.llvm, element.as_pointer()), element)
 
     def __add__(self, offset: Value | int) -> Pointer:
-        return Pointer(BUILDER.get().gep(self.llvm, alike(offset), inbounds=True), self.element)
+        return Pointer(BUILDER.get().gep(self.llvm, alike(offset)), self.element)
+
+    def cast(self, element: ir.Type) -> Pointer:
+        return Pointer(BUILDER.get().bitcast(self.llvm, element.as_pointer()), element)
+
+    def address(self) -> Value:
+        return Value(BUILDER.get().ptrtoint(self.llvm, INT64))
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         return Pointer(BUILDER.get().select(condition.llvm, other.llvm, self.llvm), self.element)
@@ -191,7 +213,7 @@ class Pointer:
         return BUILDER.get().bitcast((self + offset).llvm, vector_of(self.element).as_pointer())
 
     def load(self, offset: Value | int = 0) -> Value:
-        return Value(BUILDER.get().load(self._vector(offset), align=TARGET.get().itemsize))
+        return Value(BUILDER.get().load(self._vector(offset), align=1))
 
     def store(self, offset: Value | int, vector: Value) -> None:
-        BUILDER.get().store(vector.llvm, self._vector(offset), align=TARGET.get().itemsize)
+        BUILDER.get().store(vector.llvm, self._vector(offset), align=1)
