@@ -1,0 +1,139 @@
+"""Convolutions with any kernel, stride, padding, dilation and groups. A linear layer is one whose kernel is 1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..cpu.elementwise import add_lanes, apply, pass_gradient, same
+from ..cpu.products import NOTHING, RELU, Matrix
+from ..cpu.program import Array, Plan
+from ..graph import Shape, View
+from ..tracing import Tracer, matches, refuse
+from . import winograd
+from .epilogue import WithEpilogue
+from .filters import WeightGradient, convolve, filter_strides
+from .operands import dims_of, distinct, in_lanes, per_axis
+from .windows import Window, terms_of
+
+
+@dataclass(frozen=True)
+class Convolution(WithEpilogue):
+    """The channels are the last dimension, and each of the others has a window."""
+
+    x: View
+    weight: View
+    bias: View | None
+    windows: tuple[Window, ...]
+    groups: int = 1
+
+    @property
+    def products(self) -> int:
+        return prod(self.out.shape[:-1]) * self.weight.numel
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a linear layer of one vector for each row."""
+        return self.weight.shape[1:] == (self.x.numel,)
+
+    def laid_out(self, lanes: int) -> dict[View, Shape]:
+        return {self.weight: filter_strides(self.weight.shape, lanes)}
+
+    def forward(self, plan: Plan) -> None:
+        out, x, weight = plan[self.out], plan[self.x], plan[self.weight]
+        skip = self.skip and plan[self.skip]
+        bias = None
+        if self.bias is not None:
+            step = self.bias.strides[0]
+            bias = Matrix(plan[self.bias].data, step, 1, self.bias.numel // self.groups * step)
+        is_plain = self.groups == self.x.strides[-1] == 1 and weight.strides == filter_strides(weight.shape, plan.lanes)
+        if is_plain and self.weight.is_contiguous and winograd.suits(self.windows, weight.shape):
+            plan.saved[self.out.storage] = tiled = winograd.Winograd(plan, self.windows, weight)
+            tiled.forward(out, x, bias, skip, self.relu)
+        else:
+            finish = RELU if self.relu else NOTHING
+            convolve(plan, out, x, weight, terms_of(self.windows), self.groups, start=skip, bias=bias, finish=finish)
+
+    def backward(self, plan: Plan) -> None:
+        gradient, x = self.gradient_before_relu(plan), plan[self.x]
+        if self.bias is not None and plan.wants(self.bias):
+            add_lanes(plan, plan.gradient_to(self.bias), _sum_over_pixels(plan, gradient), plan.pitch)
+        tiled = plan.saved.get(self.out.storage)
+        of_weight = plan.gradient_to(self.weight) if plan.wants(self.weight) else None
+        of_input = plan.gradient_to(self.x, adds=tiled is not None) if plan.wants(self.x) else None
+        if tiled is not None:
+            tiled.backward(gradient, x, of_input, of_weight)
+        elif of_weight is not None:
+            sums = WeightGradient(plan, of_weight, self.groups)
+            sums.add(gradient, x, terms_of(self.windows))
+            sums.finish()
+        if tiled is None and of_input is not None:
+            convolve(plan, of_input, gradient, plan[self.weight], terms_of(self.windows), self.groups, back=True)
+        pass_gradient(plan, self.out, self.skip)
+
+
+def _sum_over_pixels(plan: Plan, array: Array) -> Array:
+    channels = array.shape[-1:]
+    if prod(array.shape) == channels[0]:
+        return array._replace(shape=channels, strides=array.strides[-1:])
+    total = plan.new(channels)
+    plan.fill(total.data, channels[0] * plan.pitch)
+    repeated = Array(total.data, array.shape, (*[0] * (len(array.shape) - 1), *total.strides), adds=True)
+    apply(plan, same, [repeated], [array])
+    return total
+
+
+def _add(
+    tracer: Tracer, x: View, weight: View, bias: Tensor | None, windows: list[Window], groups: int, what: str
+) -> View:
+    dims_of(x, -1, what)
+    shifts = None if bias is None else tracer.weight(bias, what)
+    if x.shape[-1] != weight.shape[1] * groups or (shifts and shifts.shape != weight.shape[:1]):
+        refuse(f"{what} whose weights do not fit its input")
+    shape = *(window.outputs for window in windows), weight.shape[0]
+    return tracer.add(Convolution(tracer.new(shape, x, range(len(shape))), x, weight, shifts, tuple(windows), groups))
+
+
+@matches(F.linear)
+def linear(tracer: Tracer, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> View:
+    if weight.ndim != 2:
+        refuse("a linear layer whose weight is not a matrix")
+    whole = in_lanes(tracer, input)
+    x = distinct(tracer, whole.without_repeats(keep=input.ndim - 1))
+    windows = [Window(size, size) for size in x.shape[:-1]]
+    out = _add(tracer, x, tracer.weight(weight, "a linear layer"), bias, windows, 1, "a linear layer")
+    return out.expand((*whole.shape[:-1], weight.shape[0]))
+
+
+@matches(torch.conv1d, torch.conv2d, torch.conv3d)
+def _convolution(
+    tracer: Tracer,
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> View:
+    axes = weight.ndim - 2
+    x = distinct(tracer, input)
+    dims_of(x, range(-axes, 0), "a convolution")
+    x = x.movedim(-axes - 1, -1)
+    windows = [Window(size, size) for size in x.shape[: -axes - 1]]
+    paddings = per_axis(0 if isinstance(padding, str) else padding, axes)
+    for settings in zip(
+        input.shape[-axes:], weight.shape[2:], per_axis(stride, axes), paddings, per_axis(dilation, axes), strict=True
+    ):
+        window = Window.sliding(*settings)
+        if padding == "same":
+            window = window._replace(outputs=window.inputs, padding=window.dilation * (window.kernel - 1) // 2)
+        windows.append(window)
+    return _add(tracer, x, tracer.weight(weight, "a convolution"), bias, windows, groups, "a convolution").movedim(
+        -1, -axes - 1
+    )

@@ -1,0 +1,116 @@
+"""The three products of a convolution, for any list of terms: its result, and its gradients by input and by weight.
+
+Tensors are ``(*pixels, channels)`` in the lanes, and a weight is ``(outputs, inputs, *taps)`` of plain numbers.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ..cpu.elementwise import add_lanes
+from ..cpu.products import Matrix, Sizes, Sums, multiply, multiply_lanes, transpose
+from ..cpu.program import Array, Plan, round_up
+from ..graph import Shape, contiguous_strides
+from .windows import Terms
+
+_PIXELS = slice(-1)
+_TAPS = slice(2, None)
+# A weight's gradient is summed over about this many rows of pixels at a time, which stay in the cache for all taps.
+_ROWS_AT_ONCE = 1024
+
+
+def _is_wide(shape: Shape, lanes: int) -> bool:
+    """Tell whether a weight's gradient repays transposing the input."""
+    return shape[1] >= 2 * lanes and shape[0] >= 16
+
+
+def filter_strides(shape: Shape, lanes: int) -> Shape:
+    """Lay a weight out as one matrix for each tap, with padding against collisions in the cache."""
+    row = round_up(shape[1], lanes) if _is_wide(shape, lanes) else shape[1]
+    row += lanes * (row % 128 == 0)
+    matrix = round_up(shape[0] * row, lanes)
+    matrix += lanes * (matrix % 128 == 0)
+    return row, 1, *(matrix * stride for stride in contiguous_strides(shape[2:]))
+
+
+def _channels(array: Array, groups: int) -> Matrix:
+    return Matrix(array.data, array.strides[-1], 1, array.shape[-1] // groups * array.strides[-1])
+
+
+def convolve(
+    plan: Plan, out: Array, x: Array, weight: Array, terms: Terms, groups: int = 1, *, back: bool = False, **extras: Any
+) -> None:
+    """Plan the result from the input ``x``. Going ``back``, plan the input's gradient from the result's.
+
+    The ``extras`` are those of ``multiply``, with ``start`` as an array that lies as ``out`` does.
+    """
+    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    matrix = Matrix(weight.data, *weight.strides[:2], outputs * weight.strides[0])
+    own, other = terms.out, terms.source
+    if back:
+        matrix, outputs, inputs, own, other = matrix.transposed(), inputs, outputs, other, own
+    sums = Sums.of(out.offsets(_PIXELS), own, weight.offsets(_TAPS)[terms.tap], x.offsets(_PIXELS)[other])
+    start = out if out.adds else extras.pop("start", None)
+    sizes = Sizes(outputs, plan.pitch, inputs, groups)
+    multiply(
+        plan,
+        _channels(out, groups),
+        matrix,
+        _channels(x, groups),
+        sizes,
+        sums,
+        start=start and _channels(start, groups),
+        **extras,
+    )
+
+
+class WeightGradient:
+    """Adds up a weight's gradient, which is a sum over the rows and so across the lanes.
+
+    A wide weight's is an ordinary product with the transposed input. Otherwise each lane keeps a sum of its own, and
+    ``finish`` adds those up.
+    """
+
+    def __init__(self, plan: Plan, gradient: Array, groups: int = 1) -> None:
+        self._plan = plan
+        self._gradient = gradient
+        self._groups = groups
+        shape, (row, step, *_) = gradient.shape, gradient.strides
+        has_room = shape[1] % plan.lanes == 0 or (row, step) == filter_strides(shape, plan.lanes)[:2] != (shape[1], 1)
+        self._by_lane = None
+        if not (groups == step == 1 and _is_wide(shape, plan.lanes) and has_room):
+            *taps, outputs, inputs = (plan.lanes * stride for stride in contiguous_strides((*shape[2:], *shape[:2])))
+            self._by_lane = Array(plan.scratch(prod(shape) * plan.lanes), shape, (outputs, inputs, *taps))
+            plan.fill(self._by_lane.data, prod(shape) * plan.lanes)
+
+    def add(self, gradient: Array, x: Array, terms: Terms) -> None:
+        """Plan the sum of the products of a result's gradient with the input."""
+        plan, groups = self._plan, self._groups
+        target = self._by_lane or self._gradient
+        outputs, inputs = target.shape[0] // groups, target.shape[1]
+        taps = target.offsets(_TAPS)
+        keys, sum_of_term = np.unique(
+            terms.out // max(1, _ROWS_AT_ONCE // plan.pitch) * len(taps) + terms.tap, return_inverse=True
+        )
+        of_sums = taps[keys % len(taps)], sum_of_term, gradient.offsets(_PIXELS)[terms.out]
+        out = Matrix(target.data, *target.strides[:2], outputs * target.strides[0])
+        left, right = _channels(gradient, groups), _channels(x, groups)
+        if self._by_lane:
+            sums = Sums.of(*of_sums, x.offsets(_PIXELS)[terms.source])
+            sizes = Sizes(outputs, inputs, plan.pitch // plan.lanes, groups)
+            vectors = left._replace(step=plan.lanes), right._replace(step=plan.lanes).transposed()
+            multiply_lanes(plan, out, *vectors, sizes, sums, adds=True)
+            return
+        row = round_up(inputs, plan.lanes) + plan.lanes * (inputs % 128 == 0)
+        pixels = x.offsets(_PIXELS)
+        transposed = Matrix(plan.scratch(len(pixels) * plan.rows * row), row, 1, plan.rows * row)
+        transpose(plan, transposed, right, inputs, plan.rows, pixels)
+        sums = Sums.of(*of_sums, terms.source * transposed.group)
+        multiply(plan, out, left, transposed, Sizes(outputs, inputs, plan.rows), sums, start=out)
+
+    def finish(self) -> None:
+        if self._by_lane:
+            add_lanes(self._plan, self._gradient, self._by_lane, self._plan.lanes)
