@@ -28,8 +28,8 @@ ADAM = partial(torch.optim.Adam, lr=0.01, eps=1e-4)
 
 def make_data() -> Data:
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(500, FEATURES, generator=generator)
-    y = (x @ torch.randn(FEATURES, CLASSES, generator=generator)).argmax(1)
+    x = torch.randn(500, FEATURES, generator=generator, device="cpu")
+    y = (x @ torch.randn(FEATURES, CLASSES, generator=generator, device="cpu")).argmax(1)
     return Data(x[:400], y[:400], x[400:], y[400:])
 
 
@@ -60,6 +60,25 @@ class Recurrent(nn.Module):
         return self.head(states[:, -1])
 
 
+class Residual(nn.Module):
+    """It is wide enough for Winograd's convolution."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(nn.Unflatten(1, (1, SIDE, SIDE)), nn.Conv2d(1, 16, 3))
+        self.block = nn.Sequential(nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 16, 3, padding=1))
+        self.head = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(16 * (SIDE // 2 - 1) ** 2, CLASSES))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        return self.head(x + self.block(x))
+
+
+def transformer(dropout: float) -> nn.Module:
+    layer = nn.TransformerEncoderLayer(SIDE, 2, 8, dropout, "gelu", batch_first=True)
+    return nn.Sequential(nn.Unflatten(1, (SIDE, SIDE)), layer, nn.Flatten(), nn.Linear(FEATURES, CLASSES))
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """Engines draw different dropout masks, so ``model`` has its dropout off, and ``with_dropout`` has it on."""
@@ -87,5 +106,7 @@ CASES = (
     Case("dense, dropout", partial(dense, 0.0), partial(dense, 0.3), ADAM),
     Case("BatchNorm, dropout", partial(normalized, 0.0), partial(normalized, 0.3)),
     Case("convolutional", convolutional),
+    Case("residual", Residual),
+    Case("transformer", partial(transformer, 0.0), partial(transformer, 0.2)),
     Case("recurrent", Recurrent),
 )

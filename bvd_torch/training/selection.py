@@ -128,13 +128,14 @@ def workload_of(job: Job, *, cuda: bool, lazy: bool) -> Workload:
 def _rank_on_cpu(choice: Choice, total_members: int) -> None:
     """Rank by the settings alone, so that a run repeats bit for bit."""
     job = choice.job
-    if worth_fusing(job, total_members):
+    member = blocks.footprint(job)
+    if worth_fusing(job, member, total_members):
         choice.order.append("fused")
     if is_dense(job.probe_model, job.pool):
         choice.order.append("stacked")
     elif total_members == 1:
         choice.passed_over["stacked"] = "there is only one member"
-    elif job.config.block_size is None and blocks.footprint(job).faster_alone:
+    elif job.config.block_size is None and member.faster_alone:
         choice.passed_over["stacked"] = "on a CPU, a member this large runs faster alone"
     else:
         choice.order.append("stacked")

@@ -23,48 +23,49 @@ from ..errors import UnsupportedByEngine
 from ..job import Block, Job
 from ..precision import float32_arithmetic
 
-# Each step is an epoch, so the scheduler acts between them.
-MEMBERS = 3
-STEPS = 2
-
 
 class TrialRunner(Runner, Protocol):
     def last_gradients(self) -> dict[str, Tensor | None]:
         """Of the last step, ``(members, ...)`` by name, before any clipping."""
 
 
-class _Differs(UnsupportedByEngine):
+class Mismatch(UnsupportedByEngine):
     """Values differ, which rounding may explain."""
 
 
-def check_against_loop(job: Job, start: Callable[[Block], TrialRunner]) -> None:
+def check_against_loop(
+    job: Job, start: Callable[[Block], TrialRunner], *, members: int = 3, batch_size: int | None = None, short: int = 0
+) -> None:
     """Raise ``UnsupportedByEngine`` unless losses, gradients, weights, buffers and predictions are the loop's.
 
     Probe models train on real batches with the user's loss, optimizer and scheduler, on the job's device. They run at
     full precision, as bfloat16 would hide a fault. The caller puts back the Python state that this may change.
+
+    They take an epoch and one more step, so that the scheduler acts. An epoch is one batch, of the job's size by
+    default, and then one of ``short`` rows.
     """
+    trial_job = partial(_trial_job, job, members, batch_size or job.timeline.batch_size, short)
     dtype = job.pool.dtype if job.pool.dtype.itemsize >= 4 else torch.float64
     try:
-        _trial(job, start, dtype)
-    except _Differs as difference:
+        _trial(trial_job(dtype), start)
+    except Mismatch as difference:
         if dtype == torch.float64:
             raise
         try:  # in a deep net, rounding can flip a ReLU; float64 tells that from a fault
-            _trial(job, start, torch.float64)
+            _trial(trial_job(torch.float64), start)
         except RuntimeError:  # the module works in float32 alone
             raise difference from None
 
 
-def _trial(job: Job, start: Callable[[Block], TrialRunner], dtype: torch.dtype) -> None:
-    job = _trial_job(job, dtype)
-    block = Block(job, range(MEMBERS))
+def _trial(job: Job, start: Callable[[Block], TrialRunner]) -> None:
+    block = Block(job, range(job.members))
     with NoDropout(), float32_arithmetic(job.device, "float32"):
         watch = MutationWatch(job.config.functions())
         expected = [_in_the_loop(Block(job, range(member, member + 1))) for member in block.members]
         if (path := watch.first_change()) is not None:
             raise UnsupportedByEngine(f"a step changes {path!r}, which is not a parameter or buffer")
         with closing(start(block)) as runner:
-            for step in range(STEPS):
+            for step in range(job.timeline.steps):
                 # Each step starts from the loop's weights, as an optimizer may amplify rounding.
                 _load(runner, [member.weights[step] for member in expected])
                 losses = runner.run(1)
@@ -74,23 +75,22 @@ def _trial(job: Job, start: Callable[[Block], TrialRunner], dtype: torch.dtype) 
                 _compare("outputs in evaluation mode", outputs, member.outputs)
 
 
-def _trial_job(job: Job, dtype: torch.dtype) -> Job:
-    """Other members than the job's, with one batch each of the first member's rows, and the same random draws."""
+def _trial_job(job: Job, members: int, batch_size: int, short: int, dtype: torch.dtype) -> Job:
+    """Make other members than the job's, with some of the first member's rows and the same random draws."""
     seed = job.sets.seeds[0]
-    timeline = job.timeline
-    positions = torch.from_numpy(
-        seeds.stream(seed, "trial").integers(timeline.size, size=MEMBERS * timeline.batch_size)
-    )
+    draws = seeds.stream(seed, "trial").integers(job.timeline.size, size=members * (batch_size + short))
+    positions = torch.from_numpy(draws)
+    steps: dict[str, Any] = {"epochs": None, "steps": 2 + (short > 0), "batch_size": batch_size, "drop_last": False}
     x = job.pool.sample(job.sets.rows[0, positions], job.device, dtype)
     sets = TrainingSets(
-        rows=torch.arange(len(positions)).view(MEMBERS, -1),
-        labels=job.sets.labels[0, positions].unflatten(0, (MEMBERS, -1)),
-        seeds=tuple(seeds.derive(seed, "trial", member) for member in range(MEMBERS)),
-        private_seeds=(seed,) * MEMBERS,
+        rows=torch.arange(len(positions), device="cpu").view(members, -1),
+        labels=job.sets.labels[0, positions].unflatten(0, (members, -1)),
+        seeds=tuple(seeds.derive(seed, "trial", member) for member in range(members)),
+        private_seeds=(seed,) * members,
     )
     return replace(
         job,
-        config=replace(job.config, epochs=None, steps=STEPS, checkpoints=(), precision="float32", augment=None),
+        config=replace(job.config, **steps, checkpoints=(), precision="float32", augment=None),
         pool=DeviceDataset(x, None).on(job.device, dtype),
         sets=sets,
         forward=replace(job.forward, precision="float32"),
@@ -123,7 +123,7 @@ def _in_the_loop(block: Block) -> _Expected:
 
     for name in trainable:
         runner.weights()[0][name].register_hook(partial(note, name))
-    for _ in range(STEPS):
+    for _ in range(block.job.timeline.steps):
         gradients.append({})
         losses.append(runner.run(1)[0])
         weights.append(_on_host(runner.weights()[0]))
@@ -139,7 +139,7 @@ def _jittered(weights: dict[str, Tensor], trainable: set[str], seed: int) -> dic
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in weights.items():
         if name in trainable:
-            noise = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype) - 0.5
+            noise = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype, device="cpu") - 0.5
             tensor += 0.1 * (float(tensor.abs().mean()) or 1.0) * noise
     return weights
 
@@ -164,7 +164,7 @@ def _compare_step(step: int, losses: Tensor, runner: TrialRunner, expected: list
         largest = max(map(_norm, wanted.values()), default=0.0)
         for name, gradient in gradients.items():
             if (gradient is None) != (name not in wanted):
-                raise _Differs(f"in a trial, stacking changed whether {name!r} has a gradient")
+                raise Mismatch(f"in a trial, the engine changed whether {name!r} has a gradient")
             if gradient is not None:
                 _compare(f"gradient of {name!r} {when}", gradient[position], wanted[name], floor=1e-2 * largest)
         for name, found in _on_host(weights).items():
@@ -193,7 +193,7 @@ def _compare(what: str, found: Tensor, expected: Tensor, floor: float = 0.0) -> 
     else:
         same = torch.equal(found, expected)
     if not same:
-        raise _Differs(f"in a trial, stacking changed the {what}")
+        raise Mismatch(f"in a trial, the engine changed the {what}")
 
 
 def _tolerance(like: Tensor) -> float:
@@ -214,6 +214,11 @@ class NoDropout(TorchFunctionMode):
         if "dropout" in getattr(func, "__name__", "") and "native" not in func.__name__:
             return args[0] if args else kwargs["input"]
         position = {F.multi_head_attention_forward: 10, F.scaled_dot_product_attention: 4}.get(func)
+        position = (
+            5
+            if func in (torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu) and isinstance(args[3], bool)
+            else position
+        )
         if position is not None and len(args) > position:
             args = (*args[:position], 0.0, *args[position + 1 :])
         elif position is not None:

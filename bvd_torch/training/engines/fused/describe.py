@@ -1,113 +1,206 @@
-"""From a job and its members to the ``Spec`` that they share, or to the reason why there is none."""
+"""From a job to the graphs and the recipe that its members share, or to the reason why there are none."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ....fused.chain import Chain
+from ....fused import graphs
+from ....fused.chain import Chain, whole_chain
 from ....fused.coefficients import kind_of
-from ....fused.spec import LOSSES, Spec
-from ....fused.tracing import confirm, recognise
-from ...checks.modules import check_plain, has_hooks
-from ...checks.mutation_guard import MutationGuard
+from ....fused.graphs import Graphs, Source
+from ....fused.spec import LOSSES, Crop, Cut, Recipe, Spec
+from ....fused.tracing import Weights, refuse
+from ...augment import CropFlip, CutMix, MixedLabels, Mixup, is_built_in
+from ...checks.modules import check_alike, check_modes, has_hooks
+from ...checks.mutation_guard import MutationGuard, no_torch_draws
 from ...checks.optimizers import why_not_joint
 from ...device_dataset import DeviceDataset
 from ...errors import UnsupportedByEngine
+from ...evaluation import evaluation_mode
 from ...factory import MemberState
 from ...job import Job
 
-# Rows that are stored in another type, such as uint8 images, are converted at once if they then take no more.
+# Rows that a kernel cannot read as they are stored are converted at once, if they then take no more than this.
 _MOST_CONVERTED_BYTES = 2**30
+# In a trial, a kernel runs with its dropout, but no draw is as small as this.
+_NEVER = 1e-30
 
 
-def row_shape(job: Job) -> tuple[int, ...]:
-    assert isinstance(job.pool.x, Tensor)
-    return tuple(job.pool.x.shape[1:])
+@dataclass(frozen=True, eq=False)
+class Description:
+    """What was learned from a probe member, which is never trained."""
+
+    probe: nn.Module
+    weights: Weights
+    recipe: Recipe
+    graphs: Graphs | None = None  # for a CPU
+    chain: Chain | None = None  # for a GPU
+
+    def check_members(self, members: Sequence[MemberState]) -> None:
+        """The probe's graphs must stand for these members too."""
+        check_alike([self.probe, *(member.module for member in members)])
+        for name in self.weights.folded:
+            expected = self.probe.get_buffer(name).cpu()
+            if not all(torch.equal(member.module.get_buffer(name).cpu(), expected) for member in members):
+                refuse(f"computing with the buffer {name!r} alone, as it differs between members")
+        if reason := why_not_joint(members):
+            raise UnsupportedByEngine(reason)
+        if (kind_of(members[0].optimizer), _groups(members[0])) != (self.recipe.optimizer, self.recipe.groups):
+            raise UnsupportedByEngine("members differ in their optimizers, or in which weights they train")
 
 
 def is_matrix(dataset: DeviceDataset) -> bool:
-    """Whether the rows are one tensor of numbers in memory."""
-    return type(dataset) is DeviceDataset and isinstance(dataset.x, Tensor) and not dataset.has_ids
+    """Tell whether the rows are one tensor in memory."""
+    return type(dataset) is DeviceDataset and isinstance(dataset.x, Tensor)
 
 
-def is_ready(dataset: DeviceDataset) -> bool:
-    """Whether a kernel can read the rows as they are stored."""
-    x = dataset.x
-    return isinstance(x, Tensor) and x.dtype == dataset.dtype and dataset.normalization is None and not dataset.on_host
+def is_ready(dataset: DeviceDataset, recipe: Recipe) -> bool:
+    """Tell whether a kernel can read the rows as they are stored."""
+    assert isinstance(dataset.x, Tensor)
+    if recipe.pixels is not None:
+        return dataset.x.dtype == torch.uint8
+    return dataset.x.dtype == dataset.dtype and dataset.normalization is None and not dataset.on_host
 
 
-def why_not_these_settings(job: Job) -> str | None:
-    """What can be told without running any of the user's code."""
-    pool = job.pool
+def describe(job: Job) -> Description:
+    """Trace a probe member. Raises ``UnsupportedByEngine`` if the kernel for the job's device cannot take it."""
+    _check_settings(job)
+    member = job.make_member(0, stacked=True)
+    recipe = _recipe(job, member)
+    assert isinstance(job.pool.x, Tensor)
+    if not is_ready(job.pool, recipe) and job.pool.x.numel() * recipe.dtype.itemsize > _MOST_CONVERTED_BYTES:
+        raise UnsupportedByEngine(f"the pool is too large to hold on the device in {recipe.dtype}")
+    weights = Weights(member.module, recipe.dtype)
+    if job.device.type == "cuda":
+        found = Description(member.module, weights, recipe, chain=chain_of(job, member))
+    else:
+        found = Description(member.module, weights, recipe, _graphs_of(job, member, weights))
+    found.check_members([member])
+    return found
+
+
+def _check_settings(job: Job) -> None:
+    """Refuse what can be told without running any of the user's code."""
     if job.device.type not in ("cpu", "cuda"):
-        return f"it needs a CPU or CUDA, but the device is {job.device}"
-    if pool.dtype not in (torch.float32, torch.float64) or job.config.precision == "bfloat16":
-        return "it computes in float32 or float64"
-    if job.make_loss().name not in LOSSES:
-        return "the loss is not a built-in one, with one target that counts in each row"
-    if job.config.augment is not None:
-        return "it does not augment"
-    if not is_matrix(pool):
-        return "the inputs are not one tensor of numbers in memory"
-    assert isinstance(pool.x, Tensor)
-    if not is_ready(pool) and pool.x.numel() * pool.dtype.itemsize > _MOST_CONVERTED_BYTES:
-        return f"the pool is too large to hold on the device in {pool.dtype}"
-    return None
+        refuse(f"the device {job.device}")
+    if job.pool.dtype not in (torch.float32, torch.float64) or job.config.precision == "bfloat16":
+        refuse("other types than float32 and float64")
+    if not is_matrix(job.pool):
+        refuse("inputs that are a dict of tensors")
+    for augmentation in job.config.augmentations:
+        if not is_built_in(augmentation):
+            refuse(f"the augmentation {getattr(augmentation, '__name__', type(augmentation).__name__)}")
+    if job.config.mix is not None and type(job.config.mix) not in (Mixup, CutMix):
+        refuse(f"the mix {type(job.config.mix).__name__}")
+    if job.device.type == "cuda":
+        if job.make_loss().name not in LOSSES:
+            refuse("other losses on a GPU than the built-in ones, with one target that counts in each row")
+        if job.config.augmentations or job.config.mix or job.config.ema is not None:
+            refuse("augment, mix or ema on a GPU")
 
 
-def examine(job: Job, member: MemberState) -> Chain:
-    """The chain of a probe member, after the checks that are too slow to make of every member."""
-    _check_no_hooks(member.module)
+def _recipe(job: Job, member: MemberState) -> Recipe:
+    config, pool = job.config, job.pool
+    pixels = None
+    if job.device.type == "cpu" and isinstance(pool.x, Tensor) and pool.x.dtype == torch.uint8:
+        scale, shift = (
+            (part.flatten().tolist() for part in pool.scale_and_shift) if pool.scale_and_shift else ([1], [0])
+        )
+        pixels = tuple(zip(scale, shift, strict=True))
+    return Recipe(
+        dtype=pool.dtype,
+        groups=_groups(member),
+        group_count=len(member.optimizer.param_groups),
+        optimizer=kind_of(member.optimizer),
+        clip_norm=config.clip_norm,
+        ema=config.ema,
+        pixels=pixels,
+        augmentations=tuple(Crop(a.padding) if isinstance(a, CropFlip) else Cut(a.size) for a in config.augmentations),  # type: ignore[attr-defined]
+        mix=config.mix and type(config.mix).__name__.lower(),
+    )
+
+
+def _groups(member: MemberState) -> tuple[tuple[str, int], ...]:
+    numbers = {id(p): number for number, group in enumerate(member.optimizer.param_groups) for p in group["params"]}
+    trained = ((name, p) for name, p in member.module.named_parameters() if p.requires_grad and id(p) in numbers)
+    return tuple((name, numbers[id(p)]) for name, p in trained)
+
+
+def _batch_sizes(job: Job) -> list[int]:
     timeline = job.timeline
-    batch_sizes = {1, timeline.batch_size, timeline.size % timeline.batch_size or 1}
-    batch_sizes.add(min(job.config.eval_batch_size, timeline.size))
-    guard = MutationGuard(job, [member])
-    chain = recognise(member.module, row_shape(job), batch_sizes)
+    return sorted({timeline.batch_size, timeline.batch_rows(min(timeline.steps, timeline.steps_per_epoch))})[::-1]
+
+
+def _inputs(job: Job) -> Source:
+    assert isinstance(job.pool.x, Tensor)
+    return Source("x", tuple(job.pool.x.shape[1:]), torch.int64 if job.pool.has_ids else None)
+
+
+@contextmanager
+def _watched(job: Job, member: MemberState, loss: object = None) -> Iterator[None]:
+    """A graph stands for every step, so tracing must change nothing, and draw nothing."""
+    check_alike([member.module])
+    check_modes(member.module)
+    if has_hooks(member.module):
+        refuse("a module that has a hook")
+    guard = MutationGuard(job, [member], [("loss", loss)])
+    buffers = {name: buffer.clone() for name, buffer in member.module.named_buffers()}
+    with no_torch_draws(job.device, "forward or the loss"):
+        yield
     guard.check()
-    confirm(member.module, chain, row_shape(job))
-    guard.check()
+    for name, buffer in member.module.named_buffers():
+        if not torch.equal(buffer, buffers[name]):
+            refuse(f"a forward that changes the buffer {name!r}")
+
+
+def _graphs_of(job: Job, member: MemberState, weights: Weights) -> Graphs:
+    loss = job.make_loss()
+    labels = job.forward.head.shape_labels(job.sets.labels[:1, :1], job.pool.dtype)
+    limits = tuple(float(limit) for limit in job.sets.labels.aminmax())
+    target = Source("labels", tuple(labels.shape[2:]), None if labels.is_floating_point() else torch.int64, limits)  # type: ignore[arg-type]
+    mix = [target._replace(name="partners"), Source("weight", None)] if job.config.mix else []
+
+    def objective(x: Tensor, y: Tensor, *mixed: Tensor) -> Tensor:
+        return loss.of_member(job.forward(member.module, x), MixedLabels(y, *mixed) if mixed else y)
+
+    trace = partial(graphs.trace, weights, device=job.device, most_dropout=_NEVER if job.trial else 1.0)
+    with _watched(job, member, loss.custom):
+        training = {size: trace(objective, [_inputs(job), target, *mix], size) for size in _batch_sizes(job)}
+        with evaluation_mode(member.module):
+            sizes = (3,) if job.trial else (3, job.config.eval_batch_size)
+            evaluations = [trace(partial(job.forward, member.module), [_inputs(job)], size) for size in sizes]
+    return graphs.join(weights, training, evaluations)
+
+
+def chain_of(job: Job, member: MemberState) -> Chain:
+    """Give the chain of linear layers that a probe member is at every batch size, or refuse it."""
+    weights = Weights(member.module, job.pool.dtype)
+    arguments = weights, partial(job.forward, member.module), [_inputs(job)]
+    trace = partial(graphs.trace, *arguments, device=job.device, most_dropout=_NEVER if job.trial else 1.0)
+    with _watched(job, member):
+        with evaluation_mode(member.module):
+            evaluation, _ = trace(job.config.eval_batch_size)
+        traces = [trace(size) for size in _batch_sizes(job)]
+    chain, *others = {whole_chain(graph, evaluation) for graph, _ in traces}
+    parameters = dict(member.module.named_parameters())
+    if others or any(counters for _, counters in traces) or not chain.kernel_names().keys() <= parameters.keys():
+        refuse("layers on a GPU that depend on the size of the batch, count batches, or whose weights are constants")
     return chain
 
 
-def describe(job: Job, members: Sequence[MemberState]) -> tuple[Spec, Chain]:
-    """Every member's ``forward`` is followed, in training and in evaluation mode."""
-    found = set()
-    for member in members:
-        _check_no_hooks(member.module)
-        chain = recognise(member.module, row_shape(job))
-        found.add((_spec(job, member, chain), chain))
-    if len(found) > 1:
-        raise UnsupportedByEngine("members differ in their layers, or in which of them are trained")
-    if reason := why_not_joint(members):
-        raise UnsupportedByEngine(reason)
-    return found.pop()
-
-
-def _check_no_hooks(module: nn.Module) -> None:
-    check_plain(module)
-    if has_hooks(module):
-        raise UnsupportedByEngine("the module has a hook")
-
-
-def _spec(job: Job, member: MemberState, chain: Chain) -> Spec:
-    numbers = {id(p): number for number, group in enumerate(member.optimizer.param_groups) for p in group["params"]}
-    groups = {name: numbers.get(id(p)) for name, p in member.module.named_parameters() if p.requires_grad}
+def spec_of(job: Job, description: Description) -> Spec:
+    chain, recipe, loss = description.chain, description.recipe, job.make_loss().name
+    assert chain is not None and loss is not None
     layers = tuple(
-        replace(layer, weight_group=groups.get(weight), bias_group=groups.get(bias or ""))
+        replace(layer, weight_group=recipe.group_of.get(weight), bias_group=recipe.group_of.get(bias or ""))
         for layer, (weight, bias) in zip(chain.layers, chain.names, strict=True)
     )
-    loss = job.make_loss().name
-    assert loss is not None
     return Spec(
-        layers=layers,
-        loss=loss,
-        optimizer=kind_of(member.optimizer),
-        batch_size=job.timeline.batch_size,
-        dtype=job.pool.dtype,
-        clip_norm=job.config.clip_norm,
-        input_dropout=chain.input_dropout,
+        layers, loss, recipe.optimizer, job.timeline.batch_size, recipe.dtype, recipe.clip_norm, chain.input_dropout
     )

@@ -2,89 +2,112 @@
 
 from __future__ import annotations
 
-import torch
+from functools import partial
+from math import ceil, sqrt
 
+import torch
+from torch import nn
+
+from ...._utils import limits
 from ....fused import cpu, triton
-from ....fused.spec import Spec
-from ...checks.modules import check_modes
+from ....fused.cpu.planning import Programs, programs_of
+from ....fused.cpu.target import native_target
+from ...blocks import Footprint
+from ...checks.trial import Mismatch, check_against_loop
 from ...errors import UnsupportedByEngine
 from ...job import Block, Job
 from ..protocol import Prepared
-from .describe import describe, examine, why_not_these_settings
-from .runner import FusedRunner
+from .describe import Description, describe, spec_of
+from .runner import CpuRunner, FusedRunner
 
 # A member of this many steps or operations repays loading the kernel, which takes about a second in each process.
 WORTH_STEPS = 200
 WORTH_OPERATIONS = 1e9
-# From this many operations in a step, torch shares one member's products well among its threads.
-_SHAREABLE_OPERATIONS = 1e8
+# torch gains from about n threads on a step of n² times these operations, and a core of ours does this much more.
+_OPERATIONS_FOR_A_THREAD = 2.5e7
+_LEAST_GAIN = 1.4
+_WIDEST_VECTOR = 16
+# On a CPU, the trial takes this many rows of one member, since the instructions are the same for all.
+_TRIAL_ROWS = 6
 
 _CPU_BLOCK_BYTES = 2**27
 _CUDA_BLOCK_BYTES = 2**30
 
 
-def worth_fusing(job: Job, total_members: int) -> bool:
-    """Tell from the settings whether the job repays loading the kernel, and keeps enough threads busy."""
-    steps = job.timeline.steps
-    operations = _operations_per_step(job)
-    idle = 3 * total_members < torch.get_num_threads() and operations >= _SHAREABLE_OPERATIONS
-    return not idle and (steps >= WORTH_STEPS or steps * operations >= WORTH_OPERATIONS)
+def worth_fusing(job: Job, member: Footprint, total_members: int) -> bool:
+    """Tell from the settings whether a job on a CPU repays loading the kernel, and keeps it busy enough.
 
-
-def _parameters(job: Job) -> int:
-    return sum(parameter.numel() for parameter in job.probe_model.parameters())
-
-
-def _operations_per_step(job: Job) -> int:
-    return 6 * _parameters(job) * job.timeline.batch_size
-
-
-def spec_of(job: Job) -> Spec:
-    """From a probe member. Raises ``UnsupportedByEngine`` if there is none."""
-    probe = job.make_member(0)
-    examine(job, probe)
-    spec, _ = describe(job, [probe])
-    return spec
+    A member has one thread, and most layers work on whole vectors of rows. So with few members or a tiny batch, a
+    large net is faster in torch's operators, which share each step among the threads.
+    """
+    steps, batch = job.timeline.steps, job.timeline.batch_size
+    operations = member.operations(batch)
+    threads = torch.get_num_threads()
+    busy = total_members / ceil(total_members / threads)
+    layers = [layer for layer in job.probe_model.modules() if list(layer.parameters(recurse=False))]
+    if not all(type(layer) is nn.Linear for layer in layers):
+        busy *= batch / (ceil(batch / _WIDEST_VECTOR) * _WIDEST_VECTOR)
+    is_faster = _LEAST_GAIN * busy >= min(threads, sqrt(operations / _OPERATIONS_FOR_A_THREAD))
+    return is_faster and (steps >= WORTH_STEPS or steps * operations >= WORTH_OPERATIONS)
 
 
 class FusedEngine:
     name = "fused"
 
     def prepare(self, job: Job) -> Prepared:
-        if reason := why_not_these_settings(job):
-            raise UnsupportedByEngine(reason)
-        check_modes(job.make_member(0).module)
-        spec = spec_of(job)
-        if reason := _why_not_on_cuda(job, spec) if job.device.type == "cuda" else cpu.why_not():
-            raise UnsupportedByEngine(reason)
-        return Prepared(self.name, self.block_size(job), self.start, spec)
-
-    def block_size(self, job: Job) -> int:
-        """No result depends on it, so on a CPU it may follow the number of threads."""
-        if job.config.block_size is not None:
-            return min(job.config.block_size, job.members)
-        # The module, the kernel's weights and two moments, and a training set with its labels.
-        values = 4 * _parameters(job) + job.timeline.size * (4 + job.forward.outputs)
-        member_bytes = values * job.pool.dtype.itemsize
+        description = describe(job)
         if job.device.type == "cuda":
-            return min(job.members, max(1, _CUDA_BLOCK_BYTES // member_bytes))
-        threads = torch.get_num_threads()
-        return min(job.members, threads * max(1, _CPU_BLOCK_BYTES // (member_bytes * threads)))
+            return self._prepare_for_gpu(job, description)
+        if reason := cpu.why_not():
+            raise UnsupportedByEngine(reason)
+        needed = _programs(description).working_bytes * min(job.members, torch.get_num_threads())
+        if needed > limits.memory() / 2:
+            raise UnsupportedByEngine(f"a member on each thread would need {limits.size(needed)} of memory")
+        rows = min(job.timeline.batch_size, _TRIAL_ROWS)
+        check_against_loop(job, _start_trial, members=1, batch_size=rows)
+        return Prepared(self.name, _block_size(job), partial(_start, description))
 
-    def start(self, block: Block) -> FusedRunner:
-        if block.job.device.type == "cuda":
-            from .gpu_runner import GpuRunner
+    def _prepare_for_gpu(self, job: Job, description: Description) -> Prepared:
+        """The trial has the job's batch size, so that it runs the job's own binary, and a short batch too."""
+        spec = spec_of(job, description)
+        if reason := triton.why_not(spec, job.device):
+            raise UnsupportedByEngine(reason)
+        try:
+            check_against_loop(job, _start_trial, short=job.timeline.batch_size // 3)
+        except Mismatch as mismatch:  # it is more likely the kernel's fault than the module's, so auto warns
+            raise RuntimeError(f"on this GPU, {mismatch}") from mismatch
+        return Prepared(self.name, _block_size(job), partial(_start, description), spec)
 
-            return GpuRunner(block)
-        from ....fused.cpu.kernel import CpuKernel
 
-        return FusedRunner(block, CpuKernel)
+def _programs(description: Description) -> Programs:
+    assert description.graphs is not None
+    return programs_of(description.graphs, description.recipe, native_target(description.recipe.dtype.itemsize))
 
 
-def _why_not_on_cuda(job: Job, spec: Spec) -> str | None:
-    if reason := triton.why_not(spec, job.device):
-        return reason
-    from . import gpu_trial as trial
+def _start(description: Description, block: Block) -> FusedRunner:
+    if block.job.device.type == "cuda":
+        from .gpu_runner import GpuRunner
 
-    trial.check_against_stacked(job, spec)
-    return None
+        return GpuRunner(block, description)
+    return CpuRunner(block, description, _programs(description))
+
+
+def _start_trial(block: Block) -> FusedRunner:
+    description = describe(block.job)
+    if description.chain is not None and (reason := triton.why_not(spec_of(block.job, description), block.job.device)):
+        raise RuntimeError(reason)  # a second trial, in float64, may not fit
+    return _start(description, block)
+
+
+def _block_size(job: Job) -> int:
+    """No result depends on it, so on a CPU it may follow the number of threads."""
+    if job.config.block_size is not None:
+        return min(job.config.block_size, job.members)
+    # The module, the kernel's weights and two moments, and a training set with its labels.
+    parameters = sum(parameter.numel() for parameter in job.probe_model.parameters())
+    values = 4 * parameters + job.timeline.size * (4 + job.forward.outputs) + job.sets.labels[0].numel()
+    member_bytes = values * job.pool.dtype.itemsize
+    if job.device.type == "cuda":
+        return min(job.members, max(1, _CUDA_BLOCK_BYTES // member_bytes))
+    threads = torch.get_num_threads()
+    return min(job.members, threads * max(1, _CPU_BLOCK_BYTES // (member_bytes * threads)))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ....fused.triton.kernel import TritonKernel
 from ...job import Block
+from .describe import Description, spec_of
 from .runner import FusedRunner
 
 # The GPU waits for the first call's shuffling, so that call is short, and each later one is twice as long.
@@ -18,8 +21,18 @@ _CALLS_QUEUED = 2
 
 
 class GpuRunner(FusedRunner):
-    def __init__(self, block: Block) -> None:
-        super().__init__(block, TritonKernel)
+    def __init__(self, block: Block, description: Description) -> None:
+        super().__init__(block, description)
+        assert description.chain is not None
+        spec, labels = spec_of(block.job, description), self._sets.labels
+        outputs = spec.layers[-1].outputs
+        if spec.loss != "cross_entropy":
+            labels = labels if labels.is_floating_point() else F.one_hot(labels, outputs)
+            labels = labels.to(spec.dtype).reshape(*block.rows.shape, -1)
+        kernel = TritonKernel(spec, replace(self._sets, labels=labels.contiguous()))
+        # The smallest layer costs as much as one of 16 by 16.
+        operations = 6 * sum(max(16, layer.inputs) * max(16, layer.outputs) for layer in spec.layers)
+        self._load(kernel, description.chain.kernel_names(), operations, outputs)
         self._most_steps = self.steps_per_call
         self.steps_per_call = min(_FIRST_STEPS, self._most_steps)
         self._queued: deque[torch.cuda.Event] = deque()

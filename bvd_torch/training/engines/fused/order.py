@@ -1,4 +1,4 @@
-"""The batch order of ``batches.py``, for many steps at once and on any thread."""
+"""The batch order and the augmentations' draws of ``batches.py``, for many steps at once and on any thread."""
 
 from __future__ import annotations
 
@@ -21,17 +21,27 @@ def batch_bounds(size: int, batch_size: int, first: int, steps: int) -> Tensor:
     return torch.from_numpy(epochs * size + batches * batch_size)
 
 
-class BatchOrder:
-    """One member's epochs end to end, as positions in its training set. An epoch uses the first ``used`` of them."""
+class Draws:
+    """A number for each row of a member's epochs, end to end. An epoch uses the first ``used`` of its numbers."""
 
-    def __init__(self, seed: int, size: int, used: int, *, shuffled: bool) -> None:
-        self._seed = seed
-        self._size = size
+    def __init__(self, of_epochs: Callable[[int], np.ndarray], used: int) -> None:
+        self._of_epochs = of_epochs
         self._used = used
-        self._shuffled = shuffled
-        self._permute: Permute | None = None
         self._epochs = 0  # drawn so far
         self._latest = np.empty(0, np.int32)  # the last of them
+
+    @classmethod
+    def of_order(cls, seed: int, size: int, used: int, *, shuffled: bool) -> Draws:
+        """Draw positions in the member's training set."""
+        if not shuffled:
+            return cls(lambda epochs: np.tile(np.arange(size, dtype=np.int32), (epochs, 1)), used)
+        permute = _quickest_permutations()(seeds.stream(seed, "order"))
+        return cls(lambda epochs: permute(epochs, size), used)
+
+    @classmethod
+    def of_integers(cls, seed: int, purpose: str, choices: int, size: int, used: int) -> Draws:
+        stream = seeds.stream(seed, purpose)
+        return cls(lambda epochs: stream.integers(choices, size=(epochs, size)), used)
 
     def between(self, start: int, stop: int) -> Tensor:
         """``start`` never lies before the last ``stop``. After a resume it may lie far beyond it."""
@@ -45,11 +55,7 @@ class BatchOrder:
         return torch.from_numpy(positions[: stop - start])
 
     def _draw(self, epochs: int) -> np.ndarray:
-        if self._shuffled:
-            self._permute = self._permute or _quickest_permutations()(seeds.stream(self._seed, "order"))
-            drawn = self._permute(epochs, self._size)[:, : self._used]
-        else:
-            drawn = np.tile(np.arange(self._size, dtype=np.int32), (epochs, 1))
+        drawn = self._of_epochs(epochs)[:, : self._used]
         if epochs:
             self._epochs += epochs
             self._latest = drawn[-1].copy()

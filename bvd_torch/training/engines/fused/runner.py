@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ....fused.coefficients import OptimizerSteps
-from ....fused.spec import Kernel, Spec, Steps, TrainingSets
+from ....fused.cpu.kernel import CpuKernel
+from ....fused.cpu.planning import Programs
+from ....fused.spec import Kernel, Steps, TrainingSets
+from ...averaging import WeightAverage, averages_of
+from ...batches import augmentation_streams, mix_draws
 from ...checks.optimizers import record_schedule
 from ...device_dataset import DeviceDataset
+from ...errors import UnsupportedByEngine
+from ...factory import tensors_of
 from ...job import Block
 from ...train_state import NotResumable
-from .describe import describe, is_ready
-from .order import BatchOrder, batch_bounds
+from .describe import Description, is_ready
+from .order import Draws, batch_bounds
 
 # What one call may take: operations on each thread (about half a second), batch positions, and values predicted.
 _OPERATIONS_PER_CALL = 5e10
@@ -26,65 +34,94 @@ _MOST_STEPS_PER_CALL = 4096
 
 
 class FusedRunner:
-    def __init__(self, block: Block, make_kernel: Callable[[Spec, TrainingSets], Kernel]) -> None:
+    """What the runners on a CPU and on a GPU have in common. Each makes its kernel, and then calls ``_load``."""
+
+    def __init__(self, block: Block, description: Description) -> None:
         job = block.job
+        self._block = block
         self._timeline = timeline = job.timeline
-        # Weights go to a GPU in one copy for each layer. One member is moved, in case forward looks at its device.
-        members = [job.make_member(number, move=number == block.members.start) for number in block.members]
-        spec, chain = describe(job, members)
+        self._description = description
+        # The weights are copied into the kernel, so the modules stay on the host.
+        members = [job.make_member(number, stacked=True, move=False) for number in block.members]
+        description.check_members(members)
         self._schedule = record_schedule(job, members[0])
         self._optimizer_steps = OptimizerSteps(members[0].optimizer)
-
-        x, rows = _as_matrix(job.pool, block.rows)
-        dropout_seeds = tuple(map(job.forward_seed, block.members))
-        self._kernel = make_kernel(spec, TrainingSets(x, rows.contiguous(), _labels(block, spec), dropout_seeds))
         self._modules = [member.module for member in members]
-        self._parameters = [dict(module.named_parameters()) for module in self._modules]
-        tensors = self._kernel.tensors()
-        self._views = {name: tensors[kernel_name] for name, kernel_name in chain.kernel_names().items()}
-        for name, view in self._views.items():
-            view.copy_(torch.stack([own[name].detach().cpu() for own in self._parameters]))
+        self._tensors = [tensors_of(module) for module in self._modules]
 
+        x, rows = self._as_matrix(job.pool, block.rows)
+        seeds = tuple(map(job.forward_seed, block.members))
+        self._sets = TrainingSets(x, rows.contiguous(), block.labels.to(job.device), seeds)
         self._epoch_rows = min(timeline.size, timeline.steps_per_epoch * timeline.batch_size)
         shuffled = timeline.batch_size < timeline.size
-        self._orders = [BatchOrder(seed, timeline.size, self._epoch_rows, shuffled=shuffled) for seed in block.seeds]
+        self._orders = [
+            Draws.of_order(seed, timeline.size, self._epoch_rows, shuffled=shuffled) for seed in block.seeds
+        ]
         self._active = [True] * len(block)
         self._step = 0
+        self.averages: list[WeightAverage] = []
 
-        in_turn = 1 if job.device.type == "cuda" else -(-len(block) // torch.get_num_threads())
-        by_time = int(_OPERATIONS_PER_CALL / (in_turn * operations_per_step(spec)))
-        by_memory = _POSITIONS_PER_CALL // (len(block) * spec.batch_size)
-        self.steps_per_call = max(1, min(by_time, by_memory, _MOST_STEPS_PER_CALL))
-        self.eval_batch_size = max(1, _VALUES_PER_CALL // max(len(block) * spec.layers[-1].outputs, x.shape[1]))
+    def _load(self, kernel: Kernel, names: dict[str, str], operations: float, outputs: int) -> None:
+        """``names`` gives the kernel's name for each of the module's. ``operations`` are a thread's for one row."""
+        self._kernel = kernel
+        tensors = kernel.tensors()
+        self._views = {name: tensors[kernel_name] for name, kernel_name in names.items()}
+        for name, view in self._views.items():
+            view.copy_(torch.stack([own[name].detach().cpu() for own in self._tensors]))
+        members, batch = len(self._modules), self._timeline.batch_size
+        by_time = int(_OPERATIONS_PER_CALL / (operations * (batch + 8)))
+        self.steps_per_call = max(1, min(by_time, _POSITIONS_PER_CALL // (members * batch), _MOST_STEPS_PER_CALL))
+        by_memory = _VALUES_PER_CALL // max(members * outputs, self._sets.x.shape[1])
+        rows = max(1, min(by_memory, max(1, int(3 * _OPERATIONS_PER_CALL / operations) // 128) * 128))
+        self.eval_batch_size = rows - rows % 128 or rows
 
     def run(self, n_steps: int) -> Tensor:
-        bounds = batch_bounds(self._epoch_rows, self._timeline.batch_size, self._step, n_steps)
+        return self._kernel.run(self._next_steps(n_steps)[0])
+
+    def _next_steps(self, count: int) -> tuple[Steps, int, int]:
+        """Also gives the range of their positions among all the epochs'."""
+        bounds = batch_bounds(self._epoch_rows, self._timeline.batch_size, self._step, count)
         start, stop = int(bounds[0]), int(bounds[-1])
         steps = Steps(
             first=self._step,
             bounds=bounds - start,
             positions=lambda member: self._orders[member].between(start, stop),
-            coefficients=torch.tensor([self._next_step() for _ in range(n_steps)], dtype=torch.float64),
+            coefficients=torch.tensor([self._next_step() for _ in range(count)], dtype=torch.float64, device="cpu"),
             active=tuple(self._active),
         )
-        return self._kernel.run(steps)
+        return steps, start, stop
 
     def _next_step(self) -> Any:
         self._step += 1
         return self._optimizer_steps.next(self._schedule[self._timeline.scheduler_steps(self._step)])
 
     def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
-        x, rows = _as_matrix(dataset, rows)
+        x, rows = self._as_matrix(dataset, rows)
         return self._kernel.predict(x, rows.expand(len(self._modules), -1))
 
+    def _as_matrix(self, dataset: DeviceDataset, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Give a matrix on the device that holds these rows, and their numbers in it."""
+        x: Any = dataset.x
+        if not is_ready(dataset, self._description.recipe):
+            if self._description.recipe.pixels is not None:
+                raise UnsupportedByEngine("the pool is stored as bytes, and the points are not")
+            needed, rows = rows.unique(return_inverse=True)
+            x = dataset.take(needed)
+            x = x.to(dataset.dtype)
+        return x.reshape(len(x), -1), rows.to(dataset.device)
+
     def weights(self) -> list[dict[str, Tensor]]:
-        return [{name: view[member] for name, view in self._views.items()} for member in range(len(self._modules))]
+        return [own | {name: view[at] for name, view in self._views.items()} for at, own in enumerate(self._tensors)]
+
+    def last_gradients(self) -> dict[str, Tensor | None]:
+        """A kernel keeps none, so a trial compares its updates alone."""
+        return {}
 
     def stop(self, member: int) -> None:
         self._active[member] = False
 
     def state_dict(self) -> dict[str, Any]:
-        """The batch order, the schedule and the dropout masks follow from the step."""
+        """The batch order, the schedule and all draws follow from the step."""
         tensors = {name: tensor.contiguous() for name, tensor in self._kernel.tensors().items()}
         return {"step": self._step, "active": list(self._active), "tensors": tensors}
 
@@ -99,34 +136,56 @@ class FusedRunner:
             self._next_step()
 
     def modules(self) -> list[nn.Module]:
-        for parameters, trained in zip(self._parameters, self.weights(), strict=True):
-            for name, weight in trained.items():
-                parameters[name].detach().copy_(weight)
+        for member, own in enumerate(self._tensors):
+            for name, view in self._views.items():
+                own[name].detach().copy_(view[member])
         return [module.cpu().eval() for module in self._modules]
 
     def close(self) -> None:
         """The kernel's memory is only tensors, which torch frees in the order of the device's work."""
 
 
-def operations_per_step(spec: Spec) -> int:
-    """About, for one member. The smallest layer costs as much as one of 16 by 16."""
-    return 6 * (spec.batch_size + 8) * sum(max(16, layer.inputs) * max(16, layer.outputs) for layer in spec.layers)
+class CpuRunner(FusedRunner):
+    def __init__(self, block: Block, description: Description, programs: Programs) -> None:
+        super().__init__(block, description)
+        job, constants = block.job, description.weights.constants
+        assert description.graphs is not None
+        self._counters = [own[name] for own in self._tensors for name in description.graphs.counters]
+        shapes = {name: tensor.shape for name, tensor in (self._tensors[0] | constants).items()}
+        kernel = CpuKernel(programs, shapes, self._sets)
+        tensors = kernel.tensors()
+        for name in constants.keys() & tensors.keys():
+            tensors[name].copy_(constants[name])
+        in_turn = -(-len(block) // torch.get_num_threads())
+        names = {name: name for name in self._tensors[0] if name in tensors}
+        self._load(kernel, names, in_turn * programs.operations, int(np.prod(programs.output_shape)))
 
+        self.averages = averages_of(job.config.ema, lambda: {"weights": kernel.changing})
+        sizes = job.timeline.size, self._epoch_rows
+        streams = augmentation_streams(job)
+        self._draws = [[Draws.of_integers(seed, *stream, *sizes) for stream in streams] for seed in block.seeds]
+        self._mixes: Iterator[np.ndarray] = (step for run in mix_draws(block) for step in run.swapaxes(0, 1))
 
-def _as_matrix(dataset: DeviceDataset, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """A matrix on the device that holds these rows, and their numbers in it."""
-    x = dataset.x
-    if not is_ready(dataset):
-        needed, rows = rows.unique(return_inverse=True)
-        x = dataset.take(needed)
-    assert isinstance(x, Tensor)
-    return x.reshape(len(x), -1), rows.to(dataset.device)
+    def run(self, n_steps: int) -> Tensor:
+        steps, start, stop = self._next_steps(n_steps)
 
+        def draws(member: int) -> Tensor:
+            return torch.stack([stream.between(start, stop) for stream in self._draws[member]], 1)
 
-def _labels(block: Block, spec: Spec) -> Tensor:
-    labels = block.labels.to(block.job.device)
-    if spec.loss == "cross_entropy":
-        return labels.contiguous()
-    if spec.loss == "squared" and not labels.is_floating_point():
-        labels = F.one_hot(labels, spec.layers[-1].outputs)
-    return labels.to(spec.dtype).reshape(*block.rows.shape, -1).contiguous()
+        if self._description.recipe.mix:
+            steps = replace(steps, mixes=torch.from_numpy(np.stack(list(islice(self._mixes, n_steps)), 1)))
+        for average in self.averages:
+            if not average.values:
+                raise UnsupportedByEngine("weights that are not finite cannot be averaged")
+            steps = replace(steps, averages=average.values["weights"])
+            average.updates += n_steps
+        for counter in self._counters:
+            counter += n_steps
+        return self._kernel.run(replace(steps, draws=draws))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for counter in self._counters:
+            counter += self._step
+        if self._description.recipe.mix:
+            self._mixes = islice(self._mixes, self._step, None)

@@ -19,7 +19,7 @@ from ...device_dataset import DeviceDataset
 from ...errors import UnsupportedByEngine
 from ...job import Job
 from ...losses import Loss
-from ..fused.describe import examine, is_matrix
+from ..fused.describe import chain_of, is_matrix
 from ..protocol import Gradients
 from .tensors import StackedTensors
 from .vmap_overrides import quick_dropout
@@ -73,10 +73,10 @@ def as_dense(job: Job, module: nn.Module) -> nn.Module | None:
     if is_dense(module, job.pool):
         return module
     linear = all(type(layer) is nn.Linear for layer in module.modules() if list(layer.parameters(recurse=False)))
-    if not linear or list(module.buffers()) or not is_matrix(job.pool):
+    if not linear or list(module.buffers()) or not is_matrix(job.pool) or job.pool.has_ids:
         return None
     try:
-        chain = examine(job, job.make_member(0))  # one of its own, as a forward that keeps state would change it
+        chain = chain_of(job, job.make_member(0))  # one of its own, as a forward that keeps state would change it
     except UnsupportedByEngine:
         return None
     if chain.kernel_names().keys() != dict(module.named_parameters()).keys():
