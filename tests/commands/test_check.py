@@ -10,7 +10,7 @@ from bvd_torch.cli import check, check_nets
 from bvd_torch.training import selection
 from bvd_torch.training.engines.stacked.engine import StackedRunner
 
-DENSE, DROPOUT, NORMALIZED, CONVOLUTIONAL, RECURRENT = check_nets.CASES
+DENSE, DROPOUT, NORMALIZED, CONVOLUTIONAL, RESIDUAL, TRANSFORMER, RECURRENT = check_nets.CASES
 
 
 @pytest.fixture
@@ -35,9 +35,9 @@ def result(out, case, engine):
 def test_every_engine_agrees_or_says_why_it_is_not_used(checking):
     out = checking(check_nets.CASES, selection.ENGINES)
     assert f"torch {torch.__version__}" in out
-    for case in (DENSE, DROPOUT, NORMALIZED, CONVOLUTIONAL):
+    for case in (DENSE, DROPOUT, NORMALIZED, CONVOLUTIONAL, RESIDUAL, TRANSFORMER):
         assert result(out, case, "loop") == result(out, case, "stacked") == "ok"
-    assert result(out, DENSE, "fused") == result(out, DROPOUT, "fused") == "ok"
+    assert {result(out, case, "fused") for case in check_nets.CASES} == {"ok"}
     assert result(out, RECURRENT, "stacked").startswith("not used: ")
     assert result(out, DENSE, "streams") == "not used: it needs CUDA, but the device is cpu"
 

@@ -1,8 +1,10 @@
 """The cache of compiled code, and the kernel among other processes and threads."""
 
+import functools
 import multiprocessing
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numba
 import numpy as np
@@ -12,23 +14,22 @@ from numba.core import caching
 
 from bvd_torch.fused.cpu import compiler, target
 from bvd_torch.fused.cpu.values import lanes
-from bvd_torch.fused.spec import Spec
 from bvd_torch.fused.threads import for_each_member
-from tests.fused.test_cpu_kernel import SIZE, chain_of, random_kernel, steps_of, training_sets
+from tests.fused.test_cpu_kernel import kernel_of, one_step
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 
 
-def add_lanes(words):
-    words[0] = words[0] + lanes()
+def add_lanes(_, numbers):
+    numbers[0] = numbers[0] + lanes()
 
 
 def load_and_run(vector_bytes):
     """The lanes, and whether the code came from the disk."""
-    function = compiler.compiled.__wrapped__(add_lanes, target.Target(4, vector_bytes, 16))
-    record = np.zeros(1, np.int64)
-    function(record)
-    return record[0], bool(function.stats.cache_hits)
+    numbers, chosen = np.zeros(1, np.int64), target.Target(4, vector_bytes, 16)
+    with mock.patch.object(compiler, "compiled", functools.cache(compiler.compiled.__wrapped__)):
+        compiler.call_now(add_lanes, chosen, numbers)
+        return numbers[0], bool(compiler.compiled(add_lanes, compiler.flatten((numbers,), []), chosen).cache_hits)
 
 
 @pytest.fixture
@@ -48,14 +49,15 @@ def test_processes_that_compile_at_once_leave_each_variant_its_own_code(cache):
 
 def test_changed_sources_and_damaged_files_are_compiled_again(cache, monkeypatch):
     assert [load_and_run(16) for _ in range(2)] == [(4, False), (4, True)]
-    (code,) = cache.rglob("*.nbc")
-    code.write_bytes(code.read_bytes()[:100])
-    assert load_and_run(16) == (4, False)
+    for pattern in ("*.nbc", "*.nbi"):
+        (file,) = cache.rglob(pattern)
+        file.write_bytes(file.read_bytes()[:100])
+        assert [load_and_run(16) for _ in range(2)] == [(4, False), (4, True)]
 
-    before = compiler._digest(target.native_target(4))
     read = compiler.Path.read_bytes
-    monkeypatch.setattr(compiler.Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == "losses.py"))
-    assert compiler._digest(target.native_target(4)) != before
+    monkeypatch.setattr(compiler.Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == "pooling.py"))
+    monkeypatch.setattr(compiler, "_sources", compiler._sources.__wrapped__)
+    assert load_and_run(16) == (4, False)
 
 
 def test_it_runs_where_no_folder_can_be_written(cache, monkeypatch):
@@ -81,21 +83,19 @@ def test_vectors_are_sized_to_the_processor(monkeypatch, triple, features, expec
     assert target.vector_registers() == expected
 
 
-SPEC = Spec(chain_of(5, 9, 3, dropout=0.2), "cross_entropy", "sgd", SIZE)
-
-
-def losses_of(sets):
-    return random_kernel(SPEC, sets).run(steps_of([torch.arange(SIZE)] * 200)).tolist()
+def losses_of(x):
+    kernel = kernel_of(torch.tanh, x, len(x), members=2)
+    return [kernel.run(one_step(torch.arange(len(x)), step, members=2)).tolist() for step in range(20)]
 
 
 @needs_fork
 def test_it_runs_from_several_threads_and_after_a_fork(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    sets = training_sets(SPEC)
-    expected = losses_of(sets)
+    x = torch.randn(11, 5)
+    expected = losses_of(x)
     with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(losses_of, [sets] * 3)) == [expected] * 3
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(losses_of(sets) != expected))
+        assert list(threads.map(losses_of, [x] * 3)) == [expected] * 3
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(losses_of(x) != expected))
     child.start()
     child.join(60)
     child.kill()

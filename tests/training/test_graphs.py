@@ -127,7 +127,7 @@ def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monk
     run = graphed(net)
     assert run.engine == winner
     slower = dict.fromkeys({"stacked", "streams"} - {winner}, f"timed at 2.00 times {winner!r}")
-    assert run.passed_over == slower | {"fused": run.passed_over["fused"]} and "batch_norm" in run.passed_over["fused"]
+    assert run.passed_over == slower | {"fused": run.passed_over["fused"]} and "BatchNorm" in run.passed_over["fused"]
     assert_same(run, loop(net))
 
 

@@ -170,12 +170,7 @@ class Stepping(optim.SGD):
 REFUSED = {
     "changes 'calls'": {"model": partial(Perceptron, extra=counting)},
     "draws from Python's": {"model": partial(Perceptron, extra=lambda _, h: h if random.random() > 1e-9 else -h)},
-    "forward calls mul": {"model": partial(Perceptron, extra=lambda _, h: 2 * h)},
-    "size of the batch": {
-        "model": partial(
-            Perceptron, extra=lambda _, h: h.view(-1, 7) if len(h) != 7 else F.dropout(h, 1e-12, _.training)
-        )
-    },
+    "the operation sin": {"model": partial(Perceptron, extra=lambda _, h: h.sin())},
     "has a hook": {"model": with_hook},
     "gradient hook": {"optimizer": hooking},
     "members differ": {"model": rare_difference},
@@ -184,8 +179,8 @@ REFUSED = {
     "different settings": {"optimizer": lambda parameters: optim.SGD(parameters, random.random() / 10)},
     "ReduceLROnPlateau": {"scheduler": schedulers.ReduceLROnPlateau},
     "scheduler draws": {"scheduler": lambda o: schedulers.LambdaLR(o, lambda e: e and float(torch.rand(())))},
-    "not a built-in": {"loss": partial(F.cross_entropy, label_smoothing=0.1)},
-    "augment": {"augment": torch.neg},
+    "the operation multi_margin_loss": {"loss": F.multi_margin_loss},
+    "the augmentation neg": {"augment": torch.neg},
 }
 
 
@@ -198,7 +193,7 @@ def test_what_it_cannot_do_exactly_is_refused(reason, settings):
 @pytest.mark.parametrize("setting", research_code.SETTINGS)
 def test_research_code_is_refused_or_trained_as_by_hand(setting):
     for value in research_code.SETTINGS[setting].values():
-        net = net64(**{"scheduler": None, setting: value}, drop_last=True)
+        net = net64(**{"scheduler": None, setting: value}, drop_last=True, scheduler_step="epoch")
         try:
             run = measure(net, engine="fused")
         except ValueError as refusal:
@@ -214,9 +209,9 @@ def test_auto_takes_it_where_the_job_repays_it():
 
 
 def test_large_members_get_a_thread_each_unless_they_are_too_few(monkeypatch, always_repays):
-    monkeypatch.setattr(engine, "_SHAREABLE_OPERATIONS", 1)
+    monkeypatch.setattr(engine, "_OPERATIONS_FOR_A_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 13)
-    assert [measure(net64(), plan=bvd.Subsample(members, 27)).engine for members in (4, 5)] == ["stacked", "fused"]
+    assert [measure(net64(), plan=bvd.Subsample(members, 27)).engine for members in (9, 10)] == ["stacked", "fused"]
     wide = net64(partial(bvd.models.mlp, 6, [600, 600], 3))
     assert wide._workload(blobs(), 27, cuda=False).together % 13 == 0
 
@@ -239,6 +234,6 @@ def test_the_batch_order_is_numpys_from_any_step_on(size, used):
     stream = seeds.stream(7, "order")
     expected = np.concatenate([stream.permutation(size)[:used] for _ in range(12)])
     for first in (0, 1, 3 * used, 4 * used + 1):
-        own = order.BatchOrder(7, size, used, shuffled=True)
+        own = order.Draws.of_order(7, size, used, shuffled=True)
         for start, stop in itertools.pairwise([first, first + 1, 5 * used, 7 * used + 1, 12 * used]):
             assert own.between(start, stop).tolist() == expected[start:stop].tolist()

@@ -14,14 +14,13 @@ from torch import nn, optim
 import bvd_torch as bvd
 from bvd_torch.cli import check, check_nets, main
 from bvd_torch.training import selection
-from bvd_torch.training.engines.fused import runner as shared_runner
+from bvd_torch.training.engines.fused import engine as fused
 from tests.fused.triton_simulator import interpreted
 from tests.support import assert_same, blobs, curves, measure, net64
 
 # isort: split
 from bvd_torch.fused.triton import kernel
 from bvd_torch.training.engines.fused import gpu_runner as runner
-from bvd_torch.training.engines.fused import gpu_trial as trial
 
 pytestmark = pytest.mark.cuda
 
@@ -31,7 +30,7 @@ PLAN = bvd.Subsample(3, 19)
 
 @pytest.fixture(autouse=True)
 def _fresh_process(monkeypatch):
-    monkeypatch.setattr(trial, "_passed", set())
+    monkeypatch.setattr(fused, "check_against_loop", mock.Mock(wraps=fused.check_against_loop))
     monkeypatch.setattr(selection, "_fused_timings", {})
     with contextlib.nullcontext() if HAS_GPU else interpreted():
         yield
@@ -39,7 +38,7 @@ def _fresh_process(monkeypatch):
 
 @pytest.fixture
 def no_trial(monkeypatch):
-    monkeypatch.setattr(trial, "check_against_stacked", lambda job, spec: None)
+    monkeypatch.setattr(fused, "check_against_loop", mock.Mock())
 
 
 def on_gpu(net, engine="fused", data=None, **options):
@@ -68,7 +67,7 @@ def test_members_are_the_loops_with_a_schedule_blocks_and_checkpoints():
     net = net64(epochs=2, checkpoints=[1], block_size=2)
     run = on_gpu(net, keep_modules=True)
     expected = measure(net, plan=PLAN, engine="loop")
-    assert run.engine == "fused" and trial._passed
+    assert run.engine == "fused" and fused.check_against_loop.called
     assert_same(run, expected)
     assert_same(run.at(1), expected.at(1))
     torch.testing.assert_close(run.modules[2](blobs().x_eval), expected.outputs[2])
@@ -88,7 +87,6 @@ def test_bvd_check_covers_float32_dropout_and_a_resume(monkeypatch, capsys):
     monkeypatch.setattr(check, "ENGINES", ["fused"])
     assert main(["check", "--device", "cuda"]) == 0
     assert re.search("^dense, dropout +fused .* ok$", capsys.readouterr().out, re.MULTILINE)
-    assert len(trial._passed) == 2
 
 
 @pytest.mark.usefixtures("no_trial")
@@ -116,16 +114,13 @@ def test_calls_grow_and_the_host_waits_only_to_stay_two_calls_ahead(monkeypatch)
 
 
 @pytest.mark.usefixtures("no_trial")
-def test_members_are_built_on_the_host_but_forward_is_also_followed_on_the_device(monkeypatch):
+def test_members_are_built_on_the_host_but_forward_is_followed_on_the_device(monkeypatch):
     class Fickle(nn.Linear):
         def forward(self, x):
             return super().forward(x).tanh() if x.device.type == "cuda" else super().forward(x)
 
-    monkeypatch.setattr(shared_runner, "describe", mock.Mock(wraps=shared_runner.describe))
-    with pytest.raises(ValueError, match="members differ"):
-        on_gpu(net64(partial(Fickle, 6, 3)))
-    _, members = shared_runner.describe.call_args.args
-    assert [member.module.weight.is_cuda for member in members] == [True, False, False]
+    net = net64(partial(Fickle, 6, 3), epochs=1)
+    assert_same(on_gpu(net), on_gpu(net, "loop"))
 
 
 def wrong_rate(launch, self, steps):
@@ -150,11 +145,11 @@ def test_a_faulty_kernel_is_caught_and_auto_warns_and_stacks(fault, monkeypatch)
     launch = kernel.TritonKernel.run
     monkeypatch.setattr(kernel.TritonKernel, "run", lambda self, steps: fault(launch, self, steps))
     net = net64(lambda: nn.Sequential(linear()), epochs=2)
-    with pytest.warns(RuntimeWarning, match="differ from those of 'stacked'"):
+    with pytest.warns(RuntimeWarning, match="on this GPU, in a trial"):
         run = on_gpu(net, "auto")
-    assert run.engine == "stacked" and "first steps" in run.passed_over["fused"]
+    assert run.engine == "stacked" and "in a trial" in run.passed_over["fused"]
     assert_same(run, measure(net, plan=PLAN, engine="loop"))
-    with pytest.raises(RuntimeError, match="differ from those of 'stacked'"):
+    with pytest.raises(RuntimeError, match="on this GPU, in a trial"):
         on_gpu(net)
 
 
@@ -181,11 +176,11 @@ def test_auto_takes_the_faster_by_one_timing_in_a_process(faster, monkeypatch):
 def test_auto_stacks_a_net_that_does_not_fit_or_a_job_too_short_to_time():
     wide = on_gpu(net64(partial(bvd.models.mlp, 6, [1024], 3), epochs=2), "auto")
     assert wide.engine == "stacked" and "registers" in wide.passed_over["fused"]
-    assert on_gpu(net64(epochs=1), "auto").engine == "stacked" and not trial._passed
+    assert on_gpu(net64(epochs=1), "auto").engine == "stacked" and not fused.check_against_loop.called
 
 
 def test_a_diverged_member_is_named_and_not_blamed_on_the_kernel():
     net = net64(partial(nn.Linear, 6, 1), epochs=2, optimizer=partial(optim.SGD, lr=1e200))
     with pytest.raises(bvd.DivergenceError, match="member"):
         on_gpu(net, data=curves())
-    assert trial._passed
+    assert fused.check_against_loop.called
