@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     names = [*CASES, "startup", "functions", "error_bars", "report", "scale", "tables", "workers"]
     parser.add_argument("--cases", nargs="*", choices=names, default=names)
-    parser.add_argument("--baselines", nargs="*", choices=training.BASELINES, default=training.USUAL_BASELINES)
+    parser.add_argument("--baselines", nargs="*", choices=training.BASELINES, help="default: those of each case")
     parser.add_argument("--device", help="default: cuda where there is one")
     parser.add_argument("--precision", choices=["float32", "tf32", "bfloat16"], default="float32")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), metavar="N", default=5, help="at most")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 
 import bvd_torch as bvd
+
+_LOOPS = "loop", "compiled loop"
+_IMAGE_LOOPS = *_LOOPS, "channels last"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Case:
     precision: str = "float32"
     adam: bool = False  # or SGD with momentum
     widths: tuple[int, ...] = ()  # if the model is an MLP with ReLU
+    baselines: tuple[str, ...] = ("loop", "JAX", "vmap", "stacked", "fused")  # those that are timed unless asked
 
     @property
     def steps(self) -> int:
@@ -91,6 +95,22 @@ class Transformer(nn.Module):
         return self.head.forward(self.layers(self.tokens(ids) + self.positions).mean(1))
 
 
+class Reader(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps = nn.GRU(8, 32, batch_first=True)
+        self.head = nn.Linear(32, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head.forward(self.steps(x)[0][:, -1])
+
+
+def lenet() -> nn.Sequential:
+    convolutions = [nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)]
+    head = [nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)]
+    return nn.Sequential(*convolutions, nn.Flatten(), *head)
+
+
 def _dense(widths: tuple[int, ...], epochs: int, gpu: bool) -> Case:
     title = "-".join(map(str, widths))
     return Case(title, partial(_sequential, *widths), _vectors(widths[0]), 50 if gpu else epochs, widths=widths)
@@ -103,24 +123,41 @@ def _as_class(gpu: bool) -> Case:
 def _digits(gpu: bool) -> Case:
     widths = 64, 32, 10
     model = partial(_sequential, *widths)
-    return Case("64-32-10 on digits", model, bvd.datasets.digits(), 100, size=1000, bootstrap=True, widths=widths)
+    case = Case("64-32-10 on digits", model, bvd.datasets.digits(), 100, size=1000, bootstrap=True, widths=widths)
+    return replace(case, baselines=(*case.baselines, "mlxtend"))
 
 
 def _normalised(gpu: bool) -> Case:
-    return Case("40-32-32-10, BatchNorm and dropout", Normalised, _vectors(40), 50 if gpu else 15)
+    return Case(
+        "40-32-32-10, BatchNorm and dropout", Normalised, _vectors(40), 50 if gpu else 15, baselines=(*_LOOPS, "vmap")
+    )
 
 
 def _transformer(gpu: bool) -> Case:
     ids = torch.randint(64, (2500, 16))
     data = _labelled(ids, nn.functional.one_hot(ids).sum(1).float(), 500)
-    return Case("transformer of width 32", Transformer, data, 50 if gpu else 3, members=20, size=1024, batch_size=32)
+    epochs = 50 if gpu else 3
+    return Case("transformer of width 32", Transformer, data, epochs, 20, 1024, 32, baselines=(*_LOOPS, "vmap"))
 
 
-def _resnet(width: int, members: int, size: int, gpu: bool) -> Case:
-    size, points = (12_800, 2000) if gpu else (size, 64)
+def _gru(gpu: bool) -> Case:
+    x = torch.randn(2500, 40, 8)
+    data = _labelled(x, x[:, -3:].sum(1), 500)
+    return Case("GRU of width 32 over 40 steps", Reader, data, 50 if gpu else 6, 20, 1024, 64, baselines=_LOOPS[:1])
+
+
+def _lenet(gpu: bool) -> Case:
+    x = torch.randn(2500, 1, 28, 28)
+    data = _labelled(x, nn.functional.avg_pool2d(x, 7).flatten(1), 500)
+    return Case("LeNet", lenet, data, 50 if gpu else 12, 10, 1024, 128, baselines=_IMAGE_LOOPS)
+
+
+def _resnet(width: int, members: int, size: int, epochs: int, gpu: bool) -> Case:
+    members, size, epochs, points = (20, 12_800, 6, 2000) if gpu else (members, size, epochs, 128)
     x = torch.randn(size + points, 3, 32, 32)
     data, model = _labelled(x, x.mean((2, 3)), points), partial(bvd.models.resnet18, width)
-    return Case(f"ResNet-18 of width {width}", model, data, 6 if gpu else 2, members, size, batch_size=128)
+    baselines = (*_IMAGE_LOOPS, *["JAX"] * (width == 4))
+    return Case(f"ResNet-18 of width {width}", model, data, epochs, members, size, 128, baselines=baselines)
 
 
 CASES: dict[str, Callable[[bool], Case]] = {
@@ -132,6 +169,10 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "wide": partial(_dense, (784, 1024, 10), 3),
     "batchnorm": _normalised,
     "transformer": _transformer,
-    "resnet4": partial(_resnet, 4, 20, 512),
-    "resnet64": partial(_resnet, 64, 5, 128),
+    "gru": _gru,
+    "lenet": _lenet,
+    "resnet1": partial(_resnet, 1, 6, 512, 16),
+    "resnet4": partial(_resnet, 4, 4, 512, 12),
+    "resnet16": partial(_resnet, 16, 2, 256, 12),
+    "resnet64": partial(_resnet, 64, 2, 128, 8),
 }

@@ -65,17 +65,22 @@ def _loss(case: Case, outputs: Tensor, train_errors: Tensor) -> float:
     return float((outputs.cpu().argmax(2) != case.data.y_eval).float().mean())
 
 
-def loop(case: Case, device: torch.device) -> float:
-    x, y, points = (t.to(device) for t in (case.data.x, case.data.y, case.data.x_eval))
+def loop(case: Case, device: torch.device, *, channels_last: bool = False, compiled: bool = False) -> float:
+    """``torch.compile`` reuses its code for each new member. It compiles the training step, and not the prediction."""
+    layout = torch.channels_last if channels_last else torch.preserve_format
+    x, points = (t.to(device, memory_format=layout) for t in (case.data.x, case.data.x_eval))
+    y = case.data.y.to(device)
     outputs, errors = [], []
     for _ in range(case.members):
         rows, model = _rows(case, device), case.model().to(device)
+        model = model.to(memory_format=layout) if channels_last else model  # type: ignore[call-overload]
+        forward = torch.compile(model, dynamic=False) if compiled else model
         optimizer = _optimizer(case)(model.parameters())
         for _ in range(case.epochs):
             for batch in rows[torch.randperm(case.size, device=device)].split(case.batch_size):
                 optimizer.zero_grad()
                 with _autocast(case, device):
-                    loss = F.cross_entropy(model(x.index_select(0, batch)), y[batch])
+                    loss = F.cross_entropy(forward(x[batch] if channels_last else x.index_select(0, batch)), y[batch])
                 loss.backward()
                 optimizer.step()
         model.eval()

@@ -19,14 +19,15 @@ from .cases import CASES, Case
 
 _IN_TORCH: dict[str, Callable[[Case, torch.device], float]] = {
     "loop": contenders.loop,
+    "channels last": partial(contenders.loop, channels_last=True),
+    "compiled loop": partial(contenders.loop, compiled=True),
     "vmap": contenders.vmap_recipe,
-    "compiled": contenders.compiled_recipe,
+    "compiled vmap": contenders.compiled_recipe,
     "mlxtend": contenders.mlxtend,
     "stacked": partial(contenders.with_engine, "stacked"),
     "fused": partial(contenders.with_engine, "fused"),
 }
-BASELINES = ["loop", "JAX", "vmap", "compiled", "mlxtend", "stacked", "fused"]
-USUAL_BASELINES = [name for name in BASELINES if name != "compiled"]  # whose compilation takes minutes
+BASELINES = ["loop", "channels last", "compiled loop", "JAX", "vmap", "compiled vmap", "mlxtend", "stacked", "fused"]
 # A baseline takes no further turn once its turns add up to this. measure goes on four times as long.
 _ENOUGH_SECONDS = 3.0
 # Libraries' idle threads spin for a while after their work, which would slow the next contender.
@@ -39,20 +40,21 @@ def _warm_up(case: Case, device: torch.device, baselines: Sequence[str], result:
     """The baselines that can take the case, after their imports and compilation."""
     data = case.data
     short = replace(case, epochs=1, size=case.batch_size, data=bvd.Data(data.x, data.y, data.x[:2], data.y[:2]))
-    applies = {"JAX": case.widths, "stacked": case.widths, "fused": case.widths, "mlxtend": case.bootstrap}
     jobs: dict[str, Job] = {}
     for name in baselines:
         is_measure_itself = name == result["engine"] and name != "loop"  # that baseline is a plain loop, no engine
-        if not applies.get(name, True) or is_measure_itself:
+        if is_measure_itself:
             continue
         try:
             if name == "JAX":
                 from .jax_peer import compile_job
 
-                for way in ("vmap", "map"):
+                for way in ("vmap", "map") if case.widths else ("map",):
                     jobs[f"JAX {way}"], result["warm_up_seconds"][f"JAX {way}"] = compile_job(case, device, way)
             else:
-                trial = short if name == "compiled" else replace(short, members=2)  # it compiles for the real shapes
+                trial = (
+                    short if name == "compiled vmap" else replace(short, members=2)
+                )  # it compiles for the real shapes
                 result["warm_up_seconds"][name] = hardware.seconds(partial(_IN_TORCH[name], trial, device), device)
                 jobs[name] = partial(_IN_TORCH[name], case, device)
         except (ImportError, RuntimeError, ValueError) as error:
@@ -62,10 +64,11 @@ def _warm_up(case: Case, device: torch.device, baselines: Sequence[str], result:
 
 
 def time_case(
-    name: str, device: torch.device, precision: str, baselines: Sequence[str], repeats: int
+    name: str, device: torch.device, precision: str, baselines: Sequence[str] | None, repeats: int
 ) -> dict[str, Any]:
     torch.manual_seed(0)
     case = replace(CASES[name](device.type == "cuda"), precision=precision)
+    baselines = case.baselines if baselines is None else baselines
     result: dict[str, Any] = {"case": name, "title": case.title, "members": case.members, "steps": case.steps}
     result |= {"warm_up_seconds": {}, "failed": {}, "loss": {}}
 
@@ -74,7 +77,8 @@ def time_case(
         result["engine"] = run.engine
         return float(run.zero_one().loss)
 
-    measure(replace(case, members=2) if case.widths else replace(case, members=2, epochs=1, size=case.batch_size))
+    contenders.run_measure(replace(case, members=2, epochs=1), device, "fused" if device.type == "cpu" else "auto")
+    result["engine"] = "fused" if device.type == "cpu" else None
     jobs: dict[str, Job] = {"measure": partial(measure, case), **_warm_up(case, device, baselines, result)}
     times: dict[str, list[float]] = {key: [] for key in jobs}
     for _ in range(repeats):
@@ -89,7 +93,7 @@ def time_case(
     result["seconds"] = times
     result["ratios"] = {}
     for baseline in baselines:
-        if ways := [median(found) for key, found in times.items() if key.split()[0] == baseline]:
+        if ways := [median(found) for key, found in times.items() if key == baseline or key.startswith(f"{baseline} ")]:
             result["ratios"][baseline] = min(ways) / ours
     result["share_of_peak"] = {kind: work / ours / peaks[kind] for kind, work in hardware.least_work(case).items()}
     return result
