@@ -14,7 +14,7 @@ import bvd_torch as bvd
 
 experiment = Experiment(__doc__)
 data = experiment.cifar10()
-width, members, size, epochs = experiment.pick((1, 4, 100, 1), (4, 6, 2000, 20), (16, 10, 25_000, 100))
+width, members, size, epochs = experiment.pick((1, 4, 100, 1), (4, 8, 3250, 20), (16, 10, 25_000, 100))
 batch_size = 64
 steps = epochs * size / batch_size
 

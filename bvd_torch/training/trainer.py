@@ -16,7 +16,6 @@ from ..results.weights import load_weights, weights_of
 from .checkpointer import Checkpointer
 from .device_dataset import DeviceDataset
 from .engines.protocol import Prepared, Runner
-from .errors import UnsupportedByEngine
 from .evaluation import predict_points, train_error
 from .fit import FitContext
 from .job import Block, Job
@@ -60,9 +59,6 @@ class BlockTraining:
         self._outputs: list[Tensor] = []
         self._train_errors: list[Tensor] = []
         self._history = History(block)
-        self._averages = getattr(runner, "averages", [])
-        if not hasattr(runner, "averages") and (block.job.config.ema or block.job.config.mix):
-            raise UnsupportedByEngine("it does not mix rows or average weights")
         rule = block.job.config.stop
         self._stopper = None if rule is None else Stopper(rule, runner, block)
 
@@ -97,7 +93,7 @@ class BlockTraining:
         self._swap_averages()
 
     def _swap_averages(self) -> None:
-        for average in self._averages:
+        for average in self.runner.averages:
             average.swap()
 
     def modules(self) -> list[nn.Module]:
@@ -139,7 +135,7 @@ class BlockTraining:
             "outputs": self._outputs,
             "train_errors": self._train_errors,
             "history": self._history.state_dict(),
-            "averages": [average.state_dict() for average in self._averages],
+            "averages": [average.state_dict() for average in self.runner.averages],
             "stopper": self._stopper and self._stopper.state_dict(),
         }
 
@@ -149,7 +145,7 @@ class BlockTraining:
         self._outputs = state["outputs"]
         self._train_errors = state["train_errors"]
         self._history.load_state_dict(state["history"])
-        for average, saved in zip(self._averages, state.get("averages", ()), strict=True):
+        for average, saved in zip(self.runner.averages, state.get("averages", ()), strict=True):
             average.load_state_dict(saved)
         if self._stopper is not None:
             self._stopper.load_state_dict(state["stopper"])

@@ -136,6 +136,12 @@ def test_a_recipe_trains_as_by_hand(settings, model, engine):
     assert_as_by_hand(net, IMAGES, measure(net, IMAGES, PLAN, engine, keep_modules=True))
 
 
+@pytest.mark.parametrize(("model", "name"), [(conv, "all"), (dense, "mixup"), (dense, "all")])
+def test_the_fused_engine_trains_it_so_too(model, name):
+    net = recipe(model, **RECIPES[name])
+    assert_as_by_hand(net, IMAGES, measure(net, IMAGES, PLAN, "fused", keep_modules=True))
+
+
 def test_mixup_of_a_regression():
     net = recipe(lambda: nn.Linear(6, 2), mix=bvd.Mixup(), loss=nn.HuberLoss())
     assert_as_by_hand(net, curves(2), measure(net, curves(2), PLAN, keep_modules=True))
