@@ -17,18 +17,18 @@ EPOCHS = [2, 3, 4, 5, 7, 10, 14, 20, 25, 30, 40, 50, 70, 100]
 experiment = Experiment(__doc__, takes_widths=True)
 widths = experiment.widths or experiment.pick([1, 6], WIDTHS, WIDTHS)
 epochs = experiment.pick([2, 30, 40], EPOCHS, EPOCHS)
-members, size = experiment.pick((3, 100), (20, 800), (50, 800))
-data = bvd.datasets.digits(pool=1200)
+members, size = experiment.pick((3, 100), (20, 700), (50, 700))
+data = bvd.datasets.digits(pool=1400)
 
 
 def conv_net(width: int) -> nn.Module:
     return nn.Sequential(nn.Unflatten(1, (1, 8, 8)), bvd.models.cnn(width, channels=1))
 
 
-def setup(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Subsample]:
+def setup(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Disjoint]:
     adam = partial(torch.optim.Adam, lr=0.003)
     net = bvd.Net(partial(conv_net, width), epochs=epochs[-1], batch_size=100, optimizer=adam, checkpoints=epochs[:-1])
-    return net, data, bvd.Subsample(members, size, label_noise=0.2)
+    return net, data, bvd.Disjoint(members, size, label_noise=0.2)
 
 
 result = experiment.sweep(setup, {"width": widths})
@@ -39,5 +39,5 @@ for ax, epoch in zip(axes, (30, epochs[-1]), strict=False):
 result.plot("zero_one", x="epoch", where={"width": widths[-1]}, ax=axes[2], legend=False)
 axes[2].set_title(f"width {widths[-1]}")
 legend_below(figure)
-figure.suptitle(f"A five-layer CNN on {size} digits with 20% wrong labels, {members} members")
+figure.suptitle(f"A five-layer CNN on disjoint sets of {size} digits with 20% wrong labels, {members} members")
 experiment.save(result.table("zero_one"), figure)

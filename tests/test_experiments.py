@@ -23,6 +23,8 @@ GENERATED = {
     "min_norm": lambda t: t.variance[:4].tolist() == pytest.approx(t.theory_variance[:4].tolist(), rel=0.35),
     "mnist1d_widths": lambda t: t.parameters[1] == 41 * 16 + 17 * 16 + 17 * 10,
     "conv_double_descent": lambda t: t.train_error[2] > t.train_error[5] == 0 < t.variance[5],
+    "wrong_labels": lambda t: len(t) == 2 and (t.auroc > 0.95).all(),
+    "calibration": lambda t: t.difference[0] > max(t.difference[3], 0),
 }
 PUBLIC = {
     "kw_table1": lambda t: t[["features", "rows"]].values.tolist() == [[38, 898], [25, 3163]],
@@ -31,6 +33,10 @@ PUBLIC = {
     "kw_figure3": lambda t: len(t) == 6 and (t.loss < 0.15).all(),
     "belkin_features": lambda t: t.loss[:3].idxmax() == 1,
     "belkin_forest": lambda t: t.train_error[0] > t.train_error[1] == 0 and t.loss[2] < t.loss[1],
+    "mnist_rows": lambda t: (
+        len(suspects := t.dropna(subset="suggested")) and (suspects.suggested != suspects.label).all()
+    ),
+    "recipe_ablation": lambda t: t.difference[0] == pytest.approx(t.difference[1] + t.difference[2], abs=1e-6),
 }
 
 
@@ -59,6 +65,7 @@ def tiny(run, tmp_path, request):
     return script
 
 
+@pytest.mark.filterwarnings("ignore:no row.s influence stands out")  # a tiny size has too few members
 @pytest.mark.parametrize("name", GENERATED | PUBLIC)
 def test_a_script_writes_its_table_and_figure(name, tiny):
     assert (GENERATED | PUBLIC)[name](tiny(name)[0])
