@@ -56,7 +56,8 @@ _WITHOUT_EFFECT = (
     *(*HANDLES, logging.Logger, tqdm, type(csv.writer(io.StringIO())), type(threading.Lock()), type(threading.RLock())),
     *(MemberDescriptorType, GetSetDescriptorType),
 )
-_WITHOUT_PARTS = (*ATOMS, *_WITHOUT_EFFECT)
+_OPERATORS = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
+_WITHOUT_PARTS = (*ATOMS, *_WITHOUT_EFFECT, *_OPERATORS)
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _ALL_IN_PARTS = (
     *(*_SEQUENCES, dict, MappingProxyType, SimpleNamespace, functools.partial, weakref.ref),
@@ -133,6 +134,8 @@ def contents(value: Any) -> Any:
     if isinstance(value, FunctionType | BuiltinFunctionType) or (isinstance(value, type) and not is_custom(value)):
         package = [name for name in str(value.__module__).split(".") if not name.startswith("_")]
         return ".".join([*package, value.__qualname__])  # without the private path, which moves between versions
+    if isinstance(value, _OPERATORS):
+        return str(value)
     if isinstance(value, ModuleType):
         return None if is_user_code(value) else value.__name__
     if isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule):  # it numbers its classes as it meets them

@@ -1,6 +1,7 @@
 """A folder never hands back another experiment's results, and members stay independent however a sweep is cut."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import operator
@@ -23,11 +24,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from torch import nn
 from torch.nn import functional as F
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import Dataset, TensorDataset
 
 import bvd_torch as bvd
 from bvd_torch.identity.description import Describer, value_digest
-from tests.support import PLAN, blobs, measure, small_mlp
+from tests.support import PLAN, assert_same, blobs, measure, net64, small_mlp
 
 DATA = blobs()
 
@@ -281,6 +283,26 @@ def test_a_scripts_own_generator_gives_each_member_its_own_draws(kind, place, tm
     torch.testing.assert_close(stored(tmp_path, script(0), plan=bvd.Fixed(4)).outputs, whole)
     with pytest.raises(ValueError, match="other settings"):
         stored(tmp_path, script(1), plan=bvd.Fixed(4))
+
+
+@pytest.mark.parametrize("kind", ["torch", "numpy"])
+def test_no_engine_freezes_or_shares_the_draws_of_a_scripts_generator(kind):
+    make, draw = GENERATORS[kind]
+    own = make(0)
+
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * (1 + draw(own) * self.training))
+
+    for settings in (
+        {"model": lambda: Noisy(6, 3)},
+        {"loss": lambda outputs, labels: F.cross_entropy(outputs * (2 + draw(own)), labels)},
+        {"scheduler": lambda optimizer: LambdaLR(optimizer, lambda _: abs(draw(own))), "scheduler_step": "step"},
+    ):
+        net = net64(epochs=12, **settings)
+        assert_same(measure(net), measure(net, engine="loop"))
+        with contextlib.suppress(ValueError):  # it may refuse
+            assert_same(measure(net, engine="fused"), measure(net, engine="loop"))
 
 
 def test_a_counter_of_seeds_is_never_restarted_between_members(tmp_path):

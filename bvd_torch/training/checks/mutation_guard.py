@@ -66,7 +66,7 @@ class MutationGuard:
 
     def _check_draws(self) -> None:
         if self._draws is not None and seeds.host_generators_state() != self._draws:
-            raise UnsupportedByEngine("a step draws from Python's or NumPy's generator")
+            raise UnsupportedByEngine("a step draws from Python's or NumPy's generator, or from one of the script's")
 
     @contextmanager
     def allowing_draws(self) -> Iterator[None]:
