@@ -11,7 +11,7 @@ import torch
 
 
 def check_int(value: Any, name: str, *, least: int = 1) -> int:
-    """``value`` as an int of at least ``least``. NumPy and torch integers count; floats and bools do not."""
+    """Return ``value`` as an int of at least ``least``. NumPy and torch integers count; floats and bools do not."""
     if isinstance(value, torch.Tensor) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
@@ -32,7 +32,7 @@ def check_choice(value: Any, name: str, choices: Sequence[str]) -> None:
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
-    """The device to train on. None means CUDA where there is one."""
+    """Return the device to train on. None means CUDA where there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:

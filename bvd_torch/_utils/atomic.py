@@ -11,7 +11,7 @@ _NAME_LENGTH = 150
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader, or a crash, sees the old file or the new one and never part of either."""
+    """Write a file so that a reader, or a crash, sees the old one or the new one and never part of either."""
     temporary = path.with_name(f".{path.name[:_NAME_LENGTH]}.{uuid.uuid4().hex[:12]}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def leftovers_in(folder: Path) -> dict[Path, list[Path]]:
-    """The temporary files in a folder, by the file that each was to become. Killed processes leave them."""
+    """Find the temporary files that killed processes left in a folder, by the file that each was to become."""
     found: dict[Path, list[Path]] = {}
     for leftover in folder.glob(".*.*.tmp"):
         name = leftover.name[1:].rsplit(".", 2)[0]

@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 def type_and_shape(tensor: Tensor) -> str:
-    """As in ``float32[4, 20, 3]``."""
+    """Write a tensor's type and shape, as in ``float32[4, 20, 3]``."""
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def tensor_sha256(tensor: Tensor, prefix: str = "") -> str:
-    """The SHA-256 of ``prefix`` and then the values in row-major order. Stored results rely on it never changing."""
+    """Hash ``prefix`` and then the values in row-major order. Stored results rely on this never changing."""
     values = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous().flatten()
     # A view as bytes needs a stride of 1, which one element may lack and still count as contiguous.
     values = values.as_strided(values.shape, (1,))

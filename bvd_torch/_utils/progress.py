@@ -15,7 +15,7 @@ _TICKS = 10_000
 class _Logged(tqdm):
     @staticmethod
     def status_printer(file: TextIO) -> Callable[[str], None]:
-        """A line for each update, as a file cannot draw over the last."""
+        """Print a line for each update, as a file cannot draw over the last."""
         return lambda text: print(text, end="\n" * bool(text), file=file, flush=True)
 
 

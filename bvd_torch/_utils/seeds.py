@@ -23,7 +23,7 @@ _INCLUDED: ContextVar[tuple[tuple[Any, int], ...]] = ContextVar("included", defa
 
 
 def derive(seed: int, *path: int | str) -> int:
-    """A 63-bit seed that depends on ``seed`` and ``path`` alone.
+    """Return a 63-bit seed that depends on ``seed`` and ``path`` alone.
 
     Stored sweeps are extended on the strength of this function, so its values must never change.
     """

@@ -62,7 +62,7 @@ class LazyRows:
         return f"lazy rows {value_digest([self.read_digest, unread])}"
 
     def read(self, rows: Sequence[int]) -> tuple[Inputs, list[Any]]:
-        """A batch and its labels. Random transforms draw from the global generators as they stand."""
+        """Read a batch and its labels. Random transforms draw from the global generators as they stand."""
         inputs = []
         labels = []
         for row in rows:
@@ -77,7 +77,7 @@ class LazyRows:
         return features.match_inputs(self.example, features.read_columns(by_key(inputs), name), name), labels
 
     def read_seeded(self, request: Request) -> tuple[Inputs, list[Any]]:
-        """The same in any process, and without a trace in its generators."""
+        """Read a batch that is the same in any process, and leave no trace in the generators."""
         rows, seed = request
         # A worker has no generators to protect, and may have been forked while another thread held their lock.
         with seeds.fork_rng(_CPU) if get_worker_info() is None else nullcontext(), seeds.including(self.generators):
@@ -85,7 +85,7 @@ class LazyRows:
             return self.read(rows)
 
     def batches(self, requests: Iterable[Request]) -> Iterator[tuple[Inputs, list[Any]]]:
-        """``read_seeded`` of each request in turn, read ahead by the workers."""
+        """Yield ``read_seeded`` of each request in turn, read ahead by the workers."""
         # A daemon, such as a worker of multiprocessing.Pool, may start no processes.
         workers = 0 if multiprocessing.current_process().daemon else self.workers
         if workers and (multiprocessing.get_start_method(allow_none=True) or _DEFAULT_START) != "fork":
@@ -110,7 +110,7 @@ class LazyRows:
         return replace(self, dataset=Subset(self.dataset, rows))
 
     def __getstate__(self) -> bytes:
-        """By value, as transforms are often lambdas, and datasets classes of a script that workers lack."""
+        """Pickle by value, as transforms are often lambdas, and datasets classes of a script that workers lack."""
         import cloudpickle
 
         return bytes(cloudpickle.dumps(vars(self)))
@@ -130,7 +130,7 @@ class _ByRequest(Dataset[Any]):
 
 
 def open_lazily(datasets: Mapping[str, Any], workers: Any, labels: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """The rows and labels of each dataset. Every row is read once or, where ``labels`` has the set's, only a few."""
+    """Return the rows and labels of each dataset. Every row is read once or, where its labels are given, only a few."""
     workers = min(8, torch.get_num_threads() - 1) if workers is None else check_int(workers, "num_workers", least=0)
     return [_open(dataset, name, workers, own) for (name, dataset), own in zip_longest(datasets.items(), labels)]
 
@@ -201,7 +201,7 @@ def _file_facts(text: str, folders: list[str]) -> object:
 
 
 def _check_labels_repeat(labels: list[Any], rows: list[int], lazy: LazyRows) -> None:
-    """A mask that is flipped with its image would be kept as it was first drawn, beside other draws of the image."""
+    """Refuse random labels: a mask that is flipped with its image would be kept beside other draws of the image."""
     for row, label in zip(rows, labels, strict=True):
         _, (again,) = lazy.read_seeded(([row], seeds.derive(row, "again")))
         if repr(label_array(label).tolist()) != repr(label_array(again).tolist()):  # as text, NaN equals NaN
@@ -220,7 +220,7 @@ def _check_given_labels(given: Any, found: list[Any], rows: list[int], lazy: Laz
 
 
 def example_of(x: Inputs | LazyRows) -> Inputs:
-    """Rows in memory that have the types and shapes of ``x``."""
+    """Return rows in memory that have the types and shapes of ``x``."""
     return x.example if isinstance(x, LazyRows) else x
 
 

@@ -21,7 +21,7 @@ StrPath = str | os.PathLike[str]
 
 
 def digits(*, pool: int = 1000, seed: int = 0) -> Data:
-    """scikit-learn's 1,797 digits as 64 features, all standardised alike. Needs no download."""
+    """Load scikit-learn's 1,797 digits as 64 features, all standardised alike. It needs no download."""
     from sklearn.datasets import load_digits
 
     raw = Data.split(*load_digits(return_X_y=True), pool=pool, seed=seed)
@@ -30,7 +30,7 @@ def digits(*, pool: int = 1000, seed: int = 0) -> Data:
 
 
 def mnist1d(*, pool: int = 20_000, points: int = 12_000, seed: int = 42) -> Data:
-    """MNIST-1D (Greydanus and Kobak), 40 features, made by its authors' generator. Needs no download."""
+    """Generate MNIST-1D (Greydanus and Kobak), 40 features, with its authors' code. It needs no download."""
     from mnist1d.data import get_dataset_args, make_dataset
 
     pool = check_int(pool, "pool")
@@ -46,22 +46,22 @@ def mnist1d(*, pool: int = 20_000, points: int = 12_000, seed: int = 42) -> Data
 
 
 def mnist(root: StrPath, *, normalize: Any = "pool") -> Data:
-    """MNIST (LeCun, Cortes and Burges) as uint8 ``(rows, 1, 28, 28)``, kept under ``root``."""
+    """Load MNIST (LeCun, Cortes and Burges) as uint8 ``(rows, 1, 28, 28)``, kept under ``root``."""
     return _torchvision("MNIST", root, normalize)
 
 
 def fashion_mnist(root: StrPath, *, normalize: Any = "pool") -> Data:
-    """Fashion-MNIST (Xiao, Rasul and Vollgraf) as uint8 ``(rows, 1, 28, 28)``, kept under ``root``."""
+    """Load Fashion-MNIST (Xiao, Rasul and Vollgraf) as uint8 ``(rows, 1, 28, 28)``, kept under ``root``."""
     return _torchvision("FashionMNIST", root, normalize)
 
 
 def cifar10(root: StrPath, *, normalize: Any = "pool") -> Data:
-    """CIFAR-10 (Krizhevsky, Nair and Hinton) as uint8 ``(rows, 3, 32, 32)``, kept under ``root``."""
+    """Load CIFAR-10 (Krizhevsky, Nair and Hinton) as uint8 ``(rows, 3, 32, 32)``, kept under ``root``."""
     return _torchvision("CIFAR10", root, normalize)
 
 
 def cifar100(root: StrPath, *, normalize: Any = "pool") -> Data:
-    """CIFAR-100 (Krizhevsky, Nair and Hinton) as uint8 ``(rows, 3, 32, 32)``, kept under ``root``."""
+    """Load CIFAR-100 (Krizhevsky, Nair and Hinton) as uint8 ``(rows, 3, 32, 32)``, kept under ``root``."""
     return _torchvision("CIFAR100", root, normalize)
 
 
@@ -96,7 +96,7 @@ def npz(
     clusters: str | None = None,
     out_of_bag: bool = False,
 ) -> Data:
-    """The arrays ``x``, ``y``, ``x_eval`` and ``y_eval`` of a ``.npz`` file; or ``x`` and ``y``, to split.
+    """Load the arrays ``x``, ``y``, ``x_eval`` and ``y_eval`` of a ``.npz`` file; or ``x`` and ``y``, to split.
 
     Names may be in any letter case. ``normalize`` applies to uint8 images; other arrays are left as they are.
 
@@ -127,7 +127,7 @@ def npz(
 
 
 def read_npz(path: Path, *choices: list[str]) -> dict[str, Any]:
-    """The arrays of one of ``choices``, by their names in lower case."""
+    """Read the arrays of one of ``choices``, by their names in lower case."""
     wanted = {name for choice in choices for name in choice}
     arrays = read_arrays(path, wanted, suffix=".npz")
     names = [name for name in arrays if name.lower() in wanted]

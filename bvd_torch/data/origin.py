@@ -55,7 +55,7 @@ class Origin:
 
 
 def origin_of(frame: Any, rows: np.ndarray | None = None) -> Origin:
-    """For some ``rows`` of a frame, or all. An index other than 0, 1, 2, ... becomes a column too."""
+    """Note some ``rows`` of a frame, or all. An index other than 0, 1, 2, ... becomes a column too."""
     import pandas as pd
 
     rows = np.arange(len(frame)) if rows is None else rows
@@ -86,7 +86,7 @@ def _unpack(packed: Tensor, names: list[str] | None = None) -> Any:
 
 
 def _storable(column: Any) -> Any:
-    """Numbers, truth values, times and text stay what they are. Anything else, such as intervals, becomes text."""
+    """Turn a column into text, as for intervals, unless it holds numbers, truth values or times."""
     import pandas as pd
 
     if isinstance(column.dtype, pd.SparseDtype):

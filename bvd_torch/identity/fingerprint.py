@@ -166,7 +166,7 @@ def _has_mark(tree: Tree) -> bool:
 
 
 def observation(values: Iterable[Any], *, atol: float = 0.0, rtol: float = 0.0) -> Observation:
-    """JSON has no NaN or infinity, and which of them a diverging member reaches depends on rounding."""
+    """Record values. JSON has no NaN or infinity, and which one a diverging member reaches depends on rounding."""
     finite = ["not finite" if isinstance(value, float) and not math.isfinite(value) else value for value in values]
     return {"values": finite, "atol": atol if math.isfinite(atol) else 0.0, "rtol": rtol}
 

@@ -21,7 +21,7 @@ _FRAMEWORKS = frozenset(
 
 
 def is_user_code(code: FunctionType | type | ModuleType) -> bool:
-    """Whether a function, class or module was defined in a script, a notebook or a project of the user's."""
+    """Tell whether a function, class or module was defined in a script, a notebook or a project of the user's."""
     if isinstance(code, FunctionType):
         return not is_library_file(code.__code__.co_filename)
     module = code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
@@ -38,7 +38,7 @@ def is_user_code(code: FunctionType | type | ModuleType) -> bool:
 
 
 def is_user_package(name: str) -> bool:
-    """Tell the same of a top-level package or module, without importing it."""
+    """Tell whether a top-level package or module is the user's, without importing it."""
     if isinstance(module := sys.modules.get(name), ModuleType):
         return is_user_code(module)
     spec = None if name in sys.stdlib_module_names else importlib.util.find_spec(name)
@@ -50,7 +50,7 @@ def is_user_package(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_library_file(file: str) -> bool:
-    """Whether a source file is Python's own, or was put in place by an installer, into whichever folder."""
+    """Tell whether a source file is Python's own, or was put in place by an installer, into whichever folder."""
     if file.startswith("<"):
         return file.startswith("<frozen")
     path = Path(file)
@@ -69,6 +69,6 @@ def _is_top_level_package(folder: Path) -> bool:
 
 @lru_cache(maxsize=1024)
 def _installed_in(folder: Path) -> frozenset[str]:
-    """The packages and modules that installers have recorded in a folder, as ``pip install --target`` does."""
+    """List the packages and modules that installers have recorded in a folder, as ``pip install --target`` does."""
     records = (record.read_text(encoding="utf-8") for record in folder.glob("*.dist-info/RECORD"))
     return frozenset(line.split(",")[0].split("/")[0] for record in records for line in record.splitlines())

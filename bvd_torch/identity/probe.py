@@ -89,7 +89,7 @@ def changed_input(watch: MutationWatch) -> str | None:
 
 
 def acts_differently(first: Behaviour, second: Behaviour) -> bool:
-    """A variable alone may differ because it counts the calls."""
+    """Compare two trials, but for the variables of ``fit``, one of which may merely count its calls."""
     return any(not name.startswith(_VARIABLE) for name in _differing(first, second))
 
 

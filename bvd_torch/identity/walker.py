@@ -229,7 +229,7 @@ def _attributes(value: Any) -> Parts:
 
 
 def _is_cache(value: Any, name: Any) -> bool:
-    """The user may assign to a cached property of their own, so only a library's is left out."""
+    """Recognise a library's cached property. The user may assign to one of their own."""
     return isinstance(getattr(type(value), str(name), None), functools.cached_property) and not is_user_code(
         type(value)
     )
@@ -249,7 +249,7 @@ def _function_parts(function: FunctionType, inputs: bool) -> Parts:
 
 
 def _our_parts(value: Any, inputs: bool) -> Parts:
-    """Only the fields that are set count, so that one that a later release adds changes nothing."""
+    """List the fields that are set, so that one that a later release adds changes nothing."""
     if not inputs and str(type(value).__module__).startswith(("bvd_torch.data", "bvd_torch.results")):
         return []
     fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))

@@ -35,7 +35,7 @@ def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any])
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """The metadata alone, without reading the tensors."""
+    """Read and check the metadata alone."""
     with path.open("rb") as file:
         return _read_header(path, file)[1]
 

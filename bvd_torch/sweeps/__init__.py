@@ -11,7 +11,7 @@ __all__ = ["Sweep", "load_sweep", "sweep"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that Dask's scheduler and workers can import ``backends.processes`` without torch."""
+    """Import a name on first use, so that Dask can import ``backends.processes`` without torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(".result" if name == "Sweep" else ".running", __name__), name)

@@ -69,7 +69,7 @@ def axes_of(points: Sequence[GridPoint]) -> Axes:
 
 
 def stored_value(value: Any) -> Any:
-    """What stands for a value in files and tables: itself if JSON can hold it, or else its name."""
+    """Return what stands for a value in files and tables: itself if JSON can hold it, or else its name."""
     value = value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
     if isinstance(value, float) and value != value:
         raise ValueError("the values of a grid must not be NaN")
@@ -91,7 +91,7 @@ def stored_point(grid_point: Mapping[str, Any]) -> GridPoint:
 
 
 def key(grid_point: Mapping[str, Any]) -> str:
-    """The same text for the same stored values, whatever the order of the axes and whether 1 is written 1.0."""
+    """Give the same text for the same stored values, whatever the order of the axes and whether 1 is written 1.0."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -106,7 +106,7 @@ def show(grid_point: Mapping[str, Any]) -> str:
 
 
 def in_order(found: Iterable[GridPoint], grids: Sequence[Axes]) -> list[GridPoint]:
-    """Stored grid points in the order of the grid that holds them; numbers that no one grid holds are sorted."""
+    """Sort stored grid points as the grid that holds them does. Numbers that no one grid holds are sorted by size."""
     ranks = {name: _rank_values(name, [grid[name] for grid in grids]) for name in grids[0]}
 
     def position(grid_point: GridPoint) -> list[int]:
@@ -116,7 +116,7 @@ def in_order(found: Iterable[GridPoint], grids: Sequence[Axes]) -> list[GridPoin
 
 
 def _rank_values(name: str, axes: list[list[Any]]) -> dict[str, int]:
-    """The longest of ``axes`` sets the order."""
+    """Rank the values of one axis, in the order of the longest of ``axes``."""
     axes = sorted(axes, key=len, reverse=True)
     values = {key({name: stored_value(value)}): value for axis in axes for value in axis}
     keys = list(values)

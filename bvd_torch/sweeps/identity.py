@@ -74,7 +74,7 @@ class Identities:
         return [*filter(_compares_across_releases, found), *rows, _OTHER_RELEASE]
 
     def _other_rows(self, grid_point: GridPoint, stored_plan: Any) -> list[Difference]:
-        """Earlier releases hashed the rows of ``Indices`` as one tensor."""
+        """Compare the rows of ``Indices`` as earlier releases did, which hashed them as one tensor."""
         stored = re.match(r"int64\[(\d+).*", str(stored_plan.get("rows")))
         if stored is None or not isinstance(plan := self.experiments.build(grid_point).plan, Indices):
             return []
@@ -121,7 +121,7 @@ def lacks_probe(fingerprint: Fingerprint) -> bool:
 
 
 def _compares_across_releases(difference: Difference) -> bool:
-    """Every release has described the plan, named settings and plain tensors in the same way."""
+    """Tell whether every release described this alike, as it did the plan, named settings and plain tensors."""
     section, *rest = difference.path
     if section in ("seed", "version", "plan"):
         return not set(rest) & set(_PLAN_EXTENT)
@@ -157,7 +157,7 @@ def _initial_module(learner: dict[str, Any]) -> nn.Module | None:
 
 
 def _describe(experiment: Experiment, version: Any, learner: dict[str, Any]) -> tuple[Describer, dict[str, Tree]]:
-    """The number of members is no part of a description, and rows and evaluation sets may be added to one."""
+    """Describe an experiment so that more members, rows and evaluation sets may be added to it."""
     plan = experiment.plan
     data = experiment.data
     plan_settings = {name: value for name, value in plan_identity(plan).items() if name not in _PLAN_EXTENT}
@@ -211,7 +211,7 @@ def eval_set_text(data: Data, name: str) -> str:
 
 
 def _inputs(x: Any) -> Any:
-    """A plain dict would be taken for a group of settings, whose names are stored as they are."""
+    """Prepare inputs for description. A plain dict would be taken for settings, whose names are stored readably."""
     return x.digest if isinstance(x, LazyRows) else OrderedDict(x) if isinstance(x, dict) else x
 
 

@@ -25,7 +25,7 @@ class Backlog:
 
 
 def plan_tasks(identities: Identities, store: ResultStore, *, split: bool, cuda: bool) -> Backlog:
-    """Without ``split``, a grid point is one task. Raises if a grid point's run cannot fit in memory."""
+    """List the tasks, one for each grid point unless ``split``. Raises if a run cannot fit in memory."""
     backlog = Backlog()
     for grid_point in identities.experiments.grid_points.values():
         try:
@@ -52,7 +52,7 @@ def plan_tasks(identities: Identities, store: ResultStore, *, split: bool, cuda:
 
 
 def _check_unbroken(experiment: Experiment, missing: list[range], carried_state: str) -> None:
-    """State that passes from member to member starts anew in each process, where members would repeat each other."""
+    """Refuse to extend a learner whose state passes between members, as it would start anew in this process."""
     cause, advice = describe_carried_state(carried_state)
     if missing != [range(experiment.plan.members)]:
         raise ValueError(f"{cause}. So new members could repeat the stored ones. {advice}, and use another folder")

@@ -81,7 +81,7 @@ class Experiments:
         }
 
     def build(self, grid_point: GridPoint) -> Experiment:
-        """``setup`` gets the user's own values, or the stored ones where they lie outside the grid."""
+        """Call ``setup`` with the user's own values, or with the stored ones where they lie outside the grid."""
         if self._last is not None and grid.key(self._last.grid_point) == grid.key(grid_point):
             return self._last
         self._last = None  # frees its data first
@@ -101,7 +101,7 @@ class Experiments:
 
 @contextmanager
 def naming(grid_point: GridPoint) -> Iterator[None]:
-    """Adds the grid point to any error."""
+    """Add the grid point to any error."""
     try:
         yield
     except Exception as error:

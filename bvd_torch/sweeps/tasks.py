@@ -65,10 +65,10 @@ TaskResult = Finished | Failed | Paused
 
 class Listener(Protocol):
     def on_progress(self, task: Task, progress: float) -> None:
-        """The share ``progress`` of the task is done."""
+        """Note that the share ``progress`` of the task is done."""
 
     def on_result(self, task: Task, result: TaskResult) -> None:
-        """After ``Paused``, the backend continues the task by itself."""
+        """Take a task's result. After ``Paused``, the backend continues the task by itself."""
 
 
 class Backend(Protocol):
@@ -82,6 +82,6 @@ class Backend(Protocol):
     def start(self, task: Task, experiment: Experiment, resume: Resume, listener: Listener) -> None: ...
 
     def wait(self, seconds: float) -> None:
-        """Until a task reports, or for ``seconds``."""
+        """Wait until a task reports, or for ``seconds``."""
 
     def close(self) -> None: ...

@@ -86,7 +86,7 @@ def refusing_carried_state(experiment: Experiment) -> Iterator[None]:
 
 
 def _attempts(learner: Learner, size: int) -> Iterator[tuple[int, torch.device]]:
-    """A few rows on the CPU come first, so that every machine draws the same dropout masks."""
+    """Yield the rows and devices to try. The CPU comes first, so that every machine draws the same dropout masks."""
     whole = min(size, learner.batch_size) if isinstance(learner, Net) else size
     few = _NET_ROWS if isinstance(learner, Net) else _CUSTOM_ROWS if isinstance(learner, Custom) else _OTHER_ROWS
     yield from ((rows, _CPU) for rows in sorted({min(few, whole), whole}))
@@ -117,7 +117,7 @@ def _at_few_points(data: Data) -> Data:
 
 
 def _three_steps(net: Net, nudged: bool) -> Net:
-    """Each epoch is one batch. The schedule is observed apart, since under a warm-up the member would hardly move."""
+    """Cut the training to three batches, without the schedule, under whose warm-up the member would hardly move."""
     return replace(
         net,
         model=(lambda: probe.nudge(net.model())) if nudged else net.model,

@@ -19,7 +19,7 @@ _LAYOUT = 3
 
 
 def saved_choice(saver: Saver | None, device: torch.device) -> tuple[str, dict[str, str]] | None:
-    """The engine that left a state to resume from, and why the faster ones did not run."""
+    """Return the engine that left a state to resume from, and why the faster ones did not run."""
     state = saver.state if saver else None
     if state is None or state.tree.get("layout") != _LAYOUT or state.tree["device"] != device.type:
         return None
@@ -42,7 +42,7 @@ class Checkpointer:
             self.whole_blocks = saver.state.tree["whole_blocks"]
 
     def due(self, *, new_results: bool) -> bool:
-        """``new_results`` says that a block has finished since the last save, and the next has only begun."""
+        """Tell whether to save. ``new_results`` says that a block has finished, and the next has only begun."""
         if self._saver is None or not self._saver.due():
             return False
         # A saver may end the call, so without a way back into a block it gets a state only between two.

@@ -37,7 +37,7 @@ class LazyDataset(DeviceDataset):
     def read_ahead(
         self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None
     ) -> Iterator[tuple[DeviceDataset, Tensor]]:
-        """A batch's random transforms follow from its seed, which by default is its position."""
+        """Yield the batches. Each one's random transforms follow from its seed, by default its position."""
         requested, delivered = tee(batches)
         numbers = (rows.flatten().tolist() for rows in requested)
         requests = zip(numbers, count() if transform_seeds is None else transform_seeds, strict=False)
@@ -50,7 +50,7 @@ def _positions(rows: Tensor) -> Tensor:
 
 
 def dataset_of(x: Any, normalization: Normalization | None, sections: tuple[int, ...] = ()) -> DeviceDataset:
-    """For the ``x`` or ``x_eval`` of a ``Data``."""
+    """Wrap the ``x`` or ``x_eval`` of a ``Data``."""
     if isinstance(x, LazyRows):
         return LazyDataset(x.example, normalization, sections=sections, rows=x)
     return DeviceDataset(x, normalization, sections=sections)

@@ -23,7 +23,7 @@ class Snapshot:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def pack(self, value: Any) -> Any:
-        """What stands for ``value`` in the tree. It must be one that ``can_pack``."""
+        """Return what stands for ``value`` in the tree. It must be one that ``can_pack``."""
         if type(value) is Tensor:
             name = str(len(self.tensors))
             self.tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -56,7 +56,7 @@ class Snapshot:
 
 
 def can_pack(value: Any) -> bool:
-    """A tensor that is being trained cannot be: a copy would not be the one that the optimizer holds."""
+    """Tell whether a value can be stored. A trained tensor cannot, as the optimizer would not hold the copy."""
     if type(value) is Tensor:
         return value.layout == torch.strided and not value.is_complex() and not (value.requires_grad and value.is_leaf)
     if isinstance(value, np.ndarray | np.generic):

@@ -104,7 +104,7 @@ class TrainState:
 
     @staticmethod
     def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
-        """By each parameter's position. Any other key is wrapped in a tuple."""
+        """Key an optimizer's state by each parameter's position. Any other key is wrapped in a tuple."""
         positions = {id(parameter): position for position, parameter in enumerate(_parameters(optimizer))}
         return {positions.get(id(key), (key,)): state for key, state in optimizer.state.items()}
 
@@ -126,7 +126,7 @@ class TrainState:
         self._watch = MutationWatch(self._roots, ignored=[*saved, *states], parts_of=self._unsaved_parts)
 
     def _unsaved_parts(self, value: Any) -> Parts:
-        """A list that a function only appends to is a log, which cannot act on a result."""
+        """List the parts that can act on a result and that a snapshot does not hold."""
         held = self._saved_dicts.get(id(value if isinstance(value, dict) else getattr(value, "__dict__", None)), {})
         saved = {item_name(key) for key, _ in _plain(held)}
         found = parts(value, inputs=True)
@@ -138,7 +138,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _plain(held: dict[Any, Any]) -> list[tuple[Any, Any]]:
-    """The entries that can be saved. A module's buffers are among the tensors."""
+    """List the entries that can be saved. A module's buffers are among the tensors."""
     return [(key, value) for key, value in held.items() if not torch_compat.is_registry(key) and can_pack((key, value))]
 
 
@@ -148,7 +148,7 @@ def _copy(value: Any, device: torch.device) -> Any:
 
 
 def _changes(held: dict[Any, Any], initial: dict[Any, tuple[Any, Any]]) -> dict[str, Any]:
-    """What is unchanged is not stored: it may be shared, and it may be something that the user would not publish."""
+    """Collect what has changed. The rest may be shared, or may be something that the user would not publish."""
     changes: dict[str, Any] = {"assigned": {}, "updated": {}, "written": {}}
     changes["removed"] = [key for key in initial if key not in held]
     for key, value in _plain(held):
@@ -166,7 +166,7 @@ def _changes(held: dict[Any, Any], initial: dict[Any, tuple[Any, Any]]) -> dict[
 
 
 def _apply(held: dict[Any, Any], changes: dict[str, Any]) -> None:
-    """What was changed in place is written in place, as something else may hold it too."""
+    """Apply changes, in place where they were made in place, as something else may hold the object too."""
     for key in changes["removed"]:
         del held[key]
     held.update(changes["assigned"])

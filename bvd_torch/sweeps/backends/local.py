@@ -74,7 +74,7 @@ def train(
 
 
 def _where(error: BaseException | None) -> str:
-    """The last line of the user's own code in a traceback, as a warning shows none."""
+    """Name the last line of the user's own code in a traceback, as a warning shows none."""
     frames = traceback.extract_tb(None if error is None else error.__traceback__)
     own = [frame for frame in frames if not is_library_file(frame.filename)]
     return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
@@ -123,4 +123,4 @@ class LocalBackend:
         self._stop.raise_if_received()
 
     def close(self) -> None:
-        """Nothing is left running."""
+        """Do nothing, as nothing is left running."""

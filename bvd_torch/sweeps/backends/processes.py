@@ -180,7 +180,7 @@ def ask_to_stop(signals: str) -> None:
 
 
 def serve() -> None:
-    """The child's main function."""
+    """Answer the parent's calls. This is the child's main function."""
     for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or Slurm signals all; the sweep stops its tasks
         signal.signal(number, lambda *_: None)  # its own children would inherit SIG_IGN
     requests = os.fdopen(os.dup(0), "rb")
@@ -210,7 +210,7 @@ def serve() -> None:
 
 
 def _read_requests(requests: IO[bytes], calls: queue.SimpleQueue[tuple[Any, ...]]) -> None:
-    """Beside the training, so that a request to stop and the worker's end both reach it."""
+    """Read requests beside the training, so that one to stop and the parent's end both reach it."""
     from . import worker
 
     with suppress(EOFError, pickle.UnpicklingError):

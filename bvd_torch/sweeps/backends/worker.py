@@ -69,7 +69,7 @@ class _Pause(BaseException):
 
 
 def pack(experiment: Experiment) -> bytes:
-    """The user's functions by value. They often capture the data, which stays out all the same."""
+    """Pickle an experiment with the user's functions by value, but without its data, which they often capture."""
     import cloudpickle
 
     names = {id(getattr(experiment.data, name)): name for name in _DATA_FIELDS} | {id(experiment.data): "data"}
@@ -107,7 +107,7 @@ def _find_data(key: str, packed: bytes | None) -> Data | None:
 
 
 def run_task(packed_task: bytes, packed_data: bytes | None = None) -> bytes | None:
-    """From a ``RemoteTask`` to its ``Reply``, or to None if this worker lacks the data.
+    """Train a ``RemoteTask`` and return its ``Reply``, or None if this worker lacks the data.
 
     Both travel pickled, as executors treat tensors in their own ways.
     """

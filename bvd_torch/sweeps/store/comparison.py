@@ -66,7 +66,7 @@ class Comparison:
             warnings.warn(f"{self._folder} keeps its results as the same experiment, though {changes[0]}", stacklevel=2)
 
     def _differences(self, grid_point: GridPoint, theirs: Fingerprint, earlier: bool) -> list[Difference]:
-        """There are none if the grid point's experiment made ``theirs``, or was declared to be the same."""
+        """List them. There are none if the experiment made ``theirs``, or was declared to be the same."""
         found = self._identities.differences(grid_point, theirs)
         current = self._identities.current(grid_point)
         accepted = self._accepted.get((grid.key(grid_point), theirs.digest), ())
@@ -83,7 +83,7 @@ class Comparison:
         return found
 
     def _to_compare(self, stored: Iterable[Stored]) -> list[Stored]:
-        """Those of this grid. Until there is one, any other stands in, so that a folder never mixes two sweeps."""
+        """Pick those of this grid. Until there is one, any other stands in, so that sweeps are never mixed."""
         distinct = {(grid.key(grid_point), theirs.digest): (grid_point, theirs) for grid_point, theirs in stored}
         inside = [item for (key, _), item in distinct.items() if self._identities.is_registered(key)]
         return inside if inside or self._compared_any else list(distinct.values())[:1]

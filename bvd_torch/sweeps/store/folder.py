@@ -45,7 +45,7 @@ def read_notes(folder: Path, parse: Callable[[dict[str, Any]], T]) -> Iterator[T
 
 
 def write_grid(folder: Path, axes: Axes, listed: list[GridPoint]) -> Path:
-    """It gives ``load_sweep`` the order of the grid points. ``listed`` are those of a grid that was a list."""
+    """Note the order of the grid points for ``load_sweep``. ``listed`` are those of a grid that was a list."""
     note = {"grid": axes, "points": listed}
     path = folder / "grids" / f"{digest(note)[1:]}.json"
     write_note(path, note)
@@ -65,7 +65,7 @@ def _parse_failure(note: dict[str, Any]) -> _Failure:
 
 
 def read_entries(folder: Path, index: ShardIndex | None = None) -> list[Entry]:
-    """Everything in the folder, in the order of its grid."""
+    """Read everything in the folder, in the order of its grid."""
     if index is None:
         index = ShardIndex(folder)
         index.refresh()
@@ -88,7 +88,7 @@ def read_entries(folder: Path, index: ShardIndex | None = None) -> list[Entry]:
 
 
 def _entry(grid_point: GridPoint, shards: list[Shard], failure: _Failure | None) -> Entry:
-    """With the members up to the first that is missing."""
+    """Make a grid point's entry, with its members up to the first that is missing."""
     reason = None if failure is None else failure.reason
     if not shards:
         return Entry(grid_point, None, reason)

@@ -48,7 +48,7 @@ class ShardIndex:
         return new
 
     def refresh(self) -> list[Shard]:
-        """``read`` of the whole folder."""
+        """List the folder, and return the shards that are new."""
         started = time.monotonic()
         unseen = [path for path in shard_files(self._folder) if path not in self._seen]
         self._next_listing = started + (time.monotonic() - started) / _LISTING_SHARE
@@ -58,7 +58,7 @@ class ShardIndex:
         return self.refresh() if time.monotonic() >= self._next_listing else []
 
     def verify(self) -> None:
-        """Read the tensors too."""
+        """Read the tensors too, to find the shards that are damaged."""
         for shards in self.shards.values():
             for shard in list(shards):
                 try:

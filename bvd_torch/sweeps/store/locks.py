@@ -38,7 +38,7 @@ class TaskLocks:
         self._heartbeat: threading.Thread | None = None
 
     def acquire(self, name: str, note: Note) -> tuple[bool, list[Note]]:
-        """Whether to train the shard ``name``, and the notes of the locks that other sweeps hold."""
+        """Tell whether to train the shard ``name``, and return the notes of the locks that other sweeps hold."""
         self._folder.mkdir(exist_ok=True)
         with self._gate():
             others = self._held_by_others()
@@ -72,7 +72,7 @@ class TaskLocks:
             self.release(name)
 
     def _try_lock(self, file_name: str, seconds: float = 0.0) -> BaseFileLock | None:
-        """None if another sweep holds it. Whoever may write the folder may take its locks."""
+        """Take a lock, or return None if another sweep holds it. Whoever may write the folder may take it."""
         mode = self._folder.stat().st_mode & 0o666
         # Where there is no flock, as on Lustre, filelock would use marker files, which outlive a killed job.
         lock = FileLock(self._folder / file_name, mode=mode, thread_local=False, fallback_to_soft=False)
@@ -89,7 +89,7 @@ class TaskLocks:
 
     @contextmanager
     def _gate(self) -> Iterator[None]:
-        """One process at a time reads, makes or removes locks. None waits long for one that froze in here."""
+        """Let one process at a time read, make or remove locks. None waits long for one that froze in here."""
         gate = self._try_lock("gate", _GATE_SECONDS)
         try:
             yield
@@ -98,7 +98,7 @@ class TaskLocks:
                 gate.release()
 
     def _held_by_others(self) -> list[str]:
-        """Removes the files that dead processes left."""
+        """List the locks of other sweeps, and remove the files that dead processes left."""
         names = {path.stem for path in self._folder.iterdir() if path.suffix in (".lock", ".json")}
         held = []
         for name in names - self._held.keys():
@@ -124,7 +124,7 @@ class TaskLocks:
         return None
 
     def _is_stale(self, name: str) -> bool:
-        """By this process's own clock, as another machine's may differ."""
+        """Tell whether a heartbeat has stopped, by this process's own clock, as another machine's may differ."""
         try:
             heartbeat = self._note_path(name).stat().st_mtime_ns
         except FileNotFoundError:

@@ -197,7 +197,7 @@ class FolderStore:
         self._locks.release(shard_name(task))
 
     def finish(self, keys: Collection[str]) -> dict[str, Entry]:
-        """The failure notes and saved states of whole grid points are of no more use."""
+        """Return the entries of whole grid points, and remove their failure notes and saved states."""
         self._check_still_there()
         self._comparison.check(_fingerprints_of(self._index.refresh()))
         grid_points = self._identities.experiments.grid_points
@@ -215,7 +215,7 @@ class FolderStore:
         self._locks.close()
 
     def _check_still_there(self) -> None:
-        """Or the results would be split over two folders."""
+        """Refuse to go on in a folder that has moved, which would split the results over two."""
         if self._grid_file is not None and not self._grid_file.exists():
             raise FileNotFoundError(
                 f"{self._folder} was moved or deleted during the sweep; run it again with out set to the new place. "

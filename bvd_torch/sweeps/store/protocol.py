@@ -33,7 +33,7 @@ class ResultStore(Protocol):
     def acquire(self, task: Task) -> TaskStatus: ...
 
     def begin(self, task: Task, experiment: Experiment) -> Resume:
-        """For an acquired task, with its experiment as it was built again for the training."""
+        """Return what an acquired task resumes from, given its experiment as it was built for the training."""
 
     def save(self, task: Task, result: TaskResult) -> None: ...
 

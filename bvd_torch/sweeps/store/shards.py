@@ -72,7 +72,7 @@ class Piece:
 
 
 def visible_files(folder: Path, suffix: str) -> list[Path]:
-    """Hidden files are temporary ones, or what a file manager left."""
+    """List a folder without its hidden files, which are temporary ones or what a file manager left."""
     return sorted(path for path in folder.glob(f"*{suffix}") if not path.name.startswith("."))
 
 
@@ -81,7 +81,7 @@ def shard_files(folder: Path) -> list[Path]:
 
 
 def file_stem(grid_point: GridPoint) -> str:
-    """Readable and safe on any file system; the hash keeps apart what the clean-up would merge."""
+    """Name a grid point safely for any file system. The hash keeps apart what the clean-up would merge."""
     text = ",".join(f"{name}={value}" for name, value in sorted(grid_point.items()))
     readable = re.sub(r"[^A-Za-z0-9=,.+-]+", "_", text)[:80].lstrip(".-")
     return f"{readable}.{hashlib.sha256(grid.key(grid_point).encode()).hexdigest()[:12]}"
@@ -97,7 +97,7 @@ def shard_path(folder: Path, task: Task) -> Path:
 
 
 def place_in_grid(grid_point: GridPoint) -> dict[str, object]:
-    """A file holds a grid of its one grid point, so that it can be read without ``grids/``."""
+    """Give a file a grid of its one grid point, so that it can be read without ``grids/``."""
     return {"point": grid_point, "grid": {name: [value] for name, value in grid_point.items()}}
 
 
@@ -188,7 +188,7 @@ def _folder_of(shard: Path) -> Path:
 
 
 def write_added_set(shard: Path, name: str, points: str, evaluation: Evaluation) -> None:
-    """``points`` describes the set, so that another one of the same name is not taken for it."""
+    """Store a set beside its shard. ``points`` describes it, so that another of that name is not taken for it."""
     record = {"name": name, "points": points, "of": storage.read_metadata(shard)["tensors"]["outputs"]}
     path = _folder_of(shard) / f"{digest(name)[1:]}.safetensors"
     storage.save(path, stored_tensors(vars(evaluation)), {"eval_set": record})

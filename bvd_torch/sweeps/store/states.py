@@ -31,7 +31,7 @@ class SavedStates:
         return sorted(self._folder.glob(f"{shard_name(task)}.*.safetensors"))
 
     def load(self, task: Task, fingerprint: Fingerprint, holds: list[str]) -> Snapshot | None:
-        """``holds`` names what a state has besides the outputs at the points, such as further evaluation sets."""
+        """Return the state to resume from. ``holds`` names what it must have besides the outputs at the points."""
         changes = []
         for path in self._paths(task):
             try:
@@ -63,7 +63,7 @@ class SavedStates:
         self.path(task, fingerprint).unlink(missing_ok=True)
 
     def remove_finished(self, members: Mapping[str, int]) -> None:
-        """``members`` has, by file stem, how many of a grid point's members are stored."""
+        """Remove the states of stored members. ``members`` counts those for each grid point, by its file stem."""
         for path in visible_files(self._folder, ".safetensors"):
             if (name := _STATE_NAME.fullmatch(path.name)) and int(name["stop"]) <= members.get(name["stem"], 0):
                 path.unlink(missing_ok=True)

@@ -48,7 +48,7 @@ class MutationGuard:
         return [tensor.requires_grad for tensors in self._tensors for tensor in tensors.values()]
 
     def after_step(self, step: int) -> None:
-        """The last step is what counts. The early ones save training that would be thrown away."""
+        """Check after the last step, and after two early ones, which saves training that would be thrown away."""
         if step in (1, self._timeline.steps_per_epoch + 1, self._timeline.steps):
             self.check()
 
@@ -70,7 +70,7 @@ class MutationGuard:
 
     @contextmanager
     def allowing_draws(self) -> Iterator[None]:
-        """The user's augmentation runs under each member's own seed, and may draw freely."""
+        """Let the user's augmentation draw freely, as it runs under each member's own seed."""
         self._check_draws()
         yield
         if self._draws is not None:
@@ -79,7 +79,7 @@ class MutationGuard:
 
 @contextmanager
 def no_torch_draws(device: torch.device, who: str) -> Iterator[None]:
-    """In the loop each member draws from a stream of its own, which members that take turns cannot do."""
+    """Refuse draws from torch's generator, as members that take turns cannot each have their own stream."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
