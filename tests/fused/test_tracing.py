@@ -122,7 +122,7 @@ NO_CHAIN = {
     "needs a chain": lambda m, x: m.head(x.relu()),
     "has: Convolution": lambda m, x: m.head(m.body(m.body(x))),
     "chain of linear layers": lambda m, x: m.head(F.dropout(m.body(x), 0.5, m.training).tanh()),
-    "has: Dropout": lambda m, x: m.head(F.dropout(x, 1.0, m.training)),
+    "has: Convolution, Dropout": lambda m, x: m.head(F.dropout(x, 1.0, m.training)),
     "in evaluation mode": lambda m, x: m.head(x) if m.training else m.head(x).sigmoid(),
 }
 
