@@ -31,15 +31,17 @@ run = result.run(model="mlp")
 SHOWN = 10
 rows = run.by_row()
 suspects = rows[rows.suspect].nsmallest(2 * SHOWN, "label_probability")
-pairs = run.influence(SHOWN)
+found = run.influence(1000)
+pairs = found.drop_duplicates("row").head(SHOWN)
 print(f"A member's test error is {run.zero_one().loss:.2%}. {rows.suspect.sum()} labels are suspect, ", end="")
-print(f"and {pairs.attrs['found']} pairs have an influence.")
+print(f"and {found.attrs['found']} pairs have an influence.")
 
 figure = Figure(figsize=(8, 5.2), layout="constrained")
-top, bottom = figure.subfigures(2)
+top, bottom = figure.subfigures(2, squeeze=False).flat
 top.suptitle("The training labels that the models doubt most: row, label → their suggestion", fontsize="medium")
 bottom.suptitle(
-    "The strongest pairs: a training image, and a test image whose logit margin it moves", fontsize="medium"
+    "The most influential training images, each above the test image whose logit margin it moves most",
+    fontsize="medium",
 )
 upper, lower = top.subplots(2, SHOWN), bottom.subplots(2, SHOWN)
 for ax, suspect in zip(upper.flat, suspects.itertuples(), strict=False):

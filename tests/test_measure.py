@@ -213,7 +213,7 @@ def test_progress_goes_to_stderr(capsys):
         (lambda: measure(net64(), device="gpu"), "not 'gpu'"),
         (lambda: measure(net64(), seed=-1), "seed.*-1"),
         (lambda: measure(net64(), engine="streams"), "needs CUDA"),
-        (lambda: measure(net64(), plan=bvd.Subsample(1, 9)).zero_one(), "at least 2 members"),
+        (lambda: measure(net64(), plan=bvd.Subsample(1, 30)).zero_one(), "at least 2 members"),
         (lambda: measure(net64(checkpoints=[4])), "within the 3 epochs.*4"),
         (lambda: measure(net64(precision="bfloat16")), "needs a float32 model"),
         (lambda: measure(net64(augment=bvd.CropFlip())), "needs images"),

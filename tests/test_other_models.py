@@ -2,7 +2,6 @@
 
 import gc
 import json
-import subprocess
 import sys
 import weakref
 
@@ -158,7 +157,7 @@ def test_bad_models_and_data_are_named(given, data, message):
         bvd.evaluate(given(), data, progress=False)
 
 
-def test_an_exported_ensemble_normalises_its_images_and_needs_no_package(tmp_path):
+def test_an_exported_ensemble_normalises_its_images_and_needs_no_package(tmp_path, monkeypatch):
     x = torch.randint(256, (80, 3, 4, 4), dtype=torch.uint8)
     data = bvd.Data(x[:60], Y, x[60:], Y[:20], normalize="pool")
 
@@ -172,12 +171,9 @@ def test_an_exported_ensemble_normalises_its_images_and_needs_no_package(tmp_pat
         run.ensemble()(x / 255)
     program = torch.export.export(run.ensemble(), (x[:5],), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     torch.export.save(program, tmp_path / "ensemble.pt2")
-    torch.save((x[60:], expected.mean(0)), tmp_path / "case.pt")
-    code = (
-        "import sys, torch; sys.modules['bvd_torch'] = None; x, y = torch.load('case.pt');"
-        "torch.testing.assert_close(torch.export.load('ensemble.pt2').module()(x), y)"
-    )
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    for name in [name for name in sys.modules if name.startswith("bvd_torch")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    torch.testing.assert_close(torch.export.load(tmp_path / "ensemble.pt2").module()(x[60:]), expected.mean(0))
 
 
 def test_a_tables_encoding_travels_as_json():

@@ -185,7 +185,7 @@ def test_sources_over_names_are_stacked_bars():
 
 def test_figures_fit_a_page_or_take_a_size():
     for draw in (family().plot, family().plot_heat_map, family().plot_comparison):
-        assert draw("squared").get_figwidth() == 6.5
-        assert draw("squared", figsize=(9, 3)).get_size_inches().tolist() == [9, 3]
+        assert draw("squared", terms=["bias", "variance"]).get_figwidth() == 6.5
+        assert draw("squared", terms="bias", figsize=(9, 3)).get_size_inches().tolist() == [9, 3]
     with pytest.raises(ValueError, match="figsize must be"):
         family().plot("squared", figsize=5)
