@@ -52,6 +52,3 @@ def check_clusters_apart(pool: Any, points: Any) -> None:
 def _counts_from_zero(ids: np.ndarray) -> bool:
     """Tell whether a side is numbered 0, 0, 1, 2, 2, ... Two such sides share only their numbers."""
     return ids.dtype.kind in "iu" and ids[0] == 0 and bool(np.isin(np.diff(ids), (0, 1)).all())
-
-
-warn_of_shared_clusters = check_clusters_apart

@@ -73,6 +73,3 @@ def _row_hashes(tensors: Sequence[Tensor], columns: int | None) -> np.ndarray:
         step = 1 if columns is None else (rows.shape[1] // columns) | 1  # odd, so as not to follow an image's edge
         arrays.append(rows[:, ::step].cpu().contiguous().flatten().view(torch.uint8).view(len(rows), -1).numpy())
     return np.array([hash(row.tobytes()) for row in np.concatenate(arrays, 1)])
-
-
-points_repeat_pool = check_points_are_new

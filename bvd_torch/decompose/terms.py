@@ -98,8 +98,7 @@ class Decomposition(PointTerms, Estimated):
 
     def _members(self, sample: Sample) -> tuple[MemberSums, Scores]:
         sums = self._jackknife.sums(sample.terms, sample.weights, sample.clusters)
-        variance = float(sample.values[NAMES.index("variance")])
-        return sums, Scores.of(sums, variance, signed=self._kind.signed_variance)
+        return sums, Scores.of(sums, sample.values, signed=self._kind.signed_variance)
 
     def _estimates(self, over: str) -> tuple[dict[str, Estimate], bool]:
         check_over(over)

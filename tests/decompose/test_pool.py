@@ -86,6 +86,7 @@ def test_a_long_tail_raises_the_upper_limit_alone_and_p_values_agree():
     for result, skewed in ((usual, False), (terms, True)):
         low, high = result.interval().variance
         assert (low * high > 1.001 * float(result.variance) ** 2) == skewed  # equal on a plain log scale
+    assert 1e40 * bvd.squared(1e-20 * h, y).interval().variance[1] == close(terms.interval().variance[1])
     for a, b in ((usual, terms), (terms, usual)):
         difference = bvd.compare(a, b)
         low, high = difference.interval().variance

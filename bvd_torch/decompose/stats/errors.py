@@ -85,7 +85,8 @@ class Scores:
         pulls: ``(terms, members)``, how far each member pulls each term. Their squares sum to a variance.
         crossed: ``(terms, members, members)``, how one member's rows move another's terms. It is 0 without a mask.
         overlap: the share of the variance that is lost by comparing members of different cuts.
-        scatter: the members' coefficient of variation in the variance that is subtracted, and in the one that is added.
+        scatter: the coefficient of variation of the members' shares of the variance, in the result that is subtracted
+            (0 if there is none) and in the other.
     """
 
     pulls: Tensor
@@ -94,8 +95,9 @@ class Scores:
     scatter: tuple[float, float]
 
     @classmethod
-    def of(cls, sums: MemberSums, variance: float, *, signed: bool) -> Scores:
-        """Read the scores of a result with this ``variance``. One that is ``signed`` has no shares to scatter."""
+    def of(cls, sums: MemberSums, values: Tensor, *, signed: bool) -> Scores:
+        """Read the scores of a result whose terms have ``values``. A ``signed`` variance has no shares to scatter."""
+        variance = float(values[_VARIANCE])
         pulls = -(sums.scores if sums.cuts else sums.first)
         overlap = 0.0
         if sums.cuts and sums.spread > 0 and variance > 0:
@@ -109,7 +111,8 @@ class Scores:
             crossed = centred * (members / kept) * (1 - torch.eye(kept, device="cpu"))
         count = len(sums.cuts) or sums.degrees + 1
         deviation = float(pulls[_VARIANCE].norm()) * count**0.5
-        return cls(pulls, crossed, overlap, (0.0, 0.0 if signed else deviation / (abs(variance) + 1e-12)))
+        mean = abs(variance) + 1e-12 * abs(float(values[0]))  # equal members leave only the loss's rounding
+        return cls(pulls, crossed, overlap, (0.0, deviation / mean if mean and not signed else 0.0))
 
     def __sub__(self, other: Scores) -> Scores:
         overlap = max(self.overlap, other.overlap)
@@ -125,7 +128,7 @@ class Scores:
 
         Members that are rare and far out are mostly missing from a sample, whose mean and error are then both too
         low. The allowance grows with the furthest member seen, from none at a scatter of ½ to all of it at 1. Its
-        factor is the least whole number that covers least squares at the interpolation threshold with room to spare.
+        factor was chosen by simulating least squares at the interpolation threshold.
         """
         furthest = (-self.pulls[_VARIANCE].min(), self.pulls[_VARIANCE].max())
         below, above = (
@@ -159,9 +162,10 @@ class MemberVariance:
     def pool(self) -> Tensor:
         """Estimate each term's variance over the choice of pool, which more cuts of this pool do not reduce.
 
-        The members of one cut are independent, so what their scatter exceeds that of the cuts' means by is the pool's.
-        That estimate is noisy, and blind to what both halves of a cut share. So it is kept above a bound, which takes
-        all of the members' scatter to come from their rows, as far as the overlap shows that the rows matter.
+        The members of one cut are independent, so their scatter tells how far a cut's mean would vary over fresh pools.
+        The cuts of this pool vary less, and the difference is the pool's. That estimate is noisy, and blind to what
+        both halves of a cut share. So it is kept above a bound, which takes the members' scatter to come from their
+        rows, as far as the overlap shows that rows matter. See docs/error-bars.md.
         """
         if not self.cuts:
             return torch.zeros_like(self.variance)
