@@ -27,7 +27,7 @@ def test_a_stored_sweep_keeps_the_mask_in_a_format_that_older_readers_refuse(tmp
 
     sweep(9)
     assert torch.equal(sweep(12).run(k=1).mask, measure(bvd.KNN(1), DATA, bvd.Bootstrap(12)).mask)
-    assert [storage.read_metadata(path)["format"] for path in tmp_path.glob("runs/*")] == [2, 2]
+    assert [storage.read_metadata(path)["format"] for path in tmp_path.glob("runs/*")] == [3, 3]
     with pytest.raises(ValueError, match="other settings"):
         sweep(12, bvd.Data(X, Y, X, Y, expected=Y, noise=0.0))
 
