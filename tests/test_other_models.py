@@ -129,6 +129,7 @@ LOGITS = torch.randn(3, 60, 3, generator=torch.Generator().manual_seed(0))
         (LOGITS[..., 0], Y % 2, None, "one output for each label"),
         (LOGITS[..., 0], (Y % 2).float(), None, "labels are 0 and 1"),
         (LOGITS[..., 0].sigmoid(), Y % 2, "binary_logits", "no logits"),
+        (LOGITS, LOGITS[0].softmax(1), None, "argmax"),
         (LOGITS, Y + 1, None, "unknown class 3"),
         (LOGITS, Y[:50], None, "60 points"),
         (LOGITS, X[:, 0], None, "no class numbers"),
@@ -139,6 +140,17 @@ LOGITS = torch.randn(3, 60, 3, generator=torch.Generator().manual_seed(0))
 def test_outputs_are_never_taken_for_what_they_are_not(outputs, target, output, message):
     with pytest.raises(ValueError, match=message):
         bvd.Run.from_predictions(outputs, target, output=output)
+
+
+def test_a_probability_of_0_is_kept():
+    run = bvd.Run.from_predictions(torch.eye(3)[LOGITS.argmax(2)], Y)
+    assert run.cross_entropy().loss == torch.inf
+    assert values(run.squared()) == close(values(bvd.squared(run.outputs, Y)), 1e-6)
+    assert values(run.zero_one()) == values(bvd.zero_one(run.outputs, Y))
+    assert "infinite" in run._repr_html_()
+    assert run.ensemble_curve(combine="probabilities").loss[1] == close(float(run.zero_one().loss), 1e-6)
+    with pytest.raises(ValueError, match="probability of 0"):
+        run.calibrated()
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,7 @@ def inverse_temperatures(logits: Tensor, label_logits: Tensor, counted: Tensor, 
     falls for ever as the factor grows, and the factor stays 1.
     """
     top = logits.amax(2)
-    gaps = label_logits - top
-    counted = counted & gaps.isfinite()
-    gaps = gaps.where(counted, 0)
+    gaps = (label_logits - top).where(counted, 0)
     outside = folds != torch.arange(FOLDS, device=folds.device)[:, None]
     errs = (gaps < 0).to(gaps.dtype) @ outside.T.to(gaps.dtype) > 0
 
@@ -61,7 +59,7 @@ def inverse_temperatures(logits: Tensor, label_logits: Tensor, counted: Tensor, 
 
 
 def _moments(shifted: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean and the variance ``(members, FOLDS, points)`` of logits whose largest is 0, under each softmax."""
+    """Return the mean and variance ``(members, FOLDS, points)`` of logits whose largest is 0, under each softmax."""
     shifted = shifted.mT.contiguous()[:, None]  # a CPU sums few classes faster along an outer axis
     # Smaller exponents would give subnormal numbers, which are slow.
     weights = (factors.to(shifted.dtype)[..., None, None] * shifted).clamp_(min=-80).exp_()

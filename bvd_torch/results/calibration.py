@@ -57,8 +57,6 @@ def calibrated(run: Predictions) -> Predictions:
     """Divide each member's logits at a point by the temperature that suits it best on the other folds of points."""
     labels = _labels(run, "a temperature")
     if not has_logits(run):
-        if not run.outputs.all():
-            raise ValueError("a temperature cannot change a probability of 0, which this run's outputs hold")
         outputs, output = as_logits(run.outputs, run.target)
         run = replace(run, outputs=outputs, output=output)
     logits = run.scores().flatten(1, -2)
@@ -66,6 +64,8 @@ def calibrated(run: Predictions) -> Predictions:
         own = logits[..., 1] * labels.truth
     else:
         own = logits.gather(2, labels.truth.expand(logits.shape[:2])[..., None])[..., 0]
+    if (own.isinf() & labels.counted).any():
+        raise ValueError("a member gives a label the probability of 0, and no temperature makes that loss finite")
     folds = folds_of(labels.clusters)
     factors = inverse_temperatures(logits, own, labels.counted, folds).to(logits.dtype)
     at_points = factors[:, folds.view(len(run.target), -1)[:, 0]]

@@ -61,6 +61,11 @@ def run_fields(
     outputs = outputs.to(inputs.working_dtype(outputs), copy=True)
 
     one_each = outputs[0].numel() == array.size
+    if one_each and output in (None, "logits", "probabilities") and _are_distributions(array):
+        raise ValueError(
+            "the target's rows are one-hot or sum to 1, so they look like classes; pass target.argmax(1), or "
+            "output='values' if they are values"
+        )
     if output is None and one_each and array.dtype.kind != "f":
         raise ValueError(
             "there is one output for each label, which could mean several things; say which with "
@@ -108,6 +113,11 @@ def run_fields(
         "settings": {"plan": {"type": None}},
         "provenance": provenance(torch.device("cpu")),
     }
+
+
+def _are_distributions(array: np.ndarray) -> bool:
+    several = array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind in "biuf"
+    return several and bool(array.min() >= 0) and np.allclose(array.sum(1), 1, atol=1e-3)
 
 
 def _read_classes(array: np.ndarray) -> tuple[Tensor, tuple[Any, ...] | None]:

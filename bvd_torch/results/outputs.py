@@ -16,12 +16,12 @@ _UNKNOWN_OUTPUTS = (
 def as_logits(probabilities: Tensor, target: Tensor) -> tuple[Tensor, str]:
     """Return the logits of probabilities, and which kind they are: over classes, or one for each binary label.
 
-    A probability that has rounded to 0 or 1 is taken as the nearest number that has not.
+    A sigmoid rounds to 1 already at a logit of 17, so a binary 0 or 1 is taken as the nearest number that is neither.
     """
-    limits = torch.finfo(probabilities.dtype)
     if probabilities[0].numel() == target.numel():
+        limits = torch.finfo(probabilities.dtype)
         return probabilities.clamp(limits.tiny, 1 - limits.eps / 2).logit(), "binary_logits"
-    return probabilities.clamp(min=limits.tiny).log(), "logits"
+    return probabilities.log(), "logits"
 
 
 def has_logits(run: Predictions) -> bool:

@@ -42,7 +42,7 @@ _NEEDS_MODULES = (
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Run:
-    """What ``measure`` returns. Its tensors are on the host.
+    """Every member's predictions, as ``measure`` and ``evaluate`` return them. The tensors are on the host.
 
     Attributes:
         outputs: ``(members, points, outputs)``, or ``(members, points, ..., outputs)`` for dense targets.
@@ -64,7 +64,7 @@ class Run:
         passed_over: for each faster engine that did not run, why.
         identical_start: whether the model gives the same initial weights whatever the seed.
         seed, settings, provenance: the seed; the learner's and plan's settings; versions and device.
-        modules: the trained modules, if they were asked for. They are not saved.
+        modules: the trained modules, if they were asked for. They take normalised inputs; see ``ensemble``.
     """
 
     outputs: Tensor
