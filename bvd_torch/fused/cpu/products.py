@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
@@ -107,28 +107,33 @@ def _multiply(
 ) -> None:
     def tile(row: Value, height: int, columns: range) -> None:
         places = list(product(range(height), columns))
-        totals = {place: Variable(splat(0)) for place in places}
+
+        def vectors_of(matrix: Matrix) -> list[Pointer]:
+            lines = list(accumulate([matrix.stride] * (height - 1), initial=matrix.at(row, 0, group, offset + column).data))
+            return [lines[i] + j for i, j in places]
+
+        totals = [Variable(splat(0)) for _ in places]
         with when(has_start > 0):
-            for i, j in places:
-                totals[i, j].value = start.at(row, 0, group, offset + column).vector(i, j).load()
+            for total, vector in zip(totals, vectors_of(start), strict=True):
+                total.value = vector.load()
         with when(has_bias > 0):
-            for i, j in places:
-                totals[i, j].value += bias.at(row + i, 0, group).data[0]
+            shifts = bias.at(row, 0, group)
+            by_row = [splat(shifts.data[i * bias.stride]) for i in range(height)]
+            for total, (i, _j) in zip(totals, places, strict=True):
+                total.value += by_row[i]
+        left, right = a.at(row, 0, group).data, b.at(0, 0, group, column).data
         for in_a, in_b in terms():
-            left, right = a.at(row, 0, group, in_a), b.at(0, 0, group, in_b + column)
             for k in loop(sizes.depth):
-                b_row = {j: right.vector(k, j).load() for j in columns}
-                a_column = [splat(left.at(i, k).data[0]) for i in range(height)]
-                for i, j in places:
-                    totals[i, j].value += a_column[i] * b_row[j]
+                a_column, b_row = left + (in_a + k * a.step), right + (in_b + k * b.stride)
+                factors = [splat(a_column[i * a.stride]) for i in range(height)], {j: b_row.load(j) for j in columns}
+                for total, (i, j) in zip(totals, places, strict=True):
+                    total.value += factors[0][i] * factors[1][j]
+        results = vectors_of(out)
         for how in cases(finish, [NOTHING, RELU, GATE]):
-            for i, j in places:
-                result = totals[i, j].value
-                if how == RELU:
-                    result = at_least(result, 0)
-                elif how == GATE:
-                    result = where(gate.at(row, 0, group, offset + column).vector(i, j).load() <= 0, 0, result)
-                out.at(row, 0, group, offset + column).vector(i, j).store(0, result)
+            gates = vectors_of(gate) if how == GATE else results
+            for total, result, other in zip(totals, results, gates, strict=True):
+                value = where(other.load() <= 0, 0, total.value) if how == GATE else total.value
+                result.store(0, at_least(value, 0) if how == RELU else value)
 
     widest = TARGET.get().tile_vectors
     for _number, offset, terms in sums():  # noqa: B007

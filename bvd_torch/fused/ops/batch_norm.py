@@ -109,9 +109,10 @@ class _Grid(NamedTuple):
         steps = tuple(array.strides[-1] for array in arrays)
         return cls(tuple(array.data for array in arrays), pixels, len(pixels), steps, arrays[0].shape[-1], plan.rows)
 
-    def cells(self) -> Iterator[tuple[Value, list[Pointer]]]:
+    def cells(self, *, backwards: bool = False) -> Iterator[tuple[Value, list[Pointer]]]:
         """Emit the loops over pixels and channels, and give the channel and its rows in each array."""
-        for row in loop(3 * self.count, 3):
+        for pixel in loop(self.count):
+            row = 3 * (self.count - 1 - pixel if backwards else pixel)
             starts = [array + self.pixels[row + place] for place, array in enumerate(self.arrays)]
             for channel in loop(self.channels):
                 yield channel, [start + channel * step for start, step in zip(starts, self.steps, strict=True)]
@@ -120,7 +121,8 @@ class _Grid(NamedTuple):
         """Emit two sums of ``terms(channel, starts)(at)`` for each channel, and then a loop that gives them."""
         for at in loop(2 * lanes() * self.channels, lanes()):
             sums.store(at, splat(0))
-        for channel, starts in self.cells():
+        # What was written last is still in the cache, and the next pass begins where this one ends.
+        for channel, starts in self.cells(backwards=True):
             of_vector = terms(channel, starts)
             totals = Variable(splat(0)), Variable(splat(0))
             for at in loop(self.rows, lanes()):
