@@ -161,7 +161,8 @@ def _check_levels(levels: list[str], rows: int, name: object, reading: Reading, 
 
 def check_not_row_numbers(values: Any, name: object, remedy: str) -> None:
     """Refuse different whole numbers that count the rows or are named as ids. In a sorted file they leak the target."""
-    if not isinstance(values, np.ndarray) or len(values) <= 10 or (values != values.round()).any():
+    values = values[~np.isnan(values)] if isinstance(values, np.ndarray) else ()
+    if len(values) <= 10 or (values != values.round()).any():
         return
     steps = np.diff(values)
     ordered = (steps > 0).all() or (steps < 0).all()

@@ -267,6 +267,8 @@ def test_a_column_that_numbers_the_rows_is_no_input(name, number, read):
     text = f"{name},x,kind\n" + "".join(f"{number(n)},{n % 7},{'ab'[n // 50]}\n" for n in range(100))
     with pytest.raises(ValueError, match=rf"(?s)only numbers the rows.*drop=\['{name}'\]"):
         read(text)
+    with pytest.raises(ValueError, match="only numbers the rows"):
+        read(text + ",3,b")
     assert read(text, numeric=name).inputs == 2
     frame = pd.read_csv(io.StringIO(text))
     x = frame[[name, "x"]]

@@ -65,11 +65,9 @@ def as_data(
     nominal = [position for position in nominal if position not in numeric]
     sheet = remove_totals(sheet.with_text(nominal), selection.totals)
 
-    columns = read_sheet_columns(sheet, selection, targets, inputs, set(nominal), set(numeric))
+    columns, y, rows = read_sheet_columns(sheet, selection, targets, inputs, set(nominal), set(numeric))
     if not inputs:
         raise ValueError(f"{sheet.source} has no columns left as inputs; {sheet.show_columns()}")
-    y = join_columns([columns[position] for position in targets], names[targets])
-    rows = np.flatnonzero(labelled_rows(y, sheet, selection))
     notes = [f"target: {', '.join(map(repr, y.columns))}", *sheet.notes]
     if len(rows) < len(y):
         notes.append(f"left out {len(y) - len(rows)} row(s) without a target")
@@ -117,8 +115,11 @@ def read_sheet_columns(
     nominal: set[int],
     numeric: set[int],
     first: bool = True,
-) -> dict[int, Any]:
-    """Read the columns by position, and refuse all unusable ones at once. Only the ``first`` file chooses inputs."""
+) -> tuple[dict[int, Any], Any, np.ndarray]:
+    """Return the columns by position, the target and the rows that have one. Refuse all unusable columns at once.
+
+    Only the ``first`` file shows which columns can be inputs.
+    """
     reading = Reading(
         sheet.where,
         declare="list it in nominal= (--nominal)",
@@ -151,10 +152,13 @@ def read_sheet_columns(
                 check_not_row_numbers(columns[position], name, "list it in numeric= (--numeric)")
         except UnusableColumn as error:
             errors[position] = error
+    if errors.keys().isdisjoint(targets):  # a row without a target may be why the others look wrong
+        y = join_columns([columns[position] for position in targets], sheet.frame.columns[targets])
+        rows = np.flatnonzero(labelled_rows(y, sheet, selection))
     if errors:
         unusable = [position for position in errors if position not in targets]
         raise refuse_columns(list(errors.values()), _drop_advice(sheet, selection, unusable) if unusable else "")
-    return columns
+    return columns, y, rows
 
 
 def _drop_advice(sheet: Sheet, selection: Selection, positions: list[int]) -> str:
@@ -242,9 +246,7 @@ def with_eval_sheet(data: Data, name: str, sheet: Sheet, selection: Selection) -
         nominal += targets
     sheet = remove_totals(sheet.with_text(nominal), selection.totals)
 
-    read = read_sheet_columns(sheet, selection, targets, inputs, set(nominal), set(numeric), first=False)
-    y = join_columns([read[position] for position in targets], sheet.frame.columns[targets])
-    rows = np.flatnonzero(labelled_rows(y, sheet, selection))
+    read, y, rows = read_sheet_columns(sheet, selection, targets, inputs, set(nominal), set(numeric), first=False)
     # Times stay as they are, so that they count from the pool's earliest and not from this file's.
     raw = [column for _, column in sheet.frame.items()]
     columns = [raw[position].array if raw[position].dtype.kind in "mM" else read[position] for position in inputs]
