@@ -37,6 +37,8 @@ def _binds(forward: Callable[..., Any], names: tuple[str, ...]) -> bool:
 
 def output_tensor(output: Any) -> Tensor:
     """Return the output itself, or its ``logits`` where it has those, as Hugging Face models do."""
+    if type(output) is tuple and output and all(rest is None for rest in output[1:]):  # (logits, None), as in nanoGPT
+        output = output[0]
     if not isinstance(output, Tensor):
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
         if not isinstance(logits, Tensor):

@@ -42,6 +42,9 @@ class ModelFactory:
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         # Never trained, moved or run: whatever a member has in common with it is the caller's own.
         self._witness = self._call(seeds.derive(0, "witness"))
+        self._witness_layers = {id(layer) for layer in self._witness.modules()}
+        self._witness_parameters = {id(p) for p in self._witness.parameters()}
+        self._witness_memory = {_address(tensor) for tensor in tensors_of(self._witness).values()} - {0}
         self._claim(self._witness)
 
     def build(self, seed: int) -> nn.Module:
@@ -90,22 +93,20 @@ class ModelFactory:
         }
         shared = [name for name, s in storages.items() if self._storages.get(s.data_ptr(), lambda: None)() is not None]
         self._storages |= {storage.data_ptr(): weakref.ref(storage) for storage in storages.values()}
-        theirs = {id(p) for p in self._witness.parameters()} if module is not self._witness else ()
+        theirs = self._witness_parameters if module is not self._witness else ()
         return shared or [name for name, p in module.named_parameters() if p.requires_grad and id(p) in theirs]
 
     def _copy_what_is_shared(self, module: nn.Module) -> None:
         """Copy frozen layers and buffers that are shared, as training would move them and change their statistics."""
-        layers = {id(layer) for layer in self._witness.modules()}
-        memory = {_address(tensor) for tensor in tensors_of(self._witness).values()} - {0}
         copies: dict[int, object] = {}
 
         def visit(parent: nn.Module) -> None:
             for holder in torch_compat.tensor_slots(parent):
                 for name, tensor in list(holder.items()):
-                    if tensor is not None and _address(tensor) in memory:
+                    if tensor is not None and _address(tensor) in self._witness_memory:
                         holder[name] = copy.deepcopy(tensor, copies)
             for name, child in list(torch_compat.child_slots(parent).items()):
-                if id(child) in layers:
+                if id(child) in self._witness_layers:
                     torch_compat.child_slots(parent)[name] = copy.deepcopy(child, copies)
                 elif child is not None:
                     visit(child)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -92,7 +93,8 @@ class Loss:
         if isinstance(labels, MixedLabels):
             return _mixed(self.of_block, outputs, labels)
         if self.custom is not None:
-            with refused_by_torch(), TensorHookGuard():
+            with refused_by_torch(), TensorHookGuard(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
                 return torch.func.vmap(self.of_member, randomness=self._randomness)(outputs, labels)
         if self.name == "cross_entropy":
             # With the batch last, the softmax over a few classes runs along whole vectors.

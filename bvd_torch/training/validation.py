@@ -106,7 +106,7 @@ def differs_in_training(job: Job) -> bool:
         job.forward.read(output, rows)
     except ValueError:
         return True
-    return False
+    return type(output) is tuple
 
 
 def _in_training(job: Job, rows: int) -> object:

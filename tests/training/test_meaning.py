@@ -110,7 +110,7 @@ def test_logits_are_not_mistaken_for_anything_else():
         assert measure(learner, BINARY, PLAN).output == "binary_logits"
     log_softmax = net64(lambda: nn.Sequential(small_mlp(), nn.LogSoftmax(1)), loss=nn.NLLLoss())
     for net in (log_softmax, net64(loss=nn.MultiMarginLoss()), net64(loss=brier, output="logits")):
-        assert measure(net, DATA, PLAN, "loop").output == "logits"
+        assert measure(net, DATA, PLAN, "stacked").output == "logits"
 
 
 def test_labels_that_do_not_suit_the_outputs_are_refused():
@@ -146,6 +146,16 @@ ONE_OUTPUT = {
 @pytest.mark.parametrize("loss", ONE_OUTPUT.values(), ids=ONE_OUTPUT)
 def test_a_loss_never_broadcasts_outputs_against_labels(loss):
     assert_as_by_hand(net64(lambda: nn.Linear(6, 1), loss=loss), curves(), lambda z, y: F.mse_loss(z[:, 0], y))
+
+
+def test_a_model_may_return_its_logits_and_no_loss():
+    class Pair(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), None
+
+    expected = measure(net64(lambda: nn.Linear(6, 3)), DATA, PLAN, "loop").outputs
+    for loss in (None, lambda pair, labels: F.cross_entropy(pair[0], labels)):
+        torch.testing.assert_close(measure(net64(lambda: Pair(6, 3), loss=loss), DATA, PLAN).outputs, expected)
 
 
 def test_a_dense_loss_may_expect_the_models_own_channel():
