@@ -43,8 +43,11 @@ baseline = {"recipe": "plain"}
 losses = ("squared", "zero_one")
 figure, axes = panels(2, height=4.6)
 for ax, loss in zip(axes, losses, strict=True):
-    result.plot_comparison(loss, baseline, ax=ax, legend=False)
+    result.plot_comparison(loss, baseline, ax=ax, legend=False, xlabel=f"change in {loss.replace('_', '-')} loss")
+axes[0].set_yticklabels([label.get_text().removeprefix("recipe = ") for label in axes[0].get_yticklabels()])
+axes[1].set_yticklabels([])
 legend_below(figure)
-figure.suptitle(f"ResNet-18 of width {width} on {size:,} rows of CIFAR-10: {members} members, {epochs} epochs")
+title = f"ResNet-18 of width {width} on {size:,} rows of CIFAR-10: {members} members, {epochs} epochs"
+figure.suptitle(f"{title}, against a plain recipe")
 print(result.table("zero_one").to_string(index=False))
 experiment.save(stack("of", {loss: result.compare(loss, baseline) for loss in losses}), figure)
