@@ -14,7 +14,7 @@ from typing import Any
 from . import bytecode
 from .origin import is_user_code, is_user_package
 
-COLLECTING = {"append", "appendleft", "extend", "add"}
+COLLECTING = {"append", "appendleft", "extend", "add", "write", "writelines", "flush"}
 
 
 def cells(function: FunctionType) -> dict[str, CellType]:

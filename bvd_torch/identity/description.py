@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import re
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from types import FunctionType
+from types import BuiltinMethodType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,10 @@ from .origin import is_user_code
 _NUMBERS = (bool, int, float)
 _DEEPEST = 100
 _LONGEST_ITEMISED = 1000
-_JOB_ID = re.compile("JOB_?ID$")
+JOB_ID = re.compile("JOB_?ID$")
+_TIME_STAMP = re.compile(r"(?<!\d)(20\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)(?:\D?\d\d(?:\.\d{6})?)?(?!\d)")
+_REREADING = ("getvalue", "getbuffer", "seek")
+_BYTES_OF_A_FILE = 2**20
 # For each clock, a reading from shortly before this process began.
 _CLOCKS = {clock: max(clock() - 600, clock() / 2) for clock in (time.time, time.monotonic, time.perf_counter)}
 
@@ -41,6 +46,7 @@ class Describer:
     Attributes:
         names: the name behind each hashed one, for messages.
         unknown: the paths of the objects that it could not look into.
+        reads_streams: whether the content of an open file or a buffer has counted.
     """
 
     def __init__(self, without_values: Mapping[int, Tensor] | None = None) -> None:
@@ -48,6 +54,8 @@ class Describer:
         self._seen: dict[int, tuple[Path, Any]] = {}
         self._words: set[str] = set()
         self._handles = 0
+        self._streams: list[tuple[io.IOBase, dict[str, Tree]]] = []
+        self.reads_streams = False
         self.names: dict[str, str] = {}
         self.unknown: list[Path] = []
 
@@ -62,12 +70,17 @@ class Describer:
             return self.settings(value, path)
         self._seen = {}
         self._words = set()
+        self._streams = []
         by_keyword = isinstance(value, partial) or hasattr(type(value), "get_params") or walker.is_ours(value)
         tree = self._visit(value, path, shows_numbers=by_keyword)
+        for stream, node in self._streams:  # only now is all the code known that may read them
+            if (content := _content_to_read(stream, rereads=not self._words.isdisjoint(_REREADING))) is not None:
+                node[self.hide("(contents)")] = digest(content)
+                self.reads_streams = True
         if not isinstance(tree, dict) or self._words.isdisjoint(("environ", "getenv")):
             return tree
         # However the code gets at a variable, its name is among the strings that the code holds.
-        names = sorted(name for name in self._words & os.environ.keys() if name != "_" and not _JOB_ID.search(name))
+        names = sorted(name for name in self._words & os.environ.keys() if name != "_" and not JOB_ID.search(name))
         return {**tree, self.hide("(environment)"): {self.hide(name): digest(os.environ[name]) for name in names}}
 
     def hide(self, name: str) -> str:
@@ -80,7 +93,9 @@ class Describer:
         if _is_clock_reading(value):
             return "a time"
         if isinstance(value, walker.ATOMS):
-            self._words.update([value] if type(value) is str else ())
+            if type(value) is str:
+                self._words.add(value)
+                value = _TIME_STAMP.sub(_unless_of_this_process, value)
             return digest(repr(value.item() if isinstance(value, np.generic) else value))
         if isinstance(value, nn.Module):
             value = torch_compat.uncompiled(value)
@@ -89,6 +104,9 @@ class Describer:
                 return digest(["the same as", self._seen[id(value)][0]])
             self._seen[id(value)] = path, value  # held, so that its id is not reused
         self._note(value)
+        if isinstance(value, io.IOBase):
+            self._streams.append((value, {}))
+            return self._streams[-1][1]
         contents = walker.contents(value)
         if contents is walker.UNKNOWN or len(path) > _DEEPEST:
             self.unknown.append(path)
@@ -108,6 +126,8 @@ class Describer:
             self._words.add("environ")
         elif isinstance(value, FunctionType) and is_user_code(value):
             self._words |= bytecode.words(value.__code__)
+        elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, io.IOBase):
+            self._words.add(value.__name__)
 
     def _contents(self, contents: Any, path: Path) -> str:
         if isinstance(contents, Tensor):
@@ -153,6 +173,19 @@ def _plain_text(value: Any) -> str | None:
     return None
 
 
+def _content_to_read(stream: Any, *, rereads: bool) -> str | None:
+    """Hash what code can read from a buffer or an open file. A log gives None, unless the code ``rereads``."""
+    with suppress(OSError, ValueError):  # it is closed
+        if isinstance(stream, io.StringIO | io.BytesIO):
+            content = stream.getvalue()[0 if rereads else stream.tell() :]
+            return hashlib.sha256(ascii(content).encode()).hexdigest() if content or rereads else None
+        name = getattr(stream, "name", None)
+        if stream.readable() and (rereads or not stream.writable()) and isinstance(name, str) and os.path.isfile(name):
+            with open(name, "rb") as file:
+                return f"{os.path.getsize(name)} {hashlib.sha256(file.read(_BYTES_OF_A_FILE)).hexdigest()}"
+    return None
+
+
 def _is_clock_reading(value: Any) -> bool:
     """Recognise a time that this process took, such as its start, which differs in every run."""
     if type(value) is datetime and value.microsecond and value.year > 2000:
@@ -160,6 +193,15 @@ def _is_clock_reading(value: Any) -> bool:
     if type(value) is not float or value == round(value, 3):
         return False
     return any(earliest <= value <= clock() for clock, earliest in _CLOCKS.items())
+
+
+def _unless_of_this_process(stamp: re.Match[str]) -> str:
+    """Blank a date and time that this process took, as for the name of its run, and keep any other."""
+    year, month, day, hour, minute = map(int, stamp.groups())
+    with suppress(ValueError):  # it is no date
+        if _CLOCKS[time.time] <= datetime(year, month, day, hour, minute).timestamp() <= time.time():
+            return "a time"
+    return stamp[0]
 
 
 def _is_library_object(value: Any) -> bool:

@@ -5,7 +5,6 @@ Stored results hold these numbers, so a change to how they are taken needs a new
 
 from __future__ import annotations
 
-import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -22,11 +21,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import bytecode, walker
+from . import walker
 from .fingerprint import Behaviour, Observation, agree, digest, observation
 from .mutation import MutationWatch
-from .origin import is_library_file
 from .restoring import restorer
+from .variables import running_settings
 
 STEPS = 3
 
@@ -193,7 +192,7 @@ class _ThirdStep(BaseException):
 
 
 @contextmanager
-def watching_optimizers(*, own_loop: bool) -> Iterator[Behaviour]:
+def watching_optimizers(*, own_loop: Callable[..., Any] | None) -> Iterator[Behaviour]:
     """Observe the settings of the first optimizer that steps in the body.
 
     In the user's ``own_loop``, also observe the weights, gradients and variables, and end it at its third step.
@@ -204,7 +203,7 @@ def watching_optimizers(*, own_loop: bool) -> Iterator[Behaviour]:
     def before_step(optimizer: Optimizer, *_: Any) -> None:
         optimizers.append(optimizer)
         step = len(optimizers)
-        if step > (STEPS if own_loop else 1):
+        if step > (1 if own_loop is None else STEPS):
             return
         when = f" at step {step}" * (step > 1)
         groups = [group["params"] for group in optimizer.param_groups]
@@ -213,43 +212,17 @@ def watching_optimizers(*, own_loop: bool) -> Iterator[Behaviour]:
         seen[f"the optimizer's class or parameter groups{when}"] = observation([kind])
         for name, group, key in _hyperparameters(optimizer):
             seen[f"optimizer.{name}{when}"] = observation(_as_list(group[key]), rtol=1e-7)
-        if own_loop:
+        if own_loop is not None:
             # A ReLU that rounding switches moves the later ones, and Adam magnifies a gradient that is only noise.
             seen[f"the weights before step {step}"] = summary(parameters, _RTOL if step == 1 else 1e-2)
             gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
             seen[f"the gradient of step {step}"] = summary(gradients, 1e-3 if step == 1 else 2e-2)
-            seen.update(_variables() if step == 1 else {})
+            if step == 1:
+                settings = running_settings(own_loop)
+                seen.update({_VARIABLE + name: observation([digest(value)]) for name, value in settings.items()})
             if step == STEPS:
                 raise _ThirdStep
 
     with register_optimizer_step_pre_hook(before_step), suppress(_ThirdStep):
         yield seen
     seen["the number of optimizer steps"] = observation([min(len(optimizers), STEPS)])
-
-
-def _variables() -> Behaviour:
-    """Observe the settings that the user's running functions hold, such as a number of epochs that one has parsed.
-
-    Of a dict or an object, only the entries that these functions name count.
-    """
-    frames = []
-    frame = inspect.currentframe()
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("bvd_torch.learners"):
-        frames += [] if is_library_file(frame.f_code.co_filename) else [frame]
-        frame = frame.f_back
-    words = {word for frame in frames for word in bytecode.words(frame.f_code)}
-    found = {}
-    for frame in frames:
-        for name, value in frame.f_locals.items():
-            found[name] = value
-            if not isinstance(value, list | tuple | nn.Module | type) and not inspect.isroutine(value):
-                whole = isinstance(value, LRScheduler)
-                found |= {f"{name}.{key}": part for key, part in walker.parts(value) if whole or key in words}
-    return {_VARIABLE + name: observation([digest(value)]) for name, value in found.items() if _is_setting(value)}
-
-
-def _is_setting(value: Any) -> bool:
-    """Recognise the numbers that a person types. A loss or a time has many more digits."""
-    if type(value) in (list, tuple):
-        return len(value) <= _VALUES_KEPT and all(map(_is_setting, value))
-    return type(value) in (bool, int, float) and abs(value) < 1e9 and value == float(f"{value:.6g}")

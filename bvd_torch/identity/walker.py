@@ -162,13 +162,14 @@ def walk(roots: Parts, parts_of: Callable[[Any], Parts] = parts) -> Iterator[tup
         waiting.extend((join(path, name), part) for name, part in held if not isinstance(part, ATOMS))
 
 
+def parts_unless_long(value: Any) -> Parts:
+    """List the parts for a search, which skips long lists, such as of files."""
+    return [] if isinstance(value, (*_SEQUENCES, dict)) and len(value) > _LONGEST_SEARCHED else parts(value)
+
+
 def generators_in(root: Any) -> list[Any]:
-    """Find the script's own random generators that ``root`` can reach. Long lists, such as of files, are skipped."""
-
-    def parts_of(value: Any) -> Parts:
-        return [] if isinstance(value, (*_SEQUENCES, dict)) and len(value) > _LONGEST_SEARCHED else parts(value)
-
-    found = (value for _, value, _ in walk([("", root)], parts_of))
+    """Find the script's own random generators that ``root`` can reach."""
+    found = (value for _, value, _ in walk([("", root)], parts_unless_long))
     return [value for value in found if seeds.is_generator(value) and not seeds.is_seeded(value)]
 
 

@@ -140,6 +140,8 @@ def _identify(experiment: Experiment, version: Any) -> _Identity:
         findings: Findings = observe(
             experiment, _initial_module(learner), lambda: after.update(describer.settings({"learner": learner}))
         )
+    if describer.reads_streams and after == before:  # the probe does not watch them, and may have written to one
+        after.update(describer.settings({"learner": learner}))
     behaviour = {hidden_name(name): seen for name, seen in findings.behaviour.items()}
     names = describer.names | {hidden_name(name): name for name in findings.behaviour}
     tree: Any = shorten(mark_changes(before, after))

@@ -100,7 +100,7 @@ def _trial(experiment: Experiment, learner: Learner, count: int, device: torch.d
     sets = TrainingSets(rows, data.y[rows], seeds=(0,), private_seeds=(0,), numbers=(0,))
     if isinstance(learner, Net):
         learner = _three_steps(learner, nudged)
-    watching = probe.watching_optimizers(own_loop=isinstance(learner, Custom))
+    watching = probe.watching_optimizers(own_loop=learner.fit if isinstance(learner, Custom) else None)
     with experiment.seeding_own_generators(), watching as seen:
         fitted = learner._fit(data, sets, FitContext(device=device, advance=lambda _: None))
         seen.update(_results_of(fitted))

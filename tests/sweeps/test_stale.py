@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import itertools
 import json
 import operator
@@ -11,6 +12,7 @@ import re
 import sqlite3
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -24,7 +26,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from torch import nn
 from torch.nn import functional as F
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, SequentialLR
 from torch.utils.data import Dataset, TensorDataset
 
 import bvd_torch as bvd
@@ -144,6 +146,110 @@ def test_what_a_fit_parses_is_noticed(flag, values, named, tmp_path, monkeypatch
         return [bvd.Custom(fit)]
 
     assert_noticed(tmp_path, experiment, *values, named)
+
+
+def decay(options):
+    return 0.5 if options["optimizer"].schedule == "cos" else 0.1
+
+
+@pytest.mark.parametrize(
+    "values", [("cos", "step"), (None, "cos"), ("1000", "2000"), (["cos"], ["step"]), ({30: 0.1}, {60: 0.1})]
+)
+def test_an_option_that_a_fit_first_uses_after_the_probe_is_noticed(values, tmp_path):
+    def fit(rows, seed, device):
+        options = {"optimizer": argparse.Namespace(**json.loads((tmp_path / "options").read_text()))}
+        model = train(rows)
+        return train(rows, decay(options), model=model)
+
+    def experiment(value):
+        (tmp_path / "options").write_text(json.dumps({"schedule": value}))
+        return [bvd.Custom(fit)]
+
+    assert_noticed(tmp_path / "out", experiment, *values, "variable options.optimizer.schedule")
+
+
+def test_the_milestones_of_a_fits_scheduler_are_noticed(tmp_path):
+    def fit(rows, seed, device):
+        optimizer = torch.optim.SGD(small_mlp().parameters(), 0.1)
+        schedule = SequentialLR(optimizer, [MultiStepLR(optimizer, json.loads((tmp_path / "at").read_text()))], [])
+        return schedule and train(rows)
+
+    def experiment(milestones):
+        (tmp_path / "at").write_text(milestones)
+        return [bvd.Custom(fit)]
+
+    assert_noticed(tmp_path / "out", experiment, "[5]", "[9]", "milestones")
+
+
+def test_text_that_names_the_time_place_or_job_is_no_setting(tmp_path, monkeypatch):
+    def fit(rows, seed, device):
+        a, b, c, d, e, f, g, h, i, j = json.loads((tmp_path / "names").read_text())  # noqa: RUF059
+        return train(rows, steps=3)
+
+    def run(number):
+        moment = time.localtime(1.7e9 + number * 1e6)
+        monkeypatch.setattr(time, "time", lambda: time.mktime(moment))
+        monkeypatch.setenv("SLURM_JOB_ID", f"77{number}")
+        names = [time.strftime(form, moment) for form in ("run-%Y%m%d-%H%M%S", "%Y-%m-%d", "%b%d_%H-%M", "%H:%M:%S")]
+        names += [f"run{time.time():.0f}", f"job_77{number}", f"runs/{number}", f"{number}.log", f"cuda:{number}"]
+        (tmp_path / "names").write_text(json.dumps([*names, f"took {number}.0 s"]))
+        return stored(tmp_path / "out", bvd.Custom(fit), plan=bvd.Fixed(2)).outputs
+
+    assert torch.equal(run(0), run(1))
+
+
+@pytest.mark.parametrize("form", ["%Y%m%d-%H%M%S", "%Y-%m-%d_%H-%M", "%Y-%m-%dT%H:%M:%S"])
+def test_a_captured_name_counts_but_for_the_time_at_which_the_script_began(form):
+    def name(word, seconds_ago):
+        return value_digest({f"runs/{word}-{time.strftime(form, time.localtime(time.time() - seconds_ago))}"})
+
+    assert name("cos", 0) == name("cos", 61)
+    assert name("cos", 0) != name("step", 0)
+    assert name("cos", 10**5) != name("cos", 10**6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "read"),
+    [
+        ("text", lambda stream: stream.getvalue()),
+        ("written", lambda stream: stream.getvalue()),
+        ("bytes", lambda stream: (stream.seek(0), stream.read())[1]),
+        ("file", lambda stream: (stream.seek(0), stream.read())[1]),
+    ],
+)
+def test_a_stream_that_a_fit_reads_counts_by_its_content(kind, read, tmp_path):
+    def experiment(rate):
+        (tmp_path / "rate").write_text(rate)
+        stream = io.BytesIO(rate.encode()) if kind == "bytes" else io.StringIO(rate)
+        if kind == "written":
+            stream.write(rate)
+        elif kind == "file":
+            stream = files.enter_context((tmp_path / "rate").open())
+        return [bvd.Custom(lambda rows, seed, device: train(rows, model=train(rows), rate=float(read(stream))))]
+
+    with contextlib.ExitStack() as files:
+        assert_noticed(tmp_path / "out", experiment, "0.1", "0.5", r"fit\.stream")
+
+
+@pytest.mark.parametrize("beside_a_read", [False, True])
+def test_a_log_that_is_only_written_to_is_no_obstacle(beside_a_read, tmp_path):
+    log = io.StringIO()
+    rate = io.StringIO("0.1")
+
+    def printing(rows, seed, device):
+        model = train(rows)
+        print(time.time(), file=log)
+        return model
+
+    def reading(rows, seed, device):
+        print(time.time(), file=early)
+        model = train(rows, float(rate.getvalue()))
+        log.write("done")
+        return model
+
+    early = io.StringIO()
+    learner = bvd.Custom(reading if beside_a_read else printing)
+    assert torch.equal(stored(tmp_path, learner).outputs, stored(tmp_path, learner).outputs)
 
 
 def test_a_fit_without_an_optimizer_is_compared_by_its_outputs(tmp_path):
