@@ -63,7 +63,7 @@ def leading_chain(graph: Graph) -> tuple[Chain, list[Op]]:
             weights = [view for view in (op.weight, op.bias) if view is not None]
             if not op.is_dense or any(len(readers[view.storage]) > 1 or not view.is_contiguous for view in weights):
                 break
-            layers.append(Layer(*op.weight.shape[::-1]))
+            layers.append(Layer(op.weight.shape[1], op.weight.shape[0]))
             names.append((str(op.weight.storage.name), op.bias and str(op.bias.storage.name)))
         elif isinstance(op, Activation):
             name = op.formula.__name__

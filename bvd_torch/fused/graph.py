@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -131,6 +131,7 @@ class Op:
     """
 
     out: View
+    passes_gradient: ClassVar[bool] = True
 
     @property
     def inputs(self) -> Iterator[View]:

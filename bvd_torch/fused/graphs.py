@@ -14,6 +14,7 @@ from torch import Tensor
 from .._utils.refusal import UnsupportedByEngine
 from . import passes
 from .graph import Graph, Shape
+from .ops.batch_norm import BatchNorm
 from .ops.inputs import Input
 from .ops.operands import copied, in_lanes
 from .tracing import Tracer, Weights, refuse
@@ -84,7 +85,9 @@ def join(
         Counter(own) != Counter(counters) for own in other_counters
     ):
         refuse("a forward that depends on the size of the batch")
-    for name in weights.folded & {*weights.written, *counters}:
+    ops = (op for graph, _ in training.values() for op in graph.ops if not isinstance(op, BatchNorm))
+    read = weights.folded | {view.storage.name for op in ops for view in op.inputs}
+    for name in read & {*weights.written, *counters}:
         refuse(f"computing with {name!r}, which training changes")
     graphs = tuple((size, graph) for size, (graph, _) in training.items())
     return Graphs(graphs, evaluation, frozenset(weights.written), counters)

@@ -48,6 +48,8 @@ def with_epilogues(graph: Graph) -> Graph:
     def producer(view: View, out: View) -> WithEpilogue | None:
         found = ops.get(view.storage)
         is_free = isinstance(found, WithEpilogue) and not found.relu and len(readers[view.storage]) == 1
+        # It moves to its reader's place, which must not change the order of two updates of running statistics.
+        is_free = is_free and all(len(readers[own.storage]) == 1 for own in getattr(found, "running", ()))
         return found if is_free and view.lies_like(out) else None  # type: ignore[return-value]
 
     for op in graph.ops:
@@ -69,7 +71,7 @@ def differentiable(graph: Graph, trained: Collection[str]) -> set[Storage]:
     """Find the storages that depend on a trained weight, other than through a comparison."""
     found = {view.storage for op in graph.ops for view in op.inputs if view.storage.name in trained}
     for op in graph.ops:
-        if op.out.dtype is None and any(view.storage in found for view in op.inputs):
+        if op.passes_gradient and op.out.dtype is None and any(view.storage in found for view in op.inputs):
             found.add(op.out.storage)
     return found
 
@@ -92,6 +94,6 @@ def _is_linear(op: Op, summed: list[bool]) -> bool:
     formula = op.formula if isinstance(op, arithmetic.Arithmetic) else None
     if formula is arithmetic.multiply or formula is arithmetic.divide:
         return summed == [True, False] or (summed == [False, True] and formula is arithmetic.multiply)
-    return all(summed) and (
+    return (all(summed) and op.passes_gradient) and (
         isinstance(op, Sum | Copy | Concatenation) or formula in (arithmetic.add, arithmetic.subtract)
     )

@@ -33,7 +33,15 @@ _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_nested", "is_cuda", "is_c
 # These ask for no values.
 _QUERIES = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
-    *(Tensor.is_complex, torch.is_complex, torch.numel, torch.zeros_like, torch.ones_like, torch.full_like),
+    *(
+        Tensor.is_complex,
+        torch.is_complex,
+        Tensor.is_contiguous,
+        torch.numel,
+        torch.zeros_like,
+        torch.ones_like,
+        torch.full_like,
+    ),
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
 }
@@ -98,6 +106,7 @@ class Weights:
     dtype: torch.dtype
     constants: dict[str, Tensor] = field(default_factory=dict)
     folded: set[str] = field(default_factory=set)  # the buffers from which constants were computed
+    varying: set[str] = field(default_factory=set)  # those that are traced as parameters are, as members differ in them
     written: set[str] = field(default_factory=set)  # running statistics
 
     def __post_init__(self) -> None:
@@ -208,7 +217,8 @@ class Tracer(TorchFunctionMode):
         return view
 
     def is_traced(self, tensor: object) -> bool:
-        return id(tensor) in self._traced or isinstance(tensor, nn.Parameter)
+        is_weight = isinstance(tensor, nn.Parameter) or self.weights.names.get(id(tensor)) in self.weights.varying
+        return is_weight or id(tensor) in self._traced
 
     def _is_blank(self, tensor: Tensor) -> bool:
         return _memory(tensor) == _memory(self._blank)
@@ -240,6 +250,8 @@ class Tracer(TorchFunctionMode):
         if adds_one and args[0].dtype == torch.int64:  # as BatchNorm counts its batches
             self.counters += names
             return args[0]
+        if not set(names).isdisjoint(self.counters):
+            refuse("reading a count of batches, as BatchNorm does with momentum=None")
         self.weights.folded.update(names)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and _memory(result) not in map(_memory, tensors):

@@ -64,8 +64,14 @@ def _unmatched_name(first: Parts, second: Parts) -> str | None:
     return None if ours == theirs else min(set(ours) ^ set(theirs), default="(order)")
 
 
-def first_difference(first: Any, second: Any, same: Collection[tuple[Any, Any]] = ()) -> str | None:
-    """Return the path at which two values differ, if they do. The pairs in ``same`` count as equal."""
+def first_difference(
+    first: Any, second: Any, same: Collection[tuple[Any, Any]] = (), seen: dict[int, Any] | None = None
+) -> str | None:
+    """Return the path at which two values differ, if they do. The pairs in ``same`` count as equal.
+
+    Calls that compare one unchanged value with many others may share a dict ``seen``, and so walk it only once.
+    """
+    seen = {} if seen is None else seen
     partners = {id(a): (a, b) for a, b in same}
     waiting = deque([("", first, second)])
     while waiting:
@@ -76,13 +82,15 @@ def first_difference(first: Any, second: Any, same: Collection[tuple[Any, Any]] 
             continue
         if a is b:
             continue
-        if not _shallow_equal(a, b):
+        if id(a) not in seen:
+            seen[id(a)] = a, walker.contents(a), walker.parts(a)
+        _, contents, ours = seen[id(a)]
+        if not _shallow_equal(a, contents, b):
             return path
         if isinstance(a, ATOMS):
             continue
         if not isinstance(a, tuple):
             partners[id(a)] = a, b
-        ours = walker.parts(a)
         theirs = walker.parts(b)
         if (name := _unmatched_name(ours, theirs)) is not None:
             return walker.join(path, name)
@@ -93,13 +101,12 @@ def first_difference(first: Any, second: Any, same: Collection[tuple[Any, Any]] 
     return None
 
 
-def _shallow_equal(a: Any, b: Any) -> bool:
+def _shallow_equal(a: Any, contents: Any, b: Any) -> bool:
     """Compare the type and contents of two objects, ignoring their parts."""
     if type(a) is not type(b) and not (walker.is_custom(type(a)) and walker.is_custom(type(b))):
         return False
     if isinstance(a, type):
         return walker.is_custom(a) and walker.is_custom(b)
-    contents = walker.contents(a)
     return contents is not UNKNOWN and _equal(contents, walker.contents(b))
 
 

@@ -187,7 +187,7 @@ def _put_fused_first_if_faster(choice: Choice) -> None:
 def _timed(choice: Choice, name: str) -> float | None:
     prepared = choice.prepare(name)
     try:
-        return prepared and time_step(prepared, choice.job)
+        return None if prepared is None else time_step(prepared, choice.job)
     except Exception as error:
         choice.note_failure(name, error)
         return None

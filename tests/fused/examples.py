@@ -142,6 +142,22 @@ EXAMPLES = {
         lambda: [Free(3), Free(2, 1), Free(3, buffer=True)],
         lambda x, a, b, c: x * a.value.exp() + b.value - x * c.value / torch.arange(1, 4),
     ),
+    "computed weights": Example(
+        (50,),
+        lambda: [nn.Linear(50, 50), Free(50, 3), Free(3, 3), Free()],
+        lambda x, f, w, v, c: F.linear(
+            (F.linear(x, f.weight * c.value, f.bias * 2) @ (w.value / 7)).tanh(), F.normalize(v.value)
+        ),
+    ),
+    "random features": Example((6,), lambda: [Free(6, 4, buffer=True)], lambda x, w: x @ w.value + w.value[0].exp()),
+    "lengths of zero": function(
+        (2, 3), lambda x: x.relu().std(1) + x.relu().norm(dim=1) + (1e-12 * x).log1p()[:, 0] * 1e12
+    ),
+    "detach and whole numbers": function(
+        (6,), lambda x: x * x.detach() + F.pad(x, (0, 0)).relu_() + x + (3 * x).long()
+    ),
+    "windows and rolls": function(IMAGE, lambda x: x.roll((1, -2), (1, 3)).unfold(2, 3, 2)),
+    "one BatchNorm twice": Example((2, 3), lambda: [nn.BatchNorm1d(3)], lambda x, f: (f(x[:, 0]) + f(x[:, 1])).relu()),
     "linear over tokens": layer(TOKENS, nn.Linear, 8, 3),
     "wide linear": layer((2, 37), nn.Linear, 37, 17),
     "tied weights": Example((2, 32), partial(nn.Linear, 32, 32), lambda x, f: f(f(x).tanh()) @ f.weight),

@@ -170,6 +170,9 @@ def test_a_token_id_out_of_range_reads_nothing_and_gets_torchs_error():
     data = bvd.Data(x[:60], x[:60, 0] % 3, x[60:], x[60:, 0] % 3)
     with pytest.raises(ValueError, match="an id that is out of its range"):
         measure(net, data, engine="fused")
+    x[-1, -1] = 2**53 + 1
+    with pytest.raises(ValueError, match="cannot hold exactly"):
+        measure(net, bvd.Data(x[:60], x[:60, 0] % 3, x[60:], x[60:, 0] % 3), engine="fused")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")

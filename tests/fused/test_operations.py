@@ -127,6 +127,8 @@ CLASSIFICATION = {
         F.cross_entropy(outputs, labels, reduction="none") * WEIGHTS[labels]
     ).mean(),
     "focal": focal,
+    "by hand": lambda outputs, labels: -outputs.log_softmax(1)[torch.arange(len(labels)), labels].mean(),
+    "one-hot by scatter": lambda z, y: F.mse_loss(z, torch.zeros_like(z).scatter_(1, y[:, None], 1)),
 }
 REGRESSION = [F.mse_loss, nn.L1Loss(), nn.HuberLoss(delta=0.5), nn.SmoothL1Loss(reduction="sum")]
 

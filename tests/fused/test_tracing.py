@@ -136,9 +136,8 @@ def test_what_is_no_chain(reason):
 REFUSED = [
     (lambda m, x: m.head(m.body(x) if x.isfinite().all() else x), "the operation isfinite"),
     (lambda m, x: m.head(x) if x.sum() > 0 else m.head(-x), "the operation __bool__"),
-    (lambda m, x: m.head(m.body(x).detach()), "the operation detach"),
     (lambda m, x: m.head(hooked(m.body(x))), "the operation requires_grad"),
-    (lambda m, x: F.linear(x, m.head.weight.relu()), "weights that are computed"),
+    (lambda m, x: F.conv1d(x[..., None], m.head.weight[..., None].relu())[..., 0], "weights are computed"),
     (lambda m, x: m.head(x / len(x)), "size of the batch"),
     (lambda m, x: m.head(m.body(x).float().double()), "a cast from"),
     (lambda m, x: m.head(torch.no_grad()(m.body)(x)), "no_grad"),
@@ -154,6 +153,7 @@ REFUSED = [
     (lambda m, x: m.head(m.norm(x) + m.norm.running_mean.exp()), "which training changes"),
     (lambda m, x: m.head(x + m.norm.running_mean.add_(1)), "changes the buffer"),
     (lambda m, x: m.head(x + m.norm.running_mean.add_(x.mean(0))), "outlives the call"),
+    (lambda m, x: m.head(m.norm(x) + m.norm.running_mean), "training changes"),
     (stale, "changed in place"),
     (swallowed, "the operation sin"),
 ]

@@ -55,9 +55,9 @@ def _twice_atanh(ratio: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """Near 1, its error is a few roundings of 1 and not of the result."""
+    """Split x into a power of two and a fraction from √½ to √2."""
     integer, fraction_bits, bias = _float_format()
-    exponent = (x.view(integer) >> fraction_bits) - bias
+    exponent = ((x.view(integer) + int((2 - math.sqrt(2)) * 2**fraction_bits)) >> fraction_bits) - bias
     fraction = (x.view(integer) - (exponent << fraction_bits)).view(real())
     result = exponent.to(real()) * math.log(2) + _twice_atanh((fraction - 1) / (fraction + 1))
     result = where(x > 0, result, where(x.equals(0), splat(-math.inf), math.nan))

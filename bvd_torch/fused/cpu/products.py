@@ -109,7 +109,9 @@ def _multiply(
         places = list(product(range(height), columns))
 
         def vectors_of(matrix: Matrix) -> list[Pointer]:
-            lines = list(accumulate([matrix.stride] * (height - 1), initial=matrix.at(row, 0, group, offset + column).data))
+            lines = list(
+                accumulate([matrix.stride] * (height - 1), initial=matrix.at(row, 0, group, offset + column).data)
+            )
             return [lines[i] + j for i, j in places]
 
         totals = [Variable(splat(0)) for _ in places]

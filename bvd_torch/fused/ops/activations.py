@@ -107,6 +107,16 @@ def log(x: Value) -> Pair:
     return functions.log(x), 1 / x
 
 
+def log1p(x: Value) -> Pair:
+    """The ratio makes up for the rounding of 1 + x."""
+    rounded = 1 + x
+    return where(rounded.equals(1), x, functions.log(rounded) * (x / (rounded - 1))), 1 / rounded
+
+
+def trunc(x: Value) -> Pair:
+    return intrinsic("trunc", x), splat(0)
+
+
 def sqrt(x: Value) -> Pair:
     y = intrinsic("sqrt", x)
     return y, 0.5 / y
@@ -126,7 +136,7 @@ def power(x: Value, exponent: Value) -> Pair:
     return functions.exp(logarithm * exponent), exponent * functions.exp(logarithm * (exponent - 1))
 
 
-for _formula in (relu, tanh, sigmoid, silu, exp, log, sqrt, erf):
+for _formula in (relu, tanh, sigmoid, silu, exp, log, log1p, sqrt, erf):
     matches(_formula.__name__)(partial(activation, _formula))
 matches("abs")(partial(activation, absolute))
 matches("leaky_relu")(lambda t, input, negative_slope=0.01: activation(leaky_relu, t, input, negative_slope))
@@ -182,4 +192,3 @@ rewrites("clamp_max")(lambda input, max: input.clamp(max=max))
 rewrites("square")(lambda input: input * input)
 rewrites("reciprocal")(lambda input: 1 / input)
 rewrites("rsqrt")(lambda input: 1 / input.sqrt())
-rewrites("log1p")(lambda input: (input + 1).log())

@@ -132,7 +132,8 @@ class _Grid(NamedTuple):
                 own = sums + (2 * channel + place) * lanes()
                 own.store(0, own.load() + total.value)
         for channel in loop(self.channels):
-            yield channel, *(sum_of_lanes(sums.load((2 * channel + place) * lanes())) for place in (0, 1))
+            own = sums + 2 * channel * lanes()
+            yield channel, sum_of_lanes(own.load()), sum_of_lanes(own.load(lanes()))
 
 
 def _forward(
@@ -252,5 +253,7 @@ def _batch_norm(
             refuse("BatchNorm with running statistics that are not buffers")
         tracer.weights.written.update(str(view.storage.name) for view in vectors[2:])
     x = x.movedim(1, -1)
-    op = BatchNorm(tracer.new_like(x), x, *vectors[:2], tuple(vectors[2:]), bool(training), float(momentum), float(eps))
+    op = BatchNorm(
+        tracer.new_like(x), x, vectors[0], vectors[1], tuple(vectors[2:]), bool(training), float(momentum), float(eps)
+    )
     return tracer.add(op).movedim(-1, 1)

@@ -1,4 +1,4 @@
-"""``cat``, and what is built from it: stacking, padding, flipping and picking by a list."""
+"""``cat``, and what is built from it: stacking, padding, flipping, rolling and picking by a list."""
 
 from __future__ import annotations
 
@@ -71,6 +71,20 @@ def _flip(input: Tensor, dims: int | Sequence[int], *more: int) -> Tensor:
     return input
 
 
+@rewrites("roll")
+def _roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int]) -> Tensor:
+    for shift, dim in [(shifts, dims)] if isinstance(dims, int) else zip(shifts, dims, strict=True):  # type: ignore[arg-type]
+        input = take(input, dim, range(-shift, input.shape[dim] - shift))  # type: ignore[operator]
+    return input
+
+
+@rewrites(Tensor.unfold)
+def _unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    dim = dimension % input.ndim
+    windows = [input.narrow(dim, start, size) for start in range(0, input.shape[dim] - size + 1, step)]
+    return torch.stack(windows, dim).movedim(dim + 1, -1)
+
+
 @rewrites(F.pad)
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
@@ -83,4 +97,4 @@ def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float
             sides = [filler.expand(*input.shape[:dim], max(0, n), *input.shape[dim + 1 :]) for n in (before, after)]
             kept = input.narrow(dim, max(0, -before), size + min(0, before) + min(0, after))
             input = torch.cat([sides[0], kept, sides[1]], dim)
-    return input
+    return input.clone()

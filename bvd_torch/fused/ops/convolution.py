@@ -10,16 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..cpu.elementwise import add_lanes, apply, pass_gradient, same
+from ..cpu.elementwise import Formula, add_lanes, apply, pass_gradient, same
 from ..cpu.products import NOTHING, RELU, Matrix
 from ..cpu.program import Array, Plan
 from ..graph import Shape, View
 from ..tracing import Tracer, matches, refuse
 from . import winograd
+from .arithmetic import Arithmetic, add, arithmetic, divide, multiply
 from .epilogue import WithEpilogue
 from .filters import WeightGradient, convolve, filter_strides
-from .operands import dims_of, distinct, in_lanes, per_axis
+from .operands import Spread, dims_of, distinct, in_lanes, per_axis
 from .windows import Window, terms_of
+
+# A weight that is computed has a copy for each row, which only a small one can afford.
+_MOST_COMPUTED_WEIGHTS = 2**11
 
 
 @dataclass(frozen=True)
@@ -88,25 +92,49 @@ def _sum_over_pixels(plan: Plan, array: Array) -> Array:
     return total
 
 
-def _add(
-    tracer: Tracer, x: View, weight: View, bias: Tensor | None, windows: list[Window], groups: int, what: str
-) -> View:
-    dims_of(x, -1, what)
-    shifts = None if bias is None else tracer.weight(bias, what)
-    if x.shape[-1] != weight.shape[1] * groups or (shifts and shifts.shape != weight.shape[:1]):
-        refuse(f"{what} whose weights do not fit its input")
+def stored(tracer: Tracer, weight: Tensor) -> tuple[View, Formula | None, View | None] | None:
+    """Find the stored weight that a tensor is. If it is that times or over one number, give the formula and number."""
+    view = tracer.view(weight)
+    if view.storage.is_weight:
+        return None if view.repeats else (view, None, None)
+    producers = {op.out.storage: op for op in tracer.ops}
+    op = producers[view.storage]
+    if isinstance(op, Arithmetic) and op.formula in (multiply, divide):
+        for values, number in [op.operands, op.operands[::-1]][: 1 + (op.formula is multiply)]:
+            source = producers[values.storage]
+            is_number = number.axis is None and number.without_repeats().numel == 1
+            if is_number and isinstance(source, Spread) and source.weight.is_contiguous and values.lies_like(op.out):
+                return view._replace(storage=source.weight.storage), op.formula, number._replace(shape=(), strides=())
+    return None
+
+
+def _add(tracer: Tracer, x: View, weight: Tensor, bias: Tensor | None, windows: list[Window], groups: int) -> View:
+    """A number that scales the weight, and a bias that is computed, are applied to the result."""
+    dims_of(x, -1, "a linear layer or convolution")
+    weights, formula, number = stored(tracer, weight) or refuse(
+        "large layers whose weights are computed, and not stored"
+    )
+    shifts = None if bias is None else tracer.view(bias)
+    if x.shape[-1] != weight.shape[1] * groups or weights.repeats:
+        refuse("weights that do not fit their input")
+    own = shifts if shifts and shifts.storage.is_weight and shifts.shape == weight.shape[:1] and not formula else None
     shape = *(window.outputs for window in windows), weight.shape[0]
-    return tracer.add(Convolution(tracer.new(shape, x, range(len(shape))), x, weight, shifts, tuple(windows), groups))
+    out = tracer.add(Convolution(tracer.new(shape, x, range(len(shape))), x, weights, own, tuple(windows), groups))
+    out = out if formula is None else arithmetic(formula, tracer, out, number)
+    return out if shifts is own else arithmetic(add, tracer, out, shifts)
 
 
 @matches(F.linear)
-def linear(tracer: Tracer, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> View:
+def _linear(tracer: Tracer, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.ndim != 2:
         refuse("a linear layer whose weight is not a matrix")
+    if weight.numel() <= _MOST_COMPUTED_WEIGHTS and stored(tracer, weight) is None:
+        with tracer:
+            product = (input[..., None, :] @ weight.mT[None]).reshape(*input.shape[:-1], -1)
+            return product if bias is None else product + bias
     whole = in_lanes(tracer, input)
     x = distinct(tracer, whole.without_repeats(keep=input.ndim - 1))
-    windows = [Window(size, size) for size in x.shape[:-1]]
-    out = _add(tracer, x, tracer.weight(weight, "a linear layer"), bias, windows, 1, "a linear layer")
+    out = _add(tracer, x, weight, bias, [Window(size, size) for size in x.shape[:-1]], 1)
     return out.expand((*whole.shape[:-1], weight.shape[0]))
 
 
@@ -134,6 +162,4 @@ def _convolution(
         if padding == "same":
             window = window._replace(outputs=window.inputs, padding=window.dilation * (window.kernel - 1) // 2)
         windows.append(window)
-    return _add(tracer, x, tracer.weight(weight, "a convolution"), bias, windows, groups, "a convolution").movedim(
-        -1, -axes - 1
-    )
+    return _add(tracer, x, weight, bias, windows, groups).movedim(-1, -axes - 1)

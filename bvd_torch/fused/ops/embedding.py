@@ -79,6 +79,15 @@ def _embedding(tracer: Tracer, input: Tensor, weight: Tensor, padding_idx: int |
     return tracer.add(op).expand((*whole.shape, weight.shape[1]))
 
 
+@rewrites("scatter")
+def _scatter(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    dim %= input.ndim
+    if isinstance(value, Tensor) or index.shape != (*input.shape[:dim], 1, *input.shape[dim + 1 :]):
+        refuse("scatter of anything but one number into each line")
+    places = torch.arange(input.shape[dim], device=input.device).view(-1, *[1] * (input.ndim - dim - 1))
+    return torch.where(index == places, value, input)
+
+
 @rewrites(F.one_hot)
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:

@@ -40,6 +40,10 @@ def _channels(array: Array, groups: int) -> Matrix:
     return Matrix(array.data, array.strides[-1], 1, array.shape[-1] // groups * array.strides[-1])
 
 
+def _first_tap(weight: Array, groups: int) -> Matrix:
+    return Matrix(weight.data, weight.strides[0], weight.strides[1], weight.shape[0] // groups * weight.strides[0])
+
+
 def convolve(
     plan: Plan, out: Array, x: Array, weight: Array, terms: Terms, groups: int = 1, *, back: bool = False, **extras: Any
 ) -> None:
@@ -48,7 +52,7 @@ def convolve(
     The ``extras`` are those of ``multiply``, with ``start`` as an array that lies as ``out`` does.
     """
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
-    matrix = Matrix(weight.data, *weight.strides[:2], outputs * weight.strides[0])
+    matrix = _first_tap(weight, groups)
     own, other = terms.out, terms.source
     if back:
         matrix, outputs, inputs, own, other = matrix.transposed(), inputs, outputs, other, own
@@ -96,7 +100,7 @@ class WeightGradient:
             terms.out // max(1, _ROWS_AT_ONCE // plan.pitch) * len(taps) + terms.tap, return_inverse=True
         )
         of_sums = taps[keys % len(taps)], sum_of_term, gradient.offsets(_PIXELS)[terms.out]
-        out = Matrix(target.data, *target.strides[:2], outputs * target.strides[0])
+        out = _first_tap(target, groups)
         left, right = _channels(gradient, groups), _channels(x, groups)
         if self._by_lane:
             sums = Sums.of(*of_sums, x.offsets(_PIXELS)[terms.source])

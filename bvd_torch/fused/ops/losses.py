@@ -115,10 +115,8 @@ def _classification(
         classes = input.shape[1]
         weights = None if weight is None else weight.reshape(classes, *[1] * (input.ndim - 2))
         if target.is_floating_point():
-            shares = target * (1 - label_smoothing) + label_smoothing / classes if label_smoothing else target
-            return _reduced(
-                -(input.log_softmax(1) * (shares if weights is None else shares * weights)).sum(1), **reduction
-            )
+            soft = target * (1 - label_smoothing) + label_smoothing / classes if label_smoothing else target
+            return _reduced(-(input.log_softmax(1) * (soft if weights is None else soft * weights)).sum(1), **reduction)
         labels = target.unsqueeze(1)
         counted = labels != ignore_index if least <= ignore_index <= greatest else None
         labels = labels if counted is None else labels.where(counted, -1)

@@ -1,4 +1,4 @@
-"""Matrix products. With a weight as one factor it is a linear layer; otherwise each lane has its own product."""
+"""Matrix products. One with a matrix that all rows share is a linear layer. Otherwise each lane has its own."""
 
 from __future__ import annotations
 
@@ -43,16 +43,16 @@ class MatrixProduct(Op):
 def _multiply(plan: Plan, *arrays: Array) -> None:
     out, a, _ = arrays
     places, first, second = (array.offsets(slice(-2)) for array in arrays)
-    matrices = (Matrix(array.data, *array.strides[-2:], plan.lanes) for array in arrays)
-    sizes = Sizes(*out.shape[-2:], a.shape[-1], plan.pitch // plan.lanes)
-    multiply_lanes(plan, *matrices, sizes, Sums.of(places, np.arange(len(places)), first, second), adds=out.adds)
+    result, left, right = (Matrix(array.data, array.strides[-2], array.strides[-1], plan.lanes) for array in arrays)
+    sizes = Sizes(out.shape[-2], out.shape[-1], a.shape[-1], plan.pitch // plan.lanes)
+    multiply_lanes(
+        plan, result, left, right, sizes, Sums.of(places, np.arange(len(places)), first, second), adds=out.adds
+    )
 
 
 @matches("matmul", "bmm", "mm")
 def _matmul(tracer: Tracer, input: Tensor, other: Tensor) -> Any:
-    is_weight = [
-        x.ndim == 2 and tracer.view(x).storage.is_weight and not tracer.view(x).repeats for x in (input, other)
-    ]
+    is_weight = [x.ndim == 2 and tracer.view(x).axis is None for x in (input, other)]
     with tracer:
         if other.ndim == 1:
             return (input @ other[:, None])[..., 0]

@@ -48,6 +48,16 @@ class Copy(Op):
         pass_gradient(plan, self.out, self.x)
 
 
+@dataclass(frozen=True)
+class Detach(Copy):
+    passes_gradient = False
+
+    @classmethod
+    def of(cls, tracer: Tracer, operand: Any) -> Detach:
+        x = in_lanes(tracer, operand)
+        return cls(tracer.new_like(x)._replace(dtype=x.dtype), x)
+
+
 def in_lanes(tracer: Tracer, operand: Any) -> View:
     """Find the view of a tensor or number that has a value for each row."""
     view = operand if isinstance(operand, View) else tracer.view(operand, collapses=True)

@@ -108,7 +108,10 @@ def _sliding(
     axes: int, input: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> list[Window]:
     settings = (per_axis(value, axes) for value in (kernel_size, stride or kernel_size, padding, dilation))
-    return [Window.sliding(*own, ceil=ceil) for own in zip(input.shape[-axes:], *settings, strict=True)]
+    return [
+        Window.sliding(size, kernel, step, pad, gap, ceil)
+        for size, kernel, step, pad, gap in zip(input.shape[-axes:], *settings, strict=True)
+    ]
 
 
 def _max_pool(

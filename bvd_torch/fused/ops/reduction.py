@@ -110,12 +110,20 @@ def _variance(
     return squares / (count - (unbiased if correction is None else correction))
 
 
-@rewrites(F.normalize)
-def _normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
-    if p != 2:
-        refuse("normalize with another norm than the Euclidean")
-    return input / input.square().sum(dim, keepdim=True).clamp(min=eps * eps).sqrt()
+def _length(squares: Tensor) -> Tensor:
+    """Take a root whose gradient at 0 is 0, as that of torch's norms is."""
+    return torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).sqrt())
 
 
-rewrites("std")(lambda input, *args, **kwargs: _variance(input, *args, **kwargs).sqrt())
+@rewrites("norm", torch.linalg.vector_norm)
+def _norm(input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor:
+    if options.get("ord", p) not in (2, "fro") or options.get("dtype") is not None:
+        refuse("another norm than the Euclidean")
+    return _length(input.square().sum(dim, keepdim=keepdim))
+
+
+rewrites(F.normalize)(lambda input, p=2, dim=1, eps=1e-12: input / _norm(input, p, dim, True).clamp(min=eps))
+
+
+rewrites("std")(lambda input, *args, **kwargs: _length(_variance(input, *args, **kwargs)))
 rewrites("any")(lambda input, dim=None, keepdim=False: (input != 0).sum(dim, keepdim=keepdim) > 0)

@@ -16,8 +16,9 @@ from torch.nn import functional as F
 
 from ..graph import View
 from ..tracing import Tracer, matches, refuse, rewrites
+from .activations import activation, trunc
 from .concatenation import take
-from .operands import broadcast, copied
+from .operands import Detach, broadcast, copied
 
 # It is added to the stride of the batch's dimension, which is then known by it.
 _MARK = 2**40
@@ -96,6 +97,9 @@ def _index(tracer: Tracer, input: Tensor, index: Any) -> Any:
     with tracer:
         if len(parts) == 1 and tracer.is_traced(chosen) and chosen.dtype == torch.int64:
             return F.embedding(chosen, input.reshape(len(input), -1)).reshape(chosen.shape + input.shape[1:])
+        if picks == [0, 1] and len(parts) == 2 and _counts_rows(tracer, chosen, len(input)) and parts[1].ndim == 1:
+            each = parts[1].reshape(-1, *[1] * (input.ndim - 1)).expand(-1, 1, *input.shape[2:])
+            return input.gather(1, torch.where(each < 0, each + input.shape[1], each))[:, 0]
         if tracer.is_traced(chosen) or sum(isinstance(part, slice) for part in parts) < len(parts) - 1:
             refuse("indexing by several tensors, or by one that is computed")
         chosen = torch.as_tensor(chosen, device="cpu")
@@ -103,6 +107,10 @@ def _index(tracer: Tracer, input: Tensor, index: Any) -> Any:
             refuse("indexing by a mask or a matrix")
         kept = input[(*parts[:dim], slice(None), *parts[dim + 1 :])]
         return take(kept, dim, chosen.tolist()) if chosen.ndim else kept.select(dim, int(chosen))
+
+
+def _counts_rows(tracer: Tracer, index: Any, rows: int) -> bool:
+    return not tracer.is_traced(index) and torch.as_tensor(index, device="cpu").tolist() == list(range(rows))
 
 
 @matches("expand_as", aliases=True)
@@ -128,6 +136,9 @@ def _unchanged(tracer: Tracer, input: Tensor, memory_format: Any = None) -> View
     return tracer.view(input)
 
 
+matches(Tensor.detach, torch.detach, aliases=True)(lambda tracer, input: tracer.add(Detach.of(tracer, input)))
+
+
 def _cast(name: str, tracer: Tracer, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Masks and integers are held as floats, so a cast that keeps every value does nothing."""
     kwargs.pop("memory_format", None)
@@ -137,6 +148,8 @@ def _cast(name: str, tracer: Tracer, input: Tensor, *args: Any, **kwargs: Any) -
     if result.dtype == torch.bool != input.dtype:
         with tracer:
             return input != 0
+    if result.dtype in (torch.int64, torch.int32) and input.is_floating_point():
+        return tracer.add(Detach.of(tracer, activation(trunc, tracer, input)))._replace(dtype=result.dtype)
     whole = result.dtype in (input.dtype, torch.int64, torch.int32) and not input.is_floating_point()
     if result.dtype != tracer.weights.dtype and not whole:
         refuse(f"a cast from {input.dtype} to {result.dtype}")

@@ -41,14 +41,14 @@ def has_hooks(module: nn.Module) -> bool:
     return layers or any(map(torch_compat.gradient_hooks, module.parameters()))
 
 
-def check_plain(module: nn.Module) -> None:
+def check_plain(module: nn.Module, tensors: dict[str, Tensor] | None = None) -> None:
     """Its gradients must be what ``autograd.grad`` returns, and its code plain Python."""
     for name, layer in module.named_modules():
         if isinstance(layer, torch.jit.ScriptModule) or torch_compat.uncompiled(layer) is not layer:
             raise UnsupportedByEngine(f"{name or 'the module'!r} is compiled, by TorchScript or torch.compile")
         if torch_compat.has_backward_hooks(layer):
             raise UnsupportedByEngine(f"{name or 'the module'!r} has a backward hook")
-    for name, tensor in tensors_of(module).items():
+    for name, tensor in (tensors or tensors_of(module)).items():
         if torch_compat.gradient_hooks(tensor):
             raise UnsupportedByEngine(f"{name!r} has a gradient hook")
         if tensor.is_complex() or tensor.layout != torch.strided or type(tensor) not in (nn.Parameter, torch.Tensor):
@@ -86,15 +86,16 @@ class _Untouched(TorchFunctionMode):
 def check_alike(modules: Sequence[nn.Module]) -> None:
     """One module's code must be able to stand for all: they may differ only in the values of their tensors."""
     first = tensors_of(modules[0])
+    seen: dict[int, Any] = {}
     for module in modules:
-        check_plain(module)
         own = tensors_of(module)
+        check_plain(module, own)
         memory = [tensor.untyped_storage().data_ptr() for tensor in own.values() if tensor.numel()]
         if len(set(memory)) < len(memory):
             raise UnsupportedByEngine("some parameters or buffers are views of the same memory")
         if _outline(own) != _outline(first):
             raise UnsupportedByEngine("members differ in the names, shapes or types of their parameters and buffers")
-        path = first_difference(modules[0], module, same=[(first[name], own[name]) for name in own])
+        path = first_difference(modules[0], module, same=[(first[name], own[name]) for name in own], seen=seen)
         if path is not None:
             raise UnsupportedByEngine(f"members differ in {path!r}, which is not the value of a parameter or buffer")
 

@@ -49,10 +49,11 @@ def why_not_joint(members: Sequence[MemberState]) -> str | None:
         return f"the optimizer, {kind.__name__}, is not one of torch's own elementwise ones"
     if _scheduler_reads_weights(first):
         return "the scheduler holds the module or its weights"
+    seen: dict[int, Any] = {}
     for member in members:
         if reason := _modification(member):
             return reason
-        if type(member.optimizer) is not kind or _settings_differ(first, member):
+        if type(member.optimizer) is not kind or _settings_differ(first, member, seen):
             return "the members' optimizers or schedulers have different settings"
     return None
 
@@ -105,11 +106,11 @@ def _memory(tensor: Tensor) -> int:
     return id(tensor) if tensor.is_sparse or not tensor.numel() else tensor.untyped_storage().data_ptr()
 
 
-def _settings_differ(first: MemberState, other: MemberState) -> bool:
+def _settings_differ(first: MemberState, other: MemberState, seen: dict[int, Any]) -> bool:
     same: list[tuple[Any, Any]] = list(zip(first.module.parameters(), other.module.parameters(), strict=False))
     same.append((first.optimizer, other.optimizer))
     ours, theirs = ([member.optimizer.param_groups, member.scheduler] for member in (first, other))
-    return first_difference(ours, theirs, same) is not None
+    return first_difference(ours, theirs, same, seen) is not None
 
 
 def check_no_views(member: MemberState) -> None:

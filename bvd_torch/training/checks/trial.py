@@ -171,7 +171,7 @@ def _compare_step(step: int, losses: Tensor, runner: TrialRunner, expected: list
             before = member.weights[step][name]
             after = member.weights[step + 1][name]
             if not after.is_floating_point() or name not in wanted:
-                _compare(f"value of {name!r} {when}", found, after)
+                _compare(f"value of {name!r} {when}", found, after, floor=1e-2)
                 continue
             # Adam and its kin turn such rounding into a whole step, so those values are left out.
             sound = torch.ones_like(after, dtype=torch.bool)

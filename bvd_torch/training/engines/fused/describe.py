@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ...._utils import seeds
 from ....fused import graphs
 from ....fused.chain import Chain, whole_chain
 from ....fused.coefficients import kind_of
@@ -80,9 +81,20 @@ def describe(job: Job) -> Description:
     if job.device.type == "cuda":
         found = Description(member.module, weights, recipe, chain=chain_of(job, member))
     else:
-        found = Description(member.module, weights, recipe, _graphs_of(job, member, weights))
+        traced = _graphs_of(job, member, weights)
+        if weights.folded and (varying := _varying_buffers(job, member.module)):
+            weights = Weights(member.module, recipe.dtype, varying=varying)
+            traced = _graphs_of(job, member, weights)
+        found = Description(member.module, weights, recipe, traced)
     found.check_members([member])
     return found
+
+
+def _varying_buffers(job: Job, module: nn.Module) -> set[str]:
+    """Name the floating buffers that another seed gives other values, such as random features."""
+    other = job.factory.build(seeds.derive(job.sets.seeds[0], "trial"))
+    pairs = zip(module.named_buffers(), other.buffers(), strict=False)
+    return {name for (name, own), theirs in pairs if own.is_floating_point() and not torch.equal(own, theirs.to(own))}
 
 
 def _check_settings(job: Job) -> None:
@@ -122,7 +134,7 @@ def _recipe(job: Job, member: MemberState) -> Recipe:
         ema=config.ema,
         pixels=pixels,
         augmentations=tuple(Crop(a.padding) if isinstance(a, CropFlip) else Cut(a.size) for a in config.augmentations),  # type: ignore[attr-defined]
-        mix=config.mix and type(config.mix).__name__.lower(),
+        mix=None if config.mix is None else type(config.mix).__name__.lower(),
     )
 
 

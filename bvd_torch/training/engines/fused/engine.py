@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from functools import partial
 from math import ceil, sqrt
 
@@ -32,6 +33,9 @@ _TRIAL_ROWS = 6
 
 _CPU_BLOCK_BYTES = 2**27
 _CUDA_BLOCK_BYTES = 2**30
+
+# The nets that have lately passed a trial on a CPU. A sweep prepares the same one for each of its shards.
+_checked: deque[object] = deque(maxlen=8)
 
 
 def worth_fusing(job: Job, member: Footprint, total_members: int) -> bool:
@@ -64,7 +68,9 @@ class FusedEngine:
         if needed > limits.memory() / 2:
             raise UnsupportedByEngine(f"a member on each thread would need {limits.size(needed)} of memory")
         rows = min(job.timeline.batch_size, _TRIAL_ROWS)
-        check_against_loop(job, _start_trial, members=1, batch_size=rows)
+        if (checked := _code_of(job, description)) not in _checked:
+            check_against_loop(job, _start_trial, members=1, batch_size=rows)
+            _checked.append(checked)
         return Prepared(self.name, _block_size(job), partial(_start, description))
 
     def _prepare_for_gpu(self, job: Job, description: Description) -> Prepared:
@@ -77,6 +83,15 @@ class FusedEngine:
         except Mismatch as mismatch:  # it is more likely the kernel's fault than the module's, so auto warns
             raise RuntimeError(f"on this GPU, {mismatch}") from mismatch
         return Prepared(self.name, _block_size(job), partial(_start, description), spec)
+
+
+def _code_of(job: Job, description: Description) -> object:
+    """Give what is equal for two jobs only if the same code has made the same graphs."""
+    layers = list(description.probe.modules())
+    functions = [job.config.loss, *(value for layer in layers for value in vars(layer).values() if callable(value))]
+    # A function may hold a module, so it is known by its code. Any other callable is never taken for the same.
+    code = [getattr(f, "__code__", object()) if callable(f) else f for f in functions]
+    return [type(layer) for layer in layers], code, description.graphs, description.recipe
 
 
 def _programs(description: Description) -> Programs:

@@ -107,6 +107,8 @@ class FusedRunner:
                 raise UnsupportedByEngine("the pool is stored as bytes, and the points are not")
             needed, rows = rows.unique(return_inverse=True)
             x = dataset.take(needed)
+            if dataset.has_ids and x.abs().max() > 1 / torch.finfo(dataset.dtype).eps:
+                raise UnsupportedByEngine(f"the inputs have whole numbers that {dataset.dtype} cannot hold exactly")
             x = x.to(dataset.dtype)
         return x.reshape(len(x), -1), rows.to(dataset.device)
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from ...._utils import torch_compat
 from ....data.features import Inputs, tensors_in
+from ...augment import MixedLabels
 from ...checks.modules import is_torchs_own
 from ...device_dataset import DeviceDataset
 from ...errors import UnsupportedByEngine
@@ -112,7 +113,7 @@ class DenseEnsemble:
 
     @torch.no_grad()
     def losses_and_gradients(
-        self, x: Inputs, labels: Tensor, loss: Loss, parameters: Sequence[Tensor]
+        self, x: Inputs, labels: Tensor | MixedLabels, loss: Loss, parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Gradients]:
         """The gradients are overwritten by the next call."""
         h = self._columns(x)
