@@ -131,6 +131,9 @@ def _multiply(
                 for total, (i, j) in zip(totals, places, strict=True):
                     total.value += factors[0][i] * factors[1][j]
         results = vectors_of(out)
+        with when(sums.size > 1):
+            for result in results:
+                (result + to_later_sum).prefetch()
         for how in cases(finish, [NOTHING, RELU, GATE]):
             gates = vectors_of(gate) if how == GATE else results
             for total, result, other in zip(totals, results, gates, strict=True):
@@ -138,7 +141,8 @@ def _multiply(
                 result.store(0, at_least(value, 0) if how == RELU else value)
 
     widest = TARGET.get().tile_vectors
-    for _number, offset, terms in sums():  # noqa: B007
+    for number, offset, terms in sums():  # noqa: B007
+        to_later_sum = sums.sums[3 * at_most(number + 2, sums.size - 1)] - offset
         for group in loop(sizes.groups):  # noqa: B007
             for column in loop(sizes.columns, widest * lanes()):
                 left_over = (sizes.columns - column + (lanes() - 1)) // lanes()

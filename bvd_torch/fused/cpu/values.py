@@ -13,6 +13,8 @@ from .target import Target
 BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
 TARGET: ContextVar[Target] = ContextVar("target")
 BYTE, INT32, INT64, FLOAT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
+# How far a long pass looks ahead. Left to the processor, BatchNorm of a large tensor takes half as long again.
+STREAM_LINES = 64
 
 
 def lanes() -> int:
@@ -208,6 +210,16 @@ class Pointer:
 
     def __setitem__(self, offset: Value | int, value: Value) -> None:
         BUILDER.get().store(value.llvm, (self + offset).llvm)
+
+    def prefetch(self, lines_ahead: int = 0) -> None:
+        """Ask for a later line of the cache. That is only a hint, which may point anywhere."""
+        place = self.cast(BYTE) + 64 * lines_ahead
+        call_llvm("llvm.prefetch.p0", ir.VoidType(), place.llvm, INT32(0), INT32(3), INT32(1))
+
+    def stream(self, offset: Value | int = 0, direction: int = 1) -> Value:
+        """Load a vector in a long pass through memory, and ask for what the pass will need soon."""
+        (self + offset).prefetch(direction * STREAM_LINES)
+        return self.load(offset)
 
     def _vector(self, offset: Value | int) -> ir.Value:
         return BUILDER.get().bitcast((self + offset).llvm, vector_of(self.element).as_pointer())

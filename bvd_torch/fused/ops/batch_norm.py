@@ -16,6 +16,7 @@ from ..cpu.elementwise import pass_gradient, put
 from ..cpu.emit import Variable, loop, when
 from ..cpu.program import Array, Plan
 from ..cpu.values import (
+    STREAM_LINES,
     Pointer,
     Value,
     at_least,
@@ -114,7 +115,8 @@ class _Grid(NamedTuple):
         for pixel in loop(self.count):
             row = 3 * (self.count - 1 - pixel if backwards else pixel)
             starts = [array + self.pixels[row + place] for place, array in enumerate(self.arrays)]
-            for channel in loop(self.channels):
+            for number in loop(self.channels):
+                channel = self.channels - 1 - number if backwards else number
                 yield channel, [start + channel * step for start, step in zip(starts, self.steps, strict=True)]
 
     def add_up(self, sums: Pointer, terms: Any) -> Iterator[tuple[Value, Value, Value]]:
@@ -159,7 +161,7 @@ def _forward(
         origin = kept.mean[channel]
 
         def of_vector(at: Value) -> tuple[Value, Value]:
-            deviation = where(lanes_below(grid.rows - at), starts[0].load(at) - origin, 0)
+            deviation = where(lanes_below(grid.rows - at), starts[0].stream(at, -1) - origin, 0)
             return deviation, deviation * deviation
 
         return of_vector
@@ -185,9 +187,10 @@ def _forward(
     for channel, (x, out, skip) in grid.cells():
         scale, shift = splat(kept.scale[channel]), splat(kept.shift[channel])
         for at in loop(grid.rows, lanes()):
-            result = Variable(x.load(at) * scale + shift)
+            (out + at).prefetch(STREAM_LINES)
+            result = Variable(x.stream(at) * scale + shift)
             with when(has_skip > 0):
-                result.value += skip.load(at)
+                result.value += skip.stream(at)
             out.store(at, at_least(result.value, floor))
 
 
@@ -198,13 +201,13 @@ def _backward(
     uses_batch, gates, wanted, adds = flags
     floor = where(gates > 0, constant(0, real()), -np.inf)
 
-    def gated(channel: Value, starts: list[Pointer]) -> Any:
+    def gated(channel: Value, starts: list[Pointer], direction: int = -1) -> Any:
         """Give a function for the gradient before the ReLU, and its product with the input's deviation."""
         mean, scale, shift = (splat(values[channel]) for values in (kept.mean, kept.scale, kept.shift))
 
         def of_vector(at: Value) -> tuple[Value, Value]:
-            x = starts[0].load(at)
-            gradient = where(x * scale + shift <= floor, 0, starts[1].load(at))
+            x = starts[0].stream(at, direction)
+            gradient = where(x * scale + shift <= floor, 0, starts[1].stream(at, direction))
             return gradient, gradient * (x - mean)
 
         return of_vector
@@ -218,11 +221,12 @@ def _backward(
         sums[2 * channel * lanes() + 1] = -scale * total * share
     with when(wanted > 0):
         for channel, starts in grid.cells():
-            of_vector = gated(channel, starts)
+            of_vector = gated(channel, starts, 1)
             slope, level = (splat(sums[2 * channel * lanes() + place]) for place in (0, 1))
             mean, scale = splat(kept.mean[channel]), splat(kept.scale[channel])
             for at in loop(grid.rows, lanes()):
                 result = of_vector(at)[0] * scale + ((starts[0].load(at) - mean) * slope + level)
+                (starts[2] + at).prefetch(STREAM_LINES)
                 put(starts[2] + at, where(lanes_below(grid.rows - at), result, 0), adds > 0)
 
 

@@ -69,7 +69,7 @@ class Convolution(WithEpilogue):
             add_lanes(plan, plan.gradient_to(self.bias), _sum_over_pixels(plan, gradient), plan.pitch)
         tiled = plan.saved.get(self.out.storage)
         of_weight = plan.gradient_to(self.weight) if plan.wants(self.weight) else None
-        of_input = plan.gradient_to(self.x, adds=tiled is not None) if plan.wants(self.x) else None
+        of_input = plan.gradient_to(self.x) if plan.wants(self.x) else None
         if tiled is not None:
             tiled.backward(gradient, x, of_input, of_weight)
         elif of_weight is not None:

@@ -6,15 +6,17 @@ of the forward one, so both gradients share one transform of the result's.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from ..cpu.compiler import Address, Int, Reals, Table
-from ..cpu.emit import cases, loop, on_stack
-from ..cpu.products import Matrix
+from ..cpu.compiler import Address, Int, Real, Reals, Table
+from ..cpu.emit import loop, on_stack
+from ..cpu.products import Matrix, Sizes, multiply
 from ..cpu.program import TILE, Array, Call, Plan, round_up
 from ..cpu.values import INT64, Pointer, Value, at_least, lanes, real, where
 from ..graph import Shape
@@ -36,6 +38,8 @@ _EACH_POINT = Terms(*[np.arange(_POINTS)] * 3)
 _BIAS_POINT = 7
 # The transforms of one channel of a tile take as long as about this many products.
 _TRANSFORM_PRODUCTS = 220
+# A tile has more runs than the processor follows by itself.
+_LINES_AHEAD = 4
 
 
 def suits(windows: tuple[Window, ...], weight_shape: Shape) -> bool:
@@ -50,188 +54,137 @@ def suits(windows: tuple[Window, ...], weight_shape: Shape) -> bool:
     return tiles * (_POINTS * outputs * inputs + _TRANSFORM_PRODUCTS * (outputs + inputs)) < direct
 
 
+class _Square(NamedTuple):
+    """The runs of floats that a transform reads or writes: where each begins, or -1 for one beyond the image."""
+
+    data: Reals
+    places: Table
+    per_tile: Int  # how far the table goes on from one tile to the next
+    outside: Reals  # zeros to read, or room to write
+
+    @classmethod
+    def of(cls, array: Array, dims: Sequence[int]) -> _Square:
+        return cls(array.data, array.offsets(dims), 0, array.data)
+
+
 class Winograd:
     """Plans one convolution's passes. Its tensors' channels lie side by side, and its weight as ``filter_strides``."""
 
     def __init__(self, plan: Plan, windows: tuple[Window, ...], weight: Array) -> None:
         self._plan = plan
         self._windows = windows[1:]
-        self._shape = weight.shape[:2]
+        self._tiles = prod(-(-window.outputs // 4) for window in self._windows)
+        self._outputs, self._inputs = weight.shape[:2]
+        self._floats_of_a_tap = round_up(self._outputs * weight.strides[0], plan.lanes)
         self._filters = self._new_filters()
-        self._transform(
-            "filter", self._filters.data, self._filters.offsets([2]), weight.data, weight.offsets([2, 3]), self._matrix
-        )
+        _add(plan, "filter", _Square.of(self._filters, [2]), _Square.of(weight, [2, 3]), self._floats_of_a_tap)
 
     def forward(self, out: Array, x: Array, bias: Matrix | None, skip: Array | None, relu: bool) -> None:
         plan = self._plan
-        points, results = (plan.new((_POINTS, channels), (0, 1)) for channels in self._shape[::-1])
-        with self._tiles(x, out) as outside:
-            self._spread("input", points, x, outside)
+        points, results, zeros, spare = self._new_buffers()
+        with plan.repeat(TILE, 0, self._tiles):
+            _add(plan, "input", _Square.of(points, [0]), self._square(x, 6, zeros), self._inputs * plan.pitch)
             convolve(plan, results, points, self._filters, _EACH_POINT)
             if bias is not None:
-                point = results._replace(
-                    data=results.data + _BIAS_POINT * results.strides[0],
-                    shape=results.shape[1:],
-                    strides=results.strides[1:],
-                    adds=True,
-                )
-                nothing = Terms(*[np.zeros(0, np.int64)] * 3)
-                convolve(plan, point, points, self._filters, nothing, bias=bias)
-            self._gather("output", out, results, outside, skip, relu)
+                point = Matrix(results.data + _BIAS_POINT * results.strides[0], plan.pitch)
+                multiply(plan, point, bias, point, Sizes(self._outputs, plan.pitch, 0), start=point, bias=bias)
+            pixels, start = self._square(out, 4, spare), skip and self._square(skip, 4, zeros)
+            _add(plan, "output", pixels, _Square.of(results, [0]), self._outputs * plan.pitch, start, relu)
 
     def backward(self, gradient: Array, x: Array, of_input: Array | None, of_weight: Array | None) -> None:
-        """``of_input`` is added to."""
         plan = self._plan
-        points, results = (plan.new((_POINTS, channels), (0, 1)) for channels in self._shape[::-1])
+        points, results, zeros, spare = self._new_buffers()
         if of_weight is not None:
             of_filters = self._new_filters()
             plan.fill(of_filters.data, _POINTS * of_filters.strides[2])
             sums = WeightGradient(plan, of_filters)
-        with self._tiles(x, gradient) as outside:
-            self._spread("output back", results, gradient, outside)
+        with plan.repeat(TILE, 0, self._tiles):
+            pixels = self._square(gradient, 4, zeros)
+            _add(plan, "output back", _Square.of(results, [0]), pixels, self._outputs * plan.pitch)
             if of_weight is not None:
-                self._spread("input", points, x, outside)
+                _add(plan, "input", _Square.of(points, [0]), self._square(x, 6, zeros), self._inputs * plan.pitch)
                 sums.add(results, points, _EACH_POINT)
             if of_input is not None:
                 convolve(plan, points, results, self._filters, _EACH_POINT, back=True)
-                self._gather("input back", of_input, points, outside, of_input, False)
+                start = self._square(of_input, 6, zeros)
+                if not of_input.adds:  # tiles overlap, and the first to reach a pixel starts from zero
+                    start.places[np.unique(start.places, return_index=True)[1]] = -1
+                pixels = self._square(of_input, 6, spare)
+                _add(plan, "input back", pixels, _Square.of(points, [0]), self._inputs * plan.pitch, start)
         if of_weight is not None:
             sums.finish()
-            taps = of_weight.data, of_weight.offsets([2, 3])
-            self._transform(
-                "filter back", *taps, of_filters.data, of_filters.offsets([2]), self._matrix, start=of_weight.data
-            )
-
-    @property
-    def _matrix(self) -> int:
-        """The floats of one tap's weights."""
-        return round_up(self._shape[0] * filter_strides(self._shape, self._plan.lanes)[0], self._plan.lanes)
+            taps = _Square.of(of_weight, [2, 3])
+            _add(plan, "filter back", taps, _Square.of(of_filters, [2]), self._floats_of_a_tap, taps)
 
     def _new_filters(self) -> Array:
-        shape = (*self._shape, _POINTS)
+        shape = self._outputs, self._inputs, _POINTS
         strides = filter_strides(shape, self._plan.lanes)
         return Array(self._plan.scratch(_POINTS * strides[2]), shape, strides)
 
-    @contextmanager
-    def _tiles(self, *arrays: Array) -> Iterator[tuple[Address, Address]]:
-        """Repeat for each tile. Pixels beyond the image are read from the first address, and written to the second."""
+    def _new_buffers(self) -> tuple[Array, Array, Address, Address]:
+        """Make room for a tile's transformed inputs and results, and for the pixels beyond the image."""
         plan = self._plan
-        floats = max(array.shape[-1] for array in arrays) * plan.pitch
-        outside = plan.scratch(floats), plan.scratch(floats)
-        plan.fill(outside[0], floats)
-        with plan.repeat(TILE, 0, prod(-(-window.outputs // 4) for window in self._windows)):
-            yield outside
+        floats = max(self._inputs, self._outputs) * plan.pitch
+        plan.fill(zeros := plan.scratch(floats), floats)
+        points, results = (plan.new((_POINTS, channels), (0, 1)) for channels in (self._inputs, self._outputs))
+        return points, results, zeros, plan.scratch(floats)
 
-    def _pixels(self, name: str, image: Array) -> np.ndarray:
-        """List the offsets of each tile's 6×6 inputs or 4×4 outputs, with -1 for those beyond the image."""
+    def _square(self, image: Array, side: int, outside: Address) -> _Square:
+        """List each tile's 6×6 inputs or 4×4 outputs."""
         places, inside = [], []
         for window, size, stride in zip(self._windows, image.shape[1:], image.strides[1:], strict=False):
-            around = np.arange(6) - window.padding if name.startswith("input") else np.arange(4)
-            numbers = np.add.outer(np.arange(0, window.outputs, 4), around)
+            numbers = np.add.outer(np.arange(0, window.outputs, 4), np.arange(side) - window.padding * (side == 6))
             places.append(numbers * stride)
             inside.append((numbers >= 0) & (numbers < size))
-        return np.where(np.logical_and.outer(*inside), np.add.outer(*places), -1).transpose(0, 2, 1, 3).ravel()
-
-    def _spread(self, name: str, points: Array, image: Array, outside: tuple[Address, Address]) -> None:
-        run = image.shape[-1] * self._plan.pitch
-        self._transform(name, points.data, points.offsets([0]), image.data, self._pixels(name, image), run, outside)
-
-    def _gather(
-        self, name: str, image: Array, points: Array, outside: tuple[Address, Address], start: Array | None, relu: bool
-    ) -> None:
-        run = image.shape[-1] * self._plan.pitch
-        self._transform(
-            name,
-            image.data,
-            self._pixels(name, image),
-            points.data,
-            points.offsets([0]),
-            run,
-            outside,
-            start and start.data,
-            relu,
-        )
-
-    def _transform(
-        self,
-        name: str,
-        out: Address,
-        out_places: np.ndarray,
-        source: Address,
-        source_places: np.ndarray,
-        run: int,
-        outside: tuple[Address, Address] | None = None,
-        start: Address | None = None,
-        relu: bool = False,
-    ) -> None:
-        """A list of places that is longer than one square has a square for each tile."""
-        sides = _matrix_of(name).shape
-        tiled = tuple(
-            int(len(places) > side**2) for places, side in zip((out_places, source_places), sides, strict=True)
-        )
-        arrays = out, source, start or out, *(outside or (out, out))
-        self._plan.add(_transform, name, arrays, (out_places, source_places), tiled, run, start is not None, relu)
+        table = np.where(np.logical_and.outer(*inside), np.add.outer(*places), -1).transpose(0, 2, 1, 3)
+        return _Square(image.data, table.flatten(), side * side, outside)
 
 
-def _matrix_of(name: str) -> np.ndarray:
-    matrix = np.array(_MATRICES[name.removesuffix(" back")], np.float64)
-    return matrix.T if name.endswith(" back") else matrix
+def _add(
+    plan: Plan, name: str, out: _Square, source: _Square, run: int, start: _Square | None = None, relu: bool = False
+) -> None:
+    """Plan ``out = start + M source M'``. A name that ends in "back" stands for the transposed matrix."""
+    plan.add(_transform, name, out, source, start, run, 0.0 if relu else -np.inf)
 
 
 def _transform(
-    words: Pointer,
-    name: str,
-    arrays: tuple[Reals, ...],
-    places: tuple[Table, ...],
-    tiled: tuple[Int, ...],
-    run: Int,
-    has_start: Int,
-    relu: Int,
+    words: Pointer, name: str, out: _Square, source: _Square, start: _Square | None, run: Int, floor: Real
 ) -> None:
-    out, source, start, zeros, spare = arrays
-    matrix = _matrix_of(name)
+    matrix = np.array(_MATRICES[name.removesuffix(" back")], np.float64)
+    matrix = matrix.T if name.endswith(" back") else matrix
     height, width = matrix.shape
 
-    def square(base: Pointer, which: int, side: int, outside: Pointer) -> Pointer:
+    def runs(square: _Square, side: int) -> Callable[[int, int], Pointer]:
         """The addresses are kept in memory, as they outnumber the registers."""
         found = on_stack(INT64, side * side)
-        own = places[which] + Call.at(words).cursor[TILE] * tiled[which] * side * side
+        own = square.places + Call.at(words).cursor[TILE] * square.per_tile
         for place in loop(side * side):
-            found[place] = where(own[place] < 0, outside.address(), (base + own[place]).address())
-        return found
+            found[place] = where(own[place] < 0, square.outside.address(), (square.data + own[place]).address())
+        return lambda i, j: Pointer.at(found[i * side + j], real())
 
-    results, starts, sources = (
-        square(out, 0, height, spare),
-        square(start, 0, height, zeros),
-        square(source, 1, width, zeros),
-    )
-    for adds in cases(has_start, [False, True]):
-        for at in loop(run, lanes()):
-            columns = [
-                _times(matrix, [Pointer.at(sources[i * width + j], real()).load(at) for i in range(width)])
-                for j in range(width)
-            ]
-            for i in range(height):
-                for j, value in enumerate(_times(matrix, [column[i] for column in columns])):
-                    if adds:
-                        value += Pointer.at(starts[i * height + j], real()).load(at)
-                    if name == "output":
-                        value = at_least(value, where(relu > 0, 0, Value(real()(-np.inf))))
-                    Pointer.at(results[i * height + j], real()).store(at, value)
+    def read(place: Pointer, from_afar: bool) -> Value:
+        if from_afar:
+            place.prefetch(_LINES_AHEAD)
+        return place.load()
+
+    results, sources, starts = runs(out, height), runs(source, width), start and runs(start, height)
+    to_pixels = name in ("output", "input back")
+    for at in loop(run, lanes()):
+        columns = [
+            _times(matrix, [read(sources(i, j) + at, not to_pixels) for i in range(width)]) for j in range(width)
+        ]
+        for i in range(height):
+            for j, value in enumerate(_times(matrix, [column[i] for column in columns])):
+                if to_pixels:
+                    (results(i, j) + at).prefetch(_LINES_AHEAD)
+                value = value + read(starts(i, j) + at, name == "output") if starts else value
+                results(i, j).store(at, at_least(value, floor) if name == "output" else value)
 
 
 def _times(matrix: np.ndarray, vectors: list[Value]) -> list[Value]:
-    """Multiply by a matrix. Rows 1 to 4 come in pairs that differ in the signs of their odd terms, and share sums."""
-
-    def combine(factors: np.ndarray, places: range) -> Value | None:
-        terms = sorted(
-            ((float(factors[at]), vectors[at]) for at in places if factors[at]), key=lambda term: term[0] != 1
-        )
-        if not terms:
-            return None
-        total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
-        for factor, vector in terms[1:]:
-            total = total + vector * factor
-        return total
-
-    return [combine(row, range(len(row))) for row in matrix]  # type: ignore[misc]
+    """Multiply by a matrix, leaving out its zeros. Each sum starts from a term that needs no product, if it has one."""
+    results = []
+    for row in matrix.tolist():
+        terms = sorted((term for term in zip(row, vectors, strict=True) if term[0]), key=lambda term: term[0] != 1)
+        results.append(reduce(operator.add, (vector * factor for factor, vector in terms)))
+    return results
