@@ -74,18 +74,20 @@ def collect(
 
     One run is in memory at a time.
     """
+    return with_run_axes(list(islice((found for entry in entries for found in rows_at(entry, compute)), most)))
 
-    def rows() -> Iterator[tuple[Row, Mapping[str, Any]]]:
-        for entry in entries:
-            if entry.load is None:
-                yield Row(entry.point, {}, entry.failure), {}
-                continue
-            run = entry.load()
-            for place in places_in(run):
-                for values in compute(view_of(run, place)):
-                    yield Row(entry.point, values, entry.failure), place
 
-    return with_run_axes(list(islice(rows(), most)))
+def rows_at(
+    entry: Entry, compute: Callable[[Run], Iterable[Mapping[str, Any]]]
+) -> Iterator[tuple[Row, Mapping[str, Any]]]:
+    """Yield the rows of one grid point, each with its place within the run."""
+    if entry.load is None:
+        yield Row(entry.point, {}, entry.failure), {}
+        return
+    run = entry.load()
+    for place in places_in(run):
+        for values in compute(view_of(run, place)):
+            yield Row(entry.point, values, entry.failure), place
 
 
 def places_in(run: Run) -> list[dict[str, Any]]:

@@ -5,14 +5,27 @@ from __future__ import annotations
 import csv
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.terms import TERMS
 from ..results.run import Run
-from .rows import NAMES, Entry, Row, caption, check_terms, choose_terms, collect, results, set_apart, show
+from .rows import (
+    NAMES,
+    Entry,
+    Row,
+    caption,
+    check_terms,
+    choose_terms,
+    collect,
+    results,
+    rows_at,
+    set_apart,
+    show,
+    with_run_axes,
+)
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -24,9 +37,14 @@ def result_rows(entries: Sequence[Entry], decomposition: str, most: int | None =
     return collect(entries, lambda run: [results(run, decomposition, **options)], most)
 
 
-def csv_text(entries: Sequence[Entry]) -> str:
-    """Write a row for each decomposition that applies at each grid point."""
-    return as_csv(frame(collect(entries, _every_decomposition), list(dict.fromkeys(["decomposition", *RESULTS]))))
+def csv_text(entries: Sequence[Entry], map_entries: Callable[..., Iterable[Any]] = map) -> str:
+    """Write a row for each decomposition that applies at each grid point. ``map_entries`` may be an executor's."""
+    rows = with_run_axes([found for own in map_entries(csv_rows, entries) for found in own])
+    return as_csv(frame(rows, list(dict.fromkeys(["decomposition", *RESULTS]))))
+
+
+def csv_rows(entry: Entry) -> list[tuple[Row, Mapping[str, Any]]]:
+    return list(rows_at(entry, _every_decomposition))
 
 
 def as_csv(table: DataFrame) -> str:
