@@ -74,7 +74,9 @@ def evaluate(
     else:
         points, target, order, numbers = _read(data, batch_size)
         known = {}
-    read: Callable[..., dict[str, Any]] = partial(external.run_fields, target=target, output=output, class_dim=class_dim, **known)
+    read: Callable[..., dict[str, Any]] = partial(
+        external.run_fields, target=target, output=output, class_dim=class_dim, **known
+    )
     outputs, parameters = _predict_each(models, points, found, progress, read)
     if isinstance(data, Data):
         fields = read(outputs)

@@ -109,6 +109,19 @@ def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny):
     assert from_seed[1] == pytest.approx(float(by_sample.softmax(-1).var(1).sum(-1).mean()), rel=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*have no training row")
+def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny):
+    table, variables = tiny("nakkiran")
+    table = table[table.data == "CIFAR-10"]
+    errors = table.groupby("epoch").train_error.mean()
+    assert errors.iloc[-1] < errors.iloc[0]
+    for row in table.itertuples():
+        trained = variables["result"].run(width=row.width, epoch=row.epoch)
+        first, second = trained.outputs.argmax(-1)
+        assert row.loss == pytest.approx(float((torch.stack([first, second]) != trained.target).float().mean()))
+        assert row.variance == pytest.approx(float((first != second).float().mean()) / 2)
+
+
 def test_without_data_a_script_asks_the_public_homes(run, tmp_path, shared_data, monkeypatch):
     def download(url, path):
         assert url.endswith("thyroid-disease/hypothyroid.data")

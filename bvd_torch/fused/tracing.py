@@ -220,6 +220,16 @@ class Tracer(TorchFunctionMode):
         is_weight = isinstance(tensor, nn.Parameter) or self.weights.names.get(id(tensor)) in self.weights.varying
         return is_weight or id(tensor) in self._traced
 
+    def _is_trained(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor depends on a parameter that is not frozen."""
+        if (traced := self._traced.get(id(tensor))) is None:
+            return tensor.requires_grad
+        trained: set[Any] = {name for name, own in self.weights.module.named_parameters() if own.requires_grad}
+        for op in self.ops:
+            if any(view.storage.name in trained for view in op.inputs):
+                trained.add(op.out.storage.name)
+        return traced.view.storage.name in trained
+
     def _is_blank(self, tensor: Tensor) -> bool:
         return _memory(tensor) == _memory(self._blank)
 
@@ -232,8 +242,8 @@ class Tracer(TorchFunctionMode):
         try:
             if not any(self.is_traced(tensor) or self._is_blank(tensor) for tensor in tensors):
                 return self._fold(func, args, kwargs, tensors)
-            if torch.is_grad_enabled() != self._grad_enabled:
-                refuse("no_grad, enable_grad or a custom autograd function in forward")
+            if torch.is_grad_enabled() != self._grad_enabled and any(map(self._is_trained, tensors)):
+                refuse("no_grad or a custom autograd function around anything but frozen layers")
             if func not in _MATCHES or kwargs.pop("out", None) is not None:
                 refuse(f"the operation {name}")
             try:

@@ -158,6 +158,15 @@ EXAMPLES = {
     ),
     "windows and rolls": function(IMAGE, lambda x: x.roll((1, -2), (1, 3)).unfold(2, 3, 2)),
     "one BatchNorm twice": Example((2, 3), lambda: [nn.BatchNorm1d(3)], lambda x, f: (f(x[:, 0]) + f(x[:, 1])).relu()),
+    "learned queries": Example(
+        TOKENS,
+        lambda: [Free(1, 2, 8), nn.LayerNorm(8), attention()()],
+        lambda x, queries, norm, f: f(norm(queries.value.expand(len(x), -1, -1)), x, x)[0],
+    ),
+    "a frozen layer without gradients": Example(
+        (5,), lambda: [frozen(nn.Embedding(7, 4))], lambda x, f: torch.no_grad()(f)(x), ids=7
+    ),
+    "a table of biases": Example((2, 2), lambda: [Free(3)], lambda x, f: x + f.value[torch.tensor([[0, 1], [2, 0]])]),
     "linear over tokens": layer(TOKENS, nn.Linear, 8, 3),
     "wide linear": layer((2, 37), nn.Linear, 37, 17),
     "tied weights": Example((2, 32), partial(nn.Linear, 32, 32), lambda x, f: f(f(x).tanh()) @ f.weight),

@@ -23,6 +23,7 @@ from tests.fused.examples import EXAMPLES
 from tests.fused.test_operations import _in_float64  # noqa: F401
 from tests.support import blobs, measure, net64
 
+pytestmark = test_operations.pytestmark
 CPU = torch.device("cpu")
 
 

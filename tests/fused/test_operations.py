@@ -15,6 +15,7 @@ from bvd_torch.training.engines.fused import engine
 from tests.fused.examples import EXAMPLES
 from tests.support import blobs, curves, measure, net64
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*have no training row")
 PLAN = bvd.Subsample(2, 23)
 
 

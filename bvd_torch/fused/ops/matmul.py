@@ -15,7 +15,7 @@ from ..cpu.products import Matrix, Sizes, Sums, multiply_lanes
 from ..cpu.program import Array, Plan
 from ..graph import Op, View
 from ..tracing import Tracer, matches, refuse, rewrites
-from .operands import aligned, copied, dims_of
+from .operands import aligned, by_row, copied, dims_of
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _matmul(tracer: Tracer, input: Tensor, other: Tensor) -> Any:
             return F.linear(input, other.mT)
         if is_weight[0]:
             return F.linear(other.mT, input).mT
-    factors = aligned(tracer, [input, other])
+    factors = aligned(tracer, [by_row(tracer, input), by_row(tracer, other)])
     dims_of(factors[0], (-2, -1), "a matrix product")
     if factors[0].shape[-1] != factors[1].shape[-2]:
         refuse("a product of matrices that do not fit")

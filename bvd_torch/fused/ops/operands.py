@@ -74,9 +74,18 @@ def copied(tracer: Tracer, view: View, order: Sequence[int] | None = None) -> Vi
     return tracer.add(Copy(tracer.new(view.shape, view, order), view))._replace(dtype=view.dtype)
 
 
+def by_row(tracer: Tracer, operand: Any) -> View:
+    """Find a view in the lanes. A tensor that was expanded to the batch's size is taken to have the batch there."""
+    view = in_lanes(tracer, operand)
+    for dim, size in enumerate(view.shape) if view.axis is None else ():
+        if size == tracer.batch > 1 and not view.strides[dim]:
+            return view.narrow(dim, 0, 1)._replace(axis=dim)
+    return view
+
+
 def distinct(tracer: Tracer, operand: Any) -> View:
     """Find a view in the lanes that repeats no element, so that each has a gradient of its own."""
-    view = in_lanes(tracer, operand)
+    view = by_row(tracer, operand)
     return copied(tracer, view) if view.repeats else view
 
 

@@ -95,7 +95,8 @@ def _index(tracer: Tracer, input: Tensor, index: Any) -> Any:
         return _restride("__getitem__", tracer, input, index)
     dim, chosen = picks[0], parts[picks[0]]
     with tracer:
-        if len(parts) == 1 and tracer.is_traced(chosen) and chosen.dtype == torch.int64:
+        is_table = isinstance(chosen, Tensor) and (tracer.is_traced(chosen) or chosen.ndim > 1)
+        if len(parts) == 1 and is_table and chosen.dtype == torch.int64:
             return F.embedding(chosen, input.reshape(len(input), -1)).reshape(chosen.shape + input.shape[1:])
         if picks == [0, 1] and len(parts) == 2 and _counts_rows(tracer, chosen, len(input)) and parts[1].ndim == 1:
             each = parts[1].reshape(-1, *[1] * (input.ndim - 1)).expand(-1, 1, *input.shape[2:])
