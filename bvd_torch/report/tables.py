@@ -135,7 +135,9 @@ def with_error(value: float, error: float) -> str:
     if not math.isfinite(value) or not 0 < error < math.inf:
         return "" if math.isnan(value) else f"{value:.4g}"
     places = 1 - math.floor(math.log10(error))
-    return f"{value:.{places}f} ± {error:.{places}f}" if 0 <= places <= 6 else f"{value:.4g} ± {error:.2g}"
+    if abs(places) > 6:
+        return f"{value:.4g} ± {error:.2g}"
+    return " ± ".join(f"{round(number, places):.{max(0, places)}f}" for number in (value, error))
 
 
 def as_text(table: Display) -> str:
