@@ -13,15 +13,18 @@ from ..identity import preserved
 from .checks.optimizers import ELEMENTWISE
 from .job import Job
 
+_FEWEST_CHANNELS = 16
+
 
 def prefers_channels_last(job: Job) -> bool:
-    """It is faster on a CPU and on a GPU's tensor cores, but ``view`` fails on it, so a few rows are tried."""
-    suits = job.device.type == "cpu" or job.config.precision != "float32"
-    if (
-        not suits
-        or job.pool.dtype == torch.float64
-        or not any(isinstance(m, nn.Conv2d) for m in job.probe_model.modules())
-    ):
+    """Tell whether it is faster, and safe. ``view`` fails on it, so a few rows are tried.
+
+    It suits a GPU's tensor cores, and a CPU unless a BatchNorm has too few channels to fill a vector.
+    """
+    layers = list(job.probe_model.modules())
+    narrow = any(isinstance(layer, nn.BatchNorm2d) and layer.num_features < _FEWEST_CHANNELS for layer in layers)
+    suits = not narrow if job.device.type == "cpu" else job.config.precision != "float32"
+    if not suits or job.pool.dtype == torch.float64 or not any(isinstance(layer, nn.Conv2d) for layer in layers):
         return False
     with preserved(job.config.model, job.config.functions()):
         return _runs_channels_last(job)

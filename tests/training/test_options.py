@@ -78,6 +78,13 @@ def test_the_callers_arithmetic_is_overruled_and_restored():
         torch.backends.mkldnn.matmul.fp32_precision = before
 
 
+@pytest.mark.parametrize("width", [4, 16])
+def test_the_channels_are_laid_last_only_where_batchnorm_fills_a_vector(width):
+    net = bvd.Net(lambda: bvd.models.cnn(width, 2, 3), steps=1)
+    weight = measure(net, IMAGES, engine="loop", keep_modules=True).modules[0][0].weight
+    assert weight.is_contiguous(memory_format=torch.channels_last) == (width == 16)
+
+
 @pytest.mark.parametrize("views", [False, True])
 def test_channels_last_changes_only_rounding_and_spares_a_module_that_views(views):
     class Conv(nn.Module):
