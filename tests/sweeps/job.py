@@ -12,8 +12,9 @@ import bvd_torch as bvd
 from bvd_torch.training.trainer import BlockTraining
 from tests.support import blobs
 
-# Two widths, two blocks of members, three epochs of three batches.
-STEPS = 2 * 2 * 3 * 3
+# Two widths, two blocks of members, three epochs of two batches.
+STEPS = 2 * 2 * 3 * 2
+MID_EPOCH = 3  # a step of the first block, after its checkpoint and before its last epoch
 
 
 def model(width):
@@ -23,7 +24,7 @@ def model(width):
 def setup(width):
     schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.7)
     net = bvd.Net(lambda: model(width), epochs=3, batch_size=10, scheduler=schedule, checkpoints=[1], block_size=2)
-    return net, blobs(), bvd.Subsample(4, 27, label_noise=0.1)
+    return net, blobs(), bvd.Subsample(4, 17, label_noise=0.1)
 
 
 def sweep(out=None, *, log=None, at_step=(0, 0), **options):

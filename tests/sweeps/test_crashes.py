@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import sys
 import time
@@ -40,9 +41,9 @@ def finish(process):
 
 
 def test_sigkill_at_many_moments(start, tmp_path):
-    finish(start(tmp_path / "warm"))
+    timed = start(tmp_path / "timed", save_every=0)  # which waits for the fork server
     began = time.monotonic()
-    assert finish(start(tmp_path / "timed", save_every=0)) == 0
+    assert finish(timed) == 0
     whole, killed = time.monotonic() - began, 0
     for number in range(8):
         out = tmp_path / str(number)
@@ -61,8 +62,8 @@ def test_sigkill_at_many_moments(start, tmp_path):
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 1)])
 def test_a_signal_saves_the_training_and_no_step_is_taken_twice(number, status, start, tmp_path):
     log = tmp_path / "steps"
-    assert finish(start(tmp_path / "out", log=log, at_step=(5, int(number)))) == status
-    assert len(log.read_text()) == 5 and len(list(tmp_path.glob("out/partial/*"))) == 1
+    assert finish(start(tmp_path / "out", log=log, at_step=(job.MID_EPOCH, int(number)))) == status
+    assert len(log.read_text()) == job.MID_EPOCH and len(list(tmp_path.glob("out/partial/*"))) == 1
     assert_whole(job.sweep(tmp_path / "out", log=log))
     assert len(log.read_text()) == job.STEPS
 
@@ -87,13 +88,19 @@ def test_a_frozen_process_is_passed_over_and_other_settings_are_refused(start, t
     assert_whole(bvd.load_sweep(out))
 
 
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    job.sweep(out := tmp_path_factory.mktemp("finished"))
+    return out
+
+
 def flipped(at):
     return lambda content: content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :]
 
 
 @pytest.mark.parametrize("harm", [lambda c: c[:-10], lambda c: b"", flipped(-5), flipped(0), flipped(400)])
-def test_a_damaged_shard_is_named_and_it_alone_is_trained_again(harm, tmp_path):
-    job.sweep(tmp_path)
+def test_a_damaged_shard_is_named_and_it_alone_is_trained_again(harm, finished, tmp_path):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     path = next(tmp_path.glob("runs/width=3.*.2-4.*"))
     path.write_bytes(harm(path.read_bytes()))
     with warnings.catch_warnings(action="error"), pytest.raises((ValueError, UserWarning), match=path.name):
@@ -105,7 +112,7 @@ def test_a_damaged_shard_is_named_and_it_alone_is_trained_again(harm, tmp_path):
 
 def test_a_damaged_state_is_named_and_its_block_starts_again(tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        job.sweep(tmp_path, log=tmp_path / "steps", at_step=(5, signal.SIGINT))
+        job.sweep(tmp_path, log=tmp_path / "steps", at_step=(job.MID_EPOCH, signal.SIGINT))
     (path,) = tmp_path.glob("partial/*")
     path.write_bytes(flipped(-5)(path.read_bytes()))
     with pytest.warns(UserWarning, match=f"{path.name} is damaged"):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -13,6 +14,7 @@ from bvd_torch.identity.fingerprint import Fingerprint, explain
 from bvd_torch.sweeps.identity import fingerprint
 from bvd_torch.sweeps.setups import Experiment
 from tests.support import PLAN, blobs, net64
+from tests.sweeps import job
 
 SCRIPT = '''
 import argparse, functools, logging, torch, bvd_torch as bvd
@@ -117,9 +119,10 @@ def test_what_can_act_is_named(old, new, named):
     assert old in SCRIPT and named in changes(original(), take(SCRIPT.replace(old, new)))
 
 
-def test_it_is_the_same_in_another_process(python):
-    code = "import json; from tests.sweeps.test_fingerprint import *; print(json.dumps(take(SCRIPT)))"
-    assert json.loads(python(code)) == take(SCRIPT)
+def test_it_is_the_same_in_another_process():
+    """The fork server is a new interpreter, with its own addresses and its own hashes of strings."""
+    with ProcessPoolExecutor(1, job.forkserver()) as other:
+        assert other.submit(take, SCRIPT).result() == take(SCRIPT)
 
 
 def test_the_state_of_the_global_generators_is_no_part_of_it():
