@@ -52,7 +52,7 @@ def running_settings(fit: Callable[..., Any]) -> dict[str, Any]:
             return []
         return [part for part in walker.parts(value) if isinstance(value, LRScheduler) or part[0] in words]
 
-    found = {}
+    found: dict[str, Any] = {}
     for frame in frames:
         variables = list(frame.f_locals.items())
         found |= variables

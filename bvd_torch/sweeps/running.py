@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._utils import limits
 from .._utils.arguments import check_positive, resolve_device
 from .._utils.atomic import write_atomically
 from .._utils.progress import progress_bar
@@ -21,6 +22,7 @@ from ..report.tables import csv_text
 from . import kept
 from .backends.executor import ExecutorBackend
 from .backends.local import LocalBackend
+from .backends.processes import LocalWorkers
 from .dispatch import Dispatcher
 from .grid import show
 from .identity import Identities
@@ -113,7 +115,7 @@ def sweep(
         entries = store.finish([key for key in experiments.grid_points if key not in dispatcher.failures])
         entries |= dispatcher.failures
         if folder is not None:
-            _write_table(folder)
+            _write_table(folder, executor if tasks else None)
 
     in_order = [entries[key] for key in experiments.grid_points]
     with_model = partial(kept.with_setup, experiments, own_device) if keep_modules else None
@@ -140,12 +142,15 @@ def load_sweep(path: str | os.PathLike[str], *, model: Callable[..., nn.Module] 
     return Sweep(entries, None if model is None else partial(kept.with_model, model))
 
 
-def _write_table(folder: Path) -> None:
+def _write_table(folder: Path, executor: Executor | None) -> None:
     """Derive ``results.csv`` from the whole folder, and again if another process added to it meanwhile."""
     path = folder / "results.csv"
     previous = None
     while (listed := shard_files(folder)) != previous:
         previous = listed
-        content = csv_text(read_entries(folder)).encode(errors="backslashreplace")
+        # Workers elsewhere may lack the folder, and each one here holds a whole run in memory.
+        in_workers = isinstance(executor, LocalWorkers) and sum(map(os.path.getsize, listed)) < limits.memory() / 32
+        map_entries = executor.map if executor is not None and in_workers else map
+        content = csv_text(read_entries(folder), map_entries).encode(errors="backslashreplace")
         if not path.exists() or path.read_bytes() != content:
             write_atomically(path, content)

@@ -128,12 +128,16 @@ def test_each_local_worker_gets_a_gpu_in_turn(monkeypatch):
     assert gpus(2, "cuda:1") == [None, None]
 
 
-def test_a_local_worker_that_is_killed_is_replaced(tmp_path, monkeypatch):
+def test_a_local_worker_that_is_killed_is_replaced_and_gives_the_serial_table(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     with processes.LocalWorkers(1, "cpu") as workers:
         workers.children.living[0].process.kill()
         assert_whole(job.sweep(tmp_path, executor=workers, save_every=0))
     assert [child.process.poll() for child in workers.children.living] == [-signal.SIGKILL]
+    table = (tmp_path / "results.csv").read_bytes()
+    (tmp_path / "results.csv").unlink()
+    job.sweep(tmp_path)
+    assert (tmp_path / "results.csv").read_bytes() == table
 
 
 @pytest.fixture(scope="module")

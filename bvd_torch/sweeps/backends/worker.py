@@ -21,6 +21,7 @@ from ..._utils.arguments import resolve_device
 from ..._utils.processes import exit_with_parent
 from ...data import Data
 from ...identity import is_user_code
+from ...report.tables import csv_rows as csv_rows  # a worker's functions are called by their names here
 from ...results.weights import StoredModules
 from ...training import Snapshot
 from ..setups import Experiment
