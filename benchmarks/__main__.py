@@ -11,7 +11,7 @@ import torch
 
 from bvd_torch._utils.arguments import resolve_device
 
-from . import error_bars, functions, hardware, reports, scale, startup, tables, training, workers
+from . import error_bars, functions, hardware, recipe, reports, scale, startup, tables, training, workers
 from .cases import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -25,7 +25,7 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    names = [*CASES, "startup", "functions", "error_bars", "report", "scale", "tables", "workers"]
+    names = [*CASES, "recipe", "startup", "functions", "error_bars", "report", "scale", "tables", "workers"]
     parser.add_argument("--cases", nargs="*", choices=names, default=names)
     parser.add_argument("--baselines", nargs="*", choices=training.BASELINES, help="default: those of each case")
     parser.add_argument("--device", help="default: cuda where there is one")
@@ -50,6 +50,8 @@ def main() -> None:
             results[name] = [functions.time_functions(classes, device) for classes in (1000, 10)]
         elif name == "error_bars":
             results[name] = error_bars.time_error_bars()
+        elif name == "recipe":
+            results[name] = recipe.time_recipe(device, arguments.repeats)
         elif name == "startup":
             results[name] = startup.time_startup(device)
         elif name == "report":
@@ -67,6 +69,7 @@ def main() -> None:
         arguments.json.write_text(json.dumps(stored, indent=1))
     trained = [results[name] for name in CASES if name in results]
     blocks = {"training": training.table(trained)} if trained else {}
+    blocks |= {"recipe": recipe.table(results["recipe"])} if "recipe" in results else {}
     blocks |= {"startup": startup.table(results["startup"], trained)} if "startup" in results else {}
     blocks |= {"functions": functions.table(results["functions"])} if "functions" in results else {}
     blocks |= {"error_bars": error_bars.table(results["error_bars"])} if "error_bars" in results else {}

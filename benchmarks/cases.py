@@ -171,8 +171,8 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "transformer": _transformer,
     "gru": _gru,
     "lenet": _lenet,
-    "resnet1": partial(_resnet, 1, 6, 512, 16),
+    "resnet1": partial(_resnet, 1, 4, 512, 16),
     "resnet4": partial(_resnet, 4, 4, 512, 12),
     "resnet16": partial(_resnet, 16, 2, 256, 12),
-    "resnet64": partial(_resnet, 64, 2, 128, 8),
+    "resnet64": partial(_resnet, 64, 2, 128, 6),
 }

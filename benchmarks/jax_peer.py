@@ -1,4 +1,4 @@
-"""The strongest way we know to train small MLPs without this library.
+"""The strongest way we know to train small MLPs and ResNets without this library.
 
 All of a member's steps are one compiled ``scan``. Each core is a device with a share of the members, which it takes
 together (``vmap``) or in turn (``map``). It does the same whole job as the other contenders.
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from jax import numpy as jnp
 
+from . import jax_resnet
 from .cases import Case
 from .contenders import ADAM_RATE, MOMENTUM, RATE
 
@@ -27,14 +28,10 @@ jax.config.update("jax_num_cpu_devices", torch.get_num_threads())
 Tree = Any
 
 
-def _logits(layers: Tree, x: jax.Array) -> jax.Array:
+def _mlp_logits(layers: Tree, statistics: Tree, x: jax.Array, training: bool) -> tuple[jax.Array, Tree]:
     for depth, (weight, bias) in enumerate(layers):
         x = (jax.nn.relu(x) if depth else x) @ weight + bias
-    return x
-
-
-def _cross_entropy(layers: Tree, x: jax.Array, y: jax.Array) -> jax.Array:
-    return -jnp.take_along_axis(jax.nn.log_softmax(_logits(layers, x)), y[:, None], axis=1).mean()
+    return x, statistics
 
 
 def _sgd(layers: Tree, moments: Tree, gradients: Tree, _: jax.Array) -> tuple[Tree, Tree]:
@@ -51,20 +48,26 @@ def _adam(layers: Tree, moments: Tree, gradients: Tree, step: jax.Array) -> tupl
     return layers, (first, second)
 
 
-def _member(adam: bool, data: Tree, own: Tree) -> tuple[jax.Array, jax.Array]:
-    """Its outputs at the points, and its training error."""
+def _member(case: Case, data: Tree, own: Tree) -> tuple[jax.Array, jax.Array]:
+    """Return its outputs at the points, and its training error."""
     x, y, points = data
-    layers, rows, batches = own
+    (layers, statistics), rows, batches = own
+    model: Any = _mlp_logits if case.widths else jax_resnet.logits
+
+    def cross_entropy(layers: Tree, statistics: Tree, batch: jax.Array) -> tuple[jax.Array, Tree]:
+        logits, statistics = model(layers, statistics, x[batch], True)
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[batch][:, None], axis=1).mean(), statistics
 
     def take_step(state: Tree, numbered: Tree) -> tuple[Tree, None]:
-        step, batch = numbered
-        gradients = jax.grad(_cross_entropy)(state[0], x[batch], y[batch])
-        return (_adam if adam else _sgd)(state[0], state[1], gradients, step), None
+        (layers, moments, statistics), (step, batch) = state, numbered
+        gradients, statistics = jax.grad(cross_entropy, has_aux=True)(layers, statistics, batch)
+        return (*(_adam if case.adam else _sgd)(layers, moments, gradients, step), statistics), None
 
     zeros = jax.tree.map(jnp.zeros_like, layers)
-    start = layers, (zeros, zeros) if adam else zeros
-    (layers, _), _ = jax.lax.scan(take_step, start, (jnp.arange(1.0, len(batches) + 1), batches))
-    return _logits(layers, points), (_logits(layers, x[rows]).argmax(1) != y[rows]).mean()
+    start = layers, (zeros, zeros) if case.adam else zeros, statistics
+    (layers, _, statistics), _ = jax.lax.scan(take_step, start, (jnp.arange(1.0, len(batches) + 1), batches))
+    at_points, at_rows = (model(layers, statistics, inputs, False)[0] for inputs in (points, x[rows]))
+    return at_points, (at_rows.argmax(1) != y[rows]).mean()
 
 
 def _arguments(case: Case, device: torch.device) -> tuple[Tree, Tree]:
@@ -80,17 +83,21 @@ def _arguments(case: Case, device: torch.device) -> tuple[Tree, Tree]:
         return values
 
     layers = [(uniform(inputs, inputs, outputs), uniform(inputs, outputs)) for inputs, outputs in pairwise(case.widths)]
+    start: Tree = layers, ()
+    if not layers:
+        members = [jax_resnet.tensors_of(case.model()) for _ in np.ndindex(shape)]
+        start = jax.tree.map(lambda *own: np.stack(own).reshape(*shape, *own[0].shape), *members)
     rows = np.array([draws.choice(len(case.data.y), case.size, case.bootstrap) for _ in np.ndindex(shape)], np.int32)
     epochs = draws.permuted(np.broadcast_to(rows[:, None], (len(rows), case.epochs, case.size)), axis=2)
     data = tuple(tensor.numpy() for tensor in (case.data.x, case.data.y.int(), case.data.x_eval))
-    return data, (layers, rows.reshape(*shape, -1), epochs.reshape(*shape, case.steps, case.batch_size))
+    return data, (start, rows.reshape(*shape, -1), epochs.reshape(*shape, case.steps, case.batch_size))
 
 
 def compile_job(case: Case, device: torch.device, way: str) -> tuple[Callable[[], float], float]:
     """The whole job, which returns its zero-one loss; and the seconds that its compilation took."""
 
     def share(data: Tree, members: Tree) -> Tree:
-        train = partial(_member, case.adam, data)
+        train = partial(_member, case, data)
         return jax.vmap(train)(members) if way == "vmap" else jax.lax.map(train, members)
 
     arguments = _arguments(case, device)
