@@ -17,18 +17,28 @@ import torch
 import bvd_torch as bvd
 
 ROOT = Path(__file__).parents[1]
+PAGES = sorted(path.relative_to(ROOT).as_posix() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "CONTRIBUTING.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-)
-def test_the_code_and_links_of_a_page_work(page, tmp_path, monkeypatch):
-    text, scope = (ROOT / page).read_text(encoding="utf-8"), {"__name__": "__main__"}
+def anchors_of(page):
+    """List the anchors that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_code_of_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    path = ROOT / page
+    text, scope = path.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = path.parent / file if file else path
+        assert target.exists()
+        if anchor:
+            assert anchor in anchors_of(target)
     monkeypatch.chdir(tmp_path)
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(code, page, "exec"), scope)
-    links = re.findall(r"\]\((?!http)([^)#]+)", text)
-    assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []
 
 
 def test_the_api_page_names_everything_public():
