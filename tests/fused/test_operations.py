@@ -47,6 +47,12 @@ def test_an_operation(name):
     assert_trains_as_the_loop(net64(example.build, epochs=1, batch_size=19), data_of(example))
 
 
+def test_a_state_as_wide_as_the_batch_is_long():
+    assert_trains_as_the_loop(
+        net64(EXAMPLES["GRU"].build, epochs=None, steps=2, batch_size=3), data_of(EXAMPLES["GRU"])
+    )
+
+
 def random_mlp(number):
     """Return the settings of a chain of linear layers, some of them frozen, with any optimizer and batch size."""
     draws = np.random.default_rng(number)

@@ -75,9 +75,12 @@ def copied(tracer: Tracer, view: View, order: Sequence[int] | None = None) -> Vi
 
 
 def by_row(tracer: Tracer, operand: Any) -> View:
-    """Find a view in the lanes. A tensor that was expanded to the batch's size is taken to have the batch there."""
+    """Find a view in the lanes. A tensor that was expanded to the batch's size is taken to have the batch there.
+
+    That is never wrong, as it is the same all along that dimension. The last is more likely one of features.
+    """
     view = in_lanes(tracer, operand)
-    for dim, size in enumerate(view.shape) if view.axis is None else ():
+    for dim, size in enumerate(view.shape[:-1]) if view.axis is None else ():
         if size == tracer.batch > 1 and not view.strides[dim]:
             return view.narrow(dim, 0, 1)._replace(axis=dim)
     return view

@@ -31,6 +31,8 @@ from ...job import Job
 _MOST_CONVERTED_BYTES = 2**30
 # In a trial, a kernel runs with its dropout, but no draw is as small as this.
 _NEVER = 1e-30
+# Predictions are traced at a batch size that no other dimension is likely to have.
+_ODD_BATCH = 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +187,7 @@ def _graphs_of(job: Job, member: MemberState, weights: Weights) -> Graphs:
     with _watched(job, member, loss.custom):
         training = {size: trace(objective, [_inputs(job), target, *mix], size) for size in _batch_sizes(job)}
         with evaluation_mode(member.module):
-            sizes = (3,) if job.trial else (3, job.config.eval_batch_size)
+            sizes = (_ODD_BATCH,) if job.trial else (_ODD_BATCH, job.config.eval_batch_size)
             evaluations = [trace(partial(job.forward, member.module), [_inputs(job)], size) for size in sizes]
     return graphs.join(weights, training, evaluations)
 
