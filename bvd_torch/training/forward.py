@@ -62,7 +62,8 @@ class Forward:
             return output.movedim(self.find_class_dim(output, batch), -1)
         if output.shape == shape:
             return output
-        if self.outputs == 1 and _squeezed(output.shape) == _squeezed(shape):
+        # A language model may keep an axis for its last token, and a convolutional head its 1×1 image.
+        if (self.outputs == 1 or output.shape[:1] == (batch,)) and _squeezed(output.shape) == _squeezed(shape):
             return output.reshape(shape)
         raise self._wrong_shape(output, batch, str(shape))
 

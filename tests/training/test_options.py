@@ -78,6 +78,11 @@ def test_the_callers_arithmetic_is_overruled_and_restored():
         torch.backends.mkldnn.matmul.fp32_precision = before
 
 
+@pytest.mark.parametrize("shape", [(1, 3), (3, 1, 1)])
+def test_outputs_may_keep_axes_of_length_one(shape):
+    assert_same(measure(net64(lambda: nn.Sequential(small_mlp(), nn.Unflatten(1, shape)))), measure(net64()))
+
+
 @pytest.mark.parametrize("width", [4, 16])
 def test_the_channels_are_laid_last_only_where_batchnorm_fills_a_vector(width):
     net = bvd.Net(lambda: bvd.models.cnn(width, 2, 3), steps=1)
