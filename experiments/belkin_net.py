@@ -5,6 +5,7 @@ the next narrower one's trained weights, and beyond it afresh. As a control, som
 start afresh.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -68,6 +69,8 @@ def setup(width: int, start: str) -> tuple[bvd.Net | bvd.Custom, bvd.Data, bvd.D
 
 
 # One width at a time, so that the narrower net is there. Both kinds of start are stored in one folder.
+# A sweep's probe is no member and has no narrower net, so these results are compared by their settings and code.
+warnings.filterwarnings("ignore", "a probe member could not be trained")
 for width in reused:
     experiment.sweep(setup, {"width": [width], "start": ["reused"]})
 experiment.sweep(setup, {"width": afresh, "start": ["fresh"]})

@@ -13,6 +13,8 @@ from torch.nn import functional as F
 
 import bvd_torch as bvd
 
+# Tiny training sets lack classes, and matplotlib copies tensors in a way that NumPy deprecates.
+pytestmark = pytest.mark.filterwarnings("ignore:.*have no training row", "ignore:__array__ implementation")
 FOLDER = Path(__file__).parents[1] / "experiments"
 # What each table must show even at the tiny size.
 GENERATED = {
@@ -109,7 +111,6 @@ def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny):
     assert from_seed[1] == pytest.approx(float(by_sample.softmax(-1).var(1).sum(-1).mean()), rel=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*have no training row")
 def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny):
     table, variables = tiny("nakkiran")
     table = table[table.data == "CIFAR-10"]

@@ -67,7 +67,7 @@ def test_a_head_sets_the_loss_the_error_and_the_decomposition(output, y, width, 
 
     run.save(tmp_path / "run")
     loaded = bvd.Run.load(tmp_path / "run")
-    assert loaded.output == output and storage.read_metadata(tmp_path / "run")["format"] == 2
+    assert loaded.output == output and storage.read_metadata(tmp_path / "run")["format"] == 3
     assert [values(loaded.decompose(name)) for name in run.losses] == [values(run.decompose(n)) for n in run.losses]
 
 

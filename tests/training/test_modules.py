@@ -78,9 +78,12 @@ def test_image_models(make):
 
 
 def test_torchvisions_resnet_is_a_factory():
-    from torchvision.models import resnet18
+    from torchvision.models import resnet
 
-    net = bvd.Net(lambda: resnet18(num_classes=3), steps=1, batch_size=8, optimizer=lambda p: torch.optim.SGD(p, 1e-4))
+    def model():
+        return resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], num_classes=3)
+
+    net = bvd.Net(model, steps=1, batch_size=8, optimizer=lambda p: torch.optim.SGD(p, 1e-4))
     data, plan = blobs((3, 33, 33), points=4), bvd.Subsample(3, 8)
     run = measure(net, data, plan)
     assert run.engine == "loop" and "faster alone" in run.passed_over["stacked"]
