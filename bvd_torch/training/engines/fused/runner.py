@@ -26,8 +26,8 @@ from ...train_state import NotResumable
 from .describe import Description, is_ready
 from .order import Draws, batch_bounds
 
-# What one call may take: operations on each thread (about half a second), batch positions, and values predicted.
-_OPERATIONS_PER_CALL = 5e10
+# What one call may take: operations on each thread (about a second), batch positions, and values predicted.
+_OPERATIONS_PER_CALL = 1.5e11
 _POSITIONS_PER_CALL = 2**24
 _VALUES_PER_CALL = 2**23
 _MOST_STEPS_PER_CALL = 4096
