@@ -1,7 +1,8 @@
 """The strongest way we know to train small MLPs and ResNets without this library.
 
 All of a member's steps are one compiled ``scan``. Each core is a device with a share of the members, which it takes
-together (``vmap``) or in turn (``map``). It does the same whole job as the other contenders.
+together (``vmap``) or in turn (``map``). A ResNet's steps are compiled singly (``steps``), since XLA's convolutions on a
+CPU are many times slower within a ``scan``. It does the same whole job as the other contenders.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -48,26 +50,56 @@ def _adam(layers: Tree, moments: Tree, gradients: Tree, step: jax.Array) -> tupl
     return layers, (first, second)
 
 
-def _member(case: Case, data: Tree, own: Tree) -> tuple[jax.Array, jax.Array]:
-    """Return its outputs at the points, and its training error."""
-    x, y, points = data
-    (layers, statistics), rows, batches = own
-    model: Any = _mlp_logits if case.widths else jax_resnet.logits
+def _model(case: Case) -> Any:
+    return _mlp_logits if case.widths else jax_resnet.logits
 
-    def cross_entropy(layers: Tree, statistics: Tree, batch: jax.Array) -> tuple[jax.Array, Tree]:
-        logits, statistics = model(layers, statistics, x[batch], True)
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[batch][:, None], axis=1).mean(), statistics
 
-    def take_step(state: Tree, numbered: Tree) -> tuple[Tree, None]:
-        (layers, moments, statistics), (step, batch) = state, numbered
-        gradients, statistics = jax.grad(cross_entropy, has_aux=True)(layers, statistics, batch)
-        return (*(_adam if case.adam else _sgd)(layers, moments, gradients, step), statistics), None
-
+def _start(case: Case, layers: Tree, statistics: Tree) -> Tree:
     zeros = jax.tree.map(jnp.zeros_like, layers)
-    start = layers, (zeros, zeros) if case.adam else zeros, statistics
-    (layers, _, statistics), _ = jax.lax.scan(take_step, start, (jnp.arange(1.0, len(batches) + 1), batches))
-    at_points, at_rows = (model(layers, statistics, inputs, False)[0] for inputs in (points, x[rows]))
+    return layers, (zeros, zeros) if case.adam else zeros, statistics
+
+
+def _step(case: Case, data: Tree, state: Tree, step: jax.Array, batch: jax.Array) -> Tree:
+    (x, y, _), (layers, moments, statistics) = data, state
+
+    def cross_entropy(layers: Tree) -> tuple[jax.Array, Tree]:
+        logits, updated = _model(case)(layers, statistics, x[batch], True)
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[batch][:, None], axis=1).mean(), updated
+
+    gradients, updated = jax.grad(cross_entropy, has_aux=True)(layers)
+    return *(_adam if case.adam else _sgd)(layers, moments, gradients, step), updated
+
+
+def _predict(case: Case, data: Tree, state: Tree, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return a member's outputs at the points, and its training error."""
+    (x, y, points), (layers, _, statistics) = data, state
+    at_points, at_rows = (_model(case)(layers, statistics, inputs, False)[0] for inputs in (points, x[rows]))
     return at_points, (at_rows.argmax(1) != y[rows]).mean()
+
+
+def _member(case: Case, data: Tree, own: Tree) -> tuple[jax.Array, jax.Array]:
+    start, rows, batches = own
+    numbered = jnp.arange(1.0, len(batches) + 1), batches
+    state, _ = jax.lax.scan(lambda state, at: (_step(case, data, state, *at), None), _start(case, *start), numbered)
+    return _predict(case, data, state, rows)
+
+
+def _step_by_step(case: Case, device: torch.device) -> Callable[[Tree, Tree], Tree]:
+    step, predict = (jax.pmap(partial(function, case), backend=device.type) for function in (_step, _predict))
+
+    def program(data: Tree, members: Tree) -> Tree:
+        devices, turns = members[1].shape[:2]
+        data = jax.pmap(lambda data, _: data, in_axes=(None, 0), backend=device.type)(data, np.zeros(devices))
+        outputs = []
+        for turn in range(turns):
+            start, rows, batches = jax.tree.map(lambda values: values[:, turn], members)  # noqa: B023
+            state = _start(case, *start)
+            for number, batch in enumerate(batches.swapaxes(0, 1), 1):
+                state = step(data, state, np.full(devices, number, np.float32), batch)
+            outputs.append(predict(data, state, rows)[0])
+        return np.stack(outputs, 1), None
+
+    return program
 
 
 def _arguments(case: Case, device: torch.device) -> tuple[Tree, Tree]:
@@ -103,7 +135,11 @@ def compile_job(case: Case, device: torch.device, way: str) -> tuple[Callable[[]
     arguments = _arguments(case, device)
     start = time.perf_counter()
     with jax.default_matmul_precision({"tf32": "tensorfloat32"}.get(case.precision, case.precision)):
-        program = jax.pmap(share, in_axes=(None, 0), backend=device.type).lower(*arguments).compile()
+        program: Any = _step_by_step(case, device)
+        if way == "steps":
+            program(*_arguments(replace(case, epochs=1), device))
+        else:
+            program = jax.pmap(share, in_axes=(None, 0), backend=device.type).lower(*arguments).compile()
     seconds = time.perf_counter() - start
 
     def job() -> float:

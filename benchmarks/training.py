@@ -49,7 +49,7 @@ def _warm_up(case: Case, device: torch.device, baselines: Sequence[str], result:
             if name == "JAX":
                 from .jax_peer import compile_job
 
-                for way in ("vmap", "map") if case.widths else ("map",):
+                for way in ("vmap", "map") if case.widths else ("steps",):
                     jobs[f"JAX {way}"], result["warm_up_seconds"][f"JAX {way}"] = compile_job(case, device, way)
             else:
                 trial = (
