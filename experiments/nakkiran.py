@@ -9,7 +9,7 @@ from functools import partial
 
 import pandas as pd
 import torch
-from common import Experiment, legend_below, panels, stack
+from common import Experiment, both_tables, legend_below, panels, stack
 from torch.nn import functional as F
 
 import bvd_torch as bvd
@@ -72,13 +72,14 @@ by_width = {width: result.run(width=width) for width in turning_widths if width 
 by_epoch = {epoch: over_epochs.run(width=mnist_width, epoch=epoch) for epoch in turning_epochs}
 print(stack("over", {"width": paired_tests(by_width), "epochs": paired_tests(by_epoch)}).to_string(index=False))
 
-figure, axes = panels(3, width=4.0, height=4.1)
-result.plot("zero_one", x="width", where={"epoch": epochs[-1]}, ax=axes[0], legend=False)
-result.plot("zero_one", x="epoch", where={"width": widths[-1]}, ax=axes[1], legend=False)
-over_epochs.plot("zero_one", x="epoch", where={"width": mnist_width}, ax=axes[2], legend=False)
-axes[0].set_title(f"CIFAR-10, after {epochs[-1]} epochs")
-axes[1].set_title(f"CIFAR-10, width {widths[-1]}")
-axes[2].set_title(f"MNIST, width {mnist_width}")
+figure, axes = panels(2, 2, width=4.6, height=3.4)
+for ax, name in zip(axes, ("zero_one", "squared"), strict=False):
+    result.plot(name, x="width", where={"epoch": epochs[-1]}, ax=ax, legend=False)
+    ax.set_title(f"CIFAR-10, after {epochs[-1]} epochs")
+result.plot("zero_one", x="epoch", where={"width": widths[-1]}, ax=axes[2], legend=False)
+over_epochs.plot("zero_one", x="epoch", where={"width": mnist_width}, ax=axes[3], legend=False)
+axes[2].set_title(f"CIFAR-10, width {widths[-1]}")
+axes[3].set_title(f"MNIST, width {mnist_width}")
 legend_below(figure)
 figure.suptitle(f"ResNet-18 with 15% (CIFAR-10) and 20% (MNIST) wrong labels, {members} members")
-experiment.save(stack("data", {"CIFAR-10": result.table("zero_one"), "MNIST": over_epochs.table("zero_one")}), figure)
+experiment.save(stack("data", {"CIFAR-10": both_tables(result), "MNIST": both_tables(over_epochs)}), figure)

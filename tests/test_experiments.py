@@ -113,7 +113,7 @@ def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny):
 
 def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny):
     table, variables = tiny("nakkiran")
-    table = table[table.data == "CIFAR-10"]
+    table = table.query("data == 'CIFAR-10' and decomposition == 'zero_one'")
     errors = table.groupby("epoch").train_error.mean()
     assert errors.iloc[-1] < errors.iloc[0]
     for row in table.itertuples():
