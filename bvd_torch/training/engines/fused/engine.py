@@ -87,8 +87,10 @@ class FusedEngine:
 
 def _code_of(job: Job, description: Description) -> object:
     """Give what is equal for two jobs only if the same code has made the same graphs."""
-    layers = list(description.probe.modules())
-    functions = [job.config.loss, *(value for layer in layers for value in vars(layer).values() if callable(value))]
+    loss = job.config.loss
+    layers = [*description.probe.modules(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
+    functions = [value for layer in layers for value in vars(layer).values() if callable(value)]
+    functions += [] if isinstance(loss, nn.Module) else [loss]
     # A function may hold a module, so it is known by its code. Any other callable is never taken for the same.
     code = [getattr(f, "__code__", object()) if callable(f) else f for f in functions]
     return [type(layer) for layer in layers], code, description.graphs, description.recipe
