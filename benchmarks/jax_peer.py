@@ -1,8 +1,8 @@
 """The strongest way we know to train small MLPs and ResNets without this library.
 
 All of a member's steps are one compiled ``scan``. Each core is a device with a share of the members, which it takes
-together (``vmap``) or in turn (``map``). A ResNet's steps are compiled singly (``steps``), since XLA's convolutions on a
-CPU are many times slower within a ``scan``. It does the same whole job as the other contenders.
+together (``vmap``) or in turn (``map``). A ResNet's step is compiled alone (``steps``), as its convolutions are many
+times slower within a ``scan`` on a CPU. It does the same whole job as the other contenders.
 """
 
 from __future__ import annotations
