@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from .._utils import seeds
+from .._utils.devices import send
 from ..data.features import Inputs, layout, map_inputs, tensors_in
 from ..identity import own_copy
 from .augment import MixedLabels, is_built_in
-from .device_dataset import DeviceDataset, send
+from .device_dataset import DeviceDataset
 from .job import Block, Job
 from .lazy_dataset import LazyDataset
 

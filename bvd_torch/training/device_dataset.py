@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._utils.devices import send
 from ..data.features import Inputs, Normalization, count_rows, map_inputs, tensors_in
 
 CPU = torch.device("cpu")
@@ -94,11 +95,6 @@ class DeviceDataset:
     ) -> Iterator[tuple[DeviceDataset, Tensor]]:
         """Yield for each batch of row numbers a dataset in memory, and the rows to ``take`` from it."""
         return ((self, rows) for rows in batches)
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor to the device. From pinned memory the copy is queued, and the host goes on."""
-    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _is_ids(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..._utils.devices import send
 from ..spec import Spec, Steps, TrainingSets
 from ..threads import for_each_member
 from .compiler import OPTIONS, choose_tiling
@@ -106,7 +107,3 @@ class TritonKernel:
             leaky = layer.activation == "leaky_relu"
             values = F.leaky_relu(z, layer.negative_slope) if leaky else _ACTIVATIONS[layer.activation](z)
         return values
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
