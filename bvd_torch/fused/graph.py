@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 
@@ -158,9 +158,6 @@ class Op:
 
     def backward(self, plan: Plan) -> None:
         raise NotImplementedError
-
-    def but(self, **changes: Any) -> Self:
-        return replace(self, **changes)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from .chain import leading_chain
 from .graph import Graph, Op, Storage, View
@@ -55,15 +56,15 @@ def with_epilogues(graph: Graph) -> Graph:
     for op in graph.ops:
         merged = None
         if isinstance(op, Activation) and op.formula is relu and (source := producer(op.x, op.out)):
-            merged = source.but(relu=True)
+            merged = replace(source, relu=True)
         elif isinstance(op, arithmetic.Arithmetic) and op.formula is arithmetic.add:
             for own, other in (op.operands, op.operands[::-1]):
                 if (source := producer(own, op.out)) and source.skip is None and other.lies_like(op.out):
-                    merged = source.but(skip=source.out._replace(storage=other.storage))
+                    merged = replace(source, skip=source.out._replace(storage=other.storage))
                     break
         if merged is not None:
             del ops[merged.out.storage]
-        ops[op.out.storage] = op if merged is None else merged.but(out=merged.out._replace(storage=op.out.storage))
+        ops[op.out.storage] = op if merged is None else replace(merged, out=merged.out._replace(storage=op.out.storage))
     return Graph(tuple(ops.values()), graph.result)
 
 
