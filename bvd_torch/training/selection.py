@@ -102,7 +102,8 @@ def choose_engine(job: Job, context: FitContext) -> Choice:
     elif cuda_graphs.available(job.device):
         _rank_on_cuda(choice, context.earlier_engine)
     else:
-        _rank_on_cpu(choice, context.total_members or job.members)
+        members = context.total_members or job.members
+        choice.order, choice.passed_over = _rank_on_cpu(job, blocks.footprint(job), members)
     if "loop" not in choice.order:
         choice.order.append("loop")
     return choice
@@ -117,28 +118,23 @@ def workload_of(job: Job, *, cuda: bool, lazy: bool) -> Workload:
         return Workload(config.block_size or 1, cost)
     if cuda:
         return Workload(member.gpu_block(_GPU_BYTES), cost)
-    choice = Choice(replace(job, config=replace(config, engine="auto")))
-    _rank_on_cpu(choice, total_members=2 * torch.get_num_threads())
-    block = member.cpu_block if config.engine == "stacked" or "stacked" in choice.order else 1
-    if config.engine == "fused" or (config.engine == "auto" and "fused" in choice.order):
+    order, _ = _rank_on_cpu(job, member, total_members=2 * torch.get_num_threads())
+    block = member.cpu_block if config.engine == "stacked" or "stacked" in order else 1
+    if config.engine == "fused" or (config.engine == "auto" and "fused" in order):
         block += -block % torch.get_num_threads()  # a member for each thread
     return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
 
 
-def _rank_on_cpu(choice: Choice, total_members: int) -> None:
-    """Rank by the settings alone, so that a run repeats bit for bit."""
-    job = choice.job
-    member = blocks.footprint(job)
-    if worth_fusing(job, member, total_members):
-        choice.order.append("fused")
+def _rank_on_cpu(job: Job, member: blocks.Footprint, total_members: int) -> tuple[list[str], dict[str, str]]:
+    """Rank by the settings alone, so that a run repeats bit for bit. Also gives why an engine is passed over."""
+    fused = ["fused"] if worth_fusing(job, member, total_members) else []
     if is_dense(job.probe_model, job.pool):
-        choice.order.append("stacked")
-    elif total_members == 1:
-        choice.passed_over["stacked"] = "there is only one member"
-    elif job.config.block_size is None and member.faster_alone:
-        choice.passed_over["stacked"] = "on a CPU, a member this large runs faster alone"
-    else:
-        choice.order.append("stacked")
+        return [*fused, "stacked"], {}
+    if total_members == 1:
+        return fused, {"stacked": "there is only one member"}
+    if job.config.block_size is None and member.faster_alone:
+        return fused, {"stacked": "on a CPU, a member this large runs faster alone"}
+    return [*fused, "stacked"], {}
 
 
 def _rank_on_cuda(choice: Choice, earlier_engine: str | None) -> None:
