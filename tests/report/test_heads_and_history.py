@@ -11,7 +11,7 @@ import bvd_torch as bvd
 from bvd_torch.report.rows import interpolates
 from tests.support import blobs, measure, net64
 from tests.sweeps.test_figures import lines
-from tests.test_heads import HEADS, PLAN, TAGS, X, data_of, linear, segmenter
+from tests.training.test_heads import HEADS, PLAN, TAGS, X, data_of, linear, segmenter
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import bvd_torch as bvd
 from tests import release
 from tests.support import TERMS, assert_same, close, values
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 FOLDERS = [f"release-cb5528c/{name}" for name in ("resnet", "lambda_optimizer", "regression")]
 FOLDERS += [f"release-37f47ee/{name}" for name in ("lambda_optimizer", "regression", "custom", "estimator", "crossed")]
 

@@ -11,7 +11,7 @@ import torch
 import bvd_torch as bvd
 from bvd_torch.results import storage
 
-FIXTURE = Path(__file__).parent / "fixtures" / "sweep-format-2"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "sweep-format-2"
 ROW = np.arange(24)
 VISITS = pd.DataFrame({"age": 40 + ROW * 7 % 31, "site": np.array(["north", "south"])[ROW % 2]})
 ILL = VISITS.age > 55
