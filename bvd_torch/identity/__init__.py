@@ -4,22 +4,8 @@
 ``description`` across processes. A ``Fingerprint`` joins a description with what the ``probe`` saw.
 """
 
+from .description import value_digest
 from .mutation import MutationWatch, first_difference
 from .origin import is_library_file, is_user_code
 from .restoring import own_copy, owner_of, preserved, restorer
-from .walker import Parts, generators_in, parts, walk
-
-__all__ = [
-    "MutationWatch",
-    "Parts",
-    "first_difference",
-    "generators_in",
-    "is_library_file",
-    "is_user_code",
-    "own_copy",
-    "owner_of",
-    "parts",
-    "preserved",
-    "restorer",
-    "walk",
-]
+from .walker import Parts, generators_in, item_name, parts, walk

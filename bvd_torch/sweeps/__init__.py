@@ -1,17 +1,16 @@
 """The grid, the result folder, and running one into the other."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import lazy_loader
 
 if TYPE_CHECKING:
+    from .backends.processes import open_executor
     from .result import Sweep
     from .running import load_sweep, sweep
 
-__all__ = ["Sweep", "load_sweep", "sweep"]
-
-
-def __getattr__(name: str) -> Any:
-    """Import a name on first use, so that Dask can import ``backends.processes`` without torch."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".result" if name == "Sweep" else ".running", __name__), name)
+# Names load on first use, so that Dask can import ``processes`` without torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submod_attrs={"backends.processes": ["open_executor"], "result": ["Sweep"], "running": ["load_sweep", "sweep"]},
+)
