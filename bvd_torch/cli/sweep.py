@@ -13,8 +13,7 @@ from typing import Any
 from .._utils.arguments import resolve_device
 from ..data import Data
 from ..plans import rows_each
-from ..sweeps import sweep
-from ..sweeps.backends.processes import open_executor
+from ..sweeps import open_executor, sweep
 from . import flags
 from .data_flags import load_data
 from .report import write_report
