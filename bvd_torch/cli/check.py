@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from .._utils.arguments import resolve_device
+from .._utils.refusal import UnsupportedByEngine
 from .._version import __version__
 from ..learners import Net
 from ..measuring import measure_members
 from ..training import FitContext, Snapshot
-from ..training.errors import UnsupportedByEngine, explain
+from ..training.errors import explain
 from ..training.selection import ENGINES
 from . import check_nets
 from .check_nets import Case

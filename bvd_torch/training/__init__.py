@@ -1,12 +1,17 @@
-"""Trains many modules at once: the engines, the choice among them, and CUDA graphs."""
+"""Trains many modules at once. Other layers import from here.
+
+``entry`` makes a ``Job``, ``selection`` chooses one of the ``engines`` for it, and ``trainer`` runs that.
+"""
 
 from .augment import CropFlip, CutMix, Cutout, Mixup
-from .config import TrainConfig
-from .device_dataset import DeviceDataset
+from .config import EarlyStopping, Interpolation, Timeline, TrainConfig
+from .device_dataset import CPU, DeviceDataset, dataset_of, free_bytes
 from .entry import estimate_workload, train
-from .factory import ModelFactory
-from .fit import FitContext, Fitted, Saver, Workload
-from .schedules import WarmupCosine
+from .factory import ModelFactory, configure_optimizers, floating_type, tensors_of
+from .fit import FitContext, Fitted, Saver, Snapshot, Workload
+from .forward import Forward, Head, Predictor, outputs_in_batches
+from .meaning import SCORES, check_values
+from .precision import isolated
+from .readable import readable
+from .schedules import WarmupCosine, resolve_schedule, takes_steps
 from .selection import ENGINE_NAMES
-from .snapshots import Snapshot
-from .stopping import EarlyStopping, Interpolation

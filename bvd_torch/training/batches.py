@@ -16,9 +16,8 @@ from .._utils.devices import send
 from ..data.features import Inputs, layout, map_inputs, tensors_in
 from ..identity import own_copy
 from .augment import MixedLabels, is_built_in
-from .device_dataset import DeviceDataset
+from .device_dataset import DeviceDataset, LazyDataset
 from .job import Block, Job
-from .lazy_dataset import LazyDataset
 
 # What a step is given: tensors on the device, from which ``Batches.load`` makes the batch.
 BatchIndices = tuple[Tensor, ...]

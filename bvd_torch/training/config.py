@@ -10,9 +10,43 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._utils.arguments import check_int, check_positive
 from .._utils.choices import DEFAULT_LOSSES
 from .augment import Mixup
-from .stopping import EarlyStopping, Interpolation, held_out_rows
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Hold out a fraction of each member's own rows, and restore its weights from the epoch of least loss on them.
+
+    A member stops after ``patience`` epochs in which that loss has not fallen by more than ``min_delta``.
+    """
+
+    validation: float = 0.1
+    patience: int = 10
+    _: KW_ONLY
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "validation", check_positive(self.validation, "validation"))
+        object.__setattr__(self, "patience", check_int(self.patience, "patience"))
+        object.__setattr__(self, "min_delta", check_positive(self.min_delta, "min_delta", or_zero=True))
+        if self.validation >= 1:
+            raise ValueError(f"validation must be a fraction of a member's rows, below 1, not {self.validation:g}")
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """Stop a member after the first epoch at whose end its training error is at most ``error``."""
+
+    error: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "error", check_positive(self.error, "error", or_zero=True))
+
+
+def held_out_rows(fraction: float, size: int) -> int:
+    return max(1, round(fraction * size))
 
 
 @dataclass(frozen=True)

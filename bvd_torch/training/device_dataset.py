@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import count, tee
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._utils.devices import send
 from ..data.features import Inputs, Normalization, count_rows, map_inputs, tensors_in
+from ..data.lazy import LazyRows
 
 CPU = torch.device("cpu")
 
@@ -103,3 +106,58 @@ def _is_ids(tensor: Tensor) -> bool:
 
 def _stored(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if tensor.is_floating_point() else tensor.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class LazyDataset(DeviceDataset):
+    """``x`` holds only an example row, for its types and shapes."""
+
+    rows: LazyRows = field(kw_only=True)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def on(self, device: torch.device, dtype: torch.dtype, *, on_host: bool = False) -> DeviceDataset:
+        return super().on(device, dtype, on_host=True)
+
+    def sample(self, rows: Tensor, device: torch.device, dtype: torch.dtype) -> Inputs:
+        return self.on(device, dtype).take(rows)
+
+    def take(self, rows: Tensor) -> Inputs:
+        x, _ = self.rows.read_seeded((rows.flatten().tolist(), 0))
+        return self.holding(x).take(_positions(rows))
+
+    def read_ahead(
+        self, batches: Iterable[Tensor], transform_seeds: Iterable[int] | None = None
+    ) -> Iterator[tuple[DeviceDataset, Tensor]]:
+        """Yield the batches. Each one's random transforms follow from its seed, by default its position."""
+        requested, delivered = tee(batches)
+        numbers = (rows.flatten().tolist() for rows in requested)
+        requests = zip(numbers, count() if transform_seeds is None else transform_seeds, strict=False)
+        for (x, _), rows in zip(self.rows.batches(requests), delivered, strict=False):
+            yield self.holding(x), _positions(rows)
+
+
+def _positions(rows: Tensor) -> Tensor:
+    return torch.arange(rows.numel(), device="cpu").view(rows.shape)
+
+
+def dataset_of(x: Any, normalization: Normalization | None, sections: tuple[int, ...] = ()) -> DeviceDataset:
+    """Wrap the ``x`` or ``x_eval`` of a ``Data``."""
+    if isinstance(x, LazyRows):
+        return LazyDataset(x.example, normalization, sections=sections, rows=x)
+    return DeviceDataset(x, normalization, sections=sections)
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """None on a CPU, where nothing may depend on it."""
+    if device.type != "cuda":
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def load_dataset(dataset: DeviceDataset, device: torch.device, dtype: torch.dtype) -> DeviceDataset:
+    """Put the rows on the device, unless they would take over half of what is free."""
+    free = free_bytes(device)
+    return dataset.on(device, dtype, on_host=free is not None and dataset.size_as(dtype) > free / 2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 
@@ -194,3 +195,15 @@ def configure_optimizers(config: TrainConfig, module: nn.Module, seed: int, devi
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise ValueError("scheduler must be built on the optimizer it is given, but holds another")
     return MemberState(module, optimizer, scheduler)
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Predict without gradients, and then go back to training. Layers that were not training stay so."""
+    resting = [layer for layer in module.modules() if not layer.training] if module.training else []
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        start_training(module, resting)

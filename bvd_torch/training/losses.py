@@ -18,10 +18,8 @@ from .._utils.choices import DEFAULT_LOSSES
 from ..data.targets import DEFAULT_IGNORE_INDEX
 from ..identity import own_copy
 from .augment import MixedLabels
-from .checks.tensor_hooks import TensorHookGuard
-from .errors import refused_by_torch
-from .forward import Forward
-from .heads import Head
+from .errors import TensorHookGuard, refused_by_torch
+from .forward import Forward, Head
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 Randomness = Literal["different", "same"]

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from .._utils import seeds
 from ..data import Data
 from ..identity import preserved
-from .forward import Forward
-from .heads import Head
+from .forward import Forward, Head
 from .job import Job
 
 # Classes' scores of which only the largest is known to mean anything.

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+from .._utils import seeds
 
 _backends: Any = torch.backends
 
@@ -66,3 +68,18 @@ def _cudnn_allows_tf32() -> bool:
         return bool(_backends.cudnn.allow_tf32)
     except RuntimeError:
         return False
+
+
+@contextmanager
+def isolated(device: torch.device, precision: str | None) -> Iterator[None]:
+    """Train the same whatever mode the caller is in, and leave its generators and settings as they were."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(seeds.fork_rng(device))
+        if precision is not None:
+            stack.enter_context(float32_arithmetic(device, precision))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield

@@ -9,21 +9,22 @@ from dataclasses import replace
 
 import torch
 
+from .._utils.refusal import UnsupportedByEngine
 from ..identity import restorer
-from . import blocks
-from .checkpointer import saved_choice
+from . import job as blocks
+from .device_dataset import LazyDataset
 from .engines import cuda_graphs
+from .engines.dense import is_dense
 from .engines.fused.engine import FusedEngine, worth_fusing
 from .engines.loop import LoopEngine
 from .engines.protocol import Engine, Prepared
-from .engines.stacked.dense import is_dense
-from .engines.stacked.engine import StackedEngine
+from .engines.stacked import StackedEngine
 from .engines.streams import StreamsEngine
-from .errors import UnsupportedByEngine, explain
+from .errors import explain
 from .factory import has_convolutions
 from .fit import FitContext, Workload
 from .job import Block, Job
-from .lazy_dataset import LazyDataset
+from .trainer import saved_choice
 
 ENGINES: dict[str, Engine] = {
     engine.name: engine for engine in (LoopEngine(), StackedEngine(), FusedEngine(), StreamsEngine())

@@ -14,8 +14,8 @@ from .._utils import seeds, torch_compat
 from ..identity import MutationWatch, Parts, first_difference, parts
 from ..identity.walker import item_name
 from .engines import cuda_graphs
+from .fit import Snapshot, can_pack
 from .job import Job
-from .snapshots import Snapshot, can_pack
 
 
 class NotResumable(Exception):

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import gc
+import warnings
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._utils import seeds
+from ..results.run_file import without_quotes
 from ..results.weights import load_weights, weights_of
-from .checkpointer import Checkpointer
+from .config import EarlyStopping, Interpolation
 from .device_dataset import DeviceDataset
 from .engines.protocol import Prepared, Runner
-from .evaluation import predict_points, train_error
-from .fit import FitContext
+from .fit import FitContext, Saver, Snapshot
 from .job import Block, Job
-from .monitors import History, Stopper
 from .train_state import NotResumable
 
 
@@ -226,3 +227,214 @@ class Trainer:
         share = members_done / self._job.members
         self._context.advance(share - self._reported)
         self._reported = share
+
+
+# A state with another layout is no result, and is left unused.
+_LAYOUT = 3
+
+
+def saved_choice(saver: Saver | None, device: torch.device) -> tuple[str, dict[str, str]] | None:
+    """Return the engine that left a state to resume from, and why the faster ones did not run."""
+    state = saver.state if saver else None
+    if state is None or state.tree.get("layout") != _LAYOUT or state.tree["device"] != device.type:
+        return None
+    return state.tree["engine"], dict(state.tree["passed_over"])
+
+
+class Checkpointer:
+    """Hands the trainer's state to a ``Saver`` when that is due. ``saved`` is the state to resume from, if any."""
+
+    def __init__(self, saver: Saver | None, device: torch.device, engine: str, passed_over: dict[str, str]) -> None:
+        self._saver = saver
+        reasons = without_quotes(passed_over)
+        self._header = {"layout": _LAYOUT, "engine": engine, "passed_over": reasons, "device": device.type}
+        self.saved: dict[str, Any] = {}
+        # Set once a block has failed to resume: only finished blocks are then worth saving.
+        self.whole_blocks = False
+        choice = saved_choice(saver, device)
+        if saver and saver.state and choice and choice[0] == engine:
+            self.saved = saver.state.unpack(saver.state.tree["trainer"], device)
+            self.whole_blocks = saver.state.tree["whole_blocks"]
+
+    def due(self, *, new_results: bool) -> bool:
+        """Tell whether to save. ``new_results`` says that a block has finished, and the next has only begun."""
+        if self._saver is None or not self._saver.due():
+            return False
+        # A saver may end the call, so without a way back into a block it gets a state only between two.
+        return not self.whole_blocks or new_results or self._saver.stopping
+
+    def save(self, state: dict[str, Any]) -> None:
+        assert self._saver is not None
+        snapshot = Snapshot()
+        snapshot.tree.update(self._header, whole_blocks=self.whole_blocks, trainer=snapshot.pack(state))
+        self._saver.save(snapshot)
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        try:
+            yield
+        except NotResumable:
+            self.whole_blocks = True
+            warnings.warn(
+                "training changes an object that cannot be saved (only tensors, numbers, text, and lists and dicts "
+                "of them can), so the members that were under way start again",
+                stacklevel=2,
+            )
+            raise
+
+
+# Batch losses are added up this many calls at a time, so that a step costs no more than an append.
+_PENDING = 256
+
+
+class History:
+    """The mean training loss of each epoch, with each batch weighted by its rows."""
+
+    def __init__(self, block: Block) -> None:
+        job = block.job
+        self._timeline = job.timeline
+        self._dtype = torch.promote_types(job.pool.dtype, torch.float32)
+        epochs = -(-job.timeline.steps // job.timeline.steps_per_epoch)
+        self._sums = torch.zeros(len(block), epochs, dtype=torch.float64, device="cpu")
+        self._rows = self._sums.new_zeros(epochs)
+        self._step = 0
+        self._pending: list[Tensor] = []
+
+    def add(self, losses: Tensor) -> None:
+        """Record the next steps' losses, ``(members, steps)``."""
+        self._pending.append(losses)
+        if len(self._pending) == _PENDING:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._pending:
+            return
+        timeline = self._timeline
+        losses = torch.cat(self._pending, 1).to("cpu", torch.float64)
+        steps = torch.arange(self._step, self._step + losses.shape[1], device="cpu")
+        epochs = steps // timeline.steps_per_epoch
+        rows_left = timeline.size - steps % timeline.steps_per_epoch * timeline.batch_size
+        rows = rows_left.clamp(max=timeline.batch_size).double()
+        self._sums.index_add_(1, epochs, losses * rows)
+        self._rows.index_add_(0, epochs, rows)
+        self._step += losses.shape[1]
+        self._pending = []
+
+    def means(self, ends: Tensor) -> Tensor:
+        """Return the losses ``(members, epochs)``, with NaN after each member's end, which is in epochs."""
+        self._flush()
+        trained = torch.arange(len(self._rows), device="cpu") < ends[:, None]
+        return (self._sums / self._rows).where(trained, torch.nan).to(self._dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._flush()
+        return {"step": self._step, "sums": self._sums, "rows": self._rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._step = state["step"]
+        self._sums = state["sums"]
+        self._rows = state["rows"]
+
+
+class Stopper:
+    """Applies a stopping rule after each epoch, and keeps the weights that each member ends with.
+
+    An engine may go on stepping a member that has stopped, so those weights are put back before each evaluation.
+    """
+
+    def __init__(self, rule: EarlyStopping | Interpolation, runner: Runner, block: Block) -> None:
+        self._rule = rule
+        self._runner = runner
+        self._block = block
+        self.stopped: dict[int, int] = {}  # the last step of each member that has stopped
+        self._kept: dict[int, dict[str, Tensor]] = {}
+        self._best = [float("inf")] * len(block)
+        self._epochs_waited = [0] * len(block)
+
+    def after_epoch(self, step: int) -> None:
+        running = [member for member in range(len(self._block)) if member not in self.stopped]
+        if isinstance(self._rule, Interpolation):
+            errors = train_error(self._runner, self._block).tolist()
+            to_keep = to_stop = [member for member in running if errors[member] <= self._rule.error]
+        else:
+            losses = validation_loss(self._runner, self._block).tolist()
+            to_keep = [member for member in running if losses[member] < self._best[member] - self._rule.min_delta]
+            for member in running:
+                self._epochs_waited[member] += 1
+            for member in to_keep:
+                self._best[member] = losses[member]
+                self._epochs_waited[member] = 0
+            to_stop = [member for member in running if self._epochs_waited[member] >= self._rule.patience]
+        if step == self._block.job.timeline.steps:
+            to_stop = running
+        weights = self._runner.weights() if to_keep else []
+        for member in to_keep:
+            self._kept[member] = {name: tensor.detach().clone() for name, tensor in weights[member].items()}
+        for member in to_stop:
+            self.stopped[member] = step
+            self._runner.stop(member)
+
+    @torch.no_grad()
+    def restore_stopped(self) -> None:
+        for member, weights in enumerate(self._runner.weights()):
+            if member in self.stopped and member in self._kept:
+                for name, tensor in weights.items():
+                    tensor.copy_(self._kept[member][name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"stopped": self.stopped, "kept": self._kept, "best": self._best, "epochs_waited": self._epochs_waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.stopped = state["stopped"]
+        self._kept = state["kept"]
+        self._best = state["best"]
+        self._epochs_waited = state["epochs_waited"]
+        for member in self.stopped:
+            self._runner.stop(member)
+
+
+def predict_points(runner: Runner, points: DeviceDataset) -> Tensor:
+    """Return the outputs ``(members, points, ..., outputs)`` on the host."""
+    batches = points.read_ahead(points.in_order(runner.eval_batch_size))
+    return torch.cat([_widen(runner.predict(source, rows)).cpu() for source, rows in batches], 1)
+
+
+def train_error(runner: Runner, block: Block) -> Tensor:
+    """Return the share of wrong labels or the mean squared error; NaN for a member whose outputs are not finite."""
+    job = block.job
+    total = torch.zeros(len(block), dtype=torch.float64, device=job.device)
+    count = torch.zeros_like(total)
+    row_batches = job.pool.read_ahead(block.rows.split(runner.eval_batch_size, 1))
+    label_batches = block.labels.to(job.device).split(runner.eval_batch_size, 1)
+    for (source, rows), labels in zip(row_batches, label_batches, strict=True):
+        outputs = _widen(runner.predict(source, rows))
+        errors, counts = job.forward.head.errors(outputs, labels)
+        total += errors
+        count += counts
+    return (total / count.clamp(min=1)).cpu()
+
+
+def validation_loss(runner: Runner, block: Block) -> Tensor:
+    """Return each member's training loss, in evaluation mode, on its held-out rows."""
+    job = block.job
+    validation = block.job.validation
+    assert validation is not None
+    own = slice(block.members.start, block.members.stop)
+    rows = validation.rows[own].to(job.pool.storage_device)
+    batches = job.pool.read_ahead(rows.split(runner.eval_batch_size, 1))
+    outputs = torch.cat([_widen(runner.predict(source, part)) for source, part in batches], 1)
+    labels = job.forward.head.shape_labels(validation.labels[own].to(job.device), outputs.dtype)
+    counted = validation.counted[own].to(job.device)
+    if job.forward.raw_in_training:  # the user's loss does not take these outputs, so the head's own stands in
+        job = replace(job, config=replace(job.config, loss=None))
+    loss = job.make_loss()
+    with torch.no_grad():
+        if loss.custom is not None:
+            members = zip(outputs, labels, counted, strict=True)
+            return torch.stack([job.make_loss().of_member(z[keep], y[keep]) for z, y, keep in members]).cpu()
+        losses, counts = loss.of_rows(outputs, labels)
+    return (losses.where(counted, 0).sum(1) / counts.where(counted, 0).sum(1)).cpu()
+
+
+def _widen(outputs: Tensor) -> Tensor:
+    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))

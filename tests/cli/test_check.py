@@ -8,7 +8,7 @@ import torch
 import bvd_torch as bvd
 from bvd_torch.cli import check, check_nets
 from bvd_torch.training import selection
-from bvd_torch.training.engines.stacked.engine import StackedRunner
+from bvd_torch.training.engines.stacked import StackedRunner
 
 DENSE, DROPOUT, NORMALIZED, CONVOLUTIONAL, RESIDUAL, TRANSFORMER, RECURRENT = check_nets.CASES
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use, and it would then keep the patched names
 
-from bvd_torch.training.engines.stacked.engine import StackedRunner
+from bvd_torch.training.engines.stacked import StackedRunner
 from bvd_torch.training.engines.streams import StreamsRunner
 
 from .device import Device, Event, Generator, HostGenerator

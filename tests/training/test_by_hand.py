@@ -10,8 +10,7 @@ from torch import nn, optim
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.training.engines.stacked import engine as stacked
-from bvd_torch.training.engines.stacked import vmap_overrides
+from bvd_torch.training.engines import stacked, vmap
 from tests.support import assert_same, blobs, measure, net64, tokens
 from tests.training import by_hand, modules, research_code
 from tests.training.research_code import SETTINGS
@@ -120,7 +119,7 @@ def test_an_error_in_an_engine_warns_and_is_raised_if_that_engine_is_named(monke
         return undefined  # noqa: F821
 
     net = net64(modules.around(lambda: nn.Sequential(nn.LayerNorm(6), nn.Dropout(0.0))))
-    for owner, name in ((stacked, "StackedTensors"), (vmap_overrides, "quick_dropout")):
+    for owner, name in ((stacked, "StackedTensors"), (vmap, "quick_dropout")):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, broken)
             with pytest.warns(RuntimeWarning, match="'stacked' failed unexpectedly.*NameError"):

@@ -4,10 +4,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bvd_torch as bvd
-from bvd_torch.training.engines.stacked import dense
-from bvd_torch.training.engines.stacked import engine as stacked
-from bvd_torch.training.forward import Forward
-from bvd_torch.training.heads import Head
+from bvd_torch.training import Forward, Head
+from bvd_torch.training.engines import dense, stacked
 from bvd_torch.training.losses import Loss
 from tests.support import assert_same, blobs, curves, measure, net64
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import bvd_torch as bvd
-from bvd_torch.training.engines.stacked.vmap_overrides import quick_dropout
+from bvd_torch.training.engines.vmap import quick_dropout
 from tests.support import assert_same, blobs, measure, net64, tokens
 from tests.training import modules
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.training import blocks
-from bvd_torch.training.engines.stacked import engine as stacked
+from bvd_torch.training import device_dataset, job
+from bvd_torch.training.engines import stacked
 from tests.support import PEAK, assert_same, blobs, measure, needs_proc, net64, sgd, small_mlp, tokens
 from tests.training import modules
 
@@ -132,7 +132,8 @@ def test_a_checkpoint_is_the_run_that_stops_there(engine):
 def test_a_pool_too_large_for_the_device_is_fed_in_batches(monkeypatch):
     net = net64(flat, augment=bvd.CropFlip(1))
     reference, on_host = measure(net, IMAGES), []
-    monkeypatch.setattr(blocks, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(job, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(device_dataset, "free_bytes", lambda device: 1000)
     start = stacked.StackedEngine.start
 
     def noting(engine, block):
@@ -162,7 +163,7 @@ def test_running_out_of_memory_shrinks_the_block_and_goes_on(monkeypatch):
 
 
 def test_equal_frozen_weights_are_stored_once():
-    from bvd_torch.training.engines.stacked.tensors import StackedTensors
+    from bvd_torch.training.engines.vmap import StackedTensors
 
     def model():
         module = modules.Two()

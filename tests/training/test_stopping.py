@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import bvd_torch as bvd
 from bvd_torch._utils.seeds import derive
 from bvd_torch.cli import main
-from bvd_torch.training.stopping import hold_out
+from bvd_torch.training.job import hold_out
 from bvd_torch.training.trainer import BlockTraining
 from tests.support import assert_same, blobs, measure, net64
 from tests.training import by_hand

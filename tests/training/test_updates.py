@@ -9,8 +9,8 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
-from bvd_torch.training.checks.optimizers import ELEMENTWISE
-from bvd_torch.training.engines import optimizers
+from bvd_torch.training.engines import updates
+from bvd_torch.training.engines.updates import ELEMENTWISE
 from tests.support import assert_same, curves, measure, net64
 from tests.training.modules import Two
 
@@ -73,7 +73,7 @@ def assert_matches(net, engine="stacked", data=None):
 
 @pytest.mark.parametrize("optimizer", JOINT)
 def test_elementwise_optimizers_take_one_update(optimizer, monkeypatch):
-    monkeypatch.setattr(optimizers, "SeparateUpdate", None)
+    monkeypatch.setattr(updates, "SeparateUpdate", None)
     assert_matches(net64(optimizer=optimizer))
 
 
@@ -95,7 +95,7 @@ def test_other_optimizers_see_one_member(optimizer):
 @pytest.mark.parametrize("each", ["epoch", "step"])
 @pytest.mark.parametrize("optimizer", [partial(optim.SGD, lr=0.05, momentum=0.9), optim.Adam])
 def test_schedules(scheduler, each, optimizer, monkeypatch):
-    monkeypatch.setattr(optimizers, "SeparateUpdate", None)
+    monkeypatch.setattr(updates, "SeparateUpdate", None)
     assert_matches(net64(optimizer=optimizer, scheduler=scheduler, scheduler_step=each))
 
 

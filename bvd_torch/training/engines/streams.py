@@ -13,21 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._utils.refusal import UnsupportedByEngine
 from ...data.features import map_inputs
-from .. import blocks
-from ..averaging import averages_of
+from .. import job as blocks
 from ..batches import Batches
-from ..checks.modules import check_plain
-from ..checks.mutation_guard import MutationGuard
 from ..device_dataset import DeviceDataset
 from ..errors import refused_by_torch
-from ..evaluation import evaluation_mode
-from ..factory import tensors_of
+from ..factory import evaluation_mode, tensors_of
 from ..job import Block, Job
 from ..train_state import TrainState
 from . import cuda_graphs
-from .optimizers import is_joint, make_update
-from .protocol import Gradients, Prepared, UnsupportedByEngine
+from .guards import MutationGuard, check_plain
+from .protocol import Gradients, Prepared, averages_of
+from .updates import is_joint, make_update
 
 # torch hands out streams from a pool of 32, and two members on one stream would take turns.
 MOST_MEMBERS = 24

@@ -9,26 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._utils import seeds
-from ....data.features import map_inputs
-from ... import blocks
-from ...averaging import averages_of
-from ...batches import Batches
-from ...checks.modules import check_alike, check_modes
-from ...checks.mutation_guard import MutationGuard
-from ...checks.optimizers import check_no_views
-from ...checks.trial import check_against_loop
-from ...device_dataset import DeviceDataset
-from ...evaluation import evaluation_mode
-from ...factory import tensors_of
-from ...job import Block, Job
-from ...train_state import TrainState
-from .. import cuda_graphs
-from ..optimizers import is_joint, make_update
-from ..protocol import Gradients, Prepared
+from ..._utils import seeds
+from ...data.features import map_inputs
+from .. import job as blocks
+from ..batches import Batches
+from ..device_dataset import DeviceDataset
+from ..factory import evaluation_mode, tensors_of
+from ..job import Block, Job
+from ..train_state import TrainState
+from . import cuda_graphs
 from .dense import DenseEnsemble, as_dense, is_dense
-from .tensors import StackedTensors
-from .vmap import VmapEnsemble
+from .guards import MutationGuard, check_alike, check_modes
+from .protocol import Gradients, Prepared, averages_of
+from .trial import check_against_loop
+from .updates import check_no_views, is_joint, make_update
+from .vmap import StackedTensors, VmapEnsemble
 
 
 class StackedEngine:

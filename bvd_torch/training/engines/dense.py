@@ -12,18 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...._utils import torch_compat
-from ....data.features import Inputs, tensors_in
-from ...augment import MixedLabels
-from ...checks.modules import is_torchs_own
-from ...device_dataset import DeviceDataset
-from ...errors import UnsupportedByEngine
-from ...job import Job
-from ...losses import Loss
-from ..fused.describe import chain_of, is_matrix
-from ..protocol import Gradients
-from .tensors import StackedTensors
-from .vmap_overrides import quick_dropout
+from ..._utils import torch_compat
+from ..._utils.refusal import UnsupportedByEngine
+from ...data.features import Inputs, tensors_in
+from ..augment import MixedLabels
+from ..device_dataset import DeviceDataset
+from ..job import Job
+from ..losses import Loss
+from .fused.describe import chain_of, is_matrix
+from .guards import is_torchs_own
+from .protocol import Gradients
+from .vmap import StackedTensors, quick_dropout
 
 # These act on each value alone, so the layout means nothing to them.
 _ELEMENTWISE = {

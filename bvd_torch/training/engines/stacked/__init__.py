@@ -1,1 +1,0 @@
-"""One batched step for a whole block of members."""
