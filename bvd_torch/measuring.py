@@ -14,13 +14,12 @@ from ._utils.arguments import check_int, resolve_device
 from ._utils.progress import progress_bar
 from .data import Data
 from .data.eval_sets import EvalSet
-from .data.label_noise import noisy_labels
 from .data.labels import absent_classes
 from .data.out_of_bag import check_points_are_new, out_of_bag_mask
 from .decompose.inputs import name_members
 from .identity import generators_in
 from .learners import FitContext, Fitted, Learner
-from .plans import DEFAULT_PLAN, Bootstrap, Crossed, Plan, plan_settings, rows_each
+from .plans import DEFAULT_PLAN, Bootstrap, Plan, plan_settings, rows_each
 from .results.external import provenance
 from .results.outputs import class_probabilities
 from .results.parts import Pool, class_scores, fields_at
@@ -37,7 +36,7 @@ class DivergenceError(ValueError):
 
 
 class MissingClassWarning(Warning):
-    """Some members train on no row of a class. Tiny training sets may mean that, so it can be filtered by its type."""
+    """Some members train on no row of a class. Where tiny training sets are intended, filter this category."""
 
 
 def measure(
@@ -73,22 +72,18 @@ def measure(
         return measure_members(learner, data, plan, range(plan.members), seed, context, predict_pool)
 
 
-def check_setup(learner: object, data: object, plan: object, predict_pool: bool = False) -> None:
+def check_setup(learner: Learner, data: Data, plan: Plan, predict_pool: bool = False) -> None:
+    """Refuse what is no learner, data or plan, and points or a pool at which the members cannot be judged."""
     for value, name, kind, example in (
         (learner, "learner", Learner, "bvd.Net(...)"),
         (data, "data", Data, "bvd.Data(...)"),
         (plan, "plan", Plan, "bvd.Disjoint(...)"),
     ):
-        if isinstance(value, type) or not isinstance(value, kind):
+        if not isinstance(value, kind):
             raise ValueError(f"{name} must be something like {example}, not {type(value).__name__}")
-    if predict_pool:
-        assert isinstance(data, Data) and isinstance(plan, Plan)
-        _check_pool_can_be_scored(data, plan)
-    if isinstance(data, Data):
-        check_points_are_new(data)
-
-
-def _check_pool_can_be_scored(data: Data, plan: Plan) -> None:
+    check_points_are_new(data)
+    if not predict_pool:
+        return
     if not data._is_plain:
         raise ValueError(
             "predict_pool=True needs one class or one vector of values for each row, but y has shape "
@@ -99,6 +94,14 @@ def _check_pool_can_be_scored(data: Data, plan: Plan) -> None:
             "predict_pool=True judges a row by the members that did not train on it, but under this "
             f"{type(plan).__name__} each member gets all {len(data.y)} rows; use Disjoint"
         )
+
+
+def check_fits_memory(learner: Learner, data: Data, plan: Plan, predict_pool: bool = False) -> None:
+    """Refuse a run that would not fit in memory, before anything is trained."""
+    points = _count_points(data, predict_pool)
+    what = f"{plan.members:,} members of {rows_each(plan, data):,} rows, at {points:,} points,"
+    needed = 2 * run_bytes(learner, data, plan, predict_pool)
+    limits.check_memory(needed, what, "use fewer members, points or checkpoints")
 
 
 def run_bytes(learner: Learner, data: Data, plan: Plan, predict_pool: bool = False) -> int:
@@ -119,14 +122,6 @@ def _further_sets(data: Data, predict_pool: bool) -> list[EvalSet]:
     if predict_pool and not data._out_of_bag:
         sets.append(EvalSet(data.x, data.y, table_values=None if data._columns is None else data._columns.pool))
     return sets
-
-
-def check_fits_memory(learner: Learner, data: Data, plan: Plan, predict_pool: bool = False) -> None:
-    what = (
-        f"{plan.members:,} members of {rows_each(plan, data):,} rows, at {_count_points(data, predict_pool):,} points,"
-    )
-    needed = 2 * run_bytes(learner, data, plan, predict_pool)
-    limits.check_memory(needed, what, "use fewer members, points or checkpoints")
 
 
 def measure_members(
@@ -188,7 +183,7 @@ def measure_members(
 def _score_pool(run: Run, fitted: Fitted, data: Data, plan: Plan) -> Pool:
     """Reduce the outputs at the pool, which follow those at all points, to what ``Run.by_row`` needs."""
     assert run._pool is not None
-    labels = _shared_labels(data, plan, run.seed)
+    labels = plan._shared_labels(data, run.seed)
     pool = replace(run._pool, target=labels, columns=data._pool_origin.packed)
     if run.output == "scores":
         return pool
@@ -200,19 +195,8 @@ def _score_pool(run: Run, fitted: Fitted, data: Data, plan: Plan) -> Pool:
     return replace(pool, **{name: torch.stack([own[name] for own in scores]) for name in scores[0]})
 
 
-def _shared_labels(data: Data, plan: Plan, seed: int) -> Tensor:
-    """Return the pool's labels, with the plan's noise if all members have the same."""
-    if isinstance(plan, Crossed) and plan.noise_draws == 1:
-        draw: int | str = 0
-    elif getattr(plan, "noise_per", None) == "pool":
-        draw = "pool"
-    else:
-        return data.y.clone()
-    rows = torch.arange(len(data.y), device="cpu")[None]
-    return noisy_labels(data, rows, getattr(plan, "label_noise", 0.0), seed, [draw])[0]
-
-
 def _finite_members(fitted: Fitted) -> Tensor:
+    """Mark the members whose outputs and training errors are all finite."""
     flat = fitted.outputs.flatten(1)
     finite = flat.amax(1).isfinite() & flat.amin(1).isfinite() & fitted.train_error.isfinite()
     if fitted.checkpoints is not None:

@@ -5,9 +5,9 @@ Everything about member i follows from ``(seed, i)``, so more members extend a r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,16 +21,21 @@ from .data.sampling import Sampler, read_indices
 from .decompose.prepared import FRESH, GIVEN_POOL
 
 FACTORS = ("sample", "seed", "label noise")
+# The fields of any plan that count something.
+_COUNTS = ("members", "size", "samples", "seeds", "noise_draws")
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingSets:
-    """What a learner is given for each member of a range.
+    """The training sets of some of a plan's members, as a learner is given them.
 
-    ``rows`` is ``(members, size)``, ``labels`` ``(members, size)`` or ``(members, size, outputs)`` and
-    ``groups`` ``(members,)``. ``seeds`` are for the learner's initial state and its order of rows, and
-    crossed members share them; ``private_seeds``, for dropout, are never shared. ``levels`` is a crossed plan's.
-    ``numbers`` are the members' own in their plan, for messages.
+    Attributes:
+        rows, labels: ``(members, size)``, and for values ``(members, size, outputs)``.
+        seeds: for each member's initial state and its order of rows. Crossed members share them.
+        private_seeds: for dropout. No two members share one.
+        groups: ``(members,)``, where the plan has groups.
+        levels: the number of levels of each factor of a crossed plan.
+        numbers: the members' numbers in their plan, for messages.
     """
 
     rows: Tensor
@@ -41,17 +46,58 @@ class TrainingSets:
     levels: tuple[int, ...] = ()
     numbers: tuple[int, ...] = ()
 
+    def split(self, members: int) -> Iterator[TrainingSets]:
+        """Yield the sets in blocks of so many members, and of at least one."""
+        step = max(1, members)
+        for start in range(0, len(self.rows), step):
+            at = slice(start, start + step)
+            yield TrainingSets(
+                self.rows[at], self.labels[at], self.seeds[at], self.private_seeds[at], numbers=self.numbers[at]
+            )
 
-@runtime_checkable
-class Plan(Protocol):
-    @property
-    def members(self) -> int: ...
 
-    def _draw(self, data: Data, seed: int, members: range) -> TrainingSets: ...
+class Plan:
+    """The base of all plans, each of which is a frozen dataclass that implements ``_draw``."""
+
+    members: int
+    label_noise: float
+    # These hold for a plan that has no such option.
+    noise_per: str = "member"
+    stratify: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):  # type: ignore[arg-type]
+            if field.name in _COUNTS and (value := getattr(self, field.name)) is not field.default:
+                object.__setattr__(self, field.name, check_int(value, field.name))
+        object.__setattr__(self, "label_noise", check_positive(self.label_noise, "label_noise", or_zero=True))
+        if not isinstance(self.stratify, bool):
+            raise ValueError(f"stratify must be True or False (the strata are the classes), not {self.stratify!r:.60}")
+        check_choice(self.noise_per, "noise_per", ("member", "pool"))
+
+    def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
+        """Draw the training sets of these members."""
+        raise NotImplementedError
+
+    def _label(
+        self, data: Data, seed: int, members: range, drawn: list[np.ndarray], groups: Tensor | None = None
+    ) -> TrainingSets:
+        """Complete the rows that each member has ``drawn`` with their noisy labels and the member's seeds."""
+        rows = torch.from_numpy(np.stack(drawn))
+        draws = members if self.noise_per == "member" else ["pool"] * len(members)
+        labels = noisy_labels(data, rows, self.label_noise, seed, draws)
+        member_seeds = _member_seeds(seed, members)
+        return TrainingSets(rows, labels, member_seeds, member_seeds, groups, numbers=tuple(members))
+
+    def _shared_labels(self, data: Data, seed: int) -> Tensor:
+        """Return the labels of the whole pool, with the label noise if all members get the same."""
+        single_draw = isinstance(self, Crossed) and self.noise_draws == 1
+        noise = self.label_noise if single_draw or self.noise_per == "pool" else 0.0
+        rows = torch.arange(len(data.y), device="cpu")[None]
+        return noisy_labels(data, rows, noise, seed, [0 if single_draw else "pool"])[0]
 
 
 @dataclass(frozen=True)
-class Subsample:
+class Subsample(Plan):
     """Each member gets ``size`` rows drawn without replacement: Kohavi and Wolpert's protocol.
 
     Members share rows, so the terms are those given this pool: the variance is lower than over fresh training sets,
@@ -72,25 +118,14 @@ class Subsample:
     noise_per: str = "member"
     stratify: bool = False
 
-    def __post_init__(self) -> None:
-        _check(self, "members", "size")
-
     def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
-        pool = len(data.y)
-        if self.size > pool:
-            raise ValueError(f"size must not exceed the pool of {pool} rows, but is {self.size}")
-        if self.stratify or data.clusters is not None:
-            return _gather(self, data, seed, members, _sampled(data, self.size, self.stratify, seed, replace=False))
-
-        # A prefix of a permutation, so that a member's sets are nested across a sweep over size.
-        def rows(member: int) -> np.ndarray:
-            return seeds.stream(seed, "rows", member).permutation(pool)[: self.size].copy()
-
-        return _gather(self, data, seed, members, rows)
+        if self.size > len(data.y):
+            raise ValueError(f"size must not exceed the pool of {len(data.y)} rows, but is {self.size}")
+        return self._label(data, seed, members, _sample(data, self.size, self.stratify, seed, members, replace=False))
 
 
 @dataclass(frozen=True)
-class Disjoint:
+class Disjoint(Plan):
     """The pool is cut into parts of ``size`` rows that share none, as often as ``members`` needs. The default plan.
 
     The members of one cut form a group. They are independent draws from the population, so this plan estimates the
@@ -107,9 +142,6 @@ class Disjoint:
     noise_per: str = "member"
     stratify: bool = False
 
-    def __post_init__(self) -> None:
-        _check(self, "members", *(() if self.size is None else ("size",)))
-
     def _cut(self, data: Data) -> tuple[int, int, Sampler | None]:
         """Return the size of a part, the parts to a cut, and the sampler where strata or clusters need one."""
         pool = len(data.y)
@@ -122,7 +154,7 @@ class Disjoint:
             return size, parts, sampler
         share = "a third of" if data._out_of_bag else "half"
         unit = "row" if data.clusters is None else "cluster"
-        why = ", so that 2 members of each cut have not trained on a point" if data._out_of_bag else ""
+        why = ", so that each row is new to at least 2 members of a cut" if data._out_of_bag else ""
         rule = f"Disjoint needs at least {needed} parts that share no {unit}{why}"
         if not largest:
             raise ValueError(f"{rule}, but the pool of {pool} rows has too few {unit}s")
@@ -134,19 +166,19 @@ class Disjoint:
 
     def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
         size, parts, sampler = self._cut(data)
-
-        def rows(member: int) -> np.ndarray:
+        drawn = []
+        for member in members:
             group, part = divmod(member, parts)
             stream = seeds.stream(seed, "cut", group)
-            if sampler is not None:
-                return sampler.draw(sampler.counts(size, parts)[: part + 1], stream)
-            return stream.permutation(len(data.y))[part * size : (part + 1) * size].copy()
-
-        return _gather(self, data, seed, members, rows, groups=torch.tensor(members, device="cpu") // parts)
+            if sampler is None:
+                drawn.append(stream.permutation(len(data.y))[part * size : (part + 1) * size].copy())
+            else:
+                drawn.append(sampler.draw(sampler.counts(size, parts)[: part + 1], stream))
+        return self._label(data, seed, members, drawn, groups=torch.tensor(members, device="cpu") // parts)
 
 
 @dataclass(frozen=True)
-class Bootstrap:
+class Bootstrap(Plan):
     """Each member gets ``size`` rows drawn with replacement; by default as many as the pool has."""
 
     members: int
@@ -156,23 +188,13 @@ class Bootstrap:
     noise_per: str = "member"
     stratify: bool = False
 
-    def __post_init__(self) -> None:
-        _check(self, "members", *(() if self.size is None else ("size",)))
-
     def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
-        pool = len(data.y)
-        size = self.size or pool
-        if self.stratify or data.clusters is not None:
-            return _gather(self, data, seed, members, _sampled(data, size, self.stratify, seed, replace=True))
-
-        def rows(member: int) -> np.ndarray:
-            return seeds.stream(seed, "rows", member).integers(pool, size=size)
-
-        return _gather(self, data, seed, members, rows)
+        size = self.size or len(data.y)
+        return self._label(data, seed, members, _sample(data, size, self.stratify, seed, members, replace=True))
 
 
 @dataclass(frozen=True)
-class Fixed:
+class Fixed(Plan):
     """Each member gets the whole pool, so only its seed (and its label noise) varies."""
 
     members: int
@@ -180,15 +202,12 @@ class Fixed:
     label_noise: float = 0.0
     noise_per: str = "member"
 
-    def __post_init__(self) -> None:
-        _check(self, "members")
-
     def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
-        return _gather(self, data, seed, members, lambda _: np.arange(len(data.y)))
+        return self._label(data, seed, members, [np.arange(len(data.y))] * len(members))
 
 
 @dataclass(frozen=True, eq=False)
-class Indices:
+class Indices(Plan):
     """Member i gets the pool's rows ``rows[i]``, from an array of row numbers ``(members, size)``.
 
     Error bars take the members for independent draws, as under ``Subsample``.
@@ -201,10 +220,10 @@ class Indices:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", read_indices(self.rows))
-        _check(self)
+        super().__post_init__()
 
     @property
-    def members(self) -> int:
+    def members(self) -> int:  # type: ignore[override]
         return len(self.rows)
 
     @property
@@ -220,12 +239,12 @@ class Indices:
                 f"rows must lie in the pool, from 0 to {pool - 1}, but member {member} has the row "
                 f"{int(self.rows[member, place])}"
             )
-        return _gather(self, data, seed, members, lambda member: self.rows[member].numpy())
+        return self._label(data, seed, members, [self.rows[member].numpy() for member in members])
 
 
 @dataclass(frozen=True)
-class Crossed:
-    """A member for every combination of a sample of ``size`` rows, a seed and a draw of label noise.
+class Crossed(Plan):
+    """There is a member for every combination of a sample of ``size`` rows, a seed and a draw of label noise.
 
     ``Run.variance_sources`` then tells their shares of the variance apart. A factor with one level is held
     fixed. Members are in row-major order: sample, seed, noise draw.
@@ -240,14 +259,14 @@ class Crossed:
     stratify: bool = False
 
     def __post_init__(self) -> None:
-        _check(self, "size", "samples", "seeds", "noise_draws")
+        super().__post_init__()
         if self.members < 2:
             raise ValueError("Crossed needs a factor with at least 2 levels, but samples, seeds and noise_draws are 1")
         if self.noise_draws > 1 and not self.label_noise:
             raise ValueError(f"noise_draws={self.noise_draws} needs label_noise above 0, or the draws are all alike")
 
     @property
-    def members(self) -> int:
+    def members(self) -> int:  # type: ignore[override]
         return self.samples * self.seeds * self.noise_draws
 
     def _draw(self, data: Data, seed: int, members: range) -> TrainingSets:
@@ -258,7 +277,7 @@ class Crossed:
         labels = noisy_labels(data, rows, self.label_noise, seed, draw)
         # By a member's levels and not its number, which changes when a factor gains levels.
         private = tuple(seeds.derive(seed, "crossed", *own) for own in zip(sample, start, draw, strict=True))
-        return TrainingSets(rows, labels, _seeds(seed, start), private, levels=levels, numbers=tuple(members))
+        return TrainingSets(rows, labels, _member_seeds(seed, start), private, levels=levels, numbers=tuple(members))
 
 
 def rows_each(plan: Plan, data: Data) -> int:
@@ -281,58 +300,38 @@ def scope_of(plan_type: str | None, rows: Tensor | None) -> str | None:
 
 
 def plan_identity(plan: Plan) -> dict[str, Any]:
-    """List what a member's draw depends on. ``stratify`` counts only where it is set, as stored sweeps predate it."""
-    unset = () if getattr(plan, "stratify", False) else ("stratify",)
-    return {name: value for name, value in vars(plan).items() if name not in ("members", *unset)}
+    """List what a member's draw depends on."""
+    return {name: value for name, value in _options(plan).items() if name != "members"}
 
 
 def plan_settings(plan: Plan) -> dict[str, Any]:
     """Describe a plan for people to read, as JSON values."""
-    settings = {"type": type(plan).__name__, **vars(plan)}
+    settings = {"type": type(plan).__name__, **_options(plan)}
     if isinstance(plan, Indices):
         del settings["rows"]
         settings |= {"members": plan.members, "size": plan.size}
-    if not settings.get("stratify"):
-        settings.pop("stratify", None)
     return settings
 
 
-_AnyPlan = Subsample | Disjoint | Bootstrap | Fixed | Indices
+def _options(plan: Plan) -> dict[str, Any]:
+    """Return the plan's fields. ``stratify`` is listed only where it is set, as stored sweeps predate it."""
+    return {name: value for name, value in vars(plan).items() if name != "stratify" or value}
 
 
-def _check(plan: _AnyPlan | Crossed, *counts: str) -> None:
-    for name in counts:
-        object.__setattr__(plan, name, check_int(getattr(plan, name), name))
-    object.__setattr__(plan, "label_noise", check_positive(plan.label_noise, "label_noise", or_zero=True))
-    if not isinstance(stratify := getattr(plan, "stratify", False), bool):
-        raise ValueError(f"stratify must be True or False, as the strata are the classes, not {stratify!r:.60}")
-    if not isinstance(plan, Crossed):
-        check_choice(plan.noise_per, "noise_per", ("member", "pool"))
+def _sample(data: Data, size: int, stratify: bool, seed: int, members: range, *, replace: bool) -> list[np.ndarray]:
+    """Draw ``size`` rows for each member, independently of the others."""
+    streams = (seeds.stream(seed, "rows", member) for member in members)
+    if stratify or data.clusters is not None:
+        sampler = Sampler(data, stratify)
+        counts = sampler.counts(size)
+        return [sampler.draw(counts, stream, replace=replace) for stream in streams]
+    if replace:
+        return [stream.integers(len(data.y), size=size) for stream in streams]
+    # A prefix of a permutation, so that a member's sets are nested across a sweep over size.
+    return [stream.permutation(len(data.y))[:size].copy() for stream in streams]
 
 
-def _sampled(data: Data, size: int, stratify: bool, seed: int, *, replace: bool) -> Callable[[int], np.ndarray]:
-    """Build a function from a member to its rows, drawn by class or by cluster."""
-    sampler = Sampler(data, stratify)
-    counts = sampler.counts(size)
-    return lambda member: sampler.draw(counts, seeds.stream(seed, "rows", member), replace=replace)
-
-
-def _gather(
-    plan: _AnyPlan,
-    data: Data,
-    seed: int,
-    members: range,
-    rows_of: Callable[[int], np.ndarray],
-    groups: Tensor | None = None,
-) -> TrainingSets:
-    rows = torch.from_numpy(np.stack([rows_of(member) for member in members]))
-    draws = members if plan.noise_per == "member" else ["pool"] * len(members)
-    own = _seeds(seed, members)
-    labels = noisy_labels(data, rows, plan.label_noise, seed, draws)
-    return TrainingSets(rows, labels, own, own, groups, numbers=tuple(members))
-
-
-def _seeds(seed: int, numbers: Iterable[int]) -> tuple[int, ...]:
+def _member_seeds(seed: int, numbers: Iterable[int]) -> tuple[int, ...]:
     return tuple(seeds.derive(seed, "member", number) for number in numbers)
 
 
