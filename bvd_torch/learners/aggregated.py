@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -44,7 +45,7 @@ class Aggregated(Learner):
     replacement: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if isinstance(self.learner, type) or not isinstance(self.learner, Learner):
+        if not isinstance(self.learner, Learner):
             raise ValueError(f"learner must be something like bvd.ID3(), not {self.learner!r}")
         object.__setattr__(self, "copies", check_int(self.copies, "copies"))
         object.__setattr__(self, "fraction", check_positive(self.fraction, "fraction"))
@@ -53,62 +54,62 @@ class Aggregated(Learner):
         check_choice(self.combine, "combine", ("vote", "average"))
 
     def _part(self, size: int) -> int:
+        """Count the rows that a copy gets of a member's ``size``."""
         return max(1, round(self.fraction * size))
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         common.check_plain_targets(self, data)
-        parts = []
-        quiet = replace(context, advance=lambda _: None)
-        for block in common.blocks_of(sets, _COPIES_AT_ONCE // self.copies, quiet):
-            advance = partial(_advance, context, len(block.rows) / len(sets.rows))
-            own_context = FitContext(device=context.device, advance=advance, keep_modules=context.keep_modules)
-            parts.append(self._fit_block(data, block, own_context))
-        outputs = torch.cat([part.outputs for part in parts])
-        errors = torch.cat([part.errors for part in parts])
-        inner = parts[0].inner
-        modules = None
-        predict = None
-        if inner.modules is not None:
-            copies = [module for part in parts for module in part.inner.modules or ()]
+        blocks = [
+            self._fit_block(data, block, _context_for(len(block.rows) / len(sets.rows), context))
+            for block in sets.split(_COPIES_AT_ONCE // self.copies)
+        ]
+        fitted: Fitted = _concatenate(blocks)
+        if fitted.checkpoints is not None:
+            fitted = replace(fitted, checkpoints=_concatenate([block.checkpoints for block in blocks]))
+        if fitted.modules is not None:
+            copies = [module for block in blocks for module in block.modules or ()]
             modules = tuple(nn.ModuleList(copies[at : at + self.copies]) for at in range(0, len(copies), self.copies))
-            predict = partial(_predict, [(part.inner.predict, part.combiner) for part in parts])
-        return Fitted(
-            outputs=outputs[:, -1].contiguous(),
-            train_error=errors[:, -1].contiguous(),
-            checkpoints=inner.checkpoints
-            and replace(inner.checkpoints, outputs=outputs[:, :-1], train_error=errors[:, :-1]),
-            parameters=inner.parameters * self.copies,
-            built={"learner": self._settings()["learner"] | inner.built},
-            engine=inner.engine,
-            passed_over=inner.passed_over,
-            identical_start=inner.identical_start,
-            modules=modules,
-            predict=predict,
-        )
+            fitted = replace(fitted, modules=modules, predict=partial(_predict, [block.predict for block in blocks]))
+        return fitted
 
-    def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> _Part:
+    def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
+        """Train the copies of some members, and combine them at each checkpoint and at the end."""
+        # For its member's training error, a copy also predicts at the rows that it lacks.
         used, places = sets.rows.unique(return_inverse=True)
-        inner = self.learner._fit(data._also_at([_pool_rows(data, used)]), self._copy_sets(sets), context)
-        if inner.output == SCORES and self.combine == "average":
+        table_values = None if data._columns is None else data._columns.pool[used.numpy()]
+        used_rows = EvalSet(take_rows(data.x, used), data.y[used], table_values=table_values)
+        copies = self.learner._fit(data._also_at([used_rows]), self._copy_sets(sets), context)
+        if copies.output == SCORES and self.combine == "average":
             raise ValueError(
                 "combine='average' needs to know what the copies' outputs are, and they may not be logits; say with "
                 "output='logits', 'probabilities' or 'values'"
             )
-        head = Head.of(None if inner.output == SCORES else inner.output, data, inner.outputs.shape[-1])
+        head = Head.of(None if copies.output == SCORES else copies.output, data, copies.outputs.shape[-1])
         combiner = _Combiner(sets.seeds, self.combine, bool(data.classes), head)
-        points = len(data.y_eval)
-        outputs = []
-        errors = []
-        for stop in [*(inner.checkpoints.outputs.unbind(1) if inner.checkpoints else ()), inner.outputs]:
-            joined = combiner.combine(stop)
-            seen = torch.stack([own[points + at] for own, at in zip(joined, places, strict=True)])
-            outputs.append(combiner.break_ties(joined[:, :points], "points"))
-            errors.append(common.error_of(combiner.break_ties(seen, "rows"), sets.labels))
-        none = inner.outputs.new_empty(0)
-        light = replace(inner, outputs=none, checkpoints=inner.checkpoints and replace(inner.checkpoints, outputs=none))
-        return _Part(torch.stack(outputs, 1), torch.stack(errors, 1), light, combiner)
+
+        def combine(outputs: Tensor) -> tuple[Tensor, Tensor]:
+            at_points, at_used = combiner.combine(outputs).split([len(data.y_eval), len(used)], 1)
+            at_rows = combiner.break_ties(at_used.take_along_dim(places[..., None], 1), "rows")
+            return combiner.break_ties(at_points, "points"), common.train_error(at_rows, sets.labels)
+
+        checkpoints = copies.checkpoints
+        stops = [*(checkpoints.outputs.unbind(1) if checkpoints else ()), copies.outputs]
+        outputs, errors = (torch.stack(by_stop, 1) for by_stop in zip(*map(combine, stops), strict=True))
+        return Fitted(
+            outputs=outputs[:, -1],
+            train_error=errors[:, -1],
+            checkpoints=checkpoints and replace(checkpoints, outputs=outputs[:, :-1], train_error=errors[:, :-1]),
+            parameters=copies.parameters * self.copies,
+            built={"learner": self._settings()["learner"] | copies.built},
+            engine=copies.engine,
+            passed_over=copies.passed_over,
+            identical_start=copies.identical_start,
+            modules=copies.modules,
+            predict=copies.predict and partial(combiner.predict, copies.predict),
+        )
 
     def _copy_sets(self, sets: TrainingSets) -> TrainingSets:
+        """Draw the training set of each copy from that of its member."""
         size = sets.rows.shape[1]
         own, private = (
             tuple(seeds.derive(seed, "copy", copy) for seed in given for copy in range(self.copies))
@@ -162,26 +163,22 @@ class _Combiner:
     def break_ties(self, outputs: Tensor, purpose: str) -> Tensor:
         return common.break_ties(outputs, self.seeds, purpose) if self.classifies else outputs
 
-
-@dataclass(frozen=True, eq=False)
-class _Part:
-    """A block of members: ``(members, stops, points, outputs)``, training errors, and the copies without outputs."""
-
-    outputs: Tensor
-    errors: Tensor
-    inner: Fitted
-    combiner: _Combiner
+    def predict(self, predict_copies: Callable[[Any], Tensor], x: Any) -> Tensor:
+        return self.break_ties(self.combine(predict_copies(x)), "points")
 
 
-def _advance(context: FitContext, weight: float, share: float) -> None:
-    context.advance(weight * share)
+def _context_for(share: float, context: FitContext) -> FitContext:
+    """Return the context for a block that is this ``share`` of the work. Copies are not saved in mid-training."""
+    return FitContext(
+        device=context.device, advance=lambda done: context.advance(share * done), keep_modules=context.keep_modules
+    )
 
 
-def _predict(parts: list[tuple[Any, _Combiner]], x: Any) -> Tensor:
-    return torch.cat([combiner.break_ties(combiner.combine(predict(x)), "points") for predict, combiner in parts])
+def _concatenate(blocks: list[Any]) -> Any:
+    """Join the outputs and training errors of the blocks' results, or of their checkpoints."""
+    outputs = torch.cat([block.outputs for block in blocks])
+    return replace(blocks[0], outputs=outputs, train_error=torch.cat([block.train_error for block in blocks]))
 
 
-def _pool_rows(data: Data, rows: Tensor) -> EvalSet:
-    """Return some rows of the pool as points, so that the copies predict at rows that they lack."""
-    table_values = None if data._columns is None else data._columns.pool[rows.numpy()]
-    return EvalSet(take_rows(data.x, rows), data.y[rows], table_values=table_values)
+def _predict(blocks: list[Any], x: Any) -> Tensor:
+    return torch.cat([predict(x) for predict in blocks])

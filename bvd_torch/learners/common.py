@@ -1,10 +1,11 @@
-"""What a learner is, and what several share: their inputs as matrices, and their results."""
+"""What a learner is, and what those other than nets share: their inputs as matrices, their votes and their results."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,13 +24,14 @@ from ..training.readable import readable
 _NUDGE = 1e-6
 
 
-@runtime_checkable
-class Learner(Protocol):
-    """What ``measure`` and ``sweep`` need of a learner. A dataclass inherits the last two methods."""
+class Learner(ABC):
+    """The base of all learners, each of which is a frozen dataclass."""
 
+    @abstractmethod
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         """Train a member on each set, and predict at the points."""
 
+    @abstractmethod
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         """Estimate the work for members of ``size`` rows."""
 
@@ -45,6 +47,25 @@ class Learner(Protocol):
         return {f.name: readable(value) for f in fields(self) if (value := getattr(self, f.name)) is not None}  # type: ignore[arg-type]
 
 
+def check_plain_targets(learner: Learner, data: Data) -> None:
+    """Refuse dense targets and ignored labels."""
+    if not data._is_plain:
+        raise ValueError(
+            f"{type(learner).__name__} needs one class or one vector of values for each row, but y has shape "
+            f"{tuple(data.y.shape)} and ignore_index is {data.ignore_index}; only Net and Custom take that"
+        )
+
+
+def check_plain_data(learner: Learner, data: Data) -> None:
+    """Refuse all but plain targets beside one tensor of inputs in memory."""
+    check_plain_targets(learner, data)
+    name = type(learner).__name__
+    if isinstance(data.x, LazyRows):
+        raise ValueError(f"{name} needs its rows in memory, but the data is lazy; only Net and Custom take that")
+    if not isinstance(data.x, Tensor):
+        raise ValueError(f"{name} needs one tensor of inputs, but x is {layout(data.x)}")
+
+
 def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
     """Return rows of ``data.x`` or ``data.x_eval`` as float64 ``(rows, inputs)``, with pixels normalised."""
     device = torch.device(device)
@@ -53,79 +74,61 @@ def matrix(data: Data, x: Any, device: torch.device | str = "cpu") -> Tensor:
     return x.to(device, torch.float64).reshape(len(x), -1)
 
 
-def check_class_dim(class_dim: object) -> None:
-    if class_dim not in (None, 1, -1):
-        raise ValueError(f"class_dim must be 1 or -1, not {class_dim!r}")
-
-
-def check_plain_targets(learner: object, data: Data) -> None:
-    if not data._is_plain:
-        raise ValueError(
-            f"{type(learner).__name__} needs one class or one vector of values a row, but y has shape "
-            f"{tuple(data.y.shape)} and ignore_index is {data.ignore_index}; only Net and Custom take that"
-        )
-
-
-def check_tensor_inputs(learner: object, data: Data) -> None:
-    check_plain_targets(learner, data)
-    if isinstance(data.x, LazyRows):
-        raise ValueError(
-            f"{type(learner).__name__} needs its rows in memory, but the data is lazy; only Net and Custom take that"
-        )
-    if not isinstance(data.x, Tensor):
-        raise ValueError(f"{type(learner).__name__} needs one tensor of inputs, but x is {layout(data.x)}")
-
-
-def raw_columns(data: Data, rows: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return some rows of the pool, or the points, before any encoding; and which columns are nominal."""
+def raw_values(data: Data, rows: Tensor | None = None) -> np.ndarray:
+    """Return some ``rows`` of the pool, or by default the points, as ``(rows, columns)`` before any encoding."""
     if (table := data._columns) is not None:
-        return table.points if rows is None else table.pool[rows.numpy()], table.nominal
-    return matrix(data, data.x_eval if rows is None else data.x[rows]).numpy(), np.zeros(data.inputs, bool)
+        return table.points if rows is None else table.pool[rows.numpy()]
+    return matrix(data, data.x_eval if rows is None else data.x[rows]).numpy()
 
 
-def label_rows(data: Data, labels: Tensor) -> Tensor:
+def label_vectors(data: Data, labels: Tensor) -> Tensor:
     """Return the labels as ``(members, size, outputs)`` in float64, with classes one-hot."""
     if data.classes:
         return torch.nn.functional.one_hot(labels, data.outputs).double()
     return labels.double().reshape(*labels.shape[:2], data.outputs)
 
 
-def error_of(outputs: Tensor, labels: Tensor) -> Tensor:
+def train_error(outputs: Tensor, labels: Tensor) -> Tensor:
     """Return each member's share of wrong labels or mean squared error; NaN where an output is not finite."""
     head = Head("values", outputs.shape[-1], classifies=not labels.is_floating_point())
     errors, counts = head.errors(outputs, head.shape_labels(labels, labels.dtype))
     return errors / counts
 
 
-def nudged(shares: Tensor, winners: Tensor) -> Tensor:
-    """Return class shares whose argmax is ``winners``, where that is one of several that tie."""
-    tied = (shares >= shares.amax(-1, keepdim=True) - _NUDGE / 4).sum(-1, keepdim=True) > 1
-    moved = (shares * (1 - _NUDGE)).scatter_add(-1, winners[..., None], torch.full_like(shares[..., :1], _NUDGE))
-    return moved.where(tied, shares)
-
-
 def break_ties(shares: Tensor, member_seeds: Sequence[int], purpose: str) -> Tensor:
     """Break ties in host shares ``(members, rows, classes)`` at random. An argmax would favour the first class."""
-    leading = shares >= shares.amax(-1, keepdim=True) - _NUDGE / 4
+    leading = _leading(shares)
     draws = np.stack([seeds.stream(seed, "ties", purpose).random(shares.shape[1]) for seed in member_seeds])
     chosen = (torch.from_numpy(draws) * leading.sum(-1)).long()
-    return nudged(shares, (leading.cumsum(-1) <= chosen[..., None]).sum(-1) % shares.shape[-1])  # NaN has no leader
+    winners = (leading.cumsum(-1) <= chosen[..., None]).sum(-1) % shares.shape[-1]  # NaN has no leader
+    return nudge_towards(shares, winners)
 
 
-def blocks_of(sets: TrainingSets, size: int, context: FitContext) -> Iterator[TrainingSets]:
-    """Yield the members, ``size`` at a time, each block counted as done when the next is asked for."""
-    members = len(sets.rows)
-    size = max(1, size)
-    for start in range(0, members, size):
-        at = slice(start, start + size)
-        yield TrainingSets(
-            sets.rows[at], sets.labels[at], sets.seeds[at], sets.private_seeds[at], numbers=sets.numbers[at]
-        )
-        context.advance(len(sets.seeds[at]) / members)
+def nudge_towards(shares: Tensor, winners: Tensor) -> Tensor:
+    """Return class shares whose argmax is ``winners``, where that is one of several that tie."""
+    moved = (shares * (1 - _NUDGE)).scatter_add(-1, winners[..., None], torch.full_like(shares[..., :1], _NUDGE))
+    return moved.where(_leading(shares).sum(-1, keepdim=True) > 1, shares)
 
 
-def fitted(data: Data, parts: Iterable[tuple[Tensor, Tensor]], engine: str, parameters: int = 0) -> Fitted:
-    """Join each block's outputs and training errors. Outputs are float64 if the inputs or values are."""
+def _leading(shares: Tensor) -> Tensor:
+    return shares >= shares.amax(-1, keepdim=True) - _NUDGE / 4
+
+
+def collect(
+    blocks: Iterable[tuple[Tensor, Tensor]],
+    data: Data,
+    sets: TrainingSets,
+    context: FitContext,
+    *,
+    engine: str = "batched",
+    parameters: int = 0,
+) -> Fitted:
+    """Join the outputs and training errors of ``blocks`` of members, and report the progress as each arrives."""
     dtype = torch.float64 if torch.float64 in (data.x.dtype, data.y.dtype) else torch.float32
-    outputs, errors = zip(*((values.to("cpu", dtype), error.cpu()) for values, error in parts), strict=True)
+    outputs = []
+    errors = []
+    for block_outputs, block_errors in blocks:
+        outputs.append(block_outputs.to("cpu", dtype))
+        errors.append(block_errors.cpu())
+        context.advance(len(block_errors) / len(sets.rows))
     return Fitted(outputs=torch.cat(outputs), train_error=torch.cat(errors), parameters=parameters, engine=engine)

@@ -16,13 +16,13 @@ from torch.utils.data import Dataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils import seeds
-from .._utils.arguments import check_choice, check_int
+from .._utils.arguments import check_int
 from .._utils.calling import invoke
-from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
-from ..data.features import Inputs, map_inputs, tensors_in
+from ..data.features import Inputs, tensors_in
 from ..data.lazy import LazyRows, example_of
 from ..plans import TrainingSets
+from ..results.external import check_options
 from ..training import FitContext, Fitted, Workload
 from ..training.device_dataset import CPU, DeviceDataset
 from ..training.entry import isolated
@@ -31,7 +31,6 @@ from ..training.forward import Forward
 from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
 from ..training.meaning import check_values
-from . import common
 from .common import Learner
 
 # The sum of each trainable tensor that a fit has returned, for as long as it lives.
@@ -44,7 +43,7 @@ class MemberError(RuntimeError):
 
 @dataclass(frozen=True)
 class Custom(Learner):
-    """Your own training code, called once for each member.
+    """Trains each member by calling your own training code.
 
     Args:
         fit: ``fit(dataset, seed, device)`` trains a new model and returns it, as a module or as a function of a
@@ -71,38 +70,33 @@ class Custom(Learner):
         except TypeError as error:
             raise ValueError(f"fit must take the three arguments (dataset, seed, device): {error}") from None
         object.__setattr__(self, "batch_size", check_int(self.batch_size, "batch_size"))
-        if self.output is not None:
-            check_choice(self.output, "output", tuple(DEFAULT_LOSSES))
-        common.check_class_dim(self.class_dim)
+        check_options(self.output, self.class_dim)
         if not isinstance(self.label_key, str | None):
             raise ValueError(f"label_key must be text, such as 'labels', not {self.label_key!r}")
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         Head.of(self.output, data)  # labels that do not suit it are refused before any training
-        outputs = []
+        outputs: list[Tensor] = []
         errors = []
         modules = []
-        for place, member in enumerate(sets.numbers):
-            with isolated(context.device, None), _blaming(member):
-                module = self._train(data, sets, place, context.device)
-                dtype = floating_type_or(module, input_type(data))
+        for member in sets.split(1):
+            (rows,) = member.rows
+            with isolated(context.device, None), _blaming(member.numbers[0]):
+                module = self._train(data, member, context.device)
+                dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), _input_type(data))
                 points = dataset_of(data.x_eval, data._normalization, data._sections)
                 points = points.on(context.device, dtype, on_host=True)
                 pool = dataset_of(data.x, data._normalization).on(context.device, dtype, on_host=True)
-                if not place:
-                    with seeds.fork_rng(context.device):
-                        forward, output = self._read_meaning(module, data, pool, sets.rows[place])
-                    head = forward.head
-                own_rows = iter(sets.rows[place].split(self.batch_size))
-                outputs.append(
-                    torch.cat([*outputs_in_batches(module, forward, points, points.in_order(self.batch_size))])
-                )
-                seen = torch.cat([*outputs_in_batches(module, forward, pool, own_rows)])
+                if not outputs:
+                    forward, output = self._read_meaning(module, data, pool, rows[: self.batch_size])
+                at_points = torch.cat([*outputs_in_batches(module, forward, points, points.in_order(self.batch_size))])
+                at_rows = torch.cat([*outputs_in_batches(module, forward, pool, iter(rows.split(self.batch_size)))])
             if self.output is None and not data.classes:
-                _check_not_logits(seen, data)
-            error, count = head.errors(seen[None], head.shape_labels(sets.labels[place, None], seen.dtype))
+                _check_not_logits(at_rows, data)
+            error, count = forward.head.errors(at_rows[None], forward.head.shape_labels(member.labels, at_rows.dtype))
+            outputs.append(at_points)
             errors.append(error / count.clamp(min=1))
-            parameters = count_parameters(module)
+            parameters = _count_parameters(module)
             if context.keep_modules:
                 modules.append(module.cpu())
             del module  # so that two are never on the device at once
@@ -126,32 +120,32 @@ class Custom(Learner):
             predict=predictor if modules else None,
         )
 
-    @torch.no_grad()
+    def _train(self, data: Data, member: TrainingSets, device: torch.device) -> nn.Module:
+        """Call ``fit`` on one member's training set, and return its model as a module on the device."""
+        (seed,) = member.seeds
+        dataset = MemberDataset(data, member.rows[0], member.labels[0], self.label_key)
+        # As for a Net, so that a model that is built first starts from the same weights.
+        seeds.seed_everything(seeds.derive(seed, "weights"), device)
+        try:
+            model = self.fit(dataset, seed % 2**31, device)  # other libraries take no larger seed
+        except Exception as error:
+            raise MemberError(f"member {member.numbers[0]}: fit raised {type(error).__name__}: {error}") from error
+        module = model if isinstance(model, nn.Module) else BatchFunction(model)
+        _check_weights_are_own(module)
+        return module.to(device)
+
     def _read_meaning(self, module: nn.Module, data: Data, pool: DeviceDataset, rows: Tensor) -> tuple[Forward, str]:
         """Find how a trained model's outputs are laid out and what they are, from one batch of its rows."""
-        rows = rows[: self.batch_size]
-        output = invoke(module.eval(), pool.take(rows))
-        forward = Forward.reading(output, len(rows), self.output, data, "float32", self.class_dim)
-        meaning = check_values(
-            forward.head,
-            self.output is not None,
-            forward.read(output, len(rows)),
-            lambda: forward(module, pool.take(rows)),
-            parameters_of(module),
-        )
-        return forward, meaning
-
-    def _train(self, data: Data, sets: TrainingSets, place: int, device: torch.device) -> nn.Module:
-        dataset = MemberDataset(data, sets.rows[place], sets.labels[place], self.label_key)
-        # As for a Net, so that a model that is built first starts from the same weights.
-        seeds.seed_everything(seeds.derive(sets.seeds[place], "weights"), device)
-        try:
-            model = self.fit(dataset, sets.seeds[place] % 2**31, device)  # other libraries take no larger seed
-        except Exception as error:
-            raise MemberError(f"member {sets.numbers[place]}: fit raised {type(error).__name__}: {error}") from error
-        module = as_module(model)
-        check_not_trained_on(module)
-        return module.to(device)
+        with seeds.fork_rng(pool.device), torch.no_grad():
+            output = invoke(module.eval(), pool.take(rows))
+            forward = Forward.reading(output, len(rows), self.output, data, "float32", self.class_dim)
+            return forward, check_values(
+                forward.head,
+                self.output is not None,
+                forward.read(output, len(rows)),
+                lambda: forward(module, pool.take(rows)),
+                _parameters_of(module),
+            )
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         """Ask a sweep to store each member as it ends, since nothing can be saved from within ``fit``."""
@@ -163,6 +157,7 @@ class Custom(Learner):
 
 @contextmanager
 def _blaming(member: int) -> Iterator[None]:
+    """Name the member on any error from using what ``fit`` returned."""
     try:
         yield
     except MemberError:
@@ -184,7 +179,12 @@ def _check_not_logits(outputs: Tensor, data: Data) -> None:
 class BatchFunction(nn.Module):
     """A function of a batch. The modules that it refers to follow this one's mode, but stay where they are."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Any) -> None:
+        if isinstance(function, type) or not callable(function):
+            found = "nothing" if function is None else f"a {type(function).__name__}"
+            if hasattr(function, "predict"):
+                found += "; return its predict_proba or predict, or use bvd.Estimator"
+            raise ValueError(f"fit must return the trained module, or a function of a batch, but returns {found}")
         super().__init__()
         self.function = function
         self.used = tuple(_modules_used_by(function))
@@ -200,6 +200,7 @@ class BatchFunction(nn.Module):
 
 
 def _modules_used_by(function: Any) -> list[nn.Module]:
+    """Find the modules that a function, a partial or a callable object names directly or holds in a list."""
     values: list[Any] = []
     if isinstance(function, partial):
         values = [function.func, *function.args, *function.keywords.values(), *_modules_used_by(function.func)]
@@ -213,33 +214,19 @@ def _modules_used_by(function: Any) -> list[nn.Module]:
     return [value for value in values if isinstance(value, nn.Module)]
 
 
-def as_module(model: Any) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    if isinstance(model, type) or not callable(model):
-        found = "nothing" if model is None else f"a {type(model).__name__}"
-        advice = "; return its predict_proba or predict, or use bvd.Estimator" if hasattr(model, "predict") else ""
-        raise ValueError(f"fit must return the trained module, or a function of a batch, but returns {found}{advice}")
-    return BatchFunction(model)
-
-
-def parameters_of(module: nn.Module) -> list[nn.Parameter]:
+def _parameters_of(module: nn.Module) -> list[nn.Parameter]:
     return list(nn.ModuleList(module.used if isinstance(module, BatchFunction) else [module]).parameters())
 
 
-def count_parameters(module: nn.Module) -> int:
+def _count_parameters(module: nn.Module) -> int:
     """Count the trainable parameters or, for a frozen copy such as a moving average, all."""
-    parameters = parameters_of(module)
+    parameters = _parameters_of(module)
     return sum(p.numel() for p in parameters if p.requires_grad) or sum(p.numel() for p in parameters)
 
 
-def floating_type_or(module: nn.Module, default: torch.dtype) -> torch.dtype:
-    return next((p.dtype for p in module.parameters() if p.is_floating_point()), default)
-
-
-def check_not_trained_on(module: nn.Module) -> None:
+def _check_weights_are_own(module: nn.Module) -> None:
     """Refuse weights that an earlier ``fit`` returned and that have been trained since."""
-    for parameter in parameters_of(module):
+    for parameter in _parameters_of(module):
         if not parameter.requires_grad:
             continue
         total = parameter.detach().cpu().abs().nan_to_num().sum().item()
@@ -250,7 +237,7 @@ def check_not_trained_on(module: nn.Module) -> None:
             )
 
 
-def input_type(data: Data) -> torch.dtype:
+def _input_type(data: Data) -> torch.dtype:
     """Return the type of the data's floating inputs. Pixels get torch's default."""
     floating = (tensor.dtype for tensor in tensors_in(example_of(data.x)) if tensor.is_floating_point())
     return next(floating, torch.get_default_dtype())
@@ -264,26 +251,27 @@ class MemberDataset(Dataset[Any]):
     """
 
     def __init__(self, data: Data, rows: Tensor, labels: Tensor, label_key: str | None) -> None:
-        dtype = input_type(data)
+        dtype = _input_type(data)
         self.rows = rows.clone()
         self.targets = labels.to(dtype if labels.is_floating_point() else labels.dtype, copy=True)
-        self._x = data.x
+        self._lazy_rows = data.x if isinstance(data.x, LazyRows) else None
+        self._pool = dataset_of(data.x, data._normalization).on(CPU, dtype, on_host=True)
         self._label_key = label_key
-        # It is given the rows that are asked for, to cast and normalise them.
-        example = map_inputs(lambda tensor: tensor[:1], example_of(data.x))
-        self._preparation = DeviceDataset(example, data._normalization).on(CPU, dtype)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: Any) -> Any:
         rows = self.rows[index]
-        if isinstance(self._x, LazyRows):
-            batch, _ = self._x.read(rows.flatten().tolist())
-        else:
-            batch = map_inputs(lambda tensor: tensor[rows.flatten()].cpu(), self._x)
-        x = self._preparation.holding(batch).take(torch.arange(rows.numel(), device="cpu").view(rows.shape))
-        return self._item(x, self.targets[index].clone())
+        if self._lazy_rows is None:
+            x = self._pool.take(rows)
+        else:  # unlike take, this leaves random transforms to the member's own generators
+            batch, _ = self._lazy_rows.read(rows.flatten().tolist())
+            x = self._pool.holding(batch).take(torch.arange(rows.numel(), device="cpu").view(rows.shape))
+        label = self.targets[index].clone()
+        if self._label_key is None:
+            return x, label
+        return (x if isinstance(x, dict) else {"x": x}) | {self._label_key: label}
 
     def __getitems__(self, positions: list[int]) -> list[Any]:
         """Return a batch's items at once, which is several times faster for a ``DataLoader``."""
@@ -291,11 +279,6 @@ class MemberDataset(Dataset[Any]):
         if self._label_key is not None:
             return _unbind(batch)
         return list(zip(_unbind(batch[0]), batch[1], strict=True))
-
-    def _item(self, x: Inputs, label: Tensor) -> Any:
-        if self._label_key is None:
-            return x, label
-        return (x if isinstance(x, dict) else {"x": x}) | {self._label_key: label}
 
 
 def _unbind(batch: Inputs) -> list[Any]:

@@ -49,16 +49,17 @@ class Estimator(Learner):
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         from sklearn.base import is_classifier, is_regressor
 
-        common.check_tensor_inputs(self, data)
+        common.check_plain_data(self, data)
         if (is_regressor if data.classes else is_classifier)(self.estimator):
             kind = "regressor" if data.classes else "classifier"
             raise ValueError(f"the task is {data.task}, but {type(self.estimator).__name__} is a {kind}")
         if self.raw and data._columns is None:
             raise ValueError("raw=True needs data from a table or from data frames, but this holds tensors")
         with seeds.fork_rng(torch.device("cpu")):
-            return common.fitted(data, self._members(data, sets, context), "scikit-learn")
+            return common.collect(self._fit_each(data, sets), data, sets, context, engine="scikit-learn")
 
-    def _members(self, data: Data, sets: TrainingSets, context: FitContext) -> Iterator[tuple[Tensor, Tensor]]:
+    def _fit_each(self, data: Data, sets: TrainingSets) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each member's outputs at the points and its training error, as a block of one."""
         from joblib import Parallel, delayed
 
         # float32 holds halves and pixels exactly, but not every integer.
@@ -66,7 +67,7 @@ class Estimator(Learner):
 
         def inputs(rows: Tensor | None) -> Any:
             if self.raw and data._columns is not None:
-                return data._columns.as_frame(common.raw_columns(data, rows)[0])
+                return data._columns.as_frame(common.raw_values(data, rows))
             return common.matrix(data, data.x_eval if rows is None else data.x[rows]).to(dtype).numpy()
 
         fit = _fitter(self.estimator, data.classes)
@@ -79,12 +80,9 @@ class Estimator(Learner):
 
         # Other processes would each get a copy of a generator that the script holds, and repeat its draws.
         jobs = 1 if seeds.included() else min(self.jobs or torch.get_num_threads(), len(sets.rows))
-        for (outputs, seen), labels in zip(Parallel(jobs, return_as="generator")(calls()), sets.labels, strict=True):
-            context.advance(1 / len(sets.rows))
-            yield (
-                torch.tensor(outputs, device="cpu")[None],
-                common.error_of(torch.tensor(seen, device="cpu")[None], labels[None]),
-            )
+        for arrays, labels in zip(Parallel(jobs, return_as="generator")(calls()), sets.labels, strict=True):
+            at_points, at_rows = (torch.tensor(array, device="cpu")[None] for array in arrays)
+            yield at_points, common.train_error(at_rows, labels[None])
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         return Workload(32, 1000 * size * data.inputs)
@@ -100,15 +98,14 @@ def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tup
 
     Closures are sent by value, so the workers start without importing torch.
     """
+    from sklearn.base import clone
+    from sklearn.dummy import DummyClassifier
+    from threadpoolctl import threadpool_limits
+
     caller = os.getpid()
 
     def build(seed: int, renamed: dict[Any, Any], base: Any = template) -> Any:
-        """Clone the estimator for a member.
-
-        ``renamed`` says what the estimator is to call each of the member's classes.
-        """
-        from sklearn.base import clone
-
+        """Clone the estimator for a member. ``renamed`` says what it is to call each of the member's classes."""
         estimator = clone(base)
         parameters = estimator.get_params()
         states = sorted(name for name in parameters if name.rpartition("__")[2] == "random_state")
@@ -133,8 +130,6 @@ def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tup
         It gets the labels themselves, which its parameters may name. If it refuses them, as XGBoost does, it gets
         the member's own classes numbered from 0.
         """
-        from sklearn.dummy import DummyClassifier
-
         assert classes is not None
         present = np.unique(y)
 
@@ -159,6 +154,7 @@ def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tup
             return attempt(numbered)
 
     def class_shares(estimator: Any, names: np.ndarray, x: Any) -> np.ndarray:
+        """Return the probabilities where their argmax is the predicted class, and elsewhere that class, one-hot."""
         predicted = np.asarray(estimator.predict(x))
         votes = (predicted.reshape(-1, 1) == names).astype(np.float64)
         if not votes.any(1).all():
@@ -173,8 +169,6 @@ def _fitter(template: Any, classes: tuple[Any, ...] | None) -> Callable[..., tup
 
     def fit(x: Any, y: np.ndarray, points: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the outputs at the points and at the member's own rows."""
-        from threadpoolctl import threadpool_limits
-
         exit_with_parent(caller)
         with threadpool_limits(1):  # so that the number of jobs cannot change the rounding
             if classes is None:

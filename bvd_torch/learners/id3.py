@@ -14,6 +14,7 @@ from ..training import FitContext, Fitted, Workload
 from . import common
 from .common import Learner
 
+# How many cells of training rows the trees of one block hold.
 _CELLS = 2**21
 # Gains within this many nats, summed over a node's rows, are equal: the first column or threshold is then taken.
 _MARGIN = 1e-7
@@ -29,23 +30,24 @@ class ID3(Learner):
     """
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        common.check_tensor_inputs(self, data)
+        common.check_plain_data(self, data)
         if not data.classes:
             raise ValueError("ID3 needs classes, but the task is regression; use bvd.Estimator with a regression tree")
-        points = np.ascontiguousarray(common.raw_columns(data, None)[0])
-        blocks = common.blocks_of(sets, self._workload(data, sets.rows.shape[1], False).together, context)
-        return common.fitted(data, (self._grow(data, block, points) for block in blocks), "batched")
+        points = np.ascontiguousarray(common.raw_values(data))
+        together = self._workload(data, sets.rows.shape[1], cuda=False).together
+        return common.collect((self._grow(data, block, points) for block in sets.split(together)), data, sets, context)
 
     def _grow(self, data: Data, sets: TrainingSets, points: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return the outputs at the points and the training errors of a block of members."""
         used, places = sets.rows.unique(return_inverse=True)
-        values = np.ascontiguousarray(common.raw_columns(data, used)[0])
+        values = np.ascontiguousarray(common.raw_values(data, used))
         rows = places.numpy()
-        labels = sets.labels
+        labels = sets.labels.numpy()
         levels = [None] * data.inputs if data._columns is None else data._columns.levels
-        forest = grow(values, np.array([len(names or ()) for names in levels]), rows, labels.numpy(), data.outputs)
-        shares = common.nudged(torch.from_numpy(forest.shares), torch.from_numpy(forest.winner)).numpy()
+        forest = grow(values, np.array([len(names or ()) for names in levels]), rows, labels, data.outputs)
+        shares = common.nudge_towards(torch.from_numpy(forest.shares), torch.from_numpy(forest.winner)).numpy()
         stops = forest.descend(points, np.tile(np.arange(len(points)), (len(rows), 1)))
-        wrong = forest.winner[forest.descend(values, rows)] != labels.numpy()
+        wrong = forest.winner[forest.descend(values, rows)] != labels
         return torch.from_numpy(shares.take(stops, axis=0)), torch.from_numpy(wrong.mean(1))
 
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
@@ -55,7 +57,7 @@ class ID3(Learner):
 
 @dataclass(frozen=True)
 class Forest:
-    """Arrays by node; tree i has root i.
+    """Many trees, as arrays with an entry for each node. Tree i has the root i.
 
     A node tests ``column`` (-1 in a leaf), and its branches are at ``children[first : ...]``, -1 where no row went.
     A nominal column has a branch for a missing value, then one for each level. A numeric one has three: missing,
@@ -126,11 +128,11 @@ def grow(values: np.ndarray, levels: np.ndarray, rows: np.ndarray, labels: np.nd
         slot = first[node] + _branch(values[row, column[node]], threshold[node])
         taken = np.bincount(slot, minlength=widths.sum()) > 0
         numbers = taken.cumsum() - 1
-        made = made + count
+        made += count
         shares = counts / counts.sum(1, keepdims=True)
         parts.append((column, threshold, first + branches, np.where(taken, numbers + made, -1), shares, lean.argmax(1)))
         lean = np.repeat(lean, widths, axis=0)[taken]
-        branches = branches + len(taken)
+        branches += len(taken)
         node = numbers[slot]
         count = int(taken.sum())
     return Forest(*map(np.concatenate, zip(*parts, strict=True)))
@@ -141,7 +143,7 @@ def _where(kept: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
 
 
 class _Splitter:
-    """A split's cost is Σ n·entropy over its branches, so the least cost is the most information gain."""
+    """Finds the splits of least cost, Σ n·entropy over the branches, which are those of most information gain."""
 
     def __init__(self, values: np.ndarray, levels: np.ndarray, classes: int, size: int) -> None:
         self._classes = classes
@@ -175,6 +177,7 @@ class _Splitter:
         return np.where(np.isfinite(least[:, 0]), column, -1), thresholds[np.arange(len(counts)), column]
 
     def _by_level(self, node: np.ndarray, row: np.ndarray, label: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Return the cost of splitting by each nominal column, ``(nodes, columns)``."""
         # Deep nodes hold few of the classes, so only the pairs of node and class that occur get a row.
         present = counts > 0
         pair = (present.cumsum() - 1)[node * self._classes + label]

@@ -16,6 +16,7 @@ from ..training import FitContext, Fitted, Workload
 from . import common
 from .common import Learner
 
+# How many distances are weighed at a time.
 _ELEMENTS = {"cpu": 2**21, "cuda": 2**26}
 # The members of a block share one matrix of distances to all their rows, of which there are about this many.
 _BLOCK_ROWS = 2**14
@@ -23,7 +24,7 @@ _BLOCK_ROWS = 2**14
 
 @dataclass(frozen=True)
 class KNN(Learner):
-    """The share of each class, or the mean value, among a point's nearest rows. A tied vote is broken at random.
+    """Predicts the share of each class, or the mean value, among a point's nearest rows. Ties are broken at random.
 
     Distance is Euclidean. In a table, numeric columns are scaled to their range in the pool, nominal values are 0
     or 1 apart, and a missing value is 1 from any but another missing one. Tensors are left as they are.
@@ -42,18 +43,19 @@ class KNN(Learner):
         check_choice(self.ties, "ties", ("rows", "distances"))
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
-        common.check_tensor_inputs(self, data)
+        common.check_plain_data(self, data)
         size = sets.rows.shape[1]
         if self.k > size and self.ties == "rows":
             raise ValueError(f"k must not exceed a member's {size} rows, but is {self.k}")
-        blocks = common.blocks_of(sets, _BLOCK_ROWS // size, context)
-        return common.fitted(data, (self._predict(data, block, context.device) for block in blocks), "batched")
+        blocks = (self._predict(data, block, context.device) for block in sets.split(_BLOCK_ROWS // size))
+        return common.collect(blocks, data, sets, context)
 
     def _predict(self, data: Data, sets: TrainingSets, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the outputs at the points and the training errors of a block of members."""
         used, places = sets.rows.unique(return_inverse=True)
-        place_of = _placing(data, device)
-        values = common.label_rows(data, sets.labels).to(device)
-        rows = place_of(common.raw_columns(data, used)[0])
+        embed = _embedding(data, device)
+        values = common.label_vectors(data, sets.labels).to(device)
+        rows = embed(common.raw_values(data, used))
         places = places.to(device)
 
         def vote(queries: Tensor, among: Tensor, columns: Tensor, labels: Tensor) -> Tensor:
@@ -63,13 +65,13 @@ class KNN(Learner):
                 parts.append((self._weights(distances[:, columns].transpose(0, 1), margin) @ labels).cpu())
             return torch.cat(parts, 1)
 
-        outputs = vote(place_of(common.raw_columns(data, None)[0]), rows, places, values)
+        outputs = vote(embed(common.raw_values(data)), rows, places, values)
         in_order = torch.arange(places.shape[1], device=device)[None]
         seen = torch.cat([vote(rows[at], rows[at], in_order, y[None]) for at, y in zip(places, values, strict=True)])
         if data.classes:
             outputs = common.break_ties(outputs, sets.seeds, "points")
             seen = common.break_ties(seen, sets.seeds, "rows")
-        return outputs, common.error_of(seen, sets.labels)
+        return outputs, common.train_error(seen, sets.labels)
 
     def _weights(self, distances: Tensor, margin: Tensor) -> Tensor:
         """Return each row's share of the vote, from ``(members, queries, size)``."""
@@ -89,8 +91,8 @@ class KNN(Learner):
         return Workload(max(1, _BLOCK_ROWS // size), size * (len(data.y_eval) + size) * data.inputs)
 
 
-def _placing(data: Data, device: torch.device) -> Callable[[np.ndarray], Tensor]:
-    """Return a function that gives rows as coordinates whose squared differences sum to the distance, or NaN."""
+def _embedding(data: Data, device: torch.device) -> Callable[[np.ndarray], Tensor]:
+    """Return the map from raw rows to coordinates in which distance is Euclidean. A missing number stays NaN."""
     if (table := data._columns) is None:
         origin = common.matrix(data, data.x[:1], device)  # a large common offset would cost digits
         return lambda values: torch.from_numpy(values).to(device) - origin
@@ -100,14 +102,14 @@ def _placing(data: Data, device: torch.device) -> Callable[[np.ndarray], Tensor]
     gaps = np.isnan(table.pool[:, numeric]).any(0) | np.isnan(table.points[:, numeric]).any(0)
     counts = np.array([len(levels) + 1 for levels in table.levels if levels is not None], dtype=int)
 
-    def place(values: np.ndarray) -> Tensor:
+    def embed(values: np.ndarray) -> Tensor:
         numbers = values[:, numeric]
         codes = np.nan_to_num(values[:, ~numeric] + 1).astype(int)
         marks = np.zeros((len(values), counts.sum()))
         np.put_along_axis(marks, codes + counts.cumsum() - counts, 0.5**0.5, axis=1)
         return torch.from_numpy(np.hstack([(numbers - low) * scale, np.isnan(numbers[:, gaps]), marks])).to(device)
 
-    return place
+    return embed
 
 
 def _distances(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

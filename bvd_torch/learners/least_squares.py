@@ -48,7 +48,7 @@ class LeastSquares(Learner):
             )
 
     def _count(self, data: Data) -> int:
-        common.check_tensor_inputs(self, data)
+        common.check_plain_data(self, data)
         return data.inputs if self.features is None else self.features._count(data.inputs)
 
     def _bytes(self, data: Data, size: int) -> int:
@@ -63,17 +63,18 @@ class LeastSquares(Learner):
         free = free_bytes(context.device)
         if free is None:
             limits.check_memory(each, f"a member with {size:,} rows of {count:,} features", "use fewer of either")
-        blocks = common.blocks_of(sets, (_CPU_BYTES if free is None else free // 2) // each, context)
-        parts = (self._solve(data, block, context.device) for block in blocks)
-        return common.fitted(data, parts, "batched", (count + bool(self.intercept)) * data.outputs)
+        together = (_CPU_BYTES if free is None else free // 2) // each
+        blocks = (self._solve(data, block, context.device) for block in sets.split(together))
+        return common.collect(blocks, data, sets, context, parameters=(count + bool(self.intercept)) * data.outputs)
 
     def _solve(self, data: Data, sets: TrainingSets, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the outputs at the points and the training errors of a block of members."""
         mapped = torch.clone if self.features is None else self.features._draw(data.inputs, sets.seeds, device)
         a = mapped(common.matrix(data, data.x[sets.rows.flatten()], device).unflatten(0, sets.rows.shape))
-        b = common.label_rows(data, sets.labels).to(device)
+        b = common.label_vectors(data, sets.labels).to(device)
         centre, level = (t.mean(1, keepdim=True) * bool(self.intercept) for t in (a, b))
         w = solve(a.sub_(centre), b - level, self.ridge)
-        error = common.error_of(a @ w + level, sets.labels.to(device))
+        error = common.train_error(a @ w + level, sets.labels.to(device))
         shift = level - centre @ w
         batches = data.x_eval.split(max(256, a.shape[1]))
         return torch.cat([(mapped(common.matrix(data, x, device)[None]) @ w + shift).cpu() for x in batches], 1), error

@@ -15,6 +15,7 @@ from .._utils.arguments import check_choice, check_int, check_positive, resolve_
 from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
 from ..plans import TrainingSets
+from ..results.external import check_options
 from ..training import (
     ENGINE_NAMES,
     CutMix,
@@ -31,16 +32,21 @@ from ..training.heads import Head
 from ..training.lazy_dataset import dataset_of
 from ..training.schedules import takes_steps
 from ..training.stopping import EarlyStopping, Interpolation
-from . import common
 from .common import Learner
 
 # Every engine does the same computation, so these do not change what a result means.
-_HOW_NOT_WHAT = ("engine", "block_size")
+_EXECUTION_OPTIONS = ("engine", "block_size")
+# The built-in losses that an output head takes besides its default.
+_OTHER_LOSSES = {
+    "logits": ["squared"],
+    "values": ["cross_entropy"],
+    "probabilities": ["squared", "binary_cross_entropy"],
+}
 
 
 @dataclass(frozen=True)
 class Net(TrainConfig, Learner):
-    """A torch module and how to train it.
+    """Trains a torch module for each member, many at once where an engine can.
 
     Args:
         model: a function without arguments that returns a new ``nn.Module``, which maps a batch to
@@ -92,29 +98,23 @@ class Net(TrainConfig, Learner):
         for name, argument in (("optimizer", "parameters"), ("param_groups", "module"), ("scheduler", "optimizer")):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise ValueError(f"{name} must be a function of the {argument}, not a {type(value).__name__}")
-        if isinstance(self.loss, type):
-            raise ValueError(f"loss must be a function or an instance, not the class {self.loss.__name__}")
-        if self.loss is not None and not callable(self.loss):
-            check_choice(self.loss, "loss", tuple(dict.fromkeys(DEFAULT_LOSSES.values())))
-        self._check_output()
-        common.check_class_dim(self.class_dim)
-        if self.clip_norm is not None and not (isinstance(self.clip_norm, Real) and float(self.clip_norm) > 0):
-            raise ValueError(f"clip_norm must be a number above 0, not {self.clip_norm!r}")
+        self._check_loss()
         if self.clip_norm is not None:
+            if not (isinstance(self.clip_norm, Real) and float(self.clip_norm) > 0):
+                raise ValueError(f"clip_norm must be a number above 0, not {self.clip_norm!r}")
             object.__setattr__(self, "clip_norm", float(self.clip_norm))
         self._check_recipe()
         if not isinstance(self.checkpoints, Iterable):
             raise ValueError(f"checkpoints must be a list of epochs or steps, not {self.checkpoints!r}")
-        object.__setattr__(
-            self, "checkpoints", tuple(sorted({check_int(e, "a checkpoint", least=0) for e in self.checkpoints}))
-        )
+        checkpoints = {check_int(count, "a checkpoint", least=0) for count in self.checkpoints}
+        object.__setattr__(self, "checkpoints", tuple(sorted(checkpoints)))
         if not isinstance(self.drop_last, bool):
             raise ValueError(f"drop_last must be True or False, not {self.drop_last!r}")
         if not isinstance(self.stop, EarlyStopping | Interpolation | None):
             raise ValueError(f"stop must be bvd.EarlyStopping() or bvd.Interpolation(), not {self.stop!r}")
         check_choice(self.precision, "precision", ("float32", "tf32", "bfloat16"))
         if self.scheduler is not None:
-            takes_steps(self.scheduler)
+            takes_steps(self.scheduler)  # refuses any other signature than the two
         if self.scheduler_step is not None:
             check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         check_choice(self.engine, "engine", ENGINE_NAMES)
@@ -122,9 +122,10 @@ class Net(TrainConfig, Learner):
     def _check_recipe(self) -> None:
         if isinstance(self.augment, list | tuple):
             object.__setattr__(self, "augment", tuple(self.augment) or None)
-        for part in self.augment if isinstance(self.augment, tuple) else [self.augment] * (self.augment is not None):
+        parts = () if self.augment is None else self.augment if isinstance(self.augment, tuple) else (self.augment,)
+        for part in parts:
             if isinstance(part, type) or not callable(part):
-                advice = "; give that as mix=" * isinstance(part, Mixup)
+                advice = "; give that as mix=" if isinstance(part, Mixup) else ""
                 raise ValueError(
                     f"augment must be bvd.CropFlip(), a function of a batch or a list of such, not {part!r}{advice}"
                 )
@@ -135,14 +136,14 @@ class Net(TrainConfig, Learner):
             if self.ema >= 1:
                 raise ValueError(f"ema must be a decay below 1, such as 0.999, not {self.ema:g}")
 
-    def _check_output(self) -> None:
-        if self.output is None:
+    def _check_loss(self) -> None:
+        check_options(self.output, self.class_dim)
+        if isinstance(self.loss, type):
+            raise ValueError(f"loss must be a function or an instance, not the class {self.loss.__name__}")
+        if self.loss is None or callable(self.loss):
             return
-        check_choice(self.output, "output", tuple(DEFAULT_LOSSES))
-        suitable = [DEFAULT_LOSSES[self.output]]
-        if self.output in ("logits", "values", "probabilities"):
-            suitable = ["cross_entropy", "squared", *["binary_cross_entropy"] * (self.output == "probabilities")]
-        if isinstance(self.loss, str) and self.loss not in suitable:
+        check_choice(self.loss, "loss", tuple(dict.fromkeys(DEFAULT_LOSSES.values())))
+        if self.output and self.loss not in (DEFAULT_LOSSES[self.output], *_OTHER_LOSSES.get(self.output, ())):
             raise ValueError(f"loss={self.loss!r} does not go with output={self.output!r}; leave loss out")
 
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
@@ -163,7 +164,7 @@ class Net(TrainConfig, Learner):
         cpu = torch.device("cpu")
         with seeds.fork_rng(cpu):
             module = ModelFactory(self, dataset_of(data.x, data._normalization), cpu).build(0)
-        own = {name: value for name, value in super()._identity(data).items() if name not in _HOW_NOT_WHAT}
+        own = {name: value for name, value in super()._identity(data).items() if name not in _EXECUTION_OPTIONS}
         if self.steps and self.checkpoints:  # in another unit, so not to be taken for the same epochs
             own["checkpoints"] = {"steps": self.checkpoints}
         return own | {"batch_size": self.batch_size, "initial module": module}
