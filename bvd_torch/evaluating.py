@@ -1,11 +1,11 @@
-"""``evaluate``: the run of models that were trained elsewhere."""
+"""``evaluate``: make a run from models that were trained elsewhere."""
 
 from __future__ import annotations
 
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,10 +32,15 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False)
 class _Points:
-    """``batches(device, dtype)`` gives the same ``count`` inputs each time that it is called."""
+    """The points that every model predicts at.
 
-    batches: Callable[[torch.device, torch.dtype], Iterable[Inputs]]
+    ``batches(device, dtype)`` gives the same ``count`` inputs each time that it is called, and ``run_fields`` turns
+    the members' outputs at them into the fields of a run.
+    """
+
     count: int
+    batches: Callable[[torch.device, torch.dtype], Iterable[Inputs]]
+    run_fields: Callable[..., dict[str, Any]]
 
 
 def evaluate(
@@ -67,58 +72,38 @@ def evaluate(
     single = isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList)
     if single or isinstance(models, Mapping | str) or not isinstance(models, Iterable):
         raise ValueError(f"models must be a list or a generator of modules, not a {type(models).__name__}")
-    if isinstance(data, Data):
-        points = _points_of(data, batch_size)
-        target = torch.cat([own.y for own in (data._points, *data.eval_sets.values())])
-        known: dict[str, Any] = {"task": data.task, "classes": data.classes, "ignore_index": data.ignore_index}
-    else:
-        points, target, order, numbers = _read(data, batch_size)
-        known = {}
-    read: Callable[..., dict[str, Any]] = partial(
-        external.run_fields, target=target, output=output, class_dim=class_dim, **known
-    )
-    outputs, parameters = _predict_each(models, points, found, progress, read)
-    if isinstance(data, Data):
-        fields = read(outputs)
-        fields |= fields_at(data, fields["outputs"])
-    else:
-        fields = read(outputs[:, order], target=target[order]) | {"row_numbers": numbers}
-    return replace(Run(**fields), parameters=parameters, provenance=external.provenance(found))
+    points = _points_of_data(data, batch_size) if isinstance(data, Data) else _points_of_loader(data, batch_size)
+    run_fields = partial(points.run_fields, output=output, class_dim=class_dim)
 
-
-def _predict_each(
-    models: Iterable[nn.Module], points: _Points, device: torch.device, progress: bool, check: Callable[[Tensor], Any]
-) -> tuple[Tensor, int]:
-    """Return the outputs ``(members, points, ...)`` and the last model's size. ``check`` sees the first's outputs."""
     outputs: list[Tensor] = []
-    total = operator.length_hint(models)
-    with progress_bar(f"{total} models", max(total, 1), progress and total > 0) as whole:
+    total = operator.length_hint(models)  # a generator has no length, and then each model gets a bar of its own
+    with progress_bar(f"{total} models", max(total, 1), progress and total > 0) as whole_bar:
         for model in models:  # enumerate would hold on to one while the next is loaded
             name = f"model {len(outputs)}"
-            if not isinstance(model, nn.Module):
-                raise ValueError(
-                    f"{name} must be a torch.nn.Module, not a {type(model).__name__}; for files or state dicts, pass a "
-                    "generator that builds a module, calls load_state_dict and yields it"
-                )
-            with progress_bar(name, 1, progress and not total) as own:
-                outputs.append(_predict(model, points, device, (whole if total else own).advance, name))
+            with progress_bar(name, 1, progress and not total) as own_bar:
+                outputs.append(_predict(model, name, points, found, (whole_bar if total else own_bar).advance))
             parameters = sum(parameter.numel() for parameter in model.parameters())
             del model
             if outputs[-1].shape != outputs[0].shape:
                 raise ValueError(f"{name} returns {tuple(outputs[-1].shape)}, but model 0 {tuple(outputs[0].shape)}")
-            if len(outputs) == 1:
-                check(outputs[0][None])
+            if len(outputs) == 1:  # outputs that do not go with the labels are refused before the next model loads
+                run_fields(outputs[0][None])
     if not outputs:
         raise ValueError("models is empty; a generator can be used only once")
-    return torch.stack(outputs), parameters
+    run = Run(**run_fields(torch.stack(outputs)))
+    return replace(run, parameters=parameters, provenance=external.provenance(found))
 
 
-def _predict(
-    model: nn.Module, points: _Points, device: torch.device, advance: Callable[[float], object], name: str
-) -> Tensor:
+def _predict(model: Any, name: str, points: _Points, device: torch.device, advance: Callable[[float], None]) -> Tensor:
+    """Return one model's outputs ``(points, ...)`` on the host."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"{name} must be a torch.nn.Module, not a {type(model).__name__}; for files or state dicts, pass a "
+            "generator that builds a module, calls load_state_dict and yields it"
+        )
     dtype = next((own.dtype for own in model.parameters() if own.is_floating_point()), torch.float32)
     parts = []
-    with _evaluating(model, device):
+    with seeds.fork_rng(device), torch.no_grad(), _borrowing(model, device):
         for batch in points.batches(device, dtype):
             rows = len(tensors_in(batch)[0])
             part = output_tensor(invoke(model, batch))
@@ -134,21 +119,20 @@ def _predict(
 
 
 @contextmanager
-def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Lend the caller's model to the device, in evaluation mode."""
+def _borrowing(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put the caller's model on the device and in evaluation mode, and afterwards back as it was."""
     home = next((own.device for own in itertools.chain(model.parameters(), model.buffers())), device)
     modes = [(module, module.training) for module in model.modules()]
-    with ExitStack() as stack:
-        stack.enter_context(seeds.fork_rng(device))
-        stack.enter_context(torch.no_grad())
-        stack.callback(model.to, home)
-        for module, training in modes:
-            stack.callback(setattr, module, "training", training)
+    try:
         model.to(device).eval()
         yield
+    finally:
+        model.to(home)
+        for module, training in modes:
+            module.training = training
 
 
-def _points_of(data: Data, batch_size: int) -> _Points:
+def _points_of_data(data: Data, batch_size: int) -> _Points:
     if data._out_of_bag:
         raise ValueError(
             "Data.out_of_bag needs each member's training rows, which are not known for models trained elsewhere; "
@@ -161,11 +145,16 @@ def _points_of(data: Data, batch_size: int) -> _Points:
         ready = dataset.on(device, dtype, on_host=True)
         return (source.take(rows) for source, rows in ready.read_ahead(ready.in_order(batch_size)))
 
-    return _Points(batches, len(dataset))
+    def run_fields(outputs: Tensor, **options: Any) -> dict[str, Any]:
+        known: dict[str, Any] = {"task": data.task, "classes": data.classes, "ignore_index": data.ignore_index}
+        fields = external.run_fields(outputs, joined.y_eval, **known, **options)
+        return fields | fields_at(data, fields["outputs"])
+
+    return _Points(len(dataset), batches, run_fields)
 
 
-def _read(data: Any, batch_size: int) -> tuple[_Points, Any, Any, Tensor | None]:
-    """Read a dataset or a loader. Also return the labels, the order that sorts the points, and their sorted numbers."""
+def _points_of_loader(data: Any, batch_size: int) -> _Points:
+    """Read a ``Dataset`` or a ``DataLoader`` into memory."""
     if not isinstance(data, DataLoader):
         if not (hasattr(data, "__getitem__") or isinstance(data, Dataset)) or isinstance(data, Tensor | tuple | str):
             raise ValueError(f"data must be a bvd.Data, a Dataset or a DataLoader, not a {type(data).__name__}")
@@ -195,16 +184,20 @@ def _read(data: Any, batch_size: int) -> tuple[_Points, Any, Any, Tensor | None]
 
         return (map_inputs(send, x) for x in inputs)
 
-    if numbers is None or len(numbers) != len(target):  # a stream, or a collate function that drops rows
-        return _Points(batches, len(target)), target, slice(None), None
-    numbers, order = np.unique(numbers, return_index=True)
-    return _Points(batches, len(target)), target, order, torch.from_numpy(numbers)
+    def run_fields(outputs: Tensor, **options: Any) -> dict[str, Any]:
+        if len(numbers) != len(target):  # a stream, or a collate function that drops rows
+            return external.run_fields(outputs, target, **options)
+        rows, order = np.unique(numbers, return_index=True)
+        fields = external.run_fields(outputs[:, order], target[order], **options)
+        return fields | {"row_numbers": torch.from_numpy(rows)}
+
+    return _Points(len(target), batches, run_fields)
 
 
-def _in_order(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Any]:
+def _in_order(loader: DataLoader[Any]) -> tuple[DataLoader[Any], list[int]]:
     """Return a loader of the same rows, none dropped and none shuffled, and the number of each row that it gives."""
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-        return loader, None
+        return loader, []
     if loader.batch_size is None:  # the caller's own batches, such as texts of one length
         batches = [[int(row) for row in batch] for batch in loader.batch_sampler]
     else:
@@ -219,10 +212,11 @@ def _in_order(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Any]:
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
     )
-    return ordered, np.array([row for batch in batches for row in batch], dtype=np.int64)
+    return ordered, [row for batch in batches for row in batch]
 
 
 def _split_batch(batch: Any) -> tuple[Inputs, Any]:
+    """Return a batch's inputs and its labels."""
     x = y = None
     if isinstance(batch, Mapping) and (key := next((key for key in ("labels", "label") if key in batch), None)):
         x, y = {name: value for name, value in batch.items() if name != key and isinstance(value, Tensor)}, batch[key]
