@@ -13,7 +13,7 @@ from .._utils.choices import DEFAULT_LOSSES, DEFINITIONS, LOSSES
 from .._version import __version__
 
 # The numeric flags of a sweep, each with its type, least value, default and help.
-_NUMBERS: dict[str, tuple[type, float, Any, str]] = {
+NUMBERS: dict[str, tuple[type, float, Any, str]] = {
     "width": (int, 1, "2,4,8,16,32,64,128", "always an axis (default: %(default)s)"),
     "depth": (int, 0, "1", "hidden layers of mlp (default: 1)"),
     "members": (int, 1, "20", "models trained at each point (default: 20)"),
@@ -84,7 +84,11 @@ def _add_loss_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--soft", action="store_true", help="zero-one loss of members that sample their votes")
 
 
-def _add_sweep(parser: argparse.ArgumentParser) -> None:
+def _add_device(group: Any) -> None:
+    group.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where there is one)")
+
+
+def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the result folder")
     data = parser.add_argument_group("data")
     sources = "digits, mnist, fashion-mnist, cifar10, cifar100, mnist1d, openml:ID, or a file: CSV, TSV, ARFF, "
@@ -125,12 +129,12 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
         "--checkpoints", metavar="N,N", type=epochs, default=[], help="epochs or steps to predict at too"
     )
     numbers = parser.add_argument_group("numbers", "A list, such as 0.1,0.01 or just 0.1, with a comma, is an axis.")
-    for name, (kind, least, default, text) in _NUMBERS.items():
+    for name, (kind, least, default, text) in NUMBERS.items():
         read, metavar = _numbers(kind, least, listed=name == "width"), "N" if kind is int else "X"
         numbers.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, type=read, default=default, help=text)
 
     running = parser.add_argument_group("running")
-    running.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where there is one)")
+    _add_device(running)
     running.add_argument("--engine", metavar="NAME", default="auto", help="how members are trained (default: auto)")
     running.add_argument("--block-size", metavar="N", type=int, help="members trained, and stored, together")
     running.add_argument("--save-every", metavar="SECONDS", type=float, default=180.0, help="(default: 180)")
@@ -145,40 +149,7 @@ def _add_sweep(parser: argparse.ArgumentParser) -> None:
     workers.add_argument("--scheduler", metavar="ADDRESS", help="use a running Dask cluster")
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    layout: dict[str, Any] = {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
-    parser = _Parser(prog="bvd", description="Split a model's error into bias, variance and noise.", **layout)
-    parser.add_argument("--version", action="version", version=f"bvd_torch {__version__}")
-    commands, examples = parser.add_subparsers(dest="command", required=True), []
-
-    def command(name: str, summary: str, *own: str) -> argparse.ArgumentParser:
-        lines = [f"  bvd {name} {example}" for example in own]
-        examples.append(lines[0])
-        description, epilog = f"{summary[0].upper()}{summary[1:]}.", "\n".join(["examples:", *lines])
-        added = commands.add_parser(name, help=summary, description=description, epilog=epilog, **layout)
-        added.add_argument("--traceback", action="store_true", help="show where an error arose")
-        return added
-
-    demo = command("demo", "show double descent on digits", "--out runs/demo --device cpu")
-    demo.add_argument("--out", metavar="DIR", type=Path, default="bvd-demo", help="result folder (default: bvd-demo)")
-    demo.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where there is one)")
-
-    _add_sweep(
-        command(
-            "sweep",
-            "train ensembles over a grid of settings; run it again to go on, or to add to it",
-            "--data digits --width 2,4,8 --members 20 --size 500 --epochs 100 --out runs/digits",
-            "--data houses.csv --target price --model nets.py:tower --lr 0.01,0.001 --out runs/houses",
-        )
-    )
-
-    report = command(
-        "report",
-        "write the table, figures and page of a sweep, finished or running",
-        "runs/digits --loss squared",
-        "runs/houses --x lr --out figures",
-        "runs/houses --baseline lr=0.01",
-    )
+def _add_report_flags(report: argparse.ArgumentParser) -> None:
     report.add_argument("folder", metavar="DIR", type=Path, help="the --out of a sweep")
     _add_loss_flags(report)
     report.add_argument("--calibrated", action="store_true", help="after a held-out temperature for each member")
@@ -191,12 +162,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     report.add_argument("--ylabel", metavar="TEXT", help="(default: the loss's name)")
     report.add_argument("--out", metavar="DIR", type=Path, help="where to write (default: DIR/report)")
 
-    decompose = command(
-        "decompose",
-        "split the error of models that were trained elsewhere",
-        "logits.npy labels.npy --loss cross-entropy --json",
-        "members/ labels.csv",
-    )
+
+def _add_decompose_flags(decompose: argparse.ArgumentParser) -> None:
     files = ".npy, .npz, .safetensors or .pt, as (members, points[, outputs]); CSV with a row for each point and a "
     files += "column for each member; or a folder with a file for each member"
     decompose.add_argument("predictions", metavar="PREDICTIONS", type=Path, help=files)
@@ -216,11 +183,55 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     ids.add_argument("--no-id", action="store_true", help="match rows by position")
     _add_text_flags(decompose)
 
-    check = command("check", "compare every engine with the plain loop on this machine", "--device cuda")
-    check.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda where there is one)")
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse a command line. The result's ``given`` holds the flags that were typed, such as ``"--depth"``."""
+    layout: dict[str, Any] = {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = _Parser(prog="bvd", description="Split a model's error into bias, variance and noise.", **layout)
+    parser.add_argument("--version", action="version", version=f"bvd_torch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    examples = []
+
+    def command(name: str, summary: str, *own: str) -> argparse.ArgumentParser:
+        lines = [f"  bvd {name} {example}" for example in own]
+        examples.append(lines[0])
+        description, epilog = f"{summary[0].upper()}{summary[1:]}.", "\n".join(["examples:", *lines])
+        added = commands.add_parser(name, help=summary, description=description, epilog=epilog, **layout)
+        added.add_argument("--traceback", action="store_true", help="show where an error arose")
+        return added
+
+    demo = command("demo", "show double descent on digits", "--out runs/demo --device cpu")
+    demo.add_argument("--out", metavar="DIR", type=Path, default="bvd-demo", help="result folder (default: bvd-demo)")
+    _add_device(demo)
+
+    sweep = command(
+        "sweep",
+        "train ensembles over a grid of settings; run it again to go on, or to add to it",
+        "--data digits --width 2,4,8 --members 20 --size 500 --epochs 100 --out runs/digits",
+        "--data houses.csv --target price --model nets.py:tower --lr 0.01,0.001 --out runs/houses",
+    )
+    _add_sweep_flags(sweep)
+
+    report = command(
+        "report",
+        "write the table, figures and page of a sweep, finished or running",
+        "runs/digits --loss squared",
+        "runs/houses --x lr --out figures",
+        "runs/houses --baseline lr=0.01",
+    )
+    _add_report_flags(report)
+
+    decompose = command(
+        "decompose",
+        "split the error of models that were trained elsewhere",
+        "logits.npy labels.npy --loss cross-entropy --json",
+        "members/ labels.csv",
+    )
+    _add_decompose_flags(decompose)
+
+    _add_device(command("check", "compare every engine with the plain loop on this machine", "--device cuda"))
 
     parser.epilog = "\n".join(["examples:", *examples])
     arguments = parser.parse_args(argv)
-    arguments.numbers = {name: getattr(arguments, name) for name in _NUMBERS if hasattr(arguments, name)}
     arguments.given = {word.partition("=")[0] for word in (sys.argv[1:] if argv is None else argv)}
     return arguments
