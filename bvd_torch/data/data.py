@@ -14,14 +14,12 @@ from torch import Tensor
 
 from . import columns, features, labels
 from .cells import check_not_row_numbers
-from .clusters import check_clusters_apart, read_clusters
 from .columns import Columns
 from .eval_sets import EvalSet, Preprocessing, check_names, join, match_rows, read_eval_set
-from .lazy import LazyRows, count_rows, example_of, layout, open_lazily
+from .labels import LabelReader, check_class_numbers, check_shape, read_class_numbers
+from .lazy import LazyRows, collect, count_rows, example_of, layout, open_lazily, read_datasets
 from .origin import Origin, origin_of
-from .splitting import split_rows
-from .targets import LabelReader, check_class_numbers, check_shape, read_class_numbers
-from .torch_datasets import collect, read_datasets
+from .splitting import check_clusters_apart, read_clusters, split_rows
 
 _NAMES_SHOWN = 40
 

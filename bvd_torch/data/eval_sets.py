@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from . import columns, features, lazy
-from .cells import Reading, read_column
-from .clusters import read_clusters
+from .cells import Reading, as_number, read_column
 from .columns import Columns
 from .lazy import LazyRows, example_of
-from .numerals import as_number
 from .origin import Origin, origin_of
+from .splitting import read_clusters
 
 MAIN = "main"  # the name of x_eval and y_eval among the sets
 

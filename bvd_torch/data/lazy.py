@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import multiprocessing
 import os
 import pickle
+import signal
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,16 +20,160 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
-from .._utils import seeds
+from .._utils import limits, seeds
 from .._utils.arguments import check_int
-from ..identity import generators_in, is_user_code, parts, walk
-from ..identity.description import value_digest
-from . import features, readers
-from .features import Inputs
+from .._utils.processes import exit_with_parent
+from ..decompose.inputs import as_tensor
+from ..identity import generators_in, is_user_code, parts, value_digest, walk
+from . import features
+from .features import Inputs, check_dense_numbers, tensors_in
 from .labels import label_array
-from .torch_datasets import by_key, check_dataset, is_indexed, read_pair
+
+
+def is_indexed(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+
+
+def check_dataset(dataset: Any, name: str) -> None:
+    if isinstance(dataset, DataLoader):
+        raise ValueError(f"{name} must be a Dataset of rows, not a DataLoader of batches; pass its .dataset")
+
+
+def read_pair(item: Any, name: str, row: int) -> tuple[Inputs, Any]:
+    """Return one row's input, as a tensor or a dict of them, and its label."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise ValueError(f"{name} must give (input, label) pairs, but row {row} is {item!r:.80}")
+    x, label = item
+    if isinstance(x, Mapping):
+        return {key: _read_input(value, name) for key, value in x.items()}, label
+    return _read_input(x, name), label
+
+
+def _read_input(value: Any, name: str) -> Tensor:
+    check_dense_numbers(value, f"an input of {name}")
+    tensor = as_tensor(value, name)
+    is_image = hasattr(value, "getbands")
+    return torch.atleast_3d(tensor).permute(2, 0, 1) if is_image else tensor
+
+
+def by_key(rows: Sequence[Any]) -> Any:
+    """Turn a list of dicts into a dict of lists. A list of tensors stays one."""
+    if rows and isinstance(rows[0], dict):
+        return {key: [row[key] for row in rows] for key in rows[0]}
+    return rows
+
+
+def read_datasets(
+    train_dataset: Any, eval_dataset: Any, eval_sets: Mapping[str, Any], read: Callable[[dict[str, Any]], list[Any]]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """Read ``(x, y)`` of the first two, and ``(x, y, clusters)`` of each further set.
+
+    ``read`` takes them all by name.
+    """
+    datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
+    clusters = {}
+    for name, given in eval_sets.items():
+        has_clusters = isinstance(given, tuple) and len(given) == 2
+        datasets[f"eval_sets[{name!r}]"], clusters[name] = given if has_clusters else (given, None)
+    pool, points, *others = read(datasets)
+    return pool, points, {name: (*pair, clusters[name]) for name, pair in zip(eval_sets, others, strict=True)}
+
+
+def collect(datasets: Mapping[str, Any]) -> list[tuple[Any, list[Any]]]:
+    """Read each dataset's inputs and labels, or refuse at once if its first row shows that it cannot fit."""
+    with seeds.fork_rng(_CPU):
+        seeds.seed_everything(0, _CPU)
+        needed = 0
+        for name, dataset in datasets.items():
+            check_dataset(dataset, name)
+            if is_indexed(dataset) and len(dataset):
+                needed += len(dataset) * _count_bytes(read_pair(dataset[0], name, 0)[0])
+                _check_fits(needed, name)
+        seeds.seed_everything(0, _CPU)
+        return [_collect(dataset, name) for name, dataset in datasets.items()]
+
+
+def _collect(dataset: Any, name: str) -> tuple[Any, list[Any]]:
+    items: Iterable[Any] = (dataset[row] for row in range(len(dataset))) if is_indexed(dataset) else dataset
+    declared = len(dataset) if hasattr(dataset, "__len__") else 0
+    inputs = []
+    labels = []
+    checked = 0
+    for row, item in enumerate(items):
+        x, label = read_pair(item, name, row)
+        if row == checked:  # a stream may not tell its length
+            checked = max(declared, row + 1 + row // 8)
+            _check_fits(checked * _count_bytes(x), name)
+        inputs.append(x)
+        labels.append(label)
+    return by_key(inputs), labels
+
+
+def _count_bytes(x: Inputs) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(x))
+
+
+def _check_fits(needed: int, name: str) -> None:
+    # The rows are held twice while they are stacked.
+    limits.check_memory(2 * needed, f"reading {name}", "pass lazy=True to read rows on demand")
+
+
+_IDLE_SECONDS = 120
+_FUNCTIONS_KEPT = 8
+# In each worker, the latest functions by their keys. Each holds a dataset, which is too large to send every time.
+_FUNCTIONS: dict[str, Callable[[Any], Any]] = {}
+
+
+def map_ahead(function: Callable[[Any], Any], key: str, requests: Iterable[Any], workers: int) -> Iterator[Any]:
+    """Yield the function's result for each request, computing two for each worker ahead. ``key`` names the function."""
+    pool = _pool(workers)
+    pending: deque[tuple[Any, Future[Any]]] = deque()
+
+    def oldest_result() -> Any:
+        request, future = pending.popleft()
+        return future.result() or pool.submit(_call, key, request, pickle.dumps(function)).result()
+
+    try:
+        for request in requests:
+            pending.append((request, pool.submit(_call, key, request)))
+            if len(pending) > 2 * workers:
+                yield oldest_result()
+        while pending:
+            yield oldest_result()
+    except BrokenExecutor:
+        _pool.cache_clear()  # so that the next call starts new workers
+        raise
+
+
+def ignore_interrupts(_: object) -> None:
+    """Ctrl-C reaches every process, but a stored sweep needs its workers until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+@functools.cache
+def _pool(workers: int) -> Any:
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    return ProcessPoolExecutor(workers, timeout=_IDLE_SECONDS, initializer=_start, initargs=(os.getpid(),))
+
+
+def _start(parent: int) -> None:
+    exit_with_parent(parent)
+    ignore_interrupts(None)
+    torch.set_num_threads(1)
+
+
+def _call(key: str, request: Any, pickled: bytes | None = None) -> Any:
+    """Return None if this worker does not have the function yet."""
+    if pickled is not None:
+        _FUNCTIONS[key] = pickle.loads(pickled)
+        for old in list(_FUNCTIONS)[:-_FUNCTIONS_KEPT]:
+            del _FUNCTIONS[old]
+    return _FUNCTIONS[key](request) if key in _FUNCTIONS else None
+
 
 # Row numbers, and the seed of the global generators while those rows are read.
 Request = tuple[Sequence[int], int]
@@ -89,7 +237,7 @@ class LazyRows:
         # A daemon, such as a worker of multiprocessing.Pool, may start no processes.
         workers = 0 if multiprocessing.current_process().daemon else self.workers
         if workers and (multiprocessing.get_start_method(allow_none=True) or _DEFAULT_START) != "fork":
-            yield from readers.map_ahead(_ByRequest(self).__getitem__, self._key, requests, workers)
+            yield from map_ahead(_ByRequest(self).__getitem__, self._key, requests, workers)
             return
         loader = DataLoader(
             _ByRequest(self),
@@ -97,7 +245,7 @@ class LazyRows:
             sampler=requests,
             num_workers=workers,
             collate_fn=tuple,
-            worker_init_fn=readers.ignore_interrupts,
+            worker_init_fn=ignore_interrupts,
             generator=torch.Generator(),  # or it would draw from the global one
         )
         yield from loader

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 import bvd_torch as bvd
-from bvd_torch.training.lazy_dataset import dataset_of
+from bvd_torch.training import dataset_of
 from tests.support import assert_same, blobs, measure, net64
 
 DATA = blobs()

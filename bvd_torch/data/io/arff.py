@@ -14,8 +14,8 @@ import numpy as np
 
 from ..._utils import limits
 from ..columns import join_columns
+from .delimited import read_text
 from .sheet import Sheet
-from .text import read_text
 
 # Commas separate tokens just as white space does. A quoted token keeps its quotes until it is used.
 _QUOTED = r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?"""

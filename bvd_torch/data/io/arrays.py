@@ -95,3 +95,14 @@ def _as_array(value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
+
+
+def read_npz(path: Path, *choices: list[str]) -> dict[str, Any]:
+    """Read the arrays of one of ``choices``, by their names in lower case."""
+    wanted = {name for choice in choices for name in choice}
+    arrays = read_arrays(path, wanted, suffix=".npz")
+    names = [name for name in arrays if name.lower() in wanted]
+    if sorted(map(str.lower, names)) not in map(sorted, choices):
+        listings = (f"{', '.join(choice[:-1])} and {choice[-1]}" for choice in reversed(choices))
+        raise ValueError(f"{path} must hold {', or '.join(listings)} alone, once each; it holds {list(arrays)}")
+    return {name.lower(): arrays[name] for name in names}

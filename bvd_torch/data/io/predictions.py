@@ -13,8 +13,7 @@ from ..._utils import limits
 from ..cells import words_of
 from . import arrays
 from .delimited import TextOptions
-from .fields import ROW_NAMES, Fields, as_texts, is_readable, read_fields
-from .ids import match_rows, named_ids, reorder, unnamed_ids
+from .fields import ROW_NAMES, Fields, as_texts, is_readable, match_rows, named_ids, read_fields, reorder, unnamed_ids
 
 Roles = dict[str, Sequence[str | None]]
 # Names in lower case, without what separates their words.

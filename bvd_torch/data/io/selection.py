@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from ..cells import Reading, UnusableColumn, check_not_row_numbers, read_column, refuse_columns
-from ..clusters import read_clusters
 from ..columns import encode, gather, join_columns
 from ..data import Data
 from ..labels import task_of_numbers
 from ..origin import Origin
-from ..splitting import split_rows
+from ..splitting import read_clusters, split_rows
 from .sheet import Sheet
 from .totals import remove_totals
 

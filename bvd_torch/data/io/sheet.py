@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ..cells import as_number
 from ..columns import join_columns
-from ..numerals import as_number
 
 POSITION = re.compile(r"-?\d+")
 NO_HEADER = "no header: the columns are numbered from 0"

@@ -12,9 +12,8 @@ import numpy as np
 
 from ..._utils import limits
 from ..._utils.arguments import check_choice, check_int
-from ..cells import MISSING, as_text
+from ..cells import MISSING, as_text, vote_decimal
 from ..data import Data
-from ..numerals import vote_decimal
 from .arff import read_arff
 from .arrays import reading_as, unpacked_size
 from .delimited import TextOptions, read_delimited

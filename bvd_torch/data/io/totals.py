@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..numerals import as_number
+from ..cells import as_number
 from .sheet import Sheet
 
 _TOTAL = r"(?:grand |sub-? ?|overall )?(?:totals?|sums?)|gesamt|summe|totale|totaal|somme|suma|итого|合計|合计|总计"
