@@ -25,7 +25,7 @@ from .data.labels import label_array
 from .results import external
 from .results.parts import fields_at
 from .results.run import Run
-from .training.lazy_dataset import dataset_of
+from .training import dataset_of
 
 _CPU = torch.device("cpu")
 

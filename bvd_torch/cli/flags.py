@@ -22,9 +22,7 @@ from ..data.io.arrays import read_arrays
 from ..data.loaders import read_npz
 from ..learners import Net
 from ..plans import Bootstrap, Disjoint, Fixed, Indices, Plan, Subsample
-from ..training import CropFlip, CutMix, Cutout, EarlyStopping, Interpolation, Mixup, WarmupCosine
-from ..training.factory import floating_type
-from ..training.heads import Head
+from ..training import CropFlip, CutMix, Cutout, EarlyStopping, Head, Interpolation, Mixup, WarmupCosine, floating_type
 
 _GENERATED = ("digits", "mnist1d")
 _DOWNLOADED = ("mnist", "fashion_mnist", "cifar10", "cifar100")

@@ -17,9 +17,7 @@ from ..data import Data
 from ..data.eval_sets import EvalSet
 from ..data.lazy import take_rows
 from ..plans import TrainingSets
-from ..training import FitContext, Fitted, Workload
-from ..training.heads import Head
-from ..training.meaning import SCORES
+from ..training import SCORES, FitContext, Fitted, Head, Workload
 from . import common
 from .common import Learner
 

@@ -16,9 +16,7 @@ from ..data import Data
 from ..data.features import layout
 from ..data.lazy import LazyRows
 from ..plans import TrainingSets
-from ..training import DeviceDataset, FitContext, Fitted, Workload
-from ..training.heads import Head
-from ..training.readable import readable
+from ..training import DeviceDataset, FitContext, Fitted, Head, Workload, readable
 
 # Far too little to change a loss, and enough to show in float32.
 _NUDGE = 1e-6

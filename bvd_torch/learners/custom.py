@@ -23,14 +23,20 @@ from ..data.features import Inputs, tensors_in
 from ..data.lazy import LazyRows, example_of
 from ..plans import TrainingSets
 from ..results.external import check_options
-from ..training import FitContext, Fitted, Workload
-from ..training.device_dataset import CPU, DeviceDataset
-from ..training.entry import isolated
-from ..training.evaluation import Predictor, outputs_in_batches
-from ..training.forward import Forward
-from ..training.heads import Head
-from ..training.lazy_dataset import dataset_of
-from ..training.meaning import check_values
+from ..training import (
+    CPU,
+    DeviceDataset,
+    FitContext,
+    Fitted,
+    Forward,
+    Head,
+    Predictor,
+    Workload,
+    check_values,
+    dataset_of,
+    isolated,
+    outputs_in_batches,
+)
 from .common import Learner
 
 # The sum of each trainable tensor that a fit has returned, for as long as it lives.

@@ -12,8 +12,7 @@ from .._utils import limits
 from .._utils.arguments import check_positive
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import FitContext, Fitted, Workload
-from ..training.blocks import free_bytes
+from ..training import FitContext, Fitted, Workload, free_bytes
 from . import common
 from .common import Learner
 from .feature_maps import FeatureMap

@@ -19,19 +19,20 @@ from ..results.external import check_options
 from ..training import (
     ENGINE_NAMES,
     CutMix,
+    EarlyStopping,
     FitContext,
     Fitted,
+    Head,
+    Interpolation,
     Mixup,
     ModelFactory,
     TrainConfig,
     Workload,
+    dataset_of,
     estimate_workload,
+    takes_steps,
     train,
 )
-from ..training.heads import Head
-from ..training.lazy_dataset import dataset_of
-from ..training.schedules import takes_steps
-from ..training.stopping import EarlyStopping, Interpolation
 from .common import Learner
 
 # Every engine does the same computation, so these do not change what a result means.
