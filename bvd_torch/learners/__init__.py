@@ -4,8 +4,7 @@ from .aggregated import Aggregated
 from .common import FitContext, Fitted, Learner, Workload
 from .custom import Custom, MemberError
 from .estimator import Estimator
-from .feature_maps import Polynomial, RandomFourier, RandomReLU
 from .id3 import ID3
 from .knn import KNN
-from .least_squares import LeastSquares
+from .least_squares import LeastSquares, Polynomial, RandomFourier, RandomReLU
 from .net import Net
