@@ -17,10 +17,7 @@ from ..learners import Net
 from ..results.parts import Evaluation
 from ..results.run import Run
 from ..results.weights import StoredModules
-from ..training.evaluation import Predictor
-from ..training.factory import floating_type
-from ..training.forward import Forward
-from ..training.heads import Head
+from ..training import Forward, Head, Predictor, floating_type
 from .setups import Experiment, Experiments
 
 Device = str | torch.device | None

@@ -21,9 +21,7 @@ from ..identity.fingerprint import Behaviour, observation
 from ..identity.probe import STEPS, Findings
 from ..learners import Aggregated, Custom, FitContext, Fitted, Learner, Net
 from ..plans import TrainingSets, rows_each
-from ..training.config import Timeline
-from ..training.factory import configure_optimizers, tensors_of
-from ..training.schedules import resolve_schedule
+from ..training import Timeline, configure_optimizers, resolve_schedule, tensors_of
 from .setups import Experiment
 
 TRAINS = "whether a probe member can be trained"

@@ -24,7 +24,7 @@ from bvd_torch.cli import main
 from bvd_torch.data.origin import unpack_columns
 from bvd_torch.results import storage
 from bvd_torch.sweeps.store import locks, states
-from bvd_torch.training.readable import readable
+from bvd_torch.training import readable
 from tests.support import PLAN, blobs, measure
 
 TOKEN = "not-a-real-token"
