@@ -5,7 +5,6 @@
 """
 
 from .description import value_digest
-from .mutation import MutationWatch, first_difference
-from .origin import is_library_file, is_user_code
-from .restoring import own_copy, owner_of, preserved, restorer
+from .functions import is_library_file, is_user_code
+from .mutation import MutationWatch, first_difference, own_copy, owner_of, preserved, restorer
 from .walker import Parts, generators_in, item_name, parts, walk

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 
 from .._utils import torch_compat
 from .._utils.hashing import tensor_sha256, type_and_shape
-from . import bytecode, walker
+from . import functions, walker
 from .fingerprint import Tree, digest, hidden_name
-from .origin import is_user_code
+from .functions import is_user_code
 
 _NUMBERS = (bool, int, float)
 _DEEPEST = 100
@@ -125,7 +125,7 @@ class Describer:
         if value is os.environ or value is os.getenv:
             self._words.add("environ")
         elif isinstance(value, FunctionType) and is_user_code(value):
-            self._words |= bytecode.words(value.__code__)
+            self._words |= functions.words(value.__code__)
         elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, io.IOBase):
             self._words.add(value.__name__)
 

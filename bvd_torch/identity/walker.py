@@ -41,8 +41,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .._utils import seeds, torch_compat
-from . import bytecode, captures
-from .origin import is_user_code
+from . import functions
+from .functions import is_user_code
 
 # What a value holds, each with its name there.
 Parts = list[tuple[str, Any]]
@@ -97,7 +97,7 @@ def parts(value: Any, *, inputs: bool = False) -> Parts:
     if isinstance(value, MethodType):
         return [("(function)", value.__func__), ("self", value.__self__)]
     if isinstance(value, BuiltinFunctionType):
-        return [] if inputs and value.__name__ in captures.COLLECTING else [("self", value.__self__)]
+        return [] if inputs and value.__name__ in functions.COLLECTING else [("self", value.__self__)]
     if isinstance(value, functools.partial):
         return [("(function)", value.func), ("args", value.args), *value.keywords.items()]
     if isinstance(value, staticmethod | classmethod):
@@ -130,7 +130,7 @@ def contents(value: Any) -> Any:
     if seeds.is_generator(value):
         return seeds.get_state(value)
     if isinstance(value, CodeType) or (isinstance(value, FunctionType) and is_user_code(value)):
-        return bytecode.code_digest(getattr(value, "__code__", value))
+        return functions.code_digest(getattr(value, "__code__", value))
     if isinstance(value, FunctionType | BuiltinFunctionType) or (isinstance(value, type) and not is_custom(value)):
         package = [name for name in str(value.__module__).split(".") if not name.startswith("_")]
         return ".".join([*package, value.__qualname__])  # without the private path, which moves between versions
@@ -240,9 +240,9 @@ def _function_parts(function: FunctionType, inputs: bool) -> Parts:
     if not is_user_code(function):
         if hasattr(function, "__wrapped__"):
             return [("(wrapped)", function.__wrapped__)]
-        return list(captures.closure(function).items()) if "<locals>" in function.__qualname__ else []
+        return list(functions.closure(function).items()) if "<locals>" in function.__qualname__ else []
     return [
-        *(captures.inputs if inputs else captures.variables)(function).items(),
+        *(functions.inputs if inputs else functions.variables)(function).items(),
         *((f"({name})", part) for name, part in _attributes(function)),
         ("(defaults)", function.__defaults__),
         ("(keywords)", function.__kwdefaults__),

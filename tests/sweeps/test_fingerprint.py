@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from bvd_torch.identity.bytecode import code_digest
 from bvd_torch.identity.fingerprint import Fingerprint, explain
+from bvd_torch.identity.functions import code_digest
 from bvd_torch.sweeps.identity import fingerprint
 from bvd_torch.sweeps.setups import Experiment
 from tests.support import PLAN, blobs, net64
