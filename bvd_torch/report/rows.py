@@ -17,8 +17,7 @@ from ..decompose.spec import get_loss
 from ..decompose.stats.intervals import TOO_NARROW
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS, Decomposition
-from ..results.entry import Entry
-from ..results.run import Run
+from ..results.run import Entry, Run
 
 
 class Setting(str):

@@ -14,7 +14,7 @@ from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import TERMS, Decomposition
 from ..plans import FACTORS
 from . import calibration
-from .outputs import check_known_outputs
+from .record import check_known_outputs
 
 if TYPE_CHECKING:
     from pandas import DataFrame

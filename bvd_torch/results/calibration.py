@@ -17,7 +17,7 @@ from ..decompose.ensembles import variance_over_points
 from ..decompose.spec import Predictions, get_loss
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.training_rows import mean_where
-from .outputs import as_logits, check_known_outputs, class_probabilities, has_logits, has_votes
+from .record import as_logits, check_known_outputs, class_probabilities, has_logits, has_votes
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -17,7 +17,7 @@ from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import Decomposition
 from ..plans import FACTORS
 from .analysis import decompose, loss_of
-from .outputs import check_known_outputs, has_logits, has_votes
+from .record import check_known_outputs, has_logits, has_votes
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -23,11 +23,12 @@ from ..decompose.spec import Predictions
 from ..decompose.stats.groups import Crossing
 from ..decompose.terms import TERMS
 from ..plans import scope_of
-from . import analysis, calibration, ensemble_curves, external, plots, run_file, subgroups, training_rows
+from . import analysis, calibration, ensemble_curves, external, plots, storage, subgroups, training_rows
 from .ensemble import Ensemble, encoding_of
-from .outputs import as_logits, check_known_outputs
-from .parts import Checkpoints, Evaluation, Pool
 from .plots import Size
+from .record import Checkpoints, Evaluation, Pool, as_logits, check_known_outputs, join_evaluations, join_pools
+from .storage import MEMBER_TENSORS
+from .weights import StoredModules
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -443,7 +444,7 @@ class Run:
 
         It holds the weights of any kept modules, and of a table's columns only those in ``keep``.
         """
-        run_file.save_run(self, Path(path).expanduser())
+        storage.save_run(self, Path(path).expanduser())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, model: Callable[[], nn.Module] | None = None) -> Run:
@@ -451,7 +452,7 @@ class Run:
 
         ``model`` returns a new module, as for ``Net``. Stored weights are loaded into one when a member is needed.
         """
-        return cls(**run_file.load_fields(Path(path).expanduser(), model))
+        return cls(**storage.load_fields(Path(path).expanduser(), model))
 
     @classmethod
     def from_predictions(
@@ -504,3 +505,56 @@ class Run:
         if self.identical_start:
             lines.append("  all members start from the same weights")
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A grid point with a way to get its run, or with the reason that it has none."""
+
+    point: Mapping[str, Any]
+    load: Callable[[], Run] | None
+    failure: str | None = None
+
+
+def join_members(parts: Sequence[tuple[Run, slice]], levels: tuple[int, ...] = ()) -> Run:
+    """Join some members of each of several runs that have the same settings, but for the ``levels`` of ``Crossed``.
+
+    The result has what all parts have: older files lack labels, and weights or evaluation sets may be in only some.
+    """
+    first = parts[0][0]
+    levels = levels or first._levels
+    if len(parts) == 1 and len(first.outputs[parts[0][1]]) == first.members and levels == first._levels:
+        return first
+    joined: dict[str, Any] = {}
+    for name in MEMBER_TENSORS:
+        tensors = [tensor[members] for run, members in parts if (tensor := getattr(run, name)) is not None]
+        joined[name] = torch.cat(tensors) if len(tensors) == len(parts) else None
+    for name in ("row_numbers", "_columns"):  # any part can give these
+        joined[name] = next((tensor for run, _ in parts if (tensor := getattr(run, name)) is not None), None)
+    if first._checkpoints is not None:
+        stored = [(run._checkpoints, members) for run, members in parts if run._checkpoints]
+        joined["_checkpoints"] = replace(
+            first._checkpoints,
+            outputs=torch.cat([checkpoints.outputs[members] for checkpoints, members in stored]),
+            train_error=torch.cat([checkpoints.train_error[members] for checkpoints, members in stored]),
+        )
+    seeds = tuple(seed for run, members in parts for seed in run._seeds[members])
+    kept = [run.modules[members] for run, members in parts if isinstance(run.modules, StoredModules)]
+    readers = tuple(reader for modules in kept for reader in modules.readers)
+    extent = dict(zip(("samples", "seeds", "noise_draws"), levels, strict=False)) or {"members": len(joined["outputs"])}
+    return replace(
+        first,
+        **joined,
+        modules=StoredModules(readers, seeds) if len(kept) == len(parts) else None,
+        engine="+".join(dict.fromkeys(name for run, _ in parts for name in run.engine.split("+"))),
+        passed_over={engine: why for run, _ in parts for engine, why in run.passed_over.items()},
+        settings={**first.settings, "plan": {**first.settings["plan"], **extent}},
+        _levels=levels,
+        _seeds=seeds if len(seeds) == len(joined["outputs"]) else (),
+        _pool=join_pools([(run._pool, members) for run, members in parts]),
+        _evaluations={
+            name: join_evaluations([(run._evaluations[name], members) for run, members in parts])
+            for name in first._evaluations
+            if all(name in run._evaluations for run, _ in parts)
+        },
+    )

@@ -15,8 +15,7 @@ from ..decompose import training_rows
 from ..decompose.spec import Predictions
 from ..decompose.stats.groups import Crossing, group_members
 from ..decompose.training_rows import mean_where
-from .outputs import check_known_outputs, has_logits, has_votes
-from .parts import Pool
+from .record import Pool, check_known_outputs, has_logits, has_votes
 from .subgroups import named, with_columns
 
 if TYPE_CHECKING:
