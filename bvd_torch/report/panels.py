@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..results.plots import PAGE_INCHES, Size, check_size, figure_of
+from ..results.plots import figure_of
+from ..results.plots import new_panels as new_panels
 from .curves import Layout
 from .rows import Row, caption, letters, plain, show, where_given_pool, wrapped
 
@@ -24,26 +25,6 @@ if TYPE_CHECKING:
 
 _LEGEND_ROWS = 16
 _CAPTION_LETTERS = 15  # to an inch
-
-
-def new_panels(
-    count: int, figsize: Size, *, columns: int = 2, height: float | None = None, **shared: Any
-) -> list[Axes]:
-    """Make a figure as wide as a page, unless it is given a size. A wide one has all its panels in one row."""
-    import matplotlib.pyplot as plt
-
-    columns = min(count, columns)
-    if figsize is None:
-        lines = math.ceil(count / columns)
-        figsize = PAGE_INCHES, height or (4.0 if count == 1 else 0.5 + 2.3 * lines)
-    else:
-        figsize = check_size(figsize)
-        columns = min(count, max(1, round(math.sqrt(count * figsize[0] / figsize[1]))))
-    figure = plt.figure(figsize=figsize, layout="constrained")
-    cells = list(figure.subplots(math.ceil(count / columns), columns, squeeze=False, **shared).flat)
-    for spare in cells[count:]:
-        spare.remove()
-    return cells[:count]
 
 
 def finish(

@@ -2,21 +2,52 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._utils.arguments import check_int
 from .._utils.calling import invoke, output_tensor
 from ..data import columns
 from ..data.eval_sets import Preprocessing
-from ..data.features import Normalization, map_inputs, tensors_in
+from ..data.features import map_inputs, tensors_in
 from ..decompose.inputs import as_tensor
+from .record import Record, check_known_outputs
+
+NEEDS_MODULES = (
+    "needs the trained modules of a Net or Custom, but this run has none; give measure or sweep keep_modules=True. "
+    "They are kept for the end of training, not for earlier checkpoints"
+)
+
+
+def ensemble(run: Record, members: int | Iterable[int] | None = None) -> Ensemble:
+    """Return one module that maps a batch to the members' mean probabilities, or in regression their mean values.
+
+    It takes inputs as ``Data`` did, such as uint8 images, and normalises them itself. It is a frozen copy, on the
+    CPU and in evaluation mode. ``torch.export`` turns it into a program that runs without this package. For a
+    table, that program takes the encoded tensor, and the module's ``encoding`` says how to make it.
+
+    Args:
+        members: their numbers, or how many of the first to take. By default all.
+    """
+    if run.modules is None:
+        raise ValueError(f"an ensemble {NEEDS_MODULES}")
+    if run.settings["learner"]["type"] == "Aggregated":
+        raise ValueError("an Aggregated member is an ensemble already; keep the modules of its learner instead")
+    check_known_outputs(run)
+    if not isinstance(members, Iterable):
+        members = range(run.members if members is None else check_int(members, "members"))
+    chosen = [check_int(member, "a member's number", least=0) for member in members]
+    if not chosen or max(chosen) >= run.members:
+        raise ValueError(f"members must be some of the run's {run.members}, numbered from 0, not {chosen!r:.80}")
+    return Ensemble(run, [copy.deepcopy(run.modules[member]) for member in chosen])
 
 
 class Ensemble(nn.Module):
-    """Maps a batch, in the form that ``Data`` took it, to the members' mean probabilities or mean values.
+    """An ensemble maps a batch, in the form that ``Data`` took it, to the members' mean probabilities or mean values.
 
     Attributes:
         members: the trained modules.
@@ -26,22 +57,14 @@ class Ensemble(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(
-        self,
-        members: Iterable[nn.Module],
-        output: str,
-        shape: tuple[int, ...],
-        class_dim: int | None,
-        normalization: Normalization | None,
-        encoding: list[dict[str, Any]] | None,
-    ) -> None:
-        """Wrap the members. ``shape`` is that of a member's outputs for one row, with the classes last."""
+    def __init__(self, run: Record, members: Iterable[nn.Module]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
-        self.output = output
-        self.shape = shape
-        self.class_dim = class_dim
-        self.encoding = encoding
+        self.output = run.output
+        self.shape = tuple(run.outputs.shape[2:])  # of a member's outputs for one row, with the classes last
+        self.class_dim = run._class_dim
+        self.encoding = _encoding_of(run._preprocessing)
+        normalization = run._normalization
         self.takes_pixels = normalization is not None
         dtype = next((own.dtype for own in self.parameters() if own.is_floating_point()), torch.float32)
         pair = ((0.0,), (1.0,)) if normalization is None else (normalization.mean, normalization.std)
@@ -81,6 +104,7 @@ class Ensemble(nn.Module):
         return inputs
 
     def _prepare(self, x: Tensor, in_dict: bool) -> Tensor:
+        """Normalise or cast one input, as it was for training."""
         if self.takes_pixels:
             if x.dtype != torch.uint8:
                 raise ValueError(f"the ensemble normalises uint8 images, as Data took them, but x is {x.dtype}")
@@ -95,10 +119,9 @@ class Ensemble(nn.Module):
     def _mean(self, outputs: Tensor, rows: int) -> Tensor:
         """Return what one member's outputs predict, as ``(rows, ..., outputs)``."""
         if self.shape[-1] == 1:
-            positions = outputs.shape[-len(self.shape) + 1 :] if len(self.shape) > 1 else ()
-            outputs = (
-                outputs if len(self.shape) > 1 and outputs.shape[-1] == 1 else outputs.reshape(rows, *positions, 1)
-            )
+            dense_axes = len(self.shape) - 1
+            if not dense_axes or outputs.shape[-1] != 1:
+                outputs = outputs.reshape(rows, *outputs.shape[outputs.ndim - dense_axes :], 1)
         elif self.class_dim == 1 or outputs.shape[-1] != self.shape[-1]:
             outputs = outputs.movedim(1, -1)
         if self.output == "logits":
@@ -110,7 +133,7 @@ class Ensemble(nn.Module):
         return outputs.chunk(2, -1)[0] if self.output == "gaussian" else outputs
 
 
-def encoding_of(preprocessing: Preprocessing | None) -> list[dict[str, Any]] | None:
+def _encoding_of(preprocessing: Preprocessing | None) -> list[dict[str, Any]] | None:
     """Describe a table's encoding. A column of times counts seconds from the time under ``"since"``."""
     import numpy as np
     import pandas as pd

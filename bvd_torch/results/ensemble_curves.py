@@ -17,50 +17,59 @@ from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import Decomposition
 from ..plans import FACTORS
 from .analysis import decompose, loss_of
-from .record import check_known_outputs, has_logits, has_votes
+from .plots import SERIES, Z_95, Size, finish_panel, new_panels
+from .record import Record, check_known_outputs, has_logits, has_votes
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
     from pandas import DataFrame
 
 _SEED = FACTORS.index("seed")
+_MOST_MARKERS = 30
 
 # By the prefix of their columns: the gain at each point (k, points), and the members' part of the loss's variance (k,).
 _Curves = dict[str, tuple[Tensor, Tensor]]
 
 
-def ways_to_combine(run: Predictions, spec: LossSpec) -> list[str]:
-    """List what an ensemble can average under this loss. The first is the default."""
-    if spec.name == "squared":
-        return ["probabilities" if has_votes(run) else "values"]
-    if spec.name == "zero_one":
-        return ["votes", "probabilities", *["logits"] * has_logits(run)]
-    return ["logits", "probabilities"] if has_logits(run) else ["parameters"]
+def ensemble_curve(
+    run: Record, decomposition: str | None = None, *, sizes: Iterable[int] | None = None, combine: str | None = None
+) -> DataFrame:
+    """List the expected ``loss`` of an ensemble of ``k`` members, with its standard error.
 
+    Where the gain over one member needs no label, it is given as ``diversity``. On a ``Crossed`` run, the columns
+    that start with ``deep_`` are those of members that differ only in their seed.
 
-def ensemble_curve(run: Predictions, decomposition: Any, sizes: Iterable[int] | None, combine: str | None) -> DataFrame:
+    Args:
+        sizes: the values of k, by default as many as the members allow. Squared loss allows any.
+        combine: what the ensemble averages. Zero-one loss takes ``"votes"`` (its default), ``"probabilities"``, as
+            ``ensemble()`` does, or ``"logits"``. Cross-entropy takes ``"logits"`` (its default) or
+            ``"probabilities"``. The other losses have one way each. The column ``combine`` names it.
+    """
     import pandas as pd
 
-    spec = loss_of(run, decomposition)
+    predictions = run._predictions
+    spec = loss_of(predictions, decomposition)
     choices = [other.name for other in all_losses() if other.running_losses or other.name == "squared"]
     check_choice(spec.name, "the decomposition for an ensemble curve", choices)
-    ways = ways_to_combine(run, spec)
+    ways = _ways_to_combine(predictions, spec)
     combine = ways[0] if combine is None else combine
     if combine != "votes":
-        check_known_outputs(run)
+        check_known_outputs(predictions)
     check_choice(combine, f"for this run's {spec.label}, combine", ways)
     ks = None if sizes is None else [check_int(k, "an ensemble's size") for k in sizes]
-    terms = decompose(run, spec.name)
+    terms = decompose(predictions, spec.name)
     counted = ~terms.per_point.loss.flatten().isnan()
     scope = terms.scope
     if spec.running_losses is None:
         ks = list(range(1, len(run.outputs) + 1)) if ks is None else ks
-        curves = _closed_form(run, terms, counted, ks)
+        curves = _closed_form(predictions, terms, counted, ks)
     else:
         # A vote among crossed members may take any of them. An average must agree with the terms.
-        candidates = _candidates(run, independent=not spec.quadratic)
-        ks = _available_sizes(run, candidates, ks)
-        curves = _from_subsets(run, spec, combine, terms, counted, candidates, ks)
-        scope = GIVEN_POOL if run.plan == "Disjoint" else scope  # members of different cuts overlap
+        candidates = _candidates(predictions, independent=not spec.quadratic)
+        ks = _available_sizes(predictions, candidates, ks)
+        curves = _from_subsets(predictions, spec, combine, terms, counted, candidates, ks)
+        scope = GIVEN_POOL if predictions.plan == "Disjoint" else scope  # members of different cuts overlap
 
     losses = terms.per_point.loss.flatten()[counted].double()
     clusters = None if terms._points.clusters is None else terms._points.clusters[counted]
@@ -73,6 +82,43 @@ def ensemble_curve(run: Predictions, decomposition: Any, sizes: Iterable[int] | 
         if spec.name != "zero_one" and combine == ways[0]:  # any other gain depends on the labels
             columns[f"{prefix}diversity"] = gain.numpy()
     return pd.DataFrame(columns | {"decomposition": spec.name, "combine": combine, "scope": scope or ""})
+
+
+def plot_ensemble_curve(
+    run: Record,
+    decomposition: str | None = None,
+    *,
+    sizes: Iterable[int] | None = None,
+    combine: str | None = None,
+    ax: Axes | None = None,
+    figsize: Size = None,
+) -> Figure:
+    """Draw ``ensemble_curve`` with 95% intervals: for ``combine``, or by default for each way that applies."""
+    predictions = run._predictions
+    spec = loss_of(predictions, decomposition)
+    ways = ["votes"] if run.output == "scores" else _ways_to_combine(predictions, spec)
+    sizes = None if sizes is None else sorted(sizes)
+    curves = {way: ensemble_curve(run, spec.name, sizes=sizes, combine=way) for way in ([combine] if combine else ways)}
+    ax = ax or new_panels(1, figsize)[0]
+    for (way, curve), (color, marker) in zip(curves.items(), SERIES, strict=False):
+        for column, line, among in (("loss", "-", ""), ("deep_loss", "--", ", one training set")):
+            if column in curve:
+                label = ("vote" if way == "votes" else f"mean of {way}") + among
+                dot = marker if len(curve) <= _MOST_MARKERS else ""
+                loss, reach = curve[column], Z_95 * curve[f"{column}_stderr"]
+                ax.plot(curve.k, loss, color=color, marker=dot, markersize=4, linestyle=line, label=label)
+                ax.fill_between(curve.k, loss - reach, loss + reach, color=color, alpha=0.1, linewidth=0.5)
+    given = curve["scope"].iloc[0] == GIVEN_POOL
+    return finish_panel(ax, "members in the ensemble", f"{spec.label}, {GIVEN_POOL}" if given else spec.label)
+
+
+def _ways_to_combine(run: Predictions, spec: LossSpec) -> list[str]:
+    """List what an ensemble can average under this loss. The first is the default."""
+    if spec.name == "squared":
+        return ["probabilities" if has_votes(run) else "values"]
+    if spec.name == "zero_one":
+        return ["votes", "probabilities", *["logits"] * has_logits(run)]
+    return ["logits", "probabilities"] if has_logits(run) else ["parameters"]
 
 
 def _beyond_points(terms: Decomposition, name: str) -> float:
@@ -112,6 +158,7 @@ def _from_subsets(
     candidates: dict[str, Tensor],
     ks: list[int],
 ) -> _Curves:
+    """Estimate the gains from random ensembles of the ``candidates``."""
     prepared = terms._jackknife.prepared
     assert prepared is not None and spec.running_losses is not None
     prepared = prepared.select(slice(None) if counted.all() else counted)
@@ -143,6 +190,7 @@ def _from_subsets(
 
 
 def _candidates(run: Predictions, independent: bool) -> dict[str, Tensor]:
+    """Return, by the prefix of a curve's columns, rows of members that may form an ensemble."""
     if isinstance(run.groups, Crossing) and independent:
         candidates = {"": ensembles.sharing_nothing(run.groups)}
     else:
@@ -152,6 +200,7 @@ def _candidates(run: Predictions, independent: bool) -> dict[str, Tensor]:
 
 
 def _available_sizes(run: Predictions, candidates: dict[str, Tensor], ks: list[int] | None) -> list[int]:
+    """Check the caller's sizes, or choose all that the candidates allow."""
     members = len(run.outputs)
     if ks is not None:
         if max(ks, default=0) > members:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._utils.arguments import check_choice
 from .._version import __version__
-from ..data import labels, targets
-from ..data.clusters import read_clusters
+from ..data import labels
+from ..data.splitting import read_clusters
 from ..decompose import inputs
 
 OUTPUTS = ("logits", "probabilities", "values", "binary_logits", "log_rate", "gaussian")
@@ -20,6 +20,7 @@ _ENOUGH_TO_TELL = 100  # binary logits this many do not all lie between 0 and 1 
 
 
 def provenance(device: torch.device) -> dict[str, Any]:
+    """Note the versions and the device that a run is made with."""
     return {
         "bvd_torch": __version__,
         "torch": str(torch.__version__),
@@ -31,6 +32,7 @@ def provenance(device: torch.device) -> dict[str, Any]:
 
 
 def check_options(output: str | None, class_dim: int | None) -> None:
+    """Refuse an ``output`` or a ``class_dim`` that has no meaning."""
     if output is not None:
         check_choice(output, "output", OUTPUTS)
     if class_dim not in (None, 1, -1):
@@ -40,7 +42,6 @@ def check_options(output: str | None, class_dim: int | None) -> None:
 def run_fields(
     outputs: Any,
     target: Any,
-    *,
     output: str | None,
     class_dim: int | None,
     clusters: Any = None,
@@ -48,7 +49,7 @@ def run_fields(
     task: str | None = None,
     classes: tuple[Any, ...] | None = None,
 ) -> dict[str, Any]:
-    """Check the arguments of ``Run.from_predictions``. ``task`` and ``classes`` are those of a ``Data``."""
+    """Check the arguments of ``Run.from_predictions``, and return its fields. The last two are those of a ``Data``."""
     check_options(output, class_dim)
     outputs = inputs.as_tensor(outputs, "outputs").detach().cpu()
     if outputs.ndim < 2 or not outputs.numel():
@@ -79,7 +80,7 @@ def run_fields(
         truth, names = labels.read_values(target, "target").clone(), None
     outputs = _classes_last(outputs, truth, over_classes, 2 if output == "gaussian" else 1, class_dim)
     inputs.check_members_finite(outputs.flatten(1, -2), logits=over_classes and output in (None, "logits"))
-    ignore_index = targets.find_ignore_index(ignore_index, *[truth] * (not truth.is_floating_point()))
+    ignore_index = labels.find_ignore_index(ignore_index, *[truth] * (not truth.is_floating_point()))
 
     if truth.is_floating_point():
         if task == "classification":
@@ -93,7 +94,7 @@ def run_fields(
             raise ValueError(
                 f"the outputs are for {count} classes, but the labels have {len(classes)}: {classes!r:.200}"
             )
-        targets.check_class_numbers(truth, "the target", count, ignore_index)
+        labels.check_class_numbers(truth, "the target", count, ignore_index)
     counted = truth if ignore_index is None else truth[truth != ignore_index]
     output = _meaning(outputs.flatten(1, -2), counted, output, over_classes)
     members = len(outputs)
@@ -116,6 +117,7 @@ def run_fields(
 
 
 def _are_distributions(array: np.ndarray) -> bool:
+    """Tell whether each row of a target is one-hot, or sums to 1."""
     several = array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind in "biuf"
     return several and bool(array.min() >= 0) and np.allclose(array.sum(1), 1, atol=1e-3)
 
@@ -125,7 +127,7 @@ def _read_classes(array: np.ndarray) -> tuple[Tensor, tuple[Any, ...] | None]:
     if array.dtype.kind == "f" and (array % 1 != 0).any():
         raise ValueError(f"the target of shape {array.shape} holds no class numbers, nor a value for each output")
     if array.dtype.kind in "biuf":
-        return targets.read_class_numbers(array, "the target"), None
+        return labels.read_class_numbers(array, "the target"), None
     names, truth, _ = labels.number_classes(labels.read_labels(array, "the target"), [], None)
     return truth, names
 

@@ -1,3 +1,3 @@
-"""These names have moved to ``run``."""
+"""These names have moved to ``record``."""
 
-from .run import join_members as join_members
+from .record import join_members as join_members

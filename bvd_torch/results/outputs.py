@@ -1,3 +1,3 @@
 """These names have moved to ``record``."""
 
-from .record import class_probabilities as class_probabilities
+from .calibration import class_probabilities as class_probabilities

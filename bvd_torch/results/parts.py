@@ -3,5 +3,5 @@
 from .record import Checkpoints as Checkpoints
 from .record import Evaluation as Evaluation
 from .record import Pool as Pool
-from .record import class_scores as class_scores
 from .record import fields_at as fields_at
+from .training_rows import class_scores as class_scores

@@ -1,34 +1,57 @@
-"""A run's own figures: its learning curves, its reliability diagram and its ensemble curves."""
+"""How every figure is set up, and a run's learning curves."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from .._utils.arguments import check_positive
-from ..decompose.prepared import GIVEN_POOL
-from ..decompose.spec import Predictions
-from .calibration import Z_95, pooled_reliability, reliabilities
+from .record import Record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from pandas import DataFrame
 
 Size = tuple[float, float] | None
 
-PAGE_INCHES = 6.5  # the text of a paper's page
+Z_95 = 1.96
+# The first six are Okabe and Ito's, which survive colour blindness.
+BLUE, RED, GREEN, PURPLE, ORANGE, SKY, GREY = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#777777",
+)
+SERIES = ((BLUE, "o"), (RED, "s"), (GREEN, "^"))  # a colour and a marker
+
+_PAGE_INCHES = 6.5  # the text of a paper's page
 _LOG_SPAN = 30  # the factor between the largest and the least loss from which the axis is logarithmic
-_STYLES = (("#0072B2", "o"), ("#D55E00", "s"), ("#009E73", "^"))
 
 
-def check_size(figsize: Any) -> tuple[float, float]:
-    if not isinstance(figsize, tuple | list) or len(figsize) != 2:
+def new_panels(
+    count: int, figsize: Size, *, columns: int = 2, height: float | None = None, sharey: bool = False
+) -> list[Axes]:
+    """Make a figure of ``count`` panels. Without a size it is as wide as a page; with one, that sets the columns."""
+    import matplotlib.pyplot as plt
+
+    if figsize is None:
+        columns = min(count, columns)
+        figsize = _PAGE_INCHES, height or (4.0 if count == 1 else 0.5 + 2.3 * math.ceil(count / columns))
+    elif isinstance(figsize, tuple | list) and len(figsize) == 2:
+        figsize = check_positive(figsize[0], "figsize's width"), check_positive(figsize[1], "figsize's height")
+        columns = min(count, max(1, round(math.sqrt(count * figsize[0] / figsize[1]))))
+    else:
         raise ValueError(f"figsize must be (width, height) in inches, not {figsize!r}")
-    return check_positive(figsize[0], "figsize's width"), check_positive(figsize[1], "figsize's height")
+    figure = plt.figure(figsize=figsize, layout="constrained")
+    cells = list(figure.subplots(math.ceil(count / columns), columns, squeeze=False, sharey=sharey).flat)
+    for spare in cells[count:]:
+        spare.remove()
+    return cells[:count]
 
 
 def figure_of(ax: Axes) -> Figure:
@@ -37,31 +60,31 @@ def figure_of(ax: Axes) -> Figure:
     return figure
 
 
-def _panel(ax: Axes | None, figsize: Size, default: tuple[float, float] = (PAGE_INCHES, 4)) -> Axes:
-    import matplotlib.pyplot as plt
-
-    if ax is None:
-        ax = plt.figure(figsize=default if figsize is None else check_size(figsize), layout="constrained").subplots()
-    ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def _count_along_x(ax: Axes) -> None:
+def finish_panel(ax: Axes, xlabel: str, ylabel: str, *, whole_x: bool = True, **legend: Any) -> Figure:
+    """Label one of a run's figures, and return it. ``whole_x`` keeps the ticks along x to whole numbers."""
     from matplotlib.ticker import MaxNLocator
 
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.spines[["top", "right"]].set_visible(False)
+    if whole_x:
+        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    ax.legend(frameon=False, fontsize="small", **legend)
+    return figure_of(ax)
 
 
-def history(history: Tensor, stopped_at: Tensor, ax: Axes | None, figsize: Size) -> Figure:
-    """Draw ``(members, epochs)``, which is NaN after a member's end. ``stopped_at`` is ``(members,)``."""
+def plot_history(run: Record, *, ax: Axes | None = None, figsize: Size = None) -> Figure:
+    """Draw each member's training loss by epoch, their mean, and where members stopped before the others."""
+    history, stopped_at = run.history, run.stopped_at
+    if history is None or stopped_at is None or not history.numel():
+        raise ValueError("this run has no training history; only a Net records one, after its first epoch")
     # In the caller's panel there may be no room beside it, and falling curves leave a corner free.
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if ax is None else {"loc": "best"}
-    ax = _panel(ax, figsize)
+    ax = ax or new_panels(1, figsize)[0]
     # The last epoch of a run that counts steps may be a short one.
     epochs = torch.arange(1.0, history.shape[1] + 1, device="cpu").clamp(max=float(stopped_at.max()))
     marker = "." if len(epochs) == 1 else ""
     opacity = min(0.6, 2 / len(history) ** 0.5)
-    members = ax.plot(epochs, history.T, color="#0072B2", linewidth=0.7, alpha=opacity, marker=marker)
+    members = ax.plot(epochs, history.T, color=BLUE, linewidth=0.7, alpha=opacity, marker=marker)
     members[0].set_label("members")
     # It ends with the first stop, since the members that train longer are not typical.
     ax.plot(epochs, history.mean(0), color="black", marker=marker, label="mean")
@@ -70,52 +93,9 @@ def history(history: Tensor, stopped_at: Tensor, ax: Axes | None, figsize: Size)
     if len(stopped):
         ends = stopped_at[stopped]
         losses = history[stopped, ends.ceil().long() - 1]
-        ax.plot(ends, losses, "x", color="#D55E00", markersize=5, label="stopped")
+        ax.plot(ends, losses, "x", color=RED, markersize=5, label="stopped")
 
     finite = history[history.isfinite()]
     if len(finite) and 0 < _LOG_SPAN * finite.min() <= finite.max():
         ax.set_yscale("log")
-    ax.set(xlabel="epoch", ylabel="training loss")
-    _count_along_x(ax)
-    ax.legend(frameon=False, fontsize="small", **place)
-    return figure_of(ax)
-
-
-def reliability(run: Predictions, bins: int, ax: Axes | None, figsize: Size) -> Figure:
-    """Draw each bin's accuracy against its confidence, with a 95% interval, where it has 0.5% of the points."""
-    members, ensemble = reliabilities(run, bins)
-    curves = [
-        ("a member", pooled_reliability(run, bins), sum(float(own.error) for own in members) / len(members)),
-        ("ensemble", ensemble, float(ensemble.error)),
-    ]
-    ax = _panel(ax, figsize, (4.5, 4.5))
-    ax.plot([0, 1], [0, 1], color="#777777", linestyle=":", label="perfect calibration")
-    for (name, own, error), (color, marker) in zip(curves, _STYLES, strict=False):
-        sums = torch.stack([own.confidence, own.accuracy, own.noise])
-        confidence, accuracy, noise = (sums / own.shares)[:, own.shares >= 0.005]
-        reach = torch.stack([accuracy, 1 - accuracy]).clamp(min=0).minimum(Z_95 * noise)
-        style: dict[str, Any] = {"color": color, "marker": marker, "markersize": 4, "elinewidth": 0.6}
-        ax.errorbar(confidence, accuracy, reach.numpy(), label=f"{name}, error {error:.3f}", **style)
-    ax.set(xlabel="probability of the most probable class", ylabel="accuracy", xlim=(0, 1.02), ylim=(0, 1.02))
-    ax.legend(frameon=False, fontsize="small", loc="lower right")
-    return figure_of(ax)
-
-
-def ensemble_curves(curves: Sequence[DataFrame], loss: str, ax: Axes | None, figsize: Size) -> Figure:
-    """Draw tables of ``Run.ensemble_curve`` with their 95% intervals as bands."""
-    ax = _panel(ax, figsize)
-    for curve, (color, marker) in zip(curves, _STYLES, strict=False):
-        way = curve["combine"].iloc[0]
-        for column, line, among in (("loss", "-", ""), ("deep_loss", "--", ", one training set")):
-            if column in curve:
-                label = ("vote" if way == "votes" else f"mean of {way}") + among
-                dot = marker if len(curve) <= 30 else ""
-                ax.plot(curve.k, curve[column], color=color, marker=dot, markersize=4, linestyle=line, label=label)
-                reach = Z_95 * curve[f"{column}_stderr"]
-                low, high = curve[column] - reach, curve[column] + reach
-                ax.fill_between(curve.k, low, high, color=color, alpha=0.1, linewidth=0.5)
-    given = curves[0]["scope"].iloc[0] == GIVEN_POOL
-    ax.set(xlabel="members in the ensemble", ylabel=f"{loss}, {GIVEN_POOL}" if given else loss)
-    _count_along_x(ax)
-    ax.legend(frameon=False, fontsize="small")
-    return figure_of(ax)
+    return finish_panel(ax, "epoch", "training loss", **place)

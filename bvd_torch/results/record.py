@@ -1,24 +1,202 @@
-"""The parts of a run besides its outputs: checkpoints, further evaluation sets, and the pool."""
+"""What a run holds, how it is cut to a checkpoint or an evaluation set, and how its shards are joined."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._utils.arguments import check_choice
 from ..data import Data
-from ..data.eval_sets import EvalSet
+from ..data.eval_sets import MAIN, EvalSet, Preprocessing
+from ..data.features import Normalization
+from ..data.origin import unpack_columns
 from ..decompose.spec import Predictions
+from ..decompose.stats.groups import Crossing
+from ..plans import scope_of
+from .weights import StoredModules
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Record:
+    """A record is the data of a run. ``Run`` describes its public fields, and adds the analyses."""
+
+    outputs: Tensor
+    target: Tensor
+    rows: Tensor
+    train_error: Tensor
+    labels: Tensor | None = None
+    history: Tensor | None = None
+    stopped_at: Tensor | None = None
+    groups: Tensor | None = None
+    clusters: Tensor | None = None
+    mask: Tensor | None = None
+    row_numbers: Tensor | None = None
+    expected: Tensor | None = None
+    noise: Tensor | None = None
+    ignore_index: int | None = None
+    task: str
+    classes: tuple[Any, ...] | None = None
+    output: str
+    epochs: tuple[float, ...] = ()
+    steps: tuple[int, ...] = ()
+    parameters: int
+    engine: str
+    passed_over: Mapping[str, str] = field(default_factory=dict)
+    identical_start: bool = False
+    seed: int
+    settings: Mapping[str, Any]
+    provenance: Mapping[str, Any]
+    modules: Sequence[nn.Module] | None = None
+    _checkpoint_outputs: Tensor | None = None  # as in Checkpoints
+    _checkpoint_train_error: Tensor | None = None
+    _levels: tuple[int, ...] = ()  # of a crossed plan
+    _columns: Tensor | None = None  # packed
+    _evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
+    _predict: Callable[[Any], Tensor] | None = None
+    _pool: Pool | None = None
+    _seeds: tuple[int, ...] = ()  # under which the members' modules were built
+    _normalization: Normalization | None = None
+    _class_dim: int | None = None
+    _preprocessing: Preprocessing | None = None  # never stored, as it holds a table's cells
+
+    @property
+    def members(self) -> int:
+        """This is the number of members."""
+        return len(self.outputs)
+
+    @property
+    def logits(self) -> bool:
+        """This is true if the outputs are logits over classes."""
+        return self.output == "logits"
+
+    @property
+    def scope(self) -> str | None:
+        """The terms are taken ``"over fresh training sets"`` or, where members share rows, ``"given this pool"``.
+
+        The scope is None for models that were trained elsewhere.
+        """
+        return scope_of(self.settings["plan"]["type"], self.rows)
+
+    @property
+    def columns(self) -> DataFrame | None:
+        """For a table, these are the points' columns as they were read, before any encoding."""
+        return None if self._columns is None else unpack_columns(self._columns)
+
+    @property
+    def eval_sets(self) -> tuple[str, ...]:
+        """``on`` takes these names: ``"main"``, for ``x_eval``, and the data's ``eval_sets``. There may be none."""
+        return (MAIN, *self._evaluations) if self._evaluations else ()
+
+    def at(self, epoch: float) -> Self:
+        """Return the run as it stood after ``epoch`` epochs or, where the run has ``steps``, after so many steps."""
+        stops: Sequence[float] = self.steps or self.epochs
+        if epoch not in stops:
+            unit = "step" if self.steps else "epoch"
+            raise ValueError(f"{unit} must be one of the run's checkpoints {list(stops)}, not {epoch!r}")
+        if epoch == stops[-1]:
+            final = {name: replace(own, checkpoint_outputs=None) for name, own in self._evaluations.items()}
+            return replace(self, **_NO_CHECKPOINTS, _evaluations=final)
+        assert self._checkpoint_outputs is not None and self._checkpoint_train_error is not None
+        index = stops.index(epoch)
+        epoch = self.epochs[index]
+        return replace(
+            self,
+            **_NO_CHECKPOINTS,
+            outputs=self._checkpoint_outputs[:, index].contiguous(),
+            train_error=self._checkpoint_train_error[:, index].contiguous(),
+            history=None if self.history is None else self.history[:, : math.ceil(epoch)],
+            stopped_at=None if self.stopped_at is None else self.stopped_at.clamp(max=epoch),
+            modules=None,
+            _pool=self._pool and self._pool.without_scores(),
+            _evaluations={
+                name: replace(own, outputs=own.checkpoint_outputs[:, index].contiguous(), checkpoint_outputs=None)
+                for name, own in self._evaluations.items()
+                if own.checkpoint_outputs is not None
+            },
+        )
+
+    def on(self, name: str) -> Self:
+        """Return the run of the same members at the points of one evaluation set."""
+        check_choice(name, "the evaluation set", self.eval_sets or (MAIN,))
+        if name == MAIN:
+            return replace(self, _evaluations={})
+        own = self._evaluations[name]
+        run = replace(self, **own.run_fields(), expected=None, noise=None, mask=None, _evaluations={})
+        return replace(run, **_NO_CHECKPOINTS) if own.checkpoint_outputs is None else run
+
+    @property
+    def _predictions(self) -> Predictions:
+        """This is the run as the losses take it, with any probabilities turned into logits."""
+        predictions = Predictions(
+            outputs=self.outputs,
+            target=self.target,
+            task=self.task,
+            classes=self.classes,
+            output=self.output,
+            expected=self.expected,
+            noise=self.noise,
+            groups=Crossing(self._levels) if self._levels else self.groups,
+            plan=self.settings["plan"]["type"],
+            scope=self.scope,
+            clusters=self.clusters,
+            mask=self.mask,
+            ignore_index=self.ignore_index,
+            row_numbers=self.row_numbers,
+        )
+        return as_logits(predictions) if self.output == "probabilities" else predictions
+
+
+AnyRun = TypeVar("AnyRun", bound=Record)
+
+_NO_CHECKPOINTS: dict[str, Any] = {
+    "epochs": (),
+    "steps": (),
+    "_checkpoint_outputs": None,
+    "_checkpoint_train_error": None,
+}
+
+
+def as_logits(run: Predictions) -> Predictions:
+    """Turn outputs that are probabilities into logits: over classes, or one for each binary label.
+
+    A sigmoid rounds to 1 already at a logit of 17, so a binary 0 or 1 is taken as the nearest number that is neither.
+    """
+    if run.outputs[0].numel() != run.target.numel():
+        return replace(run, outputs=run.outputs.log(), output="logits")
+    limits = torch.finfo(run.outputs.dtype)
+    return replace(run, outputs=run.outputs.clamp(limits.tiny, 1 - limits.eps / 2).logit(), output="binary_logits")
+
+
+def has_logits(run: Predictions) -> bool:
+    return run.output in ("logits", "binary_logits")
+
+
+def has_votes(run: Predictions) -> bool:
+    return run.task == "classification" or run.output == "binary_logits"
+
+
+def check_known_outputs(run: Predictions | Record) -> None:
+    """Refuse outputs of which only the argmax has a known meaning."""
+    if run.output == "scores":
+        raise ValueError(
+            "the outputs may not be logits, as the model returns probabilities or its loss changes when a constant is "
+            'added to them; say what they are with output="logits", "probabilities" or "values" on Net or Custom'
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoints:
-    """For each of ``epochs`` but the last, which is the end of training: ``outputs``
-    ``(members, checkpoints, points, outputs)`` and ``train_error`` ``(members, checkpoints)``.
+    """A learner returns these results for each of ``epochs`` but the last, which is the end of training.
 
+    ``outputs`` is ``(members, checkpoints, points, outputs)``, and ``train_error`` is ``(members, checkpoints)``.
     ``steps`` goes with ``epochs``, where the checkpoints were given in steps.
     """
 
@@ -30,9 +208,9 @@ class Checkpoints:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Evaluation:
-    """The fields of ``Run`` that depend on the points.
+    """An evaluation holds the fields of a run that depend on the points, for one set of them.
 
-    ``checkpoint_outputs`` are those of its ``Checkpoints``. A set that was added after training has none.
+    A set that was added after training has no ``checkpoint_outputs``.
     """
 
     outputs: Tensor
@@ -55,50 +233,31 @@ class Evaluation:
         )
 
     def run_fields(self) -> dict[str, Any]:
-        """Return the fields of a ``Run`` at these points, but for its checkpoints."""
-        names = ("outputs", "target", "clusters", "row_numbers")
-        return {name: getattr(self, name) for name in names} | {"_columns": self.columns}
-
-    def at(self, checkpoint: int) -> Evaluation:
-        """Return the set at a checkpoint, given by its position. The one after the last is the end of training."""
-        earlier = self.checkpoint_outputs
-        if earlier is None or checkpoint == earlier.shape[1]:
-            return replace(self, checkpoint_outputs=None)
-        return replace(self, outputs=earlier[:, checkpoint].contiguous(), checkpoint_outputs=None)
+        """Return the fields under the names that they have on a run."""
+        private = ("checkpoint_outputs", "columns")
+        return {f"_{name}" if name in private else name: value for name, value in vars(self).items()}
 
 
 def fields_at(data: Data, outputs: Tensor, checkpoints: Checkpoints | None = None) -> dict[str, Any]:
-    """Return the fields of a ``Run`` that depend on the points, from the outputs at all of the data's sets in turn."""
-    evaluations = []
+    """Return a run's fields for its points and checkpoints, from the outputs at all of the data's sets in turn."""
+    evaluations = {}
     start = 0
-    for own in (data._points, *data.eval_sets.values()):
-        at = slice(start, start + len(own.y))
+    for name, points in {MAIN: data._points, **data.eval_sets}.items():
+        at = slice(start, start + len(points.y))
         earlier = None if checkpoints is None else checkpoints.outputs[:, :, at]
-        evaluations.append(Evaluation.of(own, outputs[:, at], earlier))
+        evaluations[name] = Evaluation.of(points, outputs[:, at], earlier)
         start = at.stop
-    main, *others = evaluations
-    if checkpoints is not None and main.checkpoint_outputs is not None:
-        checkpoints = replace(checkpoints, outputs=main.checkpoint_outputs)
-    further = dict(zip(data.eval_sets, others, strict=True))
-    truth = {"expected": data.expected, "noise": data.noise}
-    return main.run_fields() | truth | {"_evaluations": further, "_checkpoints": checkpoints}
-
-
-def join_evaluations(parts: Sequence[tuple[Evaluation, slice]]) -> Evaluation:
-    """Join some members of each part."""
-    outputs = torch.cat([own.outputs[members] for own, members in parts])
-    earlier = [own.checkpoint_outputs[members] for own, members in parts if own.checkpoint_outputs is not None]
-    complete = len(earlier) == len(parts)
-    return replace(parts[0][0], outputs=outputs, checkpoint_outputs=torch.cat(earlier) if complete else None)
-
-
-_MEMBER_FIELDS = ("label_probability", "correct", "rivals", "rival_probability", "means")
-_RIVALS = 2
+    fields = evaluations.pop(MAIN).run_fields()
+    fields.update(expected=data.expected, noise=data.noise, _evaluations=evaluations)
+    if checkpoints is not None:
+        steps = checkpoints.steps or ()
+        fields.update(epochs=checkpoints.epochs, steps=steps, _checkpoint_train_error=checkpoints.train_error)
+    return fields
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pool:
-    """A run's pool. The fields from ``target`` on are there only with ``predict_pool``.
+    """This is what a run knows of its pool. The fields from ``target`` on are there only with ``predict_pool``.
 
     A classifier takes 13 bytes for each member and row, however many classes there are.
 
@@ -131,66 +290,58 @@ class Pool:
         return Pool(row_numbers=self.row_numbers, clusters=self.clusters)
 
 
-def class_scores(probabilities: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """Reduce one member's ``(rows, classes)`` to its part of a ``Pool``."""
-    classes = probabilities.shape[1]
-    others = probabilities.scatter(1, labels[:, None], -1.0).topk(min(_RIVALS, classes - 1))
-    return {
-        "label_probability": probabilities.gather(1, labels[:, None])[:, 0].float(),
-        "correct": probabilities.argmax(1) == labels,
-        "rivals": others.indices.to(torch.int16 if classes <= 2**15 else torch.int32),
-        "rival_probability": others.values.half(),
-    }
+# The fields of a Record, an Evaluation or a Pool whose first axis is the members.
+_PER_MEMBER = {
+    *("outputs", "rows", "labels", "train_error", "groups", "mask", "history", "stopped_at"),
+    *("_checkpoint_outputs", "_checkpoint_train_error", "checkpoint_outputs"),
+    *("label_probability", "correct", "rivals", "rival_probability", "means"),
+}
+_Part = TypeVar("_Part", bound=Record | Evaluation | Pool)
 
 
-def join_pools(parts: Sequence[tuple[Pool | None, slice]]) -> Pool | None:
-    """Join some members of each part. The result has scores only if every part has them."""
-    known = [pool for pool, _ in parts if pool is not None]
-    if len(known) < len(parts) or not all(pool.scored for pool in known):
-        return known[0].without_scores() if known else None
-    joined = {
-        name: torch.cat([getattr(pool, name)[members] for pool, members in parts])
-        for name in _MEMBER_FIELDS
-        if getattr(known[0], name) is not None
-    }
-    return replace(known[0], **joined)
+def join_members(parts: Sequence[tuple[AnyRun, slice]], levels: tuple[int, ...] = ()) -> AnyRun:
+    """Join some members of each of several runs that have the same settings, but for the ``levels`` of ``Crossed``.
 
-
-_UNKNOWN_OUTPUTS = (
-    "the outputs may not be logits, as the model returns probabilities or its loss changes when a constant is added "
-    'to them; say what they are with output="logits", "probabilities" or "values" on Net or Custom'
-)
-
-
-def as_logits(probabilities: Tensor, target: Tensor) -> tuple[Tensor, str]:
-    """Return the logits of probabilities, and which kind they are: over classes, or one for each binary label.
-
-    A sigmoid rounds to 1 already at a logit of 17, so a binary 0 or 1 is taken as the nearest number that is neither.
+    The result has what all parts have: older files lack labels, and weights or evaluation sets may be in only some.
     """
-    if probabilities[0].numel() == target.numel():
-        limits = torch.finfo(probabilities.dtype)
-        return probabilities.clamp(limits.tiny, 1 - limits.eps / 2).logit(), "binary_logits"
-    return probabilities.log(), "logits"
+    runs, slices = zip(*parts, strict=True)
+    first: AnyRun = runs[0]
+    levels = levels or first._levels
+    if len(runs) == 1 and len(first.outputs[slices[0]]) == first.members and levels == first._levels:
+        return first
+    joined = _concatenate(runs, slices)
+    seeds = tuple(seed for run, members in parts for seed in run._seeds[members])
+    kept = [run.modules[members] for run, members in parts if isinstance(run.modules, StoredModules)]
+    readers = tuple(reader for modules in kept for reader in modules.readers)
+    pools = [run._pool for run in runs if run._pool is not None]
+    pool = pools[0].without_scores() if pools else None
+    if sum(own.scored for own in pools) == len(runs):
+        pool = _concatenate(pools, slices)
+    extent = dict(zip(("samples", "seeds", "noise_draws"), levels, strict=False)) or {"members": joined.members}
+    return replace(
+        joined,
+        row_numbers=next((run.row_numbers for run in runs if run.row_numbers is not None), None),
+        modules=StoredModules(readers, seeds) if len(kept) == len(runs) else None,
+        engine="+".join(dict.fromkeys(name for run in runs for name in run.engine.split("+"))),
+        passed_over={engine: why for run in runs for engine, why in run.passed_over.items()},
+        settings={**first.settings, "plan": {**first.settings["plan"], **extent}},
+        _levels=levels,
+        _columns=next((run._columns for run in runs if run._columns is not None), None),
+        _seeds=seeds if len(seeds) == joined.members else (),
+        _pool=pool,
+        _evaluations={
+            name: _concatenate([run._evaluations[name] for run in runs], slices)
+            for name in first._evaluations
+            if all(name in run._evaluations for run in runs)
+        },
+    )
 
 
-def has_logits(run: Predictions) -> bool:
-    return run.output in ("logits", "binary_logits")
-
-
-def has_votes(run: Predictions) -> bool:
-    return run.task == "classification" or run.output == "binary_logits"
-
-
-def check_known_outputs(run: Predictions) -> None:
-    """Refuse outputs of which only the argmax has a known meaning."""
-    if run.output == "scores":
-        raise ValueError(_UNKNOWN_OUTPUTS)
-
-
-def class_probabilities(run: Predictions) -> Tensor:
-    """Return each class's probability, along the last axis. Values are cut off at 0, and scaled to sum to 1."""
-    check_known_outputs(run)
-    if has_logits(run):
-        return run.scores().softmax(-1)
-    shares = run.outputs.clamp(min=torch.finfo(run.outputs.dtype).tiny)
-    return shares / shares.sum(-1, keepdim=True)
+def _concatenate(parts: Sequence[_Part], slices: Sequence[slice]) -> _Part:
+    """Return the first part, with a slice of every part's members in each tensor that all of them have."""
+    joined: dict[str, Any] = {}
+    for name in _PER_MEMBER & vars(parts[0]).keys():
+        tensors = [getattr(part, name) for part in parts]
+        complete = all(tensor is not None for tensor in tensors)
+        joined[name] = torch.cat([own[at] for own, at in zip(tensors, slices, strict=True)]) if complete else None
+    return replace(parts[0], **joined)

@@ -1,7 +1,11 @@
-"""Tensor files with JSON metadata, written whole or not at all and checked when read."""
+"""Tensor files that are written whole or not at all and checked when read, and a run as such a file.
+
+docs/format.md describes both.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -19,11 +23,10 @@ from .._utils.atomic import write_atomically
 from .._utils.hashing import tensor_sha256, type_and_shape
 from ..data.features import Normalization
 from ..data.origin import kept_columns
-from .record import Checkpoints, Evaluation, Pool
+from .record import Evaluation, Pool, Record
 from .weights import StoredModules
 
-# The version that is written. Every earlier one is read.
-FORMAT = 3
+FORMAT = 3  # the version that is written; every earlier one is read
 _KEY = "bvd_torch"
 
 
@@ -32,6 +35,7 @@ class Damaged(ValueError):
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    """Write the tensors and the metadata, with a checksum for each."""
     from safetensors.torch import save as serialise
 
     # safetensors takes only contiguous tensors that share no memory.
@@ -72,14 +76,11 @@ def _read_tensor(path: Path, file: BinaryIO, start: int, entry: dict[str, Any]) 
         raise _damaged(path, str(error)) from error
 
 
-def _size(file: BinaryIO) -> int:
-    return os.fstat(file.fileno()).st_size
-
-
 def _read_header(path: Path, file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return where each tensor lies, and the metadata. The header is its length in 8 bytes, and then JSON."""
+    size = os.fstat(file.fileno()).st_size
     length = int.from_bytes(file.read(8), "little")
-    if length > _size(file):
+    if length > size:
         raise _damaged(path, "it is shorter than its header")
     try:
         layout = json.loads(file.read(length))
@@ -89,12 +90,13 @@ def _read_header(path: Path, file: BinaryIO) -> tuple[dict[str, Any], dict[str, 
     except (ValueError, AttributeError, TypeError, LookupError) as error:
         raise _damaged(path, f"its header is not valid: {error}") from error
     metadata = _check_metadata(path, record)
-    if layout.keys() != metadata["tensors"].keys() or 8 + length + end != _size(file):
+    if layout.keys() != metadata["tensors"].keys() or 8 + length + end != size:
         raise _damaged(path, "it has other tensors or another length than its header says")
     return layout, metadata
 
 
 def _check_metadata(path: Path, record: Any) -> dict[str, Any]:
+    """Return the metadata without its checksum. Tell a damaged file from one of a newer version."""
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise Damaged(f"{path} is not a bvd_torch result: it lacks the metadata of one")
     checksum = record.pop("checksum", None)
@@ -121,53 +123,43 @@ def _sha256(tensor: Tensor) -> str:
     return tensor_sha256(tensor, prefix=type_and_shape(tensor))
 
 
-# A field that is None is left out of the tensors, and one that a file lacks keeps its default.
-MEMBER_TENSORS = ("outputs", "rows", "labels", "train_error", "groups", "mask", "history", "stopped_at")
-_TENSORS = (*MEMBER_TENSORS, "target", "expected", "noise", "clusters", "row_numbers")
+# A run's file holds all of its tensors and these other fields, each under its name without a leading underscore.
 _METADATA = (
-    *("task", "classes", "output", "ignore_index", "parameters", "engine", "passed_over", "identical_start"),
-    *("seed", "settings", "provenance"),
+    *("task", "output", "ignore_index", "parameters", "engine", "identical_start", "seed", "settings", "provenance"),
+    *("epochs", "_levels", "_seeds", "_class_dim"),
 )
 _WEIGHTS = "weights."
 _QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|(?!\1).)*\1?""")
 _AFTER_THE_CAUSE = re.compile(r"(:|\S*[/\\]).*", re.DOTALL)
 
 
-def save_run(run: Any, path: Path, **more: Any) -> None:
+def save_run(run: Record, path: Path, **more: Any) -> None:
     """Write a run without the user's text. ``more`` is further metadata, such as a run's place in a sweep."""
-    checkpoints = run._checkpoints
-    metadata = {name: getattr(run, name) for name in _METADATA}
-    metadata |= {
+    metadata = {name.lstrip("_"): getattr(run, name) for name in _METADATA} | {
+        "classes": run.classes and [own if isinstance(own, str | int | float) else str(own) for own in run.classes],
         "passed_over": without_quotes(run.passed_over),
-        "epochs": run.epochs,
-        "steps": checkpoints and checkpoints.steps,
-        "levels": run._levels,
+        "steps": run.steps or None,
         "eval_sets": list(run._evaluations),
-        "seeds": run._seeds,
         "normalization": run._normalization and vars(run._normalization),
-        "class_dim": run._class_dim,
     }
-    if run.classes is not None:
-        metadata["classes"] = [label if isinstance(label, str | int | float) else str(label) for label in run.classes]
-    tensors = stored_tensors({name: getattr(run, name) for name in _TENSORS} | {"columns": run._columns})
-    if checkpoints is not None:
-        tensors |= {"checkpoint_outputs": checkpoints.outputs, "checkpoint_train_error": checkpoints.train_error}
-    for place, own in enumerate(run._evaluations.values()):
-        tensors |= stored_tensors(vars(own), f"eval_sets.{place}.")
+    tensors = stored_tensors(vars(run))
+    for index, own in enumerate(run._evaluations.values()):
+        tensors |= stored_tensors(vars(own), f"eval_sets.{index}.")
     if run._pool is not None:
         tensors |= stored_tensors(vars(run._pool), "pool.")
     weights = [read() for read in StoredModules.of(run.modules or (), run._seeds).readers]
-    if not all(weights):
+    if all(weights):
+        tensors |= {f"{_WEIGHTS}{member}.{name}": own[name] for member, own in enumerate(weights) for name in own}
+    else:
         warnings.warn("fit returned a function, whose weights cannot be stored; return the module", stacklevel=3)
-    for member, own in enumerate(weights if all(weights) else ()):
-        tensors |= {f"{_WEIGHTS}{member}.{name}": tensor for name, tensor in own.items()}
     save(path, tensors, {"run": metadata, **more})
 
 
-def stored_tensors(fields: Mapping[str, Tensor | None], prefix: str = "") -> dict[str, Tensor]:
-    """Name the fields that are set. Of a table's ``columns``, only those that the user asked to keep are stored."""
-    fields = {**fields, "columns": kept_columns(fields.get("columns"))}
-    return {prefix + name: tensor for name, tensor in fields.items() if tensor is not None}
+def stored_tensors(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Tensor]:
+    """Name the tensors among ``fields``. Of a table's columns, only those that the user asked to keep are stored."""
+    named = {name.lstrip("_"): value for name, value in fields.items()}
+    named["columns"] = kept_columns(named.get("columns"))
+    return {prefix + name: value for name, value in named.items() if isinstance(value, Tensor)}
 
 
 def without_quotes(reasons: Mapping[str, str]) -> dict[str, str]:
@@ -180,43 +172,32 @@ def has_weights(record: Mapping[str, Any]) -> bool:
 
 
 def load_fields(path: Path, model: Callable[[], nn.Module] | None = None) -> dict[str, Any]:
-    """Return the keyword arguments of the ``Run`` that was saved. Weights are read only when they are needed."""
+    """Return the fields of the run that was saved. Weights are read only when they are needed."""
     if isinstance(model, nn.Module) or not (model is None or callable(model)):
         raise ValueError(f"model must be a function that returns a new module, not a {type(model).__name__}")
     tensors, record = load(path, lambda name: not name.startswith(_WEIGHTS))
     if "run" not in record:
         raise ValueError(f"{path} is a part of a sweep's folder, but no run; open the folder with load_sweep")
-    metadata = record["run"]
-    fields = {name: metadata[name] for name in _METADATA if name in metadata}
-    fields |= {name: tensors[name] for name in _TENSORS if name in tensors}
-    if "logits" in metadata and metadata.get("output", "values") in ("logits", "values"):  # before version 3
-        fields["output"] = "logits" if metadata["logits"] else "values"
-    normalization = metadata.get("normalization")
-    pool = _named_after("pool.", tensors)
-    fields |= {
-        "classes": metadata["classes"] and tuple(metadata["classes"]),
-        "_levels": tuple(metadata["levels"]),
-        "_seeds": tuple(metadata.get("seeds", ())),
-        "_class_dim": metadata.get("class_dim"),
-        "_normalization": normalization and Normalization(tuple(normalization["mean"]), tuple(normalization["std"])),
-        "_columns": tensors.get("columns"),
-        "_pool": Pool(**pool) if pool or record["format"] >= 3 else None,
-        "_evaluations": {
-            name: Evaluation(**_named_after(f"eval_sets.{place}.", tensors))
-            for place, name in enumerate(metadata.get("eval_sets", ()))
-        },
+    stored = record["run"] | tensors
+    fields: dict[str, Any] = {
+        field.name: tuple(value) if isinstance(value, list) else value
+        for field in dataclasses.fields(Record)
+        if (value := stored.get(field.name.lstrip("_"))) is not None  # what an older file lacks keeps its default
     }
-    if metadata["epochs"]:
-        fields["_checkpoints"] = Checkpoints(
-            epochs=tuple(metadata["epochs"]),
-            outputs=tensors["checkpoint_outputs"],
-            train_error=tensors["checkpoint_train_error"],
-            steps=metadata.get("steps") and tuple(metadata["steps"]),
-        )
+    if "logits" in stored and stored.get("output", "values") in ("logits", "values"):  # before version 3
+        fields["output"] = "logits" if stored["logits"] else "values"
+    if normalization := stored.get("normalization"):
+        fields["_normalization"] = Normalization(tuple(normalization["mean"]), tuple(normalization["std"]))
+    if (pool := _named_after("pool.", tensors)) or record["format"] >= 3:
+        fields["_pool"] = Pool(**pool)
+    fields["_evaluations"] = {
+        name: Evaluation(**_named_after(f"eval_sets.{index}.", tensors))
+        for index, name in enumerate(stored.get("eval_sets", ()))
+    }
     if has_weights(record):
         members = range(len(fields["outputs"]))
         readers = tuple(partial(_read_weights, path.absolute(), record["tensors"], member) for member in members)
-        fields["modules"] = StoredModules(readers, fields["_seeds"] or tuple(members), model)
+        fields["modules"] = StoredModules(readers, fields.get("_seeds") or tuple(members), model)
     elif model is not None:
         raise ValueError(f"{path} holds no weights for model to load; measure or sweep with keep_modules=True")
     return fields
@@ -231,4 +212,5 @@ def _read_weights(path: Path, checksums: dict[str, str], member: int) -> dict[st
 
 
 def _named_after(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the values whose names start with ``prefix``, and take it off."""
     return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}

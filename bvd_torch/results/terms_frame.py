@@ -11,7 +11,7 @@ _NOISE = "The noise is 0, or is included in the bias, so its columns are not sho
 
 
 class TermsFrame(pd.DataFrame):  # type: ignore[misc]
-    """A data frame that is shown without a noise of 0, and with what all its rows are said once, below them.
+    """This data frame is shown without a noise of 0, and with a note in place of the names that all rows share.
 
     Programs can read every column, and frames derived from it are plain ones.
     """
@@ -21,6 +21,7 @@ class TermsFrame(pd.DataFrame):  # type: ignore[misc]
         return self.drop(columns=["noise", "noise_stderr"] if noiseless else [], errors="ignore")
 
     def _shown(self) -> tuple[Any, list[str]]:
+        """Return the columns to show, as a plain frame, and the notes below them."""
         table = self._without_noise()
         shared = [
             name for name in ("decomposition", "estimator", "scope") if name in self and self[name].nunique() == 1

@@ -41,7 +41,7 @@ def load_weights(module: nn.Module, weights: Weights) -> nn.Module:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StoredModules(Sequence[nn.Module]):
-    """Builds a member's module and reads its weights each time that it is asked for, and keeps none.
+    """This sequence builds a member's module and reads its weights each time that it is asked, and keeps none.
 
     Attributes:
         readers: for each member, a function that returns its weights.
@@ -70,6 +70,7 @@ class StoredModules(Sequence[nn.Module]):
         return load_weights(self._build(self.seeds[member]), read()).cpu().eval()
 
     def _build(self, seed: int) -> nn.Module:
+        """Build a module as training did under this seed, sharing no memory with the caller's objects."""
         if self.model is None:
             raise ValueError(
                 "a stored run holds weights but no code, so it needs the function that builds a module: open it with "
@@ -89,5 +90,6 @@ class StoredModules(Sequence[nn.Module]):
 
 
 def _memory(module: nn.Module) -> set[int]:
+    """Return the addresses of the module's tensors."""
     tensors = (tensor for tensor in weights_of(module).values() if not nn.parameter.is_lazy(tensor))
     return {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
