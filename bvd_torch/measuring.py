@@ -80,7 +80,8 @@ def check_setup(learner: Learner, data: Data, plan: Plan, predict_pool: bool = F
         (plan, "plan", Plan, "bvd.Disjoint(...)"),
     ):
         if not isinstance(value, kind):
-            raise ValueError(f"{name} must be something like {example}, not {type(value).__name__}")
+            found = f"the class {value.__name__} itself" if isinstance(value, type) else f"a {type(value).__name__}"
+            raise ValueError(f"{name} must be something like {example}, not {found}")
     check_points_are_new(data)
     if not predict_pool:
         return

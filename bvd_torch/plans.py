@@ -16,8 +16,7 @@ from torch import Tensor
 from ._utils import seeds
 from ._utils.arguments import check_choice, check_int, check_positive
 from .data import Data
-from .data.label_noise import noisy_labels
-from .data.sampling import Sampler, read_indices
+from .data.sampling import Sampler, noisy_labels, read_indices
 from .decompose.prepared import FRESH, GIVEN_POOL
 
 FACTORS = ("sample", "seed", "label noise")

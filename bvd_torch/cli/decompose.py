@@ -30,15 +30,16 @@ _FROM_LOGITS = {"cross_entropy": "from_logits", "binary_cross_entropy": "from_lo
 
 
 def run(arguments: Namespace) -> int:
+    """Print the terms to stdout, and to stderr what was taken for what."""
     saved = _read(arguments)
     predictions = saved.predictions
     target = _number_labels(saved)
     _check_alike(predictions, target)
     layout = layout_of(torch.empty(predictions.shape, device="meta"), arguments.class_dim)
-    name, options = choose_loss(arguments, predictions, target, layout)
+    name, options = _choose_loss(arguments, predictions, target, layout)
     try:
         terms = get_loss(name).function(predictions, target, clusters=saved.clusters, **options)
-    except ValueError as error:
+    except ValueError as error:  # its advice names an option, which here is a flag
         message = re.sub(r"(from_logits|log_input)=True", "--from-logits", str(error))
         raise ValueError(re.sub(r"(from_logits|log_input)=False", "--no-from-logits", message)) from error
 
@@ -107,6 +108,7 @@ def _number_labels(saved: SavedPredictions) -> np.ndarray:
 
 
 def _check_alike(predictions: np.ndarray, target: np.ndarray) -> None:
+    """Refuse predictions for other points than the target's, and votes that name its classes in another way."""
     if predictions.ndim < 2 or target.ndim == 0 or predictions.shape[1] != len(target):
         raise ValueError(
             f"the predictions have shape {predictions.shape}, read as (members, points[, outputs]), but the target "
@@ -125,21 +127,22 @@ def _check_alike(predictions: np.ndarray, target: np.ndarray) -> None:
             f"votes and labels must name classes alike, but the votes include {min(votes)!r} and the labels "
             f"{min(labels)!r}"
         )
-    if not votes <= labels and (pair := spelt_twice(sorted(votes | labels))):
+    if votes <= labels:
+        return
+    if pair := spelt_twice(sorted(votes | labels)):
         raise ValueError(f"votes and labels must name classes alike, but they include both {pair}")
-    if not votes <= labels:
-        unknown = ~np.isin(predictions, list(labels)).reshape(len(predictions), -1)
-        if unknown.all(1).any():
-            member = unknown.all(1).argmax()
-            raise ValueError(
-                f"member {member} never votes for a class of the target, but for {predictions[member].item(0)!r}; "
-                "name the columns of predictions with --key"
-            )
-        example = min(votes - labels)
-        warnings.warn(f"{unknown.sum():,} vote(s), such as {example!r}, are for no class of the target", stacklevel=1)
+    unknown = ~np.isin(predictions, list(labels)).reshape(len(predictions), -1)
+    if unknown.all(1).any():
+        member = unknown.all(1).argmax()
+        raise ValueError(
+            f"member {member} never votes for a class of the target, but for {predictions[member].item(0)!r}; "
+            "name the columns of predictions with --key"
+        )
+    example = min(votes - labels)
+    warnings.warn(f"{unknown.sum():,} vote(s), such as {example!r}, are for no class of the target", stacklevel=1)
 
 
-def choose_loss(
+def _choose_loss(
     arguments: Namespace, predictions: np.ndarray, target: np.ndarray, layout: Layout
 ) -> tuple[str, dict[str, Any]]:
     """Return the loss's name and options, from the flags or else from the predictions."""
@@ -155,25 +158,26 @@ def choose_loss(
         scores = np.moveaxis(predictions, layout.class_dim, -1)
         if target.shape == predictions.shape[1:]:
             target = np.moveaxis(target, layout.class_dim - 1, -1)
+        if target.shape == scores.shape[1:]:
+            _check_not_counts(scores, target, named=name is not None)
 
-    if scores is not None and target.shape == scores.shape[1:]:
-        _check_not_counts(scores, target, named=name is not None)
-    if name is None and not arguments.from_logits:
+    from_logits = arguments.from_logits
+    if name is None and not from_logits:
         counted = target if ignored is None else target[target != ignored]
         name = _loss_of_numbers(predictions, counted) if scores is None else _loss_of_scores(scores, target)
     name = name or "squared"
     if name == "squared" and scores is not None:
-        if arguments.from_logits is None:
+        if from_logits is None:
             _check_not_logits(scores, target)
-        options["from_logits"] = bool(arguments.from_logits)
-    elif arguments.from_logits is not None and name in _FROM_LOGITS:
-        options[_FROM_LOGITS[name]] = arguments.from_logits
-    elif arguments.from_logits and name == "squared":
-        raise ValueError(f"--from-logits needs scores (members, points, classes), not shape {predictions.shape}")
-    elif arguments.from_logits is not None and name != "squared":
-        warnings.warn(
-            f"--from-logits and --no-from-logits have no effect on {name.replace('_', '-')} loss", stacklevel=1
-        )
+        options["from_logits"] = bool(from_logits)
+    elif name == "squared":
+        if from_logits:
+            raise ValueError(f"--from-logits needs scores (members, points, classes), not shape {predictions.shape}")
+    elif from_logits is not None and name in _FROM_LOGITS:
+        options[_FROM_LOGITS[name]] = from_logits
+    elif from_logits is not None:
+        loss = name.replace("_", "-")
+        warnings.warn(f"--from-logits and --no-from-logits have no effect on {loss} loss", stacklevel=1)
     return name, options
 
 
@@ -204,25 +208,22 @@ def _loss_of_scores(scores: np.ndarray, target: np.ndarray) -> str:
 
 def _check_not_counts(scores: np.ndarray, target: np.ndarray, *, named: bool) -> None:
     """Refuse annotators' votes for each class, unless a ``named`` loss takes them for values to predict."""
-    if (
-        target.dtype.kind not in "iuf"
-        or scores.dtype.kind != "f"
-        or (target % 1).any()
-        or target.min() < 0
-        or target.max() < 2
-    ):
+    if target.dtype.kind not in "iuf" or scores.dtype.kind != "f":
+        return
+    if (target % 1).any() or target.min() < 0 or target.max() < 2:
         return
     probabilities = scores.min() >= 0 and np.allclose(scores.sum(-1), 1, atol=0.02)
     if probabilities or (not named and np.ptp(target.sum(-1)) == 0):
+        otherwise = "" if probabilities else ", or pass --loss squared if they are values to predict"
         raise ValueError(
             f"the target holds whole numbers up to {target.max():g} for each class, like counts of annotators' votes; "
-            "divide each row by its sum"
-            + ", or pass --loss squared if they are values to predict"
-            * (not probabilities)
+            f"divide each row by its sum{otherwise}"
         )
 
 
 def _check_not_logits(scores: np.ndarray, target: np.ndarray) -> None:
+    """Refuse scores that are no probabilities, beside labels or a distribution over classes."""
+
     def improper(rows: np.ndarray) -> str | None:
         return inputs.improper_row(inputs.as_tensor(rows, "predictions").flatten(1, -2))
 

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 
 from .. import datasets, models
 from ..data import Data
-from ..data.io.arrays import read_arrays
-from ..data.loaders import read_npz
+from ..data.io.arrays import read_arrays, read_npz
 from ..learners import Net
 from ..plans import Bootstrap, Disjoint, Fixed, Indices, Plan, Subsample
 from ..training import CropFlip, CutMix, Cutout, EarlyStopping, Head, Interpolation, Mixup, WarmupCosine, floating_type
@@ -200,7 +199,7 @@ def _make_factory(
     try:
         signature.bind(width=flags.width, **named)
     except TypeError as error:
-        raise ValueError(f"{flags.model} must take width, and may take {', '.join(sizes)}: {error}") from None
+        raise ValueError(f"{flags.model} must take width, and may take any of {', '.join(sizes)}: {error}") from None
     return partial(model, width=flags.width, **named)
 
 

@@ -1,4 +1,4 @@
-"""Linear regression on the inputs or on features of them."""
+"""Linear regression on the inputs or on features of them, and those features."""
 
 from __future__ import annotations
 
@@ -19,9 +19,93 @@ from ..training import FitContext, Fitted, Workload, free_bytes
 from . import common
 from .common import Learner
 
+# The memory for one block of members on the CPU.
 _CPU_BYTES = 2**29
 # Above this condition number, rounding might pass for a real direction.
 _DOUBTFUL = 1e9
+
+# A feature map takes (members or 1, rows, inputs) to (members or 1, rows, features).
+Mapped = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """The features are all monomials of the inputs up to ``degree``, the constant included."""
+
+    degree: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "degree", check_int(self.degree, "degree", least=0))
+
+    def _count(self, inputs: int) -> int:
+        return math.comb(inputs + self.degree, self.degree)
+
+    def _draw(self, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Mapped:
+        # Column 0 is the constant, so products of ``degree`` columns give the lower degrees too.
+        factors = torch.tensor(
+            list(combinations_with_replacement(range(inputs + 1), self.degree)), dtype=torch.int64, device="cpu"
+        )
+
+        def mapped(x: Tensor) -> Tensor:
+            padded = torch.nn.functional.pad(x, (1, 0), value=1.0)
+            products = x.new_ones(*x.shape[:2], len(factors))
+            for columns in factors.to(device).T:
+                products *= padded.index_select(2, columns)
+            return products
+
+        return mapped
+
+
+@dataclass(frozen=True)
+class RandomFourier:
+    """The features are ``√(2 / count) cos(w·x + b)``, with w normal with standard deviation ``scale`` and b uniform.
+
+    Their inner product tends to the Gaussian kernel ``exp(−scale² ‖x − x'‖² / 2)``.
+    """
+
+    count: int
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", check_int(self.count, "count"))
+        object.__setattr__(self, "scale", check_positive(self.scale, "scale"))
+
+    def _count(self, inputs: int) -> int:
+        return self.count
+
+    def _draw(self, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Mapped:
+        directions = _directions(self.count, inputs, member_seeds, device) * self.scale
+        phases = np.stack(
+            [seeds.stream(seed, "phases").uniform(0, 2 * np.pi, (1, self.count)) for seed in member_seeds]
+        )
+        shifts = torch.from_numpy(phases).to(device)
+        return lambda x: (x @ directions).add_(shifts).cos_().mul_(math.sqrt(2 / self.count))
+
+
+@dataclass(frozen=True)
+class RandomReLU:
+    """The features are ``√(2 / count) max(0, w·x)``, with w normal of variance 1 / inputs: an untrained layer."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", check_int(self.count, "count"))
+
+    def _count(self, inputs: int) -> int:
+        return self.count
+
+    def _draw(self, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Mapped:
+        directions = _directions(self.count, inputs, member_seeds, device) * math.sqrt(2 / (inputs * self.count))
+        return lambda x: (x @ directions).relu_()
+
+
+FeatureMap = Polynomial | RandomFourier | RandomReLU
+
+
+def _directions(count: int, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Tensor:
+    """Draw each member's standard normal w, ``(members, inputs, count)``. A larger ``count`` extends them."""
+    drawn = np.stack([seeds.stream(seed, "directions").standard_normal((count, inputs)) for seed in member_seeds])
+    return torch.from_numpy(drawn).to(device).mT
 
 
 @dataclass(frozen=True)
@@ -104,6 +188,7 @@ def solve(a: Tensor, b: Tensor, ridge: float) -> Tensor:
 
 
 def _minimum_norm(a: Tensor, b: Tensor) -> Tensor:
+    """Solve without a penalty, from the QR factorisation of ``a`` or, if that is wide, of its transpose."""
     rows, features = a.shape[1:]
     side = min(rows, features)
     packed, scales = torch.geqrf(a if rows >= features else a.mT)
@@ -131,86 +216,3 @@ def _condition(r: Tensor) -> Tensor:
         v = torch.linalg.solve_triangular(r, torch.linalg.solve_triangular(r.mT, v, upper=False), upper=True)
     condition: Tensor = v.norm(dim=(1, 2)).sqrt() * r.norm(dim=(1, 2))
     return condition
-
-
-# From (members or 1, rows, inputs) to (members or 1, rows, features).
-Mapped = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Polynomial:
-    """Every monomial of the inputs up to ``degree``, the constant included."""
-
-    degree: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "degree", check_int(self.degree, "degree", least=0))
-
-    def _count(self, inputs: int) -> int:
-        return math.comb(inputs + self.degree, self.degree)
-
-    def _draw(self, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Mapped:
-        # Column 0 is the constant, so products of ``degree`` columns give the lower degrees too.
-        factors = torch.tensor(
-            list(combinations_with_replacement(range(inputs + 1), self.degree)), dtype=torch.int64, device="cpu"
-        )
-
-        def mapped(x: Tensor) -> Tensor:
-            padded = torch.nn.functional.pad(x, (1, 0), value=1.0)
-            products = x.new_ones(*x.shape[:2], len(factors))
-            for columns in factors.to(device).T:
-                products *= padded.index_select(2, columns)
-            return products
-
-        return mapped
-
-
-@dataclass(frozen=True)
-class RandomFourier:
-    """``√(2 / count) cos(w·x + b)``, with w normal with standard deviation ``scale`` and b uniform.
-
-    Their inner product tends to the Gaussian kernel ``exp(−scale² ‖x − x'‖² / 2)``.
-    """
-
-    count: int
-    scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "count", check_int(self.count, "count"))
-        object.__setattr__(self, "scale", check_positive(self.scale, "scale"))
-
-    def _count(self, inputs: int) -> int:
-        return self.count
-
-    def _draw(self, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Mapped:
-        directions = _directions(self.count, inputs, member_seeds, device) * self.scale
-        phases = np.stack(
-            [seeds.stream(seed, "phases").uniform(0, 2 * np.pi, (1, self.count)) for seed in member_seeds]
-        )
-        shifts = torch.from_numpy(phases).to(device)
-        return lambda x: (x @ directions).add_(shifts).cos_().mul_(math.sqrt(2 / self.count))
-
-
-@dataclass(frozen=True)
-class RandomReLU:
-    """``√(2 / count) max(0, w·x)``, with w normal of variance 1 / inputs: a hidden layer that is not trained."""
-
-    count: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "count", check_int(self.count, "count"))
-
-    def _count(self, inputs: int) -> int:
-        return self.count
-
-    def _draw(self, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Mapped:
-        directions = _directions(self.count, inputs, member_seeds, device) * math.sqrt(2 / (inputs * self.count))
-        return lambda x: (x @ directions).relu_()
-
-
-FeatureMap = Polynomial | RandomFourier | RandomReLU
-
-
-def _directions(count: int, inputs: int, member_seeds: Sequence[int], device: torch.device) -> Tensor:
-    drawn = np.stack([seeds.stream(seed, "directions").standard_normal((count, inputs)) for seed in member_seeds])
-    return torch.from_numpy(drawn).to(device).mT
