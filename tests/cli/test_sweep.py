@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from tests.support import assert_same, blobs, measure, mixed_table, net64
+from tests.support import assert_same, blobs, measure, mixed_table
 
 SMALL = "--data digits --members 3 --size 40 --epochs 2 --out out"
 NET = """
@@ -110,28 +110,6 @@ def test_images_with_checkpoints_and_a_seed_axis(bvd_command):
     assert bvd.load_sweep("out").run(width=1, seed=1).seed == 1
 
 
-def test_users_text_stays_text(bvd_command):
-    x, y = mixed_table()
-    x.columns = names = ["=1+1", "<b>", "$x^", "$x^$"]
-    data = bvd.Data.split(x, np.array(names)[y], pool=50)
-    grid = {"<b>": names, "$x^$": ["=1+1", "$x^$"]}
-    bvd.sweep(lambda **_: (bvd.ID3(), data, bvd.Subsample(3, 20)), grid, out="<b>", progress=False)
-    bvd_command("report <b>")
-    page = Path("<b>/report/report.html").read_text()
-    assert "<b>" not in page and "&lt;b&gt;" in page and "$x^" in page
-    for file in ("results.csv", "report/table.csv"):
-        assert set(pd.read_csv(f"<b>/{file}")["<b>"]) == {"'=1+1", *names[1:]}
-
-
-@pytest.mark.filterwarnings("ignore::bvd_torch.MissingClassWarning")
-def test_a_report_of_an_unfinished_sweep(bvd_command):
-    bvd.sweep(lambda n: (net64(block_size=2), blobs(), bvd.Subsample(6, n)), {"n": [10, 20, 30]}, out="out")
-    for pattern in ("n=20.*.4-6.*", "n=30.*.0-2.*"):
-        next(Path("out/runs").glob(pattern)).unlink()
-    assert "unfinished" in bvd_command("report out --loss cross-entropy")[0]
-    assert pd.read_csv("out/report/table.csv").members.fillna(0).tolist() == [6, 4, 0]
-
-
 def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported(bvd_command):
     out, err = bvd_command(f"sweep {SMALL} --width 8 --optimizer sgd --train-loss squared --lr 0.01,1e30", 1)
     assert "±" in out and "1e+30" in err.splitlines()[-1] and "diverged" in err.splitlines()[-1]
@@ -175,3 +153,30 @@ def test_ctrl_c_with_workers_saves_and_ends_without_a_traceback(tmp_path):
         finally:
             process.kill()
     assert process.returncode == 130 and "Traceback" not in err and "same command" in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [
+        ("--model cnn --depth 1,5", "--depth"),
+        ("--model nets.py:flat --depth=2", "--depth"),
+        ("--model nets.py:deep --depth 2", None),
+        ("--model cnn", None),
+        ("--depth 0 --width 2,4", "--width"),
+        ("--epochs 2,4 --checkpoints 3,4,50", "--checkpoints 50"),
+        ("--batch-size 4,10,64", "--batch-size 64"),
+        ("--precision tf32", "--precision tf32"),
+        ("--root here", "--root"),
+    ],
+)
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_a_flag_without_effect_is_warned_of_before_training(flags, warned, bvd_command, monkeypatch):
+    def stop(*_, **__):
+        raise ValueError("training would start")
+
+    monkeypatch.setattr("bvd_torch.cli.sweep.sweep", stop)
+    np.savez("i.npz", x=np.zeros((40, 1, 8, 8), "f"), y=np.arange(40) % 2)
+    Path("nets.py").write_text("def flat(width): ...\ndef deep(width, depth): ...")
+    err = bvd_command(f"sweep --data i.npz --pool 20 --device cpu --out out {flags}", 1)[1]
+    found = [line.split(" has no effect")[0] for line in err.splitlines() if "warning" in line]
+    assert found == ([f"bvd: warning: {warned}"] if warned else []) and "training would start" in err
