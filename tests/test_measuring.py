@@ -46,7 +46,8 @@ def test_each_epoch_visits_each_row_once_and_steps_cut_it_short():
     )
     assert [len(batch) for batch in seen] == [10, 10, 7, 10, 10, 7, 10]
     first, second = ([row for batch in epoch for row in batch] for epoch in (seen[:3], seen[3:6]))
-    assert first != second and sorted(first) == sorted(second) == sorted(run.rows[0].tolist())
+    assert first != second
+    assert sorted(first) == sorted(second) == sorted(run.rows[0].tolist())
 
 
 @ENGINES
@@ -85,7 +86,8 @@ def test_kept_modules_give_the_outputs_and_the_training_error(engine):
         torch.testing.assert_close(module(data.x_eval), run.outputs[member])
         wrong = module(data.x[run.rows[member]]).argmax(1) != labels[member]
         assert float(run.train_error[member]) == close(float(wrong.double().mean()))
-        assert not module.training and module[1].weight.untyped_storage().nbytes() == module[1].weight.nbytes
+        assert not module.training
+        assert module[1].weight.untyped_storage().nbytes() == module[1].weight.nbytes
 
 
 def test_a_run_passes_on_its_logits_and_groups():
@@ -115,7 +117,8 @@ def test_a_known_truth_sets_noise_apart():
 def test_a_class_that_the_pool_lacks_is_counted_as_an_error():
     data = blobs(classes=2)
     run = measure(net64(), bvd.Data(data.x, [["a", "c"][y] for y in data.y], data.x_eval, ["b"] * 20))
-    assert run.classes == ("a", "b", "c") and float(run.zero_one().loss) == 1
+    assert run.classes == ("a", "b", "c")
+    assert float(run.zero_one().loss) == 1
 
 
 @ENGINES
@@ -129,7 +132,8 @@ def test_a_member_that_diverges_is_named_and_harms_no_other(engine):
     with pytest.raises(bvd.DivergenceError, match="member 2 of 4 diverged") as caught:
         measure(net, bvd.Data(x, data.y, data.x_eval, data.y_eval))
     error = pickle.loads(pickle.dumps(caught.value))
-    assert error.members == (2,) and torch.equal(error.run.outputs[[0, 1, 3]], measure(net, data).outputs[[0, 1, 3]])
+    assert error.members == (2,)
+    assert torch.equal(error.run.outputs[[0, 1, 3]], measure(net, data).outputs[[0, 1, 3]])
     with pytest.raises(ValueError, match="member 2"):
         error.run.zero_one()
 
@@ -162,7 +166,8 @@ def test_a_shared_frozen_layer_is_each_members_own(engine):
         return net64(lambda: nn.Sequential(take(body), nn.Linear(5, 3)))
 
     assert_same(measure(net(lambda layer: layer), engine=engine), measure(net(copy.deepcopy), engine="loop"))
-    assert not body.training and body[1].num_batches_tracked == 0
+    assert not body.training
+    assert body[1].num_batches_tracked == 0
 
 
 def test_a_factory_that_seeds_itself_is_allowed_and_the_run_says_so():
@@ -171,7 +176,9 @@ def test_a_factory_that_seeds_itself_is_allowed_and_the_run_says_so():
         return small_mlp()
 
     run = measure(net64(model))
-    assert run.identical_start and "same weights" in repr(run) and not measure(net64()).identical_start
+    assert run.identical_start
+    assert "same weights" in repr(run)
+    assert not measure(net64()).identical_start
 
 
 def test_a_factory_may_draw_from_numpy():
@@ -186,13 +193,16 @@ def test_a_factory_may_draw_from_numpy():
 def test_members_of_different_sizes_go_to_the_loop():
     widths = count(2)
     run = measure(net64(lambda: bvd.models.mlp(6, [next(widths)], 3)))
-    assert run.engine == "loop" and "members differ" in run.passed_over["stacked"]
+    assert run.engine == "loop"
+    assert "members differ" in run.passed_over["stacked"]
 
 
 def test_progress_goes_to_stderr(capsys):
     bvd.measure(net64(), blobs(), PLAN)
     out, err = capsys.readouterr()
-    assert out == "" and "100%" in err and err.count("%") < 5
+    assert out == ""
+    assert "100%" in err
+    assert err.count("%") < 5
 
 
 @pytest.mark.parametrize(
@@ -219,6 +229,8 @@ def test_progress_goes_to_stderr(capsys):
         (lambda: measure(net64(augment=bvd.CropFlip())), "needs images"),
         (lambda: measure(net64(augment=lambda x: x[:2])), "augment must return a batch"),
         (lambda: bvd.measure(small_mlp(), blobs(), PLAN), "learner must be.*Sequential"),
+        (lambda: measure(bvd.ID3), "learner must be.*the class ID3 itself"),
+        (lambda: net64(output="log_rate", loss="squared"), "does not go with output='log_rate'"),
         (lambda: bvd.Net(small_mlp(), epochs=1), "function that returns a new module"),
         (lambda: bvd.Net(small_mlp), "one of epochs and steps"),
         (lambda: bvd.Net(small_mlp, epochs=1, steps=1), "one of epochs and steps"),

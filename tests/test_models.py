@@ -18,7 +18,8 @@ def test_image_models_take_any_channels_classes_and_size(make, shape):
     model = make(2, channels=shape[0], classes=7)
     outputs = model(torch.randn(3, *shape))
     outputs.square().sum().backward()
-    assert outputs.shape == (3, 7) and all(p.grad is not None for p in model.parameters())
+    assert outputs.shape == (3, 7)
+    assert all(p.grad is not None for p in model.parameters())
 
 
 def test_resnet18_has_the_convolutions_of_torchvisions():

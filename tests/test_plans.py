@@ -20,12 +20,16 @@ def draw(plan, seed=0, members=None, data=DATA):
 @pytest.mark.parametrize("make", PLANS)
 def test_a_member_depends_on_the_seed_and_its_number_alone(make):
     few, many = draw(make(5, label_noise=0.3), members=range(2, 5)), draw(make(9, label_noise=0.3))
-    assert torch.equal(few.rows, many.rows[2:5]) and torch.equal(few.labels, many.labels[2:5])
-    assert few.seeds == many.seeds[2:5] and len(set(many.seeds)) == 9
+    assert torch.equal(few.rows, many.rows[2:5])
+    assert torch.equal(few.labels, many.labels[2:5])
+    assert few.seeds == many.seeds[2:5]
+    assert len(set(many.seeds)) == 9
     other = draw(make(9, label_noise=0.3), seed=1)
-    assert not torch.equal(other.labels, many.labels) and set(other.seeds).isdisjoint(many.seeds)
+    assert not torch.equal(other.labels, many.labels)
+    assert set(other.seeds).isdisjoint(many.seeds)
     clean = draw(make(9))
-    assert torch.equal(clean.rows, many.rows) and torch.equal(clean.labels, DATA.y[clean.rows])
+    assert torch.equal(clean.rows, many.rows)
+    assert torch.equal(clean.labels, DATA.y[clean.rows])
 
 
 def test_subsamples_are_uniform_without_repeats_and_nested():
@@ -60,7 +64,8 @@ def test_noise_moves_labels_evenly_to_the_other_classes():
     shifts = (draw(bvd.Fixed(200, label_noise=0.3)).labels - DATA.y) % 4
     assert (shifts.flatten().bincount() / 40000).tolist() == pytest.approx([0.7, 0.1, 0.1, 0.1], abs=0.01)
     once = draw(bvd.Fixed(3, label_noise=0.3, noise_per="pool")).labels
-    assert (once == once[0]).all() and not torch.equal(once[0], DATA.y)
+    assert (once == once[0]).all()
+    assert not torch.equal(once[0], DATA.y)
 
 
 def test_noise_in_regression_is_gaussian_in_the_labels_units():
@@ -70,7 +75,8 @@ def test_noise_in_regression_is_gaussian_in_the_labels_units():
     assert [noise.mean(), noise.std(), (noise.abs() < 3).double().mean()] == pytest.approx([0, 3, 0.683], abs=0.06)
     assert len(sets.labels[0].unique(dim=0)) == len(sets.rows[0].unique())
     once = draw(bvd.Fixed(2, label_noise=3.0, noise_per="pool"), data=data).labels
-    assert torch.equal(once[0], once[1]) and not torch.equal(once[0], data.y)
+    assert torch.equal(once[0], once[1])
+    assert not torch.equal(once[0], data.y)
 
 
 def test_noise_never_gives_a_class_that_only_the_points_have():

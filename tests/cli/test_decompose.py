@@ -105,4 +105,7 @@ def test_bad_input_is_one_line(line, message, decompose, bvd_command):
     VOTES.mask((VOTES.index == 1)[:, None] & (VOTES.columns == "b")).to_csv("gap.csv", index=False)
     Path("cut.npy").write_bytes(Path("p.npy").read_bytes()[:-8])
     out, err = bvd_command(f"decompose {line}", 1)
-    assert out == "" and err.count("\n") == 1 and message in err and not Path("ran").exists()
+    assert out == ""
+    assert err.count("\n") == 1
+    assert message in err
+    assert not Path("ran").exists()

@@ -30,7 +30,8 @@ def test_a_table_with_clusters_and_a_further_file(bvd_command, files):
     flags = "--data t.csv --target kind --nominal zip --clusters patient --out-of-bag --eval-set b=b.csv --members 9"
     out, _ = bvd_command(f"{SWEEP} {flags} --keep patient")
     run = bvd.load_sweep("out").run(width=3)
-    assert "eval_set" in out and run.mask.view(9, 20, 4).diff().count_nonzero() == 0
+    assert "eval_set" in out
+    assert run.mask.view(9, 20, 4).diff().count_nonzero() == 0
     same_rows = torch.tensor((files.kind == "b").to_numpy())
     torch.testing.assert_close(run.on("b").outputs, run.outputs[:, same_rows])
     worst = run.on("b").worst_points(count=3)

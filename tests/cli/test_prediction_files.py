@@ -60,7 +60,8 @@ def test_rows_are_matched_by_their_ids(key, ids, label, decompose):
     submit(key, ids, label)
     found, err = decompose("members truth.csv")
     assert found == EXPECTED
-    assert f"target: {label!r}; ids: {key!r}" in err and f"matched by {key!r}" in err
+    assert f"target: {label!r}; ids: {key!r}" in err
+    assert f"matched by {key!r}" in err
 
 
 def test_ids_without_a_header_in_an_index_and_in_arrays(decompose):
@@ -78,7 +79,8 @@ def test_a_default_index_is_no_id_beside_another(decompose):
     pd.Series(TRUTH, IDS, name="y").to_csv("truth.csv")
     save("wide.csv", WIDE, index=True)
     found, err = decompose("wide.csv truth.csv")
-    assert found == EXPECTED and "matched by position" in err
+    assert found == EXPECTED
+    assert "matched by position" in err
 
 
 def test_ids_of_two_columns(decompose):
@@ -118,7 +120,8 @@ def test_the_truth_is_no_member(decompose, bvd_command):
     save("all.csv", WIDE | {"fold": np.arange(40) % 5, "y_true": TRUTH})
     for line in ("all.csv all.csv", "all.csv all.csv --target-key Y_TRUE", "all.csv y.npy"):
         found, err = decompose(line)
-        assert found == EXPECTED and "members: 'm0', 'm1', 'm2';" in err
+        assert found == EXPECTED
+        assert "members: 'm0', 'm1', 'm2';" in err
     for member, votes in enumerate(VOTES):
         save(f"members/{member}.csv", {"label": TRUTH, "prediction": votes})
     assert decompose("members y.npy")[0] == EXPECTED
@@ -174,7 +177,8 @@ def test_logits_are_not_silently_squared(shape, target, bvd_command):
 def test_a_flag_for_text_beside_arrays_is_warned_of(decompose):
     np.savez("all.npz", predictions=VOTES, labels=TRUTH)
     found, err = decompose("all.npz all.npz --separator ;")
-    assert found == EXPECTED and "--separator has no effect" in err
+    assert found == EXPECTED
+    assert "--separator has no effect" in err
 
 
 def test_clusters_from_a_column_or_a_file(bvd_command):
@@ -186,7 +190,8 @@ def test_clusters_from_a_column_or_a_file(bvd_command):
     assert expected != close(float(bvd.zero_one(VOTES, TRUTH).stderr.loss))
     for clusters in ("patient_id", "patients.npy"):
         out, err = bvd_command(f"decompose wide.csv truth.csv --clusters {clusters} --json")
-        assert json.loads(out)["stderr"]["loss"] == close(expected) and "10 clusters" in err
+        assert json.loads(out)["stderr"]["loss"] == close(expected)
+        assert "10 clusters" in err
 
 
 def test_dense_predictions_and_ignored_points(decompose):

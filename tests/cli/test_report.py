@@ -16,7 +16,9 @@ def test_users_text_stays_text(bvd_command):
     bvd.sweep(lambda **_: (bvd.ID3(), data, bvd.Subsample(3, 20)), grid, out="<b>", progress=False)
     bvd_command("report <b>")
     page = Path("<b>/report/report.html").read_text()
-    assert "<b>" not in page and "&lt;b&gt;" in page and "$x^" in page
+    assert "<b>" not in page
+    assert "&lt;b&gt;" in page
+    assert "$x^" in page
     for file in ("results.csv", "report/table.csv"):
         assert set(pd.read_csv(f"<b>/{file}")["<b>"]) == {"'=1+1", *names[1:]}
 

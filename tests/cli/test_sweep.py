@@ -24,10 +24,14 @@ def tower(width, inputs, outputs):
 """
 
 
+@pytest.mark.slow
 def test_flags_give_what_the_library_does_and_a_list_is_an_axis(bvd_command):
     flags = "--width 2,4 --lr 0.1,0.01 --optimizer sgd --plan bootstrap --label-noise 0.2 --batch-size 16 --seed 3"
     out, err = bvd_command(f"sweep {SMALL} {flags}")
-    assert out.split()[:2] == ["width", "lr"] and "left" in err and "1,797 rows" in err and "left" not in out
+    assert out.split()[:2] == ["width", "lr"]
+    assert "left" in err
+    assert "1,797 rows" in err
+    assert "left" not in out
     sgd = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
     net = bvd.Net(partial(bvd.models.mlp, 64, [4], 10), epochs=2, batch_size=16, optimizer=sgd)
     expected = measure(net, bvd.datasets.digits(), bvd.Bootstrap(3, 40, label_noise=0.2), seed=3)
@@ -39,7 +43,8 @@ def test_flags_give_what_the_library_does_and_a_list_is_an_axis(bvd_command):
     assert all(Path(f"figures/{name}.pdf").read_bytes().startswith(b"%PDF") for name in ("figure", "heat_map"))
     page = Path("figures/report.html").read_text()
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3
-    assert "Bootstrap" in page and torch.__version__ in page
+    assert "Bootstrap" in page
+    assert torch.__version__ in page
 
 
 def test_the_suspect_rows_of_a_users_table(bvd_command):
@@ -58,6 +63,7 @@ def test_the_suspect_rows_of_a_users_table(bvd_command):
     assert len(run.modules) == 9
 
 
+@pytest.mark.slow
 def test_the_flags_of_a_recipe(bvd_command):
     images = blobs((1, 4, 4))
     np.savez("d.npz", x=images.x.float(), y=images.y)
@@ -85,14 +91,18 @@ def test_the_flags_of_a_recipe(bvd_command):
 
 
 @pytest.mark.filterwarnings("default:.*same experiment")
+@pytest.mark.slow
 def test_a_users_table_and_function_and_what_counts_as_a_change(bvd_command):
     x, _ = mixed_table()
     x.assign(price=(200_000 + 30_000 * x.u.fillna(0) + np.arange(80)).astype(int)).to_csv("houses.csv", index=False)
     line = "sweep --data houses.csv --target price --width 8 --members 3 --lr 0.03 --out out --model"
     Path("a.py").write_text(NET)
-    assert "regression" in bvd_command(f"{line} a.py:tower")[1]
+    err = bvd_command(f"{line} a.py:tower")[1]
+    assert "regression" in err
+    assert "Engine 'stacked' trained 1 of 1 grid point(s)\n  not 'fused': " in err
     run = bvd.load_sweep("out").run(width=8)
-    assert run.squared().loss < 0.5 * run.target.var() and run.engine == "stacked"
+    assert run.squared().loss < 0.5 * run.target.var()
+    assert run.engine == "stacked"
     Path("moved.py").write_text(f"# a comment\n\n{NET}")
     assert "left" not in bvd_command(f"{line} moved.py:tower")[1]
     Path("other.py").write_text(NET.replace("Tanh", "ReLU"))
@@ -101,6 +111,7 @@ def test_a_users_table_and_function_and_what_counts_as_a_change(bvd_command):
     assert "keeps its results as the same experiment" in bvd_command(f"{line} other.py:tower --same-experiment")[1]
 
 
+@pytest.mark.slow
 def test_images_with_checkpoints_and_a_seed_axis(bvd_command):
     np.savez("images.npz", x=np.random.default_rng(0).integers(256, size=(30, 1, 8, 8), dtype=np.uint8), y=[0, 1] * 15)
     flags = "--model cnn --augment --width 1 --members 2 --epochs 2 --checkpoints 1 --seed 0,1"
@@ -112,7 +123,10 @@ def test_images_with_checkpoints_and_a_seed_axis(bvd_command):
 
 def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported(bvd_command):
     out, err = bvd_command(f"sweep {SMALL} --width 8 --optimizer sgd --train-loss squared --lr 0.01,1e30", 1)
-    assert "±" in out and "1e+30" in err.splitlines()[-1] and "diverged" in err.splitlines()[-1]
+    assert "±" in out
+    assert "1e+30" in err.splitlines()[-1]
+    assert "diverged" in err.splitlines()[-1]
+    assert f"Engine {bvd.load_sweep('out').run(width=8, lr=0.01).engine!r} trained 1 of 2 grid point(s)" in err
 
 
 @pytest.mark.parametrize(
@@ -125,6 +139,9 @@ def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported(bvd
         (f"sweep {SMALL} --model gone.py:f", "gone.py"),
         (f"sweep {SMALL} --target y", "--target does not apply"),
         (f"sweep {SMALL} --momentum 0.5", "applies to --optimizer sgd"),
+        (f"sweep {SMALL} --patience 3", "--patience applies only with --stop early"),
+        (f"sweep {SMALL} --steps 5", "one of --epochs and --steps"),
+        (f"sweep {SMALL} --label-smoothing 0.1 --train-loss squared", "applies to the cross-entropy of logits"),
         (f"sweep {SMALL} --members 1000000000", "would need"),
         (f"sweep {SMALL} --workers 0", "--workers must be"),
         ("sweep --data gone.csv --out out", "no file gone.csv"),
@@ -134,25 +151,31 @@ def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported(bvd
 )
 def test_bad_input_ends_in_one_line_and_writes_nothing(line, message, bvd_command):
     out, err = bvd_command(line, 1)
-    assert out == "" and message in err.splitlines()[-1] and not Path("out").exists()
+    assert out == ""
+    assert message in err.splitlines()[-1]
+    assert not Path("out").exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_ctrl_c_with_workers_saves_and_ends_without_a_traceback(tmp_path):
-    flags = "--width 2 --members 2 --epochs 1000000 --save-every 0.2 --workers 1 --device cpu"
+    flags = "--width 2 --members 2 --epochs 1000000 --save-every 0.2 --workers 1 --device cpu --engine loop"
     command = [sys.executable, "-m", "bvd_torch", "sweep", "--data", "digits", *flags.split(), "--out", tmp_path]
     root = Path(bvd.__file__).parents[1]
     with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             deadline = time.monotonic() + 120
             while not list(tmp_path.glob("partial/*.safetensors")):
-                assert process.poll() is None and time.monotonic() < deadline
+                assert process.poll() is None
+                assert time.monotonic() < deadline
                 time.sleep(0.05)
             os.killpg(process.pid, signal.SIGINT)
             err = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert process.returncode == 130 and "Traceback" not in err and "same command" in err.splitlines()[-1]
+    assert process.returncode == 130
+    assert "Traceback" not in err
+    assert "same command" in err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -170,13 +193,11 @@ def test_ctrl_c_with_workers_saves_and_ends_without_a_traceback(tmp_path):
     ],
 )
 @pytest.mark.filterwarnings("default::UserWarning")
-def test_a_flag_without_effect_is_warned_of_before_training(flags, warned, bvd_command, monkeypatch):
-    def stop(*_, **__):
-        raise ValueError("training would start")
-
-    monkeypatch.setattr("bvd_torch.cli.sweep.sweep", stop)
+def test_a_flag_without_effect_is_warned_of_before_training(flags, warned, bvd_command):
     np.savez("i.npz", x=np.zeros((40, 1, 8, 8), "f"), y=np.arange(40) % 2)
     Path("nets.py").write_text("def flat(width): ...\ndef deep(width, depth): ...")
+    Path("out").touch()  # the sweep refuses this for a folder, and so ends as it starts
     err = bvd_command(f"sweep --data i.npz --pool 20 --device cpu --out out {flags}", 1)[1]
     found = [line.split(" has no effect")[0] for line in err.splitlines() if "warning" in line]
-    assert found == ([f"bvd: warning: {warned}"] if warned else []) and "training would start" in err
+    assert found == ([f"bvd: warning: {warned}"] if warned else [])
+    assert "is a file" in err

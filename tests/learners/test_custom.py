@@ -55,14 +55,16 @@ def test_fit_gets_its_members_rows_normalised_and_its_noisy_labels(lazy):
     def fit(dataset, seed, device):
         dataset[0][0].zero_(), dataset[0][1].zero_()  # copies
         given.append(whole(dataset))
-        assert all(map(torch.equal, dataset[:], given[-1])) and torch.equal(list(dataset)[26][0], given[-1][0][26])
+        assert all(map(torch.equal, dataset[:], given[-1]))
+        assert torch.equal(list(dataset)[26][0], given[-1][0][26])
         return lambda x: x.flatten(1)[:, :3]
 
     run = measure(bvd.Custom(fit), data, NOISY)
     x, labels = map(torch.stack, zip(*given, strict=True))
     torch.testing.assert_close(x, (pixels[run.rows] / 255 - 0.5) / 0.25)
     torch.testing.assert_close(run.outputs[2], ((pixels[:5] / 255 - 0.5) / 0.25).flatten(1)[:, :3])
-    assert torch.equal(labels, run.labels) and not torch.equal(labels, y[run.rows])
+    assert torch.equal(labels, run.labels)
+    assert not torch.equal(labels, y[run.rows])
 
 
 def test_each_member_has_its_own_generators_and_the_callers_are_kept():
@@ -73,8 +75,10 @@ def test_each_member_has_its_own_generators_and_the_callers_are_kept():
 
     before = random.getstate(), torch.get_rng_state()
     few, many = (measure(bvd.Custom(fit), curves(4), bvd.Fixed(n)).outputs[:, 0] for n in (2, 4))
-    assert torch.equal(few, many[:2]) and len(many.unique()) == 16
-    assert random.getstate() == before[0] and torch.equal(torch.get_rng_state(), before[1])
+    assert torch.equal(few, many[:2])
+    assert len(many.unique()) == 16
+    assert random.getstate() == before[0]
+    assert torch.equal(torch.get_rng_state(), before[1])
 
 
 @pytest.mark.parametrize(
@@ -85,7 +89,8 @@ def test_what_comes_back_predicts_in_evaluation_mode_and_is_counted(wrap):
         return wrap(nn.Sequential(linear(), nn.Dropout(0.9)).requires_grad_(False))
 
     run = measure(bvd.Custom(fit))
-    assert (run.outputs != 0).all() and run.parameters == 21
+    assert (run.outputs != 0).all()
+    assert run.parameters == 21
 
 
 def test_named_inputs_come_as_one_dict_with_a_label_key():

@@ -30,6 +30,7 @@ def test_an_estimator_is_fitted_on_each_members_rows(estimator, data, method):
         np.testing.assert_allclose(outputs, np.eye(3)[found] if method == "one-hot" else found, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_members_are_seeded_apart_and_alike_in_any_number_of_jobs():
     serial, parallel = (
         measure(bvd.Estimator(ExtraTreeClassifier(random_state=0), jobs=jobs), plan=bvd.Fixed(4)) for jobs in (1, 2)
@@ -41,7 +42,8 @@ def test_a_class_that_a_members_rows_lack_keeps_its_column():
     data = bvd.Data([[0.0], [1], [2], [3]], list("aacc"), [[3.0], [1.5]], list("cb"))
     with pytest.warns(bvd.MissingClassWarning):
         run = measure(bvd.Estimator(LogisticRegression(), jobs=1), data, bvd.Subsample(8, 2))
-    assert (run.outputs[..., 1] == 0).all() and run.zero_one().per_point.loss[1] == 1
+    assert (run.outputs[..., 1] == 0).all()
+    assert run.zero_one().per_point.loss[1] == 1
 
 
 def test_a_pipeline_can_have_the_columns_as_they_are():

@@ -44,7 +44,8 @@ def test_nominal_and_missing_values_against_a_brute_force(k, ties, device):
 def test_a_tied_vote_is_broken_at_random():
     data = bvd.Data([[-1.0], [1.0]], [0, 1], torch.zeros(500, 1), [0] * 500)
     terms = measure(bvd.KNN(1), data, bvd.Fixed(10)).zero_one()
-    assert terms.loss == pytest.approx(0.5, abs=0.03) and terms.variance == pytest.approx(0.25, abs=0.02)
+    assert terms.loss == pytest.approx(0.5, abs=0.03)
+    assert terms.variance == pytest.approx(0.25, abs=0.02)
 
 
 def test_kohavi_and_wolperts_satimage(shared_data):

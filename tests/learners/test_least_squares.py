@@ -32,7 +32,8 @@ def test_each_member_is_the_pseudo_inverse(features, plan, device):
 def test_the_closed_forms(d, bias, variance, device):
     terms = measure(bvd.LeastSquares(), linear(d, 30 * 400, 3000), bvd.Disjoint(400, 30), device=device).squared()
     assert abs(terms.bias - bias) < 3 * terms.stderr.bias < 0.04
-    assert abs(terms.variance - variance) < 3 * terms.stderr.variance < 0.04 and terms.noise == 0.25
+    assert abs(terms.variance - variance) < 3 * terms.stderr.variance < 0.04
+    assert terms.noise == 0.25
 
 
 @pytest.mark.parametrize("condition", [1e6, 1e11])
@@ -79,7 +80,8 @@ def test_classes_are_fitted_one_hot():
     data = blobs()
     run = measure(bvd.LeastSquares(), data, bvd.Fixed(2))
     torch.testing.assert_close(run.outputs[1], data.x_eval @ data.x.pinverse() @ torch.eye(3).double()[data.y])
-    assert not run.logits and run.parameters == 18
+    assert not run.logits
+    assert run.parameters == 18
 
 
 @pytest.mark.parametrize(
