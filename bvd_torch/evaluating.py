@@ -23,7 +23,7 @@ from .data import Data
 from .data.features import Inputs, map_inputs, tensors_in
 from .data.labels import label_array
 from .results import external
-from .results.parts import fields_at
+from .results.record import fields_at
 from .results.run import Run
 from .training import dataset_of
 

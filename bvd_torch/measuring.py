@@ -21,9 +21,9 @@ from .identity import generators_in
 from .learners import FitContext, Fitted, Learner
 from .plans import DEFAULT_PLAN, Bootstrap, Plan, plan_settings, rows_each
 from .results.external import provenance
-from .results.outputs import class_probabilities
-from .results.parts import Pool, class_scores, fields_at
+from .results.record import Pool, fields_at
 from .results.run import Run
+from .results.training_rows import scored_pool
 
 
 class DivergenceError(ValueError):
@@ -178,22 +178,10 @@ def measure_members(
             diverged,
             run,
         )
-    return replace(run, _pool=_score_pool(run, fitted, data, plan)) if predict_pool else run
-
-
-def _score_pool(run: Run, fitted: Fitted, data: Data, plan: Plan) -> Pool:
-    """Reduce the outputs at the pool, which follow those at all points, to what ``Run.by_row`` needs."""
-    assert run._pool is not None
-    labels = plan._shared_labels(data, run.seed)
-    pool = replace(run._pool, target=labels, columns=data._pool_origin.packed)
-    if run.output == "scores":
-        return pool
-    outputs = run.outputs if data._out_of_bag else fitted.outputs[:, -len(labels) :]
-    if data.classes is None:
-        return replace(pool, means=replace(run, outputs=outputs, target=labels)._predictions.means().clone())
-    members = (replace(run, outputs=own[None], target=labels)._predictions for own in outputs)
-    scores = [class_scores(class_probabilities(member)[0], labels) for member in members]
-    return replace(pool, **{name: torch.stack([own[name] for own in scores]) for name in scores[0]})
+    if not predict_pool:
+        return run
+    at_pool = run.outputs if data._out_of_bag else fitted.outputs[:, -len(data.y) :]
+    return replace(run, _pool=scored_pool(run, at_pool, plan._shared_labels(data, seed), data._pool_origin.packed))
 
 
 def _finite_members(fitted: Fitted) -> Tensor:
