@@ -169,6 +169,7 @@ def test_bad_models_and_data_are_named(given, data, message):
         bvd.evaluate(given(), data, progress=False)
 
 
+@pytest.mark.slow
 def test_an_exported_ensemble_normalises_its_images_and_needs_no_package(tmp_path, monkeypatch):
     x = torch.randint(256, (80, 3, 4, 4), dtype=torch.uint8)
     data = bvd.Data(x[:60], Y, x[60:], Y[:20], normalize="pool")

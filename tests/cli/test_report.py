@@ -8,6 +8,7 @@ import bvd_torch as bvd
 from tests.support import blobs, mixed_table, net64
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(bvd_command):
     x, y = mixed_table()
     x.columns = names = ["=1+1", "<b>", "$x^", "$x^$"]

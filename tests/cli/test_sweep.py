@@ -97,9 +97,7 @@ def test_a_users_table_and_function_and_what_counts_as_a_change(bvd_command):
     x.assign(price=(200_000 + 30_000 * x.u.fillna(0) + np.arange(80)).astype(int)).to_csv("houses.csv", index=False)
     line = "sweep --data houses.csv --target price --width 8 --members 3 --lr 0.03 --out out --model"
     Path("a.py").write_text(NET)
-    err = bvd_command(f"{line} a.py:tower")[1]
-    assert "regression" in err
-    assert "Engine 'stacked' trained 1 of 1 grid point(s)\n  not 'fused': " in err
+    assert "regression" in bvd_command(f"{line} a.py:tower")[1]
     run = bvd.load_sweep("out").run(width=8)
     assert run.squared().loss < 0.5 * run.target.var()
     assert run.engine == "stacked"
@@ -121,12 +119,15 @@ def test_images_with_checkpoints_and_a_seed_axis(bvd_command):
     assert bvd.load_sweep("out").run(width=1, seed=1).seed == 1
 
 
-def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported(bvd_command):
-    out, err = bvd_command(f"sweep {SMALL} --width 8 --optimizer sgd --train-loss squared --lr 0.01,1e30", 1)
+def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported_with_their_engine(bvd_command):
+    Path("a.py").write_text(NET.replace("nn.Tanh()", "nn.RReLU()"))  # which cannot be stacked
+    flags = "--model a.py:tower --width 8 --optimizer sgd --train-loss squared --lr 0.01,1e30"
+    out, err = bvd_command(f"sweep {SMALL} {flags}", 1)
     assert "±" in out
     assert "1e+30" in err.splitlines()[-1]
     assert "diverged" in err.splitlines()[-1]
-    assert f"Engine {bvd.load_sweep('out').run(width=8, lr=0.01).engine!r} trained 1 of 2 grid point(s)" in err
+    assert "Engine 'loop' trained 1 of 2 grid point(s)" in err
+    assert "\n  not 'stacked': " in err
 
 
 @pytest.mark.parametrize(

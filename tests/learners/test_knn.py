@@ -48,6 +48,7 @@ def test_a_tied_vote_is_broken_at_random():
     assert terms.variance == pytest.approx(0.25, abs=0.02)
 
 
+@pytest.mark.slow
 def test_kohavi_and_wolperts_satimage(shared_data):
     data = bvd.datasets.table(shared_data / "uci/satimage.tsv.gz", "target", pool=500)
     terms = measure(bvd.KNN(1, ties="distances"), data, bvd.Subsample(20, 250)).zero_one()

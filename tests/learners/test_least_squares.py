@@ -29,6 +29,7 @@ def test_each_member_is_the_pseudo_inverse(features, plan, device):
 
 
 @pytest.mark.parametrize(("d", "bias", "variance"), [(10, 0, 0.25 * 10 / 19), (60, 0.25, 0.25 + 0.25 * 30 / 29)])
+@pytest.mark.slow
 def test_the_closed_forms(d, bias, variance, device):
     terms = measure(bvd.LeastSquares(), linear(d, 30 * 400, 3000), bvd.Disjoint(400, 30), device=device).squared()
     assert abs(terms.bias - bias) < 3 * terms.stderr.bias < 0.04
