@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import inputs, targets
+from . import inputs
+from . import inputs as targets
 from .call import TARGETS, Call, cluster_numbers, read_call
 from .compute import compute, evaluate, prepare, retry_without_zero_weights
 from .prepared import Inputs, Kind, Points, RunningMean, Terms, check_overflow, complete, signature
 from .spec import LossSpec, get_loss
 from .stats import jackknife
+from .stats.groups import Moments, squared_norm
 from .stats.jackknife import MemberSums, NoErrorBar
-from .stats.moments import Moments, squared_norm
 from .terms import Decomposition, average
 
 _SHARED = {"ignore_index": None, "class_dim": -1}

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import inputs, targets
+from . import inputs
+from . import inputs as targets
 from .spec import LossSpec
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import targets
+from . import inputs
 from .call import Call, read_call
 from .prepared import FRESH, GIVEN_POOL, Inputs, Points, Terms
 from .spec import LossSpec
@@ -41,7 +41,7 @@ def evaluate(spec: LossSpec, call: Call, *, whole: bool = False) -> tuple[Inputs
     def attempt(call: Call) -> tuple[Inputs, Points, Terms]:
         prepared, points = prepare(spec, call)
         if whole and prepared.vote_range is not None:
-            targets.check_against_labels(*prepared.vote_range, prepared.truth[0])
+            inputs.check_against_labels(*prepared.vote_range, prepared.truth[0])
         return prepared, points, prepared.terms(call.validate)
 
     return retry_without_zero_weights(attempt, call)

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from .._utils.choices import LOSSES
-from . import inputs, targets
+from . import inputs
+from . import inputs as targets
 from .call import layout_of
 from .spec import LossSpec, get_loss
 

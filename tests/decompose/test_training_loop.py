@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch.training.engines.cuda_capture import sync_debug_mode
+from bvd_torch.training.engines.cuda_graphs import sync_debug_mode
 from tests.decompose.test_error_bars import CALLS, LABELS, PAIRED, REPEATS, SCORES, TRUTH
 from tests.support import PEAK, close, needs_proc, values
 

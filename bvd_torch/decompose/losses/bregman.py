@@ -16,8 +16,7 @@ from torch import Tensor
 
 from .. import classwise, inputs
 from ..prepared import Inputs, Kind, RunningMean, Terms
-from ..stats.groups import Groups, group_members, sums_without_each
-from ..stats.moments import Moments
+from ..stats.groups import Groups, Moments, group_members, sums_without_each
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import classwise, inputs, targets
+from .. import classwise, inputs
+from .. import inputs as targets
 from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, Kind

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import classwise, inputs, targets
+from .. import classwise, inputs
+from .. import inputs as targets
 from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, Kind, RunningMean, Terms
 from ..spec import Arguments, LossSpec, Predictions, zeros_like_a_member
-from ..stats.groups import Groups, group_members
-from ..stats.moments import Moments, moments, one_hot, squared_norm
+from ..stats.groups import Groups, Moments, group_members, moments, one_hot, squared_norm
 from ..terms import Decomposition
 
 # For probabilities against class labels.

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import inputs, targets
+from .. import inputs
+from .. import inputs as targets
 from ..call import shared_options
 from ..compute import decompose
 from ..prepared import Inputs, RunningMean, Terms
 from ..spec import Arguments, LossSpec, Predictions
-from ..stats.groups import Groups, group_members
-from ..stats.moments import Moments, moments, one_hot, squared_norm
+from ..stats.groups import Groups, Moments, group_members, moments, one_hot, squared_norm
 from ..terms import Decomposition
 from . import hard_votes
-from .definitions import DEFAULT, Modes, kind_of, terms_of
+from .hard_votes import DEFAULT, Modes, kind_of, terms_of
 from .squared import paired_terms
 
 
