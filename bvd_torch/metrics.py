@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .decompose.accumulators import once_confirmed, read_settings
-from .decompose.call import read_call
+from .decompose.accumulators import Reader
 from .decompose.compute import evaluate
 from .decompose.spec import get_loss
 from .decompose.terms import TERMS
@@ -24,7 +23,7 @@ __all__ = ["BiasVariance"]
 
 
 class BiasVariance(Metric):
-    """``loss``, ``bias``, ``variance`` and ``noise`` over all the batches, and over all ranks.
+    """This metric gives ``loss``, ``bias``, ``variance`` and ``noise`` over all the batches, and over all ranks.
 
     It runs ``PointAccumulator``'s formula, but keeps only sums, so it has no error bars. Ranks must hold the same
     members and different points.
@@ -51,13 +50,12 @@ class BiasVariance(Metric):
         spec = get_loss(decomposition)
         own = {name: options.pop(name) for name in inspect.signature(spec.function).parameters if name in options}
         super().__init__(**options)
-        settings = read_settings("BiasVariance", spec, own)
-        self.decomposition = spec.name
-        self.options = own
+        self._reader = Reader("BiasVariance", spec.name, own)
+        self._first = True
         self.add_state("sums", torch.zeros(len(TERMS), device=self.device), dist_reduce_fx="sum")
         self.add_state("weight", torch.zeros((), device=self.device), dist_reduce_fx="sum")
         # A MetricCollection updates only one of the metrics whose states are equal after the first batch.
-        checksum = zlib.crc32(repr(settings).encode()) % 2**16
+        checksum = zlib.crc32(repr(self._reader.settings).encode()) % 2**16
         self.add_state("settings", torch.tensor(checksum, device=self.device), dist_reduce_fx="max")
 
     @torch.no_grad()
@@ -69,15 +67,15 @@ class BiasVariance(Metric):
         mask: Tensor | None = None,
     ) -> None:
         """Add all members' predictions ``(members, batch, ...)``. The other arguments are as for the function."""
-        spec = get_loss(self.decomposition)
-        call = read_call(spec, preds, {"target": target, "weights": weights, "mask": mask, **self.options})
-        _, points, terms = evaluate(spec, call)
-        self.options |= once_confirmed(spec, read_settings("BiasVariance", spec, self.options))
+        _, points, terms = evaluate(
+            self._reader.read(preds, first=self._first, target=target, weights=weights, mask=mask)
+        )
+        self._first = False
         values = torch.stack([terms[name] for name in TERMS])
-        net = points.net_weights()
-        net = torch.ones_like(values[0]) if net is None else net
+        net = points.net_weights(values.device)
         self.sums += (values.where(net > 0, 0) * net).sum(1).to(self.sums)
         self.weight += net.sum().to(self.weight)
 
     def compute(self) -> dict[str, Tensor]:
+        """Return the terms of all the points so far."""
         return dict(zip(TERMS, self.sums / self.weight, strict=True))

@@ -2,10 +2,7 @@
 
 from .accumulators import MemberAccumulator, PointAccumulator
 from .comparison import Comparison, compare
-from .losses.binary_cross_entropy import binary_cross_entropy
-from .losses.cross_entropy import cross_entropy
-from .losses.gaussian_nll import gaussian_nll
-from .losses.poisson import poisson
+from .losses.likelihoods import binary_cross_entropy, cross_entropy, gaussian_nll, poisson
 from .losses.squared import squared
 from .losses.zero_one import zero_one
 from .terms import Decomposition

@@ -3,71 +3,140 @@
 from __future__ import annotations
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import asdict, replace
-from functools import reduce
+from dataclasses import fields, replace
+from functools import partial, reduce
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from . import inputs
-from . import inputs as targets
-from .call import TARGETS, Call, cluster_numbers, read_call
-from .compute import compute, evaluate, prepare, retry_without_zero_weights
-from .prepared import Inputs, Kind, Points, RunningMean, Terms, check_overflow, complete, signature
-from .spec import LossSpec, get_loss
+from .call import TARGETS, Call, Shared, cluster_numbers, read_call
+from .classwise import squared_norm
+from .compute import compute, evaluate, fill, prepare, retry_without_zero_weights
+from .prepared import Kind, Points, Prepared, check_overflow, complete
+from .spec import get_loss
 from .stats import jackknife
-from .stats.groups import Moments, squared_norm
+from .stats.groups import Moments
 from .stats.jackknife import MemberSums, NoErrorBar
 from .terms import Decomposition, average
 
-_SHARED = {"ignore_index": None, "class_dim": -1}
-
-
-def read_settings(
-    kind: str, spec: LossSpec, options: Mapping[str, Any], without: tuple[str, ...] = ()
-) -> dict[str, Any]:
-    """Lay ``options`` over the function's defaults, as plain values that two accumulators can compare."""
-    parameters = inspect.signature(spec.prepare).parameters.values()
-    of_points = (*TARGETS, "noise", *without)
-    defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in of_points} | _SHARED
-    if unknown := [key for key in options if key not in defaults]:
-        raise ValueError(f"a {kind} of {spec.name} takes the options {list(defaults)}, not {unknown[0]!r}")
-    plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in options.items()}
-    return {"accumulator": kind, "decomposition": spec.name, **defaults, **plain}
-
-
-def once_confirmed(spec: LossSpec, settings: Mapping[str, Any]) -> dict[str, bool]:
-    """Return the options for updates after the first, whose outputs passed as logits or log rates.
-
-    A small batch or a weak member could look like probabilities by chance.
-    """
-    return {key: True for key in ("from_logits", "log_input") if not spec.quadratic and settings.get(key, 0) is None}
-
-
-def state_of(other: Any, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the state of an accumulator, or a state itself, if it has these settings."""
-    state = other.state_dict() if hasattr(other, "state_dict") else other
-    if not isinstance(state, Mapping) or "settings" not in state:
-        raise ValueError(f"expected an accumulator or its state_dict, not {type(other).__name__}")
-    for key, ours in settings.items():
-        theirs = state["settings"].get(key)
-        if key != "validate" and theirs != ours:
-            raise ValueError(
-                f"accumulators must have the same settings, but {key} is {ours!r} here and {theirs!r} there"
-            )
-    return state
-
-
-_PER_BATCH = ("weights", "clusters", "mask", "noise", "repeats", "member_targets")
-_DEFAULTS = {"weights": 1.0, "counted": True, "too_few": False}  # for a batch without such a column
+_PER_BATCH = (*TARGETS, "weights", "clusters", "mask", "noise")
 _NO_ERROR_BARS = "this accumulator has error_bars=False, so it has them only over='points'"
+_ONLY_MEANS = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
 
 
-class PointAccumulator:
-    """Gives what ``decomposition`` would on all the batches together, with every error bar.
+class Reader:
+    """A reader makes a ``Call`` of each piece of the predictions, under one loss and one set of options.
+
+    ``settings`` has every option, defaults too, as plain values that two accumulators can compare.
+    """
+
+    def __init__(self, owner: str, decomposition: Any, options: dict[str, Any], without: tuple[str, ...] = ()) -> None:
+        spec = get_loss(decomposition)
+        parameters = inspect.signature(spec.function).parameters.values()
+        self._keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        defaults = {name: value for name, value in self._keywords.items() if name not in _PER_BATCH + without}
+        if unknown := [name for name in options if name not in defaults]:
+            raise ValueError(f"a {owner} of {spec.name} takes the options {list(defaults)}, not {unknown[0]!r}")
+        plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in options.items()}
+        self.settings = {"accumulator": owner, "decomposition": spec.name, **defaults, **plain}
+        self._options = options
+
+    def read(self, predictions: Any, *, first: bool, **piece: Any) -> Call:
+        """Read predictions with the arguments of their ``piece``.
+
+        Only the ``first`` must look like logits or log rates. A small batch or a weak member may not, by chance.
+        """
+        spec = get_loss(self.settings["decomposition"])
+        piece = {name: value for name, value in piece.items() if value is not None}
+        if unknown := [name for name in piece if name != "target" and name not in self._keywords]:
+            raise ValueError(f"{spec.name} takes no {unknown[0]}")
+        arguments = self._options | piece
+        option, converts = spec.conversion or ("", True)
+        if not first and not converts and arguments.get(option) is None:
+            arguments[option] = True
+        shared = {field.name: arguments.pop(field.name) for field in fields(Shared) if field.name in arguments}
+        return read_call(spec, predictions, Shared(**shared), **arguments)
+
+
+class _Accumulator(ABC):
+    """An accumulator keeps a record of each piece, and totals that pieces add up to. Both are plain values."""
+
+    def __init__(self, reader: Reader, truth: dict[str, Tensor], **settings: Any) -> None:
+        self._reader = reader
+        self._truth = truth  # what is known of the points from the start
+        self._settings: dict[str, Any] = reader.settings | settings | {"state format": 2}
+        self.reset()
+
+    @abstractmethod
+    def _check_layout(self, layout: Any) -> None:
+        """Refuse a piece whose layout differs from that of the first."""
+
+    @abstractmethod
+    def _combine(self, a: Any, b: Any) -> Any:
+        """Add up two totals."""
+
+    def reset(self) -> None:
+        """Forget all the updates."""
+        self._pieces: list[dict[str, Any]] = []
+        self._totals: dict[Any, Any] = {}
+
+    def _add(self, pieces: list[dict[str, Any]], totals: Mapping[Any, Any]) -> None:
+        self._pieces += pieces
+        for key, more in totals.items():
+            self._totals[key] = self._combine(self._totals[key], more) if key in self._totals else more
+
+    def merge(self, other: Self | Mapping[str, Any]) -> Self:
+        """Add the updates of another accumulator with the same settings, or of its ``state_dict``."""
+        state = self._state_of(other)
+        if state["pieces"]:
+            self._check_layout(state["pieces"][0]["layout"])
+        self._add(state["pieces"], state["totals"])
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
+        state = {"settings": self._settings, "truth": self._truth, "pieces": self._pieces, "totals": self._totals}
+        return {name: _on_host(values) for name, values in state.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace all the updates by those of a ``state_dict``."""
+        state = self._state_of(state)
+        self.reset()
+        self.merge(state)
+
+    def _state_of(self, other: Any) -> Mapping[str, Any]:
+        """Return the state of an accumulator, or a state itself, if it has these settings and this truth."""
+        state = other.state_dict() if hasattr(other, "state_dict") else other
+        if not isinstance(state, Mapping) or "settings" not in state:
+            raise ValueError(f"expected an accumulator or its state_dict, not {type(other).__name__}")
+        for key, ours in self._settings.items():
+            if key != "validate" and (theirs := state["settings"].get(key)) != ours:
+                raise ValueError(
+                    f"accumulators must have the same settings, but {key} is {ours!r} here and {theirs!r} there"
+                )
+        for key in self._truth | state["truth"]:
+            ours, theirs = self._truth.get(key), state["truth"].get(key)
+            if ours is None or theirs is None or not torch.equal(ours.cpu().nan_to_num(), theirs.nan_to_num()):
+                raise ValueError(f"accumulators must be over the same points, but their {key} differs")
+        return state
+
+
+def _on_host(value: Any) -> Any:
+    """Copy nested dicts and lists, with their tensors on the host."""
+    if isinstance(value, dict):
+        return {key: _on_host(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_on_host(part) for part in value]
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+class PointAccumulator(_Accumulator):
+    """This gives what ``decomposition`` would on all the batches together, with every error bar.
 
     It keeps a few numbers for each point and each member, and no predictions or gradients. ``options`` go to
     the function. ``error_bars=False`` leaves out the error bars over members, which are most of an update's
@@ -81,19 +150,7 @@ class PointAccumulator:
     """
 
     def __init__(self, decomposition: Any, *, error_bars: bool = True, **options: Any) -> None:
-        self._spec = get_loss(decomposition)
-        self._options = options
-        self._settings = read_settings("PointAccumulator", self._spec, options) | {"error_bars": error_bars}
-        self.reset()
-
-    def reset(self) -> None:
-        self._layout: dict[str, Any] | None = None
-        self._batches: list[dict[str, Tensor]] = []
-        self._shapes: list[list[int]] = []
-        self._vote_ranges: list[list[int]] = []
-        self._sums: MemberSums | str | None = None
-        # A named cluster can go on in a later batch, so its deviations wait for ``compute``.
-        self._open_clusters: list[dict[str, Tensor]] = []
+        super().__init__(Reader("PointAccumulator", decomposition, options), {}, error_bars=error_bars)
 
     @torch.no_grad()
     def update(self, predictions: Any, target: Any = None, **batch: Any) -> None:
@@ -104,198 +161,101 @@ class PointAccumulator:
         """
         if unknown := set(batch) - set(_PER_BATCH):
             raise ValueError(f"update takes {', '.join(_PER_BATCH)}, not {sorted(unknown)}")
-        confirmed = once_confirmed(self._spec, self._settings) if self._batches else {}
-        call = read_call(self._spec, predictions, {"target": target, **self._options, **confirmed, **batch})
-        prepared, points, terms = evaluate(self._spec, call)
+        prepared, points, terms = evaluate(
+            self._reader.read(predictions, first=not self._pieces, target=target, **batch)
+        )
         named = batch.get("clusters") is not None
-        columns = terms | _columns(points, named)
-        if prepared.vote_range is not None:
-            columns["least_label"] = prepared.truth[0].amin(1)
-        shape = prepared.predictions.shape
         layout = {
-            "members": shape[0],
-            "outputs": list(shape[2:]),
+            "members": len(prepared.predictions),
+            "outputs": list(prepared.predictions.shape[2:]),
             "use of clusters": named,
-            "terms": sorted(terms),
-            "kind": vars(prepared.kind),
+            "kind of target": {"terms": sorted(terms), "noise known": prepared.kind.noise is not None},
         }
         self._check_layout(layout)
-        sums, open_clusters = self._jackknife(prepared, points, named)
-        vote_ranges = [] if prepared.vote_range is None else [list(prepared.vote_range)]
-        self._add(layout, columns, [list(points.shape)], vote_ranges, sums, open_clusters)
-
-    def _jackknife(
-        self, prepared: Inputs, points: Points, named: bool
-    ) -> tuple[MemberSums | str, list[dict[str, Tensor]]]:
-        if not self._settings["error_bars"]:
-            return _NO_ERROR_BARS, []
+        piece: dict[str, Any] = {"layout": layout, "kind": vars(prepared.kind), "shape": list(points.shape)}
+        piece |= terms | replace(points, clusters=points.clusters if named else None).detach().columns()
+        if prepared.vote_range is not None:
+            piece |= {"vote range": prepared.vote_range, "least label": prepared.target.amin(1)}
         try:
-            sums = jackknife.no_sums(prepared.groups)
+            totals = {"sums": vars(self._jackknife(prepared, points, piece))}
         except NoErrorBar as refusal:
-            return str(refusal), []
-        weights = _net_weights(points, prepared.predictions)
-        if not named:
-            return jackknife.member_sums(prepared, weights, points.clusters), []
-        assert points.clusters is not None
-        names, index = points.clusters.unique(return_inverse=True)
-        deviations = jackknife.sum_by_cluster(
-            lambda at: jackknife.weighted_deviations(prepared, weights, at), prepared.slices(more=8), index
-        )
-        sums = jackknife.add_scores(sums, prepared, weights)
-        return sums, [{"names": names.cpu(), "deviations": deviations.cpu().double()}]
+            totals, piece["no error bars"] = {}, str(refusal)
+        self._add([piece], totals)
 
-    def _check_layout(self, layout: Mapping[str, Any]) -> None:
-        if self._layout is None:
-            return
-        ours = _comparable(self._layout)
-        for key, theirs in _comparable(layout).items():
-            if theirs != ours[key]:
-                raise ValueError(f"every batch must have the same {key}, but one has {theirs} after {ours[key]}")
+    def _jackknife(self, prepared: Prepared, points: Points, piece: dict[str, Any]) -> MemberSums:
+        """Return a batch's sums. A named cluster can go on in a later batch, so its deviations wait in ``piece``."""
+        if not self._settings["error_bars"]:
+            raise NoErrorBar(_NO_ERROR_BARS)
+        weights = points.net_weights(prepared.predictions.device)
+        if "clusters" not in piece:
+            return jackknife.member_sums(prepared, weights, points.clusters)
+        sums = jackknife.member_scores(prepared, weights)
+        names, index = piece["clusters"].unique(return_inverse=True)
+        deviations = partial(jackknife.weighted_deviations, prepared, weights)
+        table = jackknife.sum_by_cluster(deviations, prepared.slices(more=8), index)
+        piece |= {"open clusters": names.cpu(), "deviations": table.cpu().double()}
+        return sums
 
-    def _add(
-        self,
-        layout: dict[str, Any],
-        columns: Mapping[str, Tensor],
-        shapes: list[list[int]],
-        vote_ranges: list[list[int]],
-        sums: MemberSums | str,
-        open_clusters: list[dict[str, Tensor]],
-    ) -> None:
-        device = (self._batches[0] if self._batches else columns)["loss"].device
-        self._batches.append({name: values.to(device) for name, values in columns.items()})
-        self._shapes += shapes
-        self._vote_ranges += vote_ranges
-        self._open_clusters += open_clusters
-        self._sums = self._sums + sums if isinstance(self._sums, MemberSums) and isinstance(sums, MemberSums) else sums
-        self._layout = layout
+    def _check_layout(self, layout: dict[str, Any]) -> None:
+        for key, ours in self._pieces[0]["layout"].items() if self._pieces else ():
+            if layout[key] != ours:
+                raise ValueError(f"every batch must have the same {key}, but one has {layout[key]} after {ours}")
 
-    def _joined(self) -> dict[str, Tensor]:
-        joined = {}
-        for name in dict.fromkeys(name for batch in self._batches for name in batch):
-            if name in _DEFAULTS:
-                joined[name] = torch.cat([_column_or_default(batch, name) for batch in self._batches])
-            elif all(name in batch for batch in self._batches):
-                joined[name] = torch.cat([batch[name] for batch in self._batches])
-        return joined
+    def _combine(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+        return vars(MemberSums(**a) + MemberSums(**b))
 
     def compute(self) -> Decomposition:
-        if self._layout is None or self._sums is None:
+        """Return the terms of all the points so far."""
+        if not self._pieces:
             raise ValueError("there are no points yet; call update first")
-        columns = self._joined()
-        trailing = {tuple(shape[1:]) for shape in self._shapes}
-        items = sum(shape[0] for shape in self._shapes)
+        last = self._pieces[-1]
+        device = self._pieces[0]["loss"].device
+        shapes = [piece["shape"] for piece in self._pieces]
+        items, sizes = torch.tensor([(shape[0], prod(shape[1:])) for shape in shapes], device="cpu").T
+        clusters = self._column("clusters")
+        if clusters is None and any(len(shape) > 1 for shape in shapes):  # each item is a cluster
+            clusters = torch.repeat_interleave(sizes.repeat_interleave(items)).to(device)
+        alike = all(shape[1:] == last["shape"][1:] for shape in shapes)
         points = Points(
-            shape=(items, *trailing.pop()) if len(trailing) == 1 else (len(columns["loss"]),),
-            weights=columns.get("weights"),
-            counted=columns.get("counted"),
-            too_few=columns.get("too_few"),
-            clusters=columns["clusters"] if "clusters" in columns else self._items(columns["loss"].device),
-            target=columns.get("target"),
+            shape=(int(items.sum()), *last["shape"][1:]) if alike else (int(items @ sizes),),
+            weights=self._column("weights", default=1.0),
+            counted=self._column("counted", default=True),
+            too_few=self._column("too_few", default=False),
+            clusters=clusters,
+            target=self._column("target"),
         )
-        if "least_label" in columns:
-            weights = _net_weights(points, columns["loss"])
-            lows, highs = zip(*self._vote_ranges, strict=True)
-            targets.check_against_labels(min(lows), max(highs), columns["least_label"].where(weights > 0, 1))
-        terms = {name: columns[name] for name in self._layout["terms"]}
-        kind = Kind(**self._layout["kind"])
-        return average(
-            kind, terms, points, self._closed_sums(points, columns["loss"]), self._settings.get("validate", True)
-        )
+        weights = points.net_weights(device)
+        if (least_labels := self._column("least label")) is not None:
+            lows, highs = zip(*(piece["vote range"] for piece in self._pieces), strict=True)
+            inputs.check_same_coding(min(lows), max(highs), least_labels.where(weights > 0, 1))
+        names = last["layout"]["kind of target"]["terms"]
+        terms = {name: torch.cat([piece[name].to(device) for piece in self._pieces]) for name in names}
+        sums = last.get("no error bars") or self._closed_sums(clusters, weights.cpu().double())
+        return average(Kind(**last["kind"]), terms, points, sums, self._settings["validate"])
 
-    def _items(self, device: torch.device) -> Tensor | None:
-        """Return each point's item, where outputs are dense."""
-        if all(len(shape) == 1 for shape in self._shapes):
+    def _column(self, name: str, default: float | None = None) -> Tensor | None:
+        """Join the batches' values at each point. It is None if all lack them, or some do and there is no default."""
+        given = [name in piece for piece in self._pieces]
+        if not any(given) or (default is None and not all(given)):
             return None
-        sizes = torch.tensor([prod(shape[1:]) for shape in self._shapes for _ in range(shape[0])], device="cpu")
-        return torch.repeat_interleave(sizes).to(device)
+        device = self._pieces[0]["loss"].device
+        filler = torch.tensor(default or False, device="cpu")
+        return torch.cat([piece.get(name, filler).to(device).expand(len(piece["loss"])) for piece in self._pieces])
 
-    def _closed_sums(self, points: Points, like: Tensor) -> MemberSums | str:
-        sums = self._sums
-        if not isinstance(sums, MemberSums):
-            return str(sums)
-        weights = _net_weights(points, like).cpu().double()
-        if self._open_clusters and points.clusters is not None:
-            names, index = points.clusters.cpu().unique(return_inverse=True)
-            table = weights.new_zeros(*self._open_clusters[0]["deviations"].shape[:2], len(names))
-            for part in self._open_clusters:
-                table.index_add_(2, torch.searchsorted(names, part["names"]), part["deviations"])
-            sums = jackknife.add_clusters(sums, table, index.bincount(weights))
+    def _closed_sums(self, clusters: Tensor | None, weights: Tensor) -> MemberSums:
+        """Add the named clusters to the sums, and scale those to weights that sum to 1."""
+        sums = MemberSums(**self._totals["sums"])
+        if clusters is not None and "deviations" in self._pieces[0]:
+            names, index = clusters.cpu().unique(return_inverse=True)
+            table = weights.new_zeros(*self._pieces[0]["deviations"].shape[:2], len(names))
+            for piece in self._pieces:
+                table.index_add_(2, torch.searchsorted(names, piece["open clusters"]), piece["deviations"])
+            sums = sums.add_clusters(table, index.bincount(weights))
         return sums.normalized(weights.sum())
 
-    def merge(self, other: PointAccumulator | Mapping[str, Any]) -> PointAccumulator:
-        """Add the points of another accumulator over the same members, or of its ``state_dict``."""
-        state = state_of(other, self._settings)
-        if state["layout"] is None:
-            return self
-        self._check_layout(state["layout"])
-        self._add(
-            state["layout"],
-            state["points"],
-            state["shapes"],
-            state["vote_ranges"],
-            state["sums"] if isinstance(state["sums"], str) else MemberSums(**state["sums"]),
-            state["open_clusters"],
-        )
-        return self
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
-        return {
-            "settings": dict(self._settings),
-            "layout": self._layout,
-            "points": {name: values.cpu() for name, values in self._joined().items()} if self._batches else None,
-            "shapes": list(self._shapes),
-            "vote_ranges": list(self._vote_ranges),
-            "sums": asdict(self._sums) if isinstance(self._sums, MemberSums) else self._sums,
-            "open_clusters": list(self._open_clusters),
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        state_of(state, self._settings)
-        self.reset()
-        self.merge(state)
-
-
-def _columns(points: Points, named: bool) -> dict[str, Tensor]:
-    """Collect what is kept of each point, beside its terms."""
-    columns = {
-        "weights": None if points.weights is None else points.weights.clone(),
-        "counted": points.counted,
-        "too_few": points.too_few,
-        "clusters": points.clusters if named else None,
-        "target": None if points.target is None else signature(points.target),
-    }
-    return {name: values for name, values in columns.items() if values is not None}
-
-
-def _column_or_default(batch: Mapping[str, Tensor], name: str) -> Tensor:
-    return (
-        batch[name] if name in batch else torch.full(batch["loss"].shape, _DEFAULTS[name], device=batch["loss"].device)
-    )
-
-
-def _net_weights(points: Points, like: Tensor) -> Tensor:
-    weights = points.net_weights()
-    return torch.ones(prod(points.shape), device=like.device) if weights is None else weights
-
-
-def _comparable(layout: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "members": layout["members"],
-        "outputs": layout["outputs"],
-        "use of clusters": layout["use of clusters"],
-        "kind of target": {"terms": layout["terms"], "noise known": layout["kind"]["noise_known"]},
-    }
-
-
-_ONLY_MEANS = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
-# A group's "mean" (points, values) and sum of squares "scatter" (points,) in float64, and its "count": one number,
-# or (points,) once a member has not counted everywhere.
-Running = dict[str, Any]
-
-
-class MemberAccumulator:
-    """Gives what ``decomposition`` would on all the members together.
+class MemberAccumulator(_Accumulator):
+    """This gives what ``decomposition`` would on all the members together.
 
     For hard votes it keeps each member's votes ``(points,)``. For cross-entropy and the other Bregman losses it keeps
     each member's outputs, which the jackknife needs. It then has every error bar. For squared loss, soft votes and a
@@ -313,168 +273,99 @@ class MemberAccumulator:
     """
 
     def __init__(self, decomposition: Any, target: Any = None, *, weights: Any = None, **options: Any) -> None:
-        self._spec = get_loss(decomposition)
         truth = {"target": target, "weights": weights} | {key: options.pop(key, None) for key in ("noise", "repeats")}
         if (clusters := options.pop("clusters", None)) is not None:
             truth["clusters"] = cluster_numbers(clusters, validate=True)
-        self._settings = read_settings("MemberAccumulator", self._spec, options, without=("groups",))
-        self._options = options
-        self._text = self._spec.text and (targets.is_text(target) or targets.is_text(truth["repeats"]))
-        if self._text:
-            truth = {
-                key: targets.number_each(value) if targets.is_text(value) else value for key, value in truth.items()
-            }
-        self._truth = {
-            key: inputs.as_tensor(value, key).detach().clone() for key, value in truth.items() if value is not None
+        reader = Reader("MemberAccumulator", decomposition, options, without=("groups",))
+        self._text = get_loss(decomposition).text and (inputs.is_text(target) or inputs.is_text(truth["repeats"]))
+        tensors = {
+            key: inputs.as_tensor(inputs.number_text(value) if self._text else value, key).detach().clone()
+            for key, value in truth.items()
+            if value is not None
         }
-        self.reset()
-
-    def reset(self) -> None:
-        self._groups: list[Any] = []
-        self._masks: list[Tensor | None] = []
-        self._kept: list[Tensor] = []
-        self._running: dict[Any, Running] = {}
-        self._first: Tensor | None = None  # one value, expanded to the first member's shape
-
-    def _read(self, members: Tensor, **options: Any) -> Call:
-        return read_call(self._spec, members, self._truth | self._options | options)
+        super().__init__(reader, tensors)
 
     @torch.no_grad()
     def update(self, predictions: Any, *, group: Any = None, mask: Any = None) -> None:
         """Add one member's ``(points, ...)``, with its row of the mask. A member that is refused changes nothing."""
-        predictions = targets.number_each(predictions) if self._text else predictions
+        if self._text and not inputs.is_text(predictions):
+            raise ValueError("votes and labels must be all text or all numbers, but only the labels are text")
+        predictions = inputs.number_text(predictions) if self._text else predictions
         member = inputs.as_tensor(predictions, "predictions").detach()[None]
         if member.device.type == "mps":  # it has no float64, in which the running means are kept
             member = member.cpu()
-        self._check_shape(member)
-        confirmed = once_confirmed(self._spec, self._settings) if self._groups else {}
-        call = self._read(member, mask=None if mask is None else inputs.as_tensor(mask, "mask")[None], **confirmed)
+        self._check_layout(tuple(member.shape[1:]))
+        mask = None if mask is None else inputs.as_tensor(mask, "mask")[None]
+        call = self._reader.read(member, first=not self._pieces, mask=mask, **self._truth)
         try:
-            prepared, points, excused = retry_without_zero_weights(lambda attempt: self._check(attempt, call), call)
+            prepared, points = retry_without_zero_weights(_check_member, replace(call, unbiased=False))
         except inputs.NotFinite:
-            raise inputs.NotFinite([len(self._groups)]) from None
+            raise inputs.NotFinite([len(self._pieces)]) from None
         group = group.item() if hasattr(group, "item") else group
-        running_mean = prepared.running_mean
-        if running_mean is None or (self._settings.get("unbiased") and not self._spec.quadratic):
-            self._kept.append(prepared.compress(prepared.predictions)[0])
-        else:
-            mean = running_mean.summarize(prepared.predictions[0].double(), *prepared.truth).clone()
-            count = 1 if points.counted is None else points.counted.double()
-            self._join(group, {"count": count, "mean": mean, "scatter": torch.zeros_like(mean[:, 0])})
-        self._groups.append(group)
-        self._masks.append(points.counted if excused or mask is not None else None)
-        self._first = member.new_zeros(()).expand_as(member) if self._first is None else self._first
+        piece = {"layout": tuple(member.shape[1:]), "zero": member.new_zeros(()), "group": group}
+        if points.counted is not call.points.counted:  # a mask has hidden points, or some of weight 0 were invalid
+            piece["mask"] = points.counted
+        if prepared.from_moments is None or (call.unbiased and prepared.kind.bregman):
+            self._add([piece | {"kept": prepared.compress(prepared.predictions)[0]}], {})
+            return
+        values = prepared.from_moments.values(replace(prepared, dtype=torch.float64))[0]
+        count = values.new_ones(len(values)) if points.counted is None else points.counted.double()
+        self._add([piece], {group: [count, values.where(count[:, None] > 0, 0), torch.zeros_like(count)]})
 
-    def _check(self, attempt: Call, call: Call) -> tuple[Inputs, Points, bool]:
-        """Return one member's inputs and points, and whether those of weight 0 had to be left out."""
-        alone = {"unbiased": False} if "unbiased" in self._settings else {}
-        prepared, points = prepare(self._spec, replace(attempt, options={**attempt.options, **alone}))
-        if attempt.validate:
-            inputs.check_members_finite(prepared.predictions, logits=prepared.logits)
-        return prepared, points, attempt is not call
+    def _check_layout(self, layout: tuple[int, ...]) -> None:
+        if self._pieces and layout != self._pieces[0]["layout"]:
+            raise ValueError(f"every member must have shape {self._pieces[0]['layout']}, not {layout}")
 
-    def _check_shape(self, member: Tensor) -> None:
-        if self._first is not None and member.shape != self._first.shape:
-            raise ValueError(
-                f"every member must have shape {tuple(self._first.shape[1:])}, not {tuple(member.shape[1:])}"
-            )
+    def _combine(self, a: list[Tensor], b: list[Tensor]) -> list[Tensor]:
+        """Join two sets of members, each given at every point by its count, its sum and its squared deviations.
 
-    def _join(self, group: Any, more: Running) -> None:
-        self._running[group] = _combine(self._running[group], more) if group in self._running else more
+        This is Chan, Golub and LeVeque's update, which subtracts no large sums of squares.
+        """
+        count_a, sum_a, squares_a = a
+        count_b, sum_b, squares_b = (values.to(sum_a.device) for values in b)
+        count = count_a + count_b
+        apart = (sum_b / count_b.clamp(min=1)[:, None]).addcdiv_(sum_a, count_a.clamp(min=1)[:, None], value=-1)
+        between = squared_norm(apart) * count_a * count_b / count.clamp(min=1)
+        return [count, sum_a + sum_b, squares_a + squares_b + between]
 
     def compute(self) -> Decomposition:
-        if self._first is None:
+        """Return the terms of all the members so far."""
+        if not self._pieces:
             raise ValueError("there are no members yet; call update first")
-        # Stand-ins with the members' shape and type give the checked target and what the result says of itself.
-        call = self._read(self._first.expand(len(self._groups), *self._first.shape[1:]), groups=self._groups)
-        device = self._first.device
-        if any(mask is not None for mask in self._masks):
+        # A stand-in with a member's shape and type gives the checked target, and what the result says of itself.
+        stand_in = self._pieces[0]["zero"].expand(1, *self._pieces[0]["layout"])
+        device = stand_in.device
+        groups = [piece["group"] for piece in self._pieces]
+        call = self._reader.read(stand_in, first=True, groups=groups, **self._truth)
+        mask = None
+        if any("mask" in piece for piece in self._pieces):
             everywhere = torch.ones(call.predictions.shape[1], dtype=torch.bool, device=device)
-            masks = [everywhere if mask is None else mask.to(device) for mask in self._masks]
-            call = replace(call, mask=torch.stack(masks))
-        if self._kept:
-            kept = torch.stack([member.to(device) for member in self._kept])
-            return compute(self._spec, replace(call, predictions=kept))
-        unchecked = replace(call, options={**call.options, "validate": False})
-        prepared, points = prepare(self._spec, unchecked, stand_ins=True)
-        assert prepared.running_mean is not None
-        exact = complete(self._terms(prepared, prepared.running_mean))
-        terms = {name: values.to(prepared.dtype) for name, values in exact.items()}
-        if call.validate:
-            # Only a logit of -inf makes a mean infinite.
-            finite = torch.stack([running["mean"].to(device).isfinite().all(1) for running in self._running.values()])
-            weights = points.net_weights()
-            check_overflow(terms, finite.all(0) if weights is None else finite.all(0) & (weights > 0))
-        return average(prepared.kind, terms, points, _ONLY_MEANS, call.validate)
+            mask = torch.stack([piece.get("mask", everywhere).to(device) for piece in self._pieces])
+        if "kept" in self._pieces[0]:
+            kept = torch.stack([piece["kept"].to(device) for piece in self._pieces])
+            return compute(replace(call, predictions=kept, mask=mask))
+        filled = fill(replace(call, mask=None if mask is None else mask.any(0, keepdim=True), validate=False))
+        stand_ins = filled.predictions.expand(len(groups), *filled.predictions.shape[1:])
+        return self._from_totals(*prepare(replace(filled, predictions=stand_ins, mask=mask)), call.validate)
 
-    def _terms(self, prepared: Inputs, running_mean: RunningMean) -> Terms:
+    def _from_totals(self, prepared: Prepared, points: Points, validate: bool) -> Decomposition:
+        assert prepared.from_moments is not None
         device = prepared.predictions.device
-        total = reduce(_combine, self._running.values())
-        mean = total["mean"].to(device)
-        plug_in = total["scatter"].to(device) / prepared.groups.count(mean).clamp(min=1)
-        within = torch.stack([running["scatter"].to(device) for running in self._running.values()]).sum(0)
+        count, total, squares = (values.to(device) for values in reduce(self._combine, self._totals.values()))
+        within = torch.stack([own_squares.to(device) for _, _, own_squares in self._totals.values()]).sum(0)
+        mean = total / count.clamp(min=1)[:, None]
         variance = within / prepared.groups.degrees(within).clamp(min=1)
-        return running_mean.terms(Moments(mean, torch.zeros_like(mean), plug_in, variance), *prepared.truth)
-
-    def merge(self, other: MemberAccumulator | Mapping[str, Any]) -> MemberAccumulator:
-        """Add the members of another accumulator over the same points, or of its ``state_dict``."""
-        state = self._checked(other)
-        if state["first"] is None:
-            return self
-        first = state["first"].expand(state["shape"])
-        self._check_shape(first)
-        self._first = first if self._first is None else self._first
-        self._masks += state["masks"]
-        self._groups += state["groups"]
-        self._kept += state["votes"]
-        for group, running in state["running"].items():
-            self._join(group, running)
-        return self
-
-    def _checked(self, other: Any) -> Mapping[str, Any]:
-        state = state_of(other, self._settings)
-        for key in self._truth | state["truth"]:
-            ours = self._truth.get(key)
-            theirs = state["truth"].get(key)
-            if ours is None or theirs is None or not torch.equal(ours.cpu().nan_to_num(), theirs.nan_to_num()):
-                raise ValueError(f"accumulators must be over the same points, but their {key} differs")
-        return state
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
-
-        def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: value.cpu() if isinstance(value, Tensor) else value for key, value in values.items()}
-
-        return {
-            "settings": dict(self._settings),
-            "truth": on_host(self._truth),
-            "first": None if self._first is None else torch.zeros((), dtype=self._first.dtype, device="cpu"),
-            "shape": None if self._first is None else list(self._first.shape),
-            "groups": list(self._groups),
-            "masks": [None if mask is None else mask.cpu() for mask in self._masks],
-            "votes": [member.cpu() for member in self._kept],
-            "running": {group: on_host(running) for group, running in self._running.items()},
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._checked(state)
-        self.reset()
-        self.merge(state)
+        moments = Moments(mean, torch.zeros_like(mean), squares / count.clamp(min=1), variance)
+        exact = complete(prepared.from_moments.terms(replace(prepared, dtype=torch.float64), moments))
+        terms = {name: values.to(prepared.dtype) for name, values in exact.items()}
+        if validate:
+            ruled_out = mean.isneginf().any(1) & prepared.logits  # an infinite term is then no overflow
+            check_overflow(terms, ~ruled_out & (points.net_weights(device) > 0))
+        return average(prepared.kind, terms, points, _ONLY_MEANS, validate)
 
 
-def _combine(a: Running, b: Running) -> Running:
-    """Join two running means by Chan, Golub and LeVeque's update, which subtracts no large sums of squares."""
-    b = {key: value.to(a["mean"].device) if isinstance(value, Tensor) else value for key, value in b.items()}
-    count = a["count"] + b["count"]
-    if isinstance(count, Tensor):
-        share = b["count"] / count.clamp(min=1)
-        # A side with no members at a point may hold -inf there, which a share of 0 would turn into NaN.
-        ours = a["mean"].where(share[:, None] < 1, 0) * (1 - share[:, None])
-        mean = ours + b["mean"].where(share[:, None] > 0, 0) * share[:, None]
-        mean = mean.where(count[:, None] > 0, a["mean"])
-    else:
-        share = b["count"] / count
-        mean = torch.add(a["mean"] * (1 - share), b["mean"], alpha=share)
-    between = squared_norm(b["mean"] - a["mean"]) * (a["count"] * share)
-    return {"count": count, "mean": mean, "scatter": a["scatter"] + b["scatter"] + between}
+def _check_member(call: Call) -> tuple[Prepared, Points]:
+    prepared, points = prepare(fill(call))
+    if call.validate:
+        inputs.check_members_finite(prepared.predictions, logits=prepared.logits)
+    return prepared, points

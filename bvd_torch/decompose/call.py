@@ -1,24 +1,110 @@
-"""The arguments that every tensor function shares, read once, with pixels or tokens flattened into points."""
+"""The arguments of a tensor function, read once, with pixels or tokens flattened into points."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import inputs
-from . import inputs as targets
+from .prepared import Points
 from .spec import LossSpec
+
+TARGETS = ("target", "repeats", "member_targets")
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """These are the options that every tensor function takes, in the order of its signature."""
+
+    weights: Any = None
+    groups: Any = None
+    clusters: Any = None
+    mask: Any = None
+    ignore_index: int | None = None
+    class_dim: int | None = -1
+    unbiased: bool = True
+    validate: bool = True
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Call:
+    """A call of a tensor function has its points along one axis.
+
+    Attributes:
+        predictions: ``(members, points[, outputs])``.
+        target_name, target: which of ``TARGETS`` was given, and its value. That has the points first, and then any
+            repeats or members.
+        options: the loss's own, such as ``from_logits``.
+        points: they are ``counted`` unless their target is ``ignore_index``.
+    """
+
+    spec: LossSpec
+    predictions: Tensor
+    target_name: str
+    target: Tensor
+    options: dict[str, Any]
+    points: Points
+    mask: Tensor | None
+    groups: Any
+    unbiased: bool
+    validate: bool
+
+    def counted(self) -> Tensor | None:
+        """Tell which points have a target and a member that counts. None means all."""
+        if self.mask is None:
+            return self.points.counted
+        return self.mask.any(0) if self.points.counted is None else self.mask.any(0) & self.points.counted
+
+    def check_repeats(self, unbiased: bool) -> None:
+        if self.target_name == "repeats" and self.target.shape[1] < 1 + unbiased:
+            raise ValueError(f"repeats needs at least {1 + unbiased} labels a point, but has {self.target.shape[1]}")
+
+
+def read_call(spec: LossSpec, predictions: Any, shared: Shared, **options: Any) -> Call:
+    """Read a call, and check its shapes. ``options`` are its target and the loss's own options."""
+    given = {name: value for name in TARGETS if (value := options.pop(name, None)) is not None}
+    if len(given) != 1:  # which one is meant is never guessed from a shape
+        raise ValueError(f"give one of target, repeats and member_targets, not {' and '.join(given) or 'none'}")
+    [(name, target)] = given.items()
+    if spec.text and inputs.is_text(predictions) and inputs.is_text(target):
+        if shared.class_dim is not None and (shape := np.asarray(predictions, dtype=object).shape)[2:]:
+            raise ValueError(f"text must be votes (members, points), but has shape {shape}")
+        predictions, target = inputs.number_text(predictions), inputs.number_text(target)
+    predictions = inputs.as_tensor(predictions, "predictions")
+    layout = layout_of(predictions, shared.class_dim)
+    predictions = layout.predictions(predictions)
+    target = _points_first(name, layout.target(inputs.as_tensor(target, name), name), predictions)
+    if not isinstance(options.get("noise"), int | float | None):
+        noise = inputs.to_device(inputs.as_tensor(options["noise"], "noise"), predictions.device)
+        options["noise"] = layout.per_point(noise, "noise") if noise.ndim else noise
+    counted = None
+    if shared.ignore_index is not None:
+        neutral = spec.neutral if name == "target" and not spec.converts(options) else None
+        predictions, target, counted = _ignore(predictions, target, neutral, shared)
+    weights = _weights(shared, layout, predictions)
+    return Call(
+        spec=spec,
+        predictions=predictions,
+        target_name=name,
+        target=target,
+        options=options,
+        points=Points(layout.points, weights, counted, clusters=_clusters(shared, layout, predictions.device)),
+        mask=_mask(shared, layout, predictions.device),
+        groups=shared.groups,
+        unbiased=bool(shared.unbiased),
+        validate=bool(shared.validate),
+    )
 
 
 @dataclass(frozen=True)
 class Layout:
-    """``points`` is ``(items, ...)``. ``class_dim`` is an axis of the predictions, which have ``shape``, or None."""
+    """Predictions of this ``shape`` have ``points`` of shape ``(items, ...)``, and outputs along any ``class_dim``."""
 
     shape: tuple[int, ...]
     points: tuple[int, ...]
@@ -29,11 +115,15 @@ class Layout:
         return len(self.points) > 1
 
     def predictions(self, values: Tensor) -> Tensor:
-        if not self.dense:
-            return values
-        if self.class_dim is None:
-            return values.flatten(1)
-        return values.movedim(self.class_dim, -1).flatten(1, -2)
+        """Flatten the predictions to ``(members, points[, outputs])``, and refuse empty or complex ones."""
+        if self.dense:
+            values = values.flatten(1) if self.class_dim is None else values.movedim(self.class_dim, -1).flatten(1, -2)
+        for size, axis in zip(values.shape, ("members", "points", "outputs"), strict=False):
+            if size == 0:
+                raise ValueError(f"predictions have no {axis} (shape {self.shape})")
+        if values.is_complex():
+            raise ValueError(f"predictions must be real, not {values.dtype}")
+        return values
 
     def target(self, values: Tensor, name: str) -> Tensor:
         """Flatten a target's points. ``member_targets`` stacks targets along axis 0, and ``repeats`` along axis 1."""
@@ -80,132 +170,79 @@ def layout_of(predictions: Tensor, class_dim: Any) -> Layout:
     return Layout(shape, shape[1:axis] + shape[axis + 1 :], axis)
 
 
-TARGETS = ("target", "repeats", "member_targets")
-# Every tensor function takes these, in this order. A loss's ``prepare`` sees only those about its members.
-_SHARED = ("weights", "groups", "clusters", "mask", "ignore_index", "class_dim", "unbiased", "validate")
-_OF_POINTS = (*TARGETS, "weights", "clusters", "mask", "ignore_index", "class_dim")
+def _points_first(name: str, target: Tensor, predictions: Tensor) -> Tensor:
+    """Check a flat target's shape, and put its points first."""
+    target = inputs.to_device(target, predictions.device)
+    shape = tuple(predictions.shape)
+    if target.is_complex():
+        raise ValueError(f"{name} must be real, not {target.dtype}")
+    if name == "member_targets":
+        if target.ndim > 3 or target.shape[:2] != shape[:2]:
+            raise ValueError(f"member_targets must be (members, points), {shape[:2]}, not {tuple(target.shape)}")
+        return target.transpose(0, 1)
+    if target.ndim not in ((1, 2) if name == "target" else (2, 3)):
+        layout = "(points,) or (points, outputs)" if name == "target" else "(points, labels)"
+        raise ValueError(f"{name} must be {layout}, but has shape {tuple(target.shape)}")
+    if len(target) != shape[1]:
+        raise ValueError(f"{name} has {len(target)} points but predictions have {shape[1]} (shape {shape})")
+    return target
 
 
-def shared_options(*values: Any) -> dict[str, Any]:
-    """Name the options that every tensor function takes, which are given in the order of its signature."""
-    return dict(zip(_SHARED, values, strict=True))
+def _ignore(
+    predictions: Tensor, target: Tensor, neutral: tuple[float, ...] | None, shared: Shared
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Apply ``ignore_index``, and return the predictions, the target and the points that still count.
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Call:
-    """A call of a tensor function, with its points along one axis.
-
-    Attributes:
-        predictions: ``(members, points[, outputs])``.
-        target_name, target: which of ``TARGETS`` was given, and its value with the points first.
-        options: the loss's own arguments.
-        shape: of the points before they were flattened.
-        labelled: false where the target is ``ignore_index``.
-        ignored: where each of a point's targets can be ignored by itself, true at those that are.
+    Only a loss with ``neutral`` values can ignore some of a point's targets, and count the others.
     """
-
-    predictions: Tensor
-    target_name: str
-    target: Tensor
-    options: Mapping[str, Any]
-    shape: tuple[int, ...]
-    weights: Tensor | None
-    clusters: Tensor | None
-    mask: Tensor | None
-    labelled: Tensor | None
-    ignored: Tensor | None
-
-    @property
-    def validate(self) -> bool:
-        return bool(self.options.get("validate", True))
-
-
-def read_call(spec: LossSpec, predictions: Any, arguments: Mapping[str, Any]) -> Call:
-    name, target = targets.choose(arguments.get("target"), arguments.get("repeats"), arguments.get("member_targets"))
-    options = {key: value for key, value in arguments.items() if key not in _OF_POINTS}
-    validate = options.get("validate", True)
-    class_dim = arguments.get("class_dim", -1)
-    if spec.text:
-        predictions, target = targets.number_text(predictions, target, dense=class_dim is None)
-    predictions = inputs.as_tensor(predictions, "predictions")
-    layout = layout_of(predictions, class_dim)
-    predictions = layout.predictions(predictions)
-    target = targets.read(name, layout.target(inputs.as_tensor(target, name), name), predictions)
-    if not isinstance(options.get("noise"), int | float | None):
-        noise = inputs.to_device(inputs.as_tensor(options["noise"], "noise"), predictions.device)
-        options["noise"] = layout.per_point(noise, "noise") if noise.ndim else noise
-    ignored = _ignored(arguments.get("ignore_index"), target)
-    # A loss's neutral outputs are neutral only if nothing converts them first.
-    converted = options.get("from_logits") is spec.quadratic or options.get("log_input") is False
-    separable = spec.neutral is not None and name == "target" and not converted
-    return Call(
-        predictions=predictions,
-        target_name=name,
-        target=target,
-        options=options,
-        shape=layout.points,
-        weights=_weights(arguments.get("weights"), layout, predictions, validate),
-        clusters=_clusters(arguments.get("clusters"), layout, predictions, validate),
-        mask=_mask(arguments.get("mask"), layout, predictions),
-        labelled=None if ignored is None else _labelled(ignored, separable, validate),
-        ignored=ignored if ignored is not None and separable and ignored.shape[1] > 1 else None,
-    )
+    if not isinstance(shared.ignore_index, Integral) or isinstance(shared.ignore_index, bool):
+        raise ValueError(f"ignore_index must be a whole number, not {shared.ignore_index!r}")
+    wide = target if target.is_floating_point() else target.long()  # in uint8, -100 would equal the label 156
+    ignored = wide.reshape(len(target), -1) == int(shared.ignore_index)
+    width = ignored.shape[1]
+    if neutral is None or width == 1:
+        if shared.validate and width > 1 and (at := inputs.first_where(ignored.any(1) & ~ignored.all(1))):
+            raise ValueError(
+                f"here ignore_index must mark a whole point, but it marks only some of the {width} targets of "
+                f"point {at[0]}; for a label at each pixel or token, with no axis of classes, pass class_dim=None"
+            )
+        return predictions, target, ~ignored.any(1)
+    neutral_target, *outputs = neutral
+    if predictions.shape[2:] == (len(outputs) * width,):  # any other shape is left for the loss to refuse
+        parts = zip(predictions.chunk(len(outputs), -1), outputs, strict=True)
+        predictions = torch.cat([part.masked_fill(ignored, value) for part, value in parts], -1)
+    return predictions, target.masked_fill(ignored, neutral_target), ~ignored.all(1)
 
 
-def _weights(weights: Any, layout: Layout, predictions: Tensor, validate: bool) -> Tensor | None:
-    if weights is None:
+def _weights(shared: Shared, layout: Layout, predictions: Tensor) -> Tensor | None:
+    if shared.weights is None:
         return None
-    values = layout.per_point(inputs.as_tensor(weights, "weights"), "weights")
+    values = layout.per_point(inputs.as_tensor(shared.weights, "weights"), "weights")
     values = values.to(predictions.device, inputs.working_dtype(predictions, values))
-    if validate:
+    if shared.validate:
         inputs.check_not_negative(values, "weights")
     return values
 
 
 def cluster_numbers(clusters: Any, validate: bool) -> Tensor:
     """Turn clusters into whole numbers that name them alike in every batch and process."""
-    values = inputs.as_tensor(
-        targets.number_each(clusters, "clusters") if targets.is_text(clusters) else clusters, "clusters"
-    )
+    values = inputs.as_tensor(inputs.number_text(clusters, "clusters"), "clusters")
     if validate:
         inputs.check_finite(values, "clusters")
         inputs.check_whole(values, "clusters must be whole numbers or text")
     return values.to(torch.int64, copy=True)
 
 
-def _clusters(clusters: Any, layout: Layout, predictions: Tensor, validate: bool) -> Tensor | None:
-    if clusters is not None:
-        return layout.per_point(cluster_numbers(clusters, validate), "clusters").to(predictions.device)
-    if layout.dense:
-        return layout.per_point(torch.arange(layout.points[0], device=predictions.device), "clusters")
-    return None
+def _clusters(shared: Shared, layout: Layout, device: torch.device) -> Tensor | None:
+    if shared.clusters is not None:
+        return layout.per_point(cluster_numbers(shared.clusters, shared.validate), "clusters").to(device)
+    return layout.per_point(torch.arange(layout.points[0], device=device), "clusters") if layout.dense else None
 
 
-def _mask(mask: Any, layout: Layout, predictions: Tensor) -> Tensor | None:
-    if mask is None:
+def _mask(shared: Shared, layout: Layout, device: torch.device) -> Tensor | None:
+    if shared.mask is None:
         return None
-    values = inputs.as_tensor(mask, "mask")
+    values = inputs.as_tensor(shared.mask, "mask")
     if values.dtype != torch.bool:
         raise ValueError(f"mask must be boolean, and true where a member counts, but has type {values.dtype}")
-    return layout.per_point(values, "mask", members=True).to(predictions.device)
-
-
-def _ignored(ignore_index: Any, target: Tensor) -> Tensor | None:
-    if ignore_index is None:
-        return None
-    if not isinstance(ignore_index, Integral) or isinstance(ignore_index, bool):
-        raise ValueError(f"ignore_index must be a whole number, not {ignore_index!r}")
-    # In uint8, -100 would equal the label 156.
-    return (target if target.is_floating_point() else target.long()).reshape(len(target), -1) == int(ignore_index)
-
-
-def _labelled(ignored: Tensor, separable: bool, validate: bool) -> Tensor:
-    if separable:
-        return ~ignored.all(1)
-    some = ignored.any(1)
-    if validate and ignored.shape[1] > 1 and (at := inputs.first_where(some & ~ignored.all(1))):
-        raise ValueError(
-            f"here ignore_index must mark a whole point, but it marks only some of the {ignored.shape[1]} targets of "
-            f"point {at[0]}; for a label at each pixel or token, with no axis of classes, pass class_dim=None"
-        )
-    return ~some
+    return layout.per_point(values, "mask", members=True).to(device)

@@ -49,3 +49,15 @@ def first_max(scores: Tensor) -> tuple[Tensor, Tensor]:
     # A member at a time, or NumPy would copy the whole slice.
     indices = torch.from_numpy(np.stack([member.argmax(-1) for member in scores.numpy()]))
     return scores.gather(2, indices[:, :, None])[:, :, 0], indices
+
+
+def squared_norm(rows: Tensor) -> Tensor:
+    """Sum squares along the last axis. A norm needs no temporary, but is slow on strides and not smooth at 0."""
+    if rows.requires_grad or torch.compiler.is_compiling() or rows.stride(-1) != 1:
+        return rows.square().sum(-1)
+    return torch.linalg.vector_norm(rows, dim=-1).square_()
+
+
+def one_hot(labels: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
+    """Encode labels as one-hot rows. Unlike torch's own, it does not read the labels to check them."""
+    return (labels[..., None] == torch.arange(classes, device=labels.device)).to(dtype)

@@ -1,4 +1,4 @@
-"""Conversion and checks of what callers pass to the tensor functions."""
+"""Conversion and checks of what callers pass to the tensor functions: predictions, targets and text."""
 
 from __future__ import annotations
 
@@ -51,10 +51,25 @@ def widest_dtype(like: Tensor) -> torch.dtype:
     return torch.float32 if like.device.type == "mps" else torch.float64
 
 
-def name_members(members: Sequence[int]) -> str:
-    """Write ``member 3`` or ``members 3, 7``, shortened when there are many."""
-    more = f" and {len(members) - 20} more" if len(members) > 20 else ""
-    return f"member{'s' if len(members) > 1 else ''} {', '.join(map(str, members[:20]))}{more}"
+def is_text(values: Any) -> bool:
+    while isinstance(values, list | tuple) and values:
+        values = values[0]
+    if isinstance(values, Tensor | None):
+        return False
+    array = np.asarray(values)
+    return any(isinstance(value, str) for value in array.flat) if array.dtype == object else array.dtype.kind in "UT"
+
+
+def number_text(texts: Any, name: str = "votes and labels") -> Any:
+    """Hash each text to 52 bits, so that batches and processes number a class alike. Numbers stay as they are."""
+    if not is_text(texts):
+        return texts
+    values = np.asarray(texts, dtype=object)
+    for at, value in np.ndenumerate(values):
+        if not isinstance(value, str):
+            raise ValueError(f"{name} must be all text or all numbers, but the entry at {at} is {value!r}")
+    numbers = {text: int(hashlib.sha256(text.encode()).hexdigest()[:13], 16) for text in set(values.flat)}
+    return np.array([numbers[text] for text in values.flat], dtype=np.int64).reshape(values.shape)
 
 
 def is_finite(scalar: Tensor) -> bool:
@@ -67,22 +82,14 @@ def first_where(mask: Tensor) -> tuple[int, ...] | None:
     return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
 
 
-def check_predictions(predictions: Tensor) -> None:
-    shape = tuple(predictions.shape)
-    if predictions.ndim not in (2, 3):
-        raise ValueError(f"predictions must be (members, points) or (members, points, outputs), but have shape {shape}")
-    for size, axis in zip(shape, ("members", "points", "outputs"), strict=False):
-        if size == 0:
-            raise ValueError(f"predictions have no {axis} (shape {shape})")
-    if predictions.is_complex():
-        raise ValueError(f"predictions must be real, not {predictions.dtype}")
+def name_members(members: Sequence[int]) -> str:
+    """Write ``member 3`` or ``members 3, 7``, shortened when there are many."""
+    more = f" and {len(members) - 20} more" if len(members) > 20 else ""
+    return f"member{'s' if len(members) > 1 else ''} {', '.join(map(str, members[:20]))}{more}"
 
 
 class NotFinite(ValueError):
-    """Some members' predictions hold NaN or infinity."""
-
-    def __init__(self, members: Sequence[int]) -> None:
-        super().__init__(members)
+    """The predictions of some members hold NaN or infinity. Its argument lists them."""
 
     def __str__(self) -> str:
         return f"predictions must be finite, but those of {name_members(self.args[0])} hold NaN or infinity"
@@ -105,26 +112,16 @@ def check_whole(values: Tensor, rule: str) -> None:
 
 
 def check_finite(values: Tensor, name: str, unit: str = "point") -> None:
-    if not values.is_floating_point() or is_finite(values.sum()):
-        return
-    if at := first_where(~values.isfinite()):
+    if values.is_floating_point() and not is_finite(values.sum()) and (at := first_where(~values.isfinite())):
         raise ValueError(f"{name} must be finite, but holds {values[at].item()} at {unit} {at[0]}")
 
 
 def check_not_negative(values: Tensor, name: str) -> None:
-    if values.numel() and is_finite(values.sqrt().sum()):
+    if is_finite(values.sqrt().sum()):
         return
     check_finite(values, name)
     if at := first_where(values < 0):
         raise ValueError(f"{name} must not be negative, but holds {values[at].item():g} at point {at[0]}")
-
-
-def check_labels(labels: Tensor, classes: int, name: str) -> None:
-    if at := first_where(labels.clamp(0, classes - 1) != labels):
-        raise ValueError(
-            f"labels must be class numbers from 0 to {classes - 1}, as predictions have {classes} "
-            f"outputs, but {name} holds {labels[at].item()} at point {at[0]}"
-        )
 
 
 def improper_row(rows: Tensor) -> str | None:
@@ -140,6 +137,11 @@ def improper_row(rows: Tensor) -> str | None:
             place = f"{f'member {at[0]} at ' if len(at) == 2 else ''}point {number * step + at[-1]}"
             return f"the row of {place} has sum {sums[at].item():.4g} and least entry {lows[at].item():.4g}"
     return None
+
+
+def check_probabilities(rows: Tensor, name: str, advice: str = "") -> None:
+    if fault := improper_row(rows):
+        raise ValueError(f"{name} must be probabilities (not negative, each row summing to 1), but {fault}{advice}")
 
 
 def sample_points(predictions: Tensor) -> Tensor:
@@ -164,70 +166,21 @@ def check_logits(scores: Tensor, advice: str) -> None:
         )
 
 
-def are_counts(target: Tensor) -> bool:
-    """Tell whether the rows of a target could count annotators' votes for each class, and are no distributions."""
-    return bool(target.amax() > 1 and target.amin() >= 0 and (target % 1 == 0).all())
+def count_classes(scores: Tensor) -> int:
+    if scores.ndim != 3 or scores.shape[2] < 2:
+        raise ValueError(
+            f"scores must be (members, points, classes) with at least 2 classes, but have shape "
+            f"{tuple(scores.shape)}; give a single logit z as the two columns (0, z)"
+        )
+    return scores.shape[2]
 
 
-def check_probabilities(rows: Tensor, name: str, advice: str = "") -> None:
-    if fault := improper_row(rows):
-        raise ValueError(f"{name} must be probabilities (not negative, each row summing to 1), but {fault}{advice}")
-
-
-def one_per_point(values: Tensor, name: str, points: int) -> Tensor:
-    if values.shape not in ((points,), (points, 1)):
-        raise ValueError(f"{name} must have one value for each of {points} points, not {tuple(values.shape)}")
-    return values.reshape(points)
-
-
-def noise_per_point(noise: Any, like: Tensor, validate: bool) -> Tensor:
-    """Read one variance, or one for each point, into the shape, type and device of ``like``."""
-    if isinstance(noise, int | float):
-        values = torch.full_like(like, noise)
-    else:
-        values = as_tensor(noise, "noise").to(like)
-        values = values.expand_as(like) if values.ndim == 0 else values
-        values = one_per_point(values, "noise", len(like)).clone()
-    if validate:
-        check_not_negative(values, "noise (a variance)")
-    return values
-
-
-_NO_DISTRIBUTION = f". {COUNTS}. For votes and labels at each pixel or token, pass class_dim=None"
-
-
-def choose(target: Any, repeats: Any, member_targets: Any) -> tuple[str, Any]:
-    """Return the name and value of the one that is given. None is ever guessed from a shape."""
-    options = (("target", target), ("repeats", repeats), ("member_targets", member_targets))
-    given = [(name, value) for name, value in options if value is not None]
-    if len(given) != 1:
-        names = " and ".join(name for name, _ in given) or "none"
-        raise ValueError(f"give one of target, repeats and member_targets, not {names}")
-    return given[0]
-
-
-def read(name: str, values: Tensor, predictions: Tensor) -> Tensor:
-    """Check a target and put its points first. The labels of ``repeats``, or the members, come second."""
-    values = to_device(values, predictions.device)
-    shape = tuple(predictions.shape)
-    check_predictions(predictions)
-    if values.is_complex():
-        raise ValueError(f"{name} must be real, not {values.dtype}")
-    if name == "member_targets":
-        if values.ndim > 3 or values.shape[:2] != shape[:2]:
-            raise ValueError(f"member_targets must be (members, points), {shape[:2]}, not {tuple(values.shape)}")
-        return values.transpose(0, 1)
-    if values.ndim not in ((1, 2) if name == "target" else (2, 3)):
-        layout = "(points,) or (points, outputs)" if name == "target" else "(points, labels)"
-        raise ValueError(f"{name} must be {layout}, but has shape {tuple(values.shape)}")
-    if len(values) != shape[1]:
-        raise ValueError(f"{name} has {len(values)} points but predictions have {shape[1]} (shape {shape})")
-    return values
-
-
-def check_repeats(repeats: Tensor | None, unbiased: bool) -> None:
-    if repeats is not None and repeats.shape[1] < 1 + unbiased:
-        raise ValueError(f"repeats needs at least {1 + unbiased} labels a point, but has {repeats.shape[1]}")
+def check_labels(labels: Tensor, classes: int, name: str) -> None:
+    if at := first_where(labels.clamp(0, classes - 1) != labels):
+        raise ValueError(
+            f"labels must be class numbers from 0 to {classes - 1}, as predictions have {classes} "
+            f"outputs, but {name} holds {labels[at].item()} at point {at[0]}"
+        )
 
 
 def read_classes(name: str, values: Tensor, classes: int | None, validate: bool) -> Tensor:
@@ -238,7 +191,8 @@ def read_classes(name: str, values: Tensor, classes: int | None, validate: bool)
         if classes is not None and values.shape[1] != classes:
             raise ValueError(f"target has {values.shape[1]} classes but predictions have {classes}")
         if validate:
-            check_probabilities(values, "a target of shape (points, classes)", _NO_DISTRIBUTION)
+            advice = f". {COUNTS}. For votes and labels at each pixel or token, pass class_dim=None"
+            check_probabilities(values, "a target of shape (points, classes)", advice)
         return values if values.is_floating_point() else values.float()
     if values.ndim == 3:
         raise ValueError(f"{name} must hold labels, and so have 2 axes and not 3")
@@ -249,47 +203,10 @@ def read_classes(name: str, values: Tensor, classes: int | None, validate: bool)
     return values.long().reshape(len(values), -1)
 
 
-def count_classes(scores: Tensor) -> int:
-    if scores.ndim != 3 or scores.shape[2] < 2:
-        raise ValueError(
-            f"scores must be (members, points, classes) with at least 2 classes, but have shape "
-            f"{tuple(scores.shape)}; give a single logit z as the two columns (0, z)"
-        )
-    return scores.shape[2]
-
-
-def is_text(values: Any) -> bool:
-    while isinstance(values, list | tuple) and values:
-        values = values[0]
-    if isinstance(values, Tensor | None):
-        return False
-    array = np.asarray(values)
-    return any(isinstance(value, str) for value in array.flat) if array.dtype == object else array.dtype.kind in "UT"
-
-
-def number_text(predictions: Any, target: Any, *, dense: bool) -> tuple[Any, Any]:
-    """Number votes and labels alike where both are text; leave anything else as it is."""
-    if not (is_text(predictions) and is_text(target)):
-        return predictions, target
-    if not dense and (shape := np.asarray(predictions, dtype=object).shape)[2:]:
-        raise ValueError(f"text must be votes (members, points), but has shape {shape}")
-    return number_each(predictions), number_each(target)
-
-
-def number_each(texts: Any, name: str = "votes and labels") -> np.ndarray:
-    """Hash each text to 52 bits, so that batches and processes number a class alike without a shared list."""
-    values = np.asarray(texts, dtype=object)
-    for at, value in np.ndenumerate(values):
-        if not isinstance(value, str):
-            raise ValueError(f"{name} must be all text or all numbers, but the entry at {at} is {value!r}")
-    numbers = {text: int(hashlib.sha256(text.encode()).hexdigest()[:13], 16) for text in set(values.flat)}
-    return np.array([numbers[text] for text in values.flat], dtype=np.int64).reshape(values.shape)
-
-
-def check_against_labels(low: int, high: int, labels: Tensor) -> None:
+def check_same_coding(least_vote: int, greatest_vote: int, labels: Tensor) -> None:
     """Refuse a label like -100 beside votes that are class numbers: it is padding, or another coding."""
     at = first_where(labels < 0)
-    if at is None or low < 0 or (low == high == 1 and (labels.abs() == 1).all()):
+    if at is None or least_vote < 0 or (least_vote == greatest_vote == 1 and (labels.abs() == 1).all()):
         return
     raise ValueError(
         f"votes and labels must use the same classes, but no vote is negative and a label is "
@@ -297,9 +214,12 @@ def check_against_labels(low: int, high: int, labels: Tensor) -> None:
     )
 
 
-def refuse_outside(votes: Tensor, classes: int) -> None:
-    if at := first_where((votes < 0) | (votes >= classes)):
-        raise ValueError(
-            f"votes must be class numbers from 0 to {classes - 1}, as the target has {classes} classes, "
-            f"but member {at[0]} votes {votes[at].item()} at point {at[1]}"
-        )
+def noise_per_point(noise: Any, like: Tensor, validate: bool) -> Tensor:
+    """Read one variance, or one for each point, into the shape, type and device of ``like``, which is ``(points,)``."""
+    values = torch.full_like(like, noise) if isinstance(noise, int | float) else as_tensor(noise, "noise").to(like)
+    if values.shape not in ((), (len(like),), (len(like), 1)):
+        raise ValueError(f"noise must have one value for each of {len(like)} points, not {tuple(values.shape)}")
+    values = values.flatten().expand_as(like).clone()
+    if validate:
+        check_not_negative(values, "noise (a variance)")
+    return values

@@ -1,16 +1,17 @@
-"""A checked call of a decomposition: its points, and its evaluation a slice of them at a time."""
+"""A checked call of a loss: what its result says of itself, its points, and its evaluation a slice at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from . import inputs
-from .stats.groups import Groups
+from .stats.groups import Groups, Moments
 
 Terms = dict[str, Tensor]
 
@@ -25,79 +26,84 @@ _GPU_ELEMENTS = 2**26
 
 @dataclass(frozen=True)
 class Kind:
-    """What a result says of itself.
+    """This is what a result says of itself.
 
     Attributes:
-        noise_known: whether the target can tell noise from bias.
-        signed_variance: whether the definition lets the variance be negative.
-        estimate: ``"unbiased"``, ``"plug-in"`` or ``"jackknife"``.
+        estimator: ``"unbiased"``, ``"plug-in"`` or ``"jackknife"``.
+        noise: whether the target lets it be ``"estimated"``, or the caller has ``"given"`` it. It is None where the
+            bias includes it, and ``"if positive"`` where a noise of 0 means that the target held plain labels.
+        limits: the least and the most that a term can be, where that is not 0 and infinity.
         bregman: whether the variance is a difference of log-partition functions.
         soft: whether members draw their votes from probabilities.
-        noise_given: whether the caller stated the noise, so that it is no estimate.
-        noise_if_positive: whether a noise of 0 means that the target held plain labels.
-        limits: the least and the most that a term can be, where that is not 0 and infinity.
         scope: ``FRESH`` or ``GIVEN_POOL``, where the members' plan is known.
     """
 
     title: str
-    noise_known: bool
-    signed_variance: bool = False
-    estimate: str = "unbiased"
+    estimator: str
+    noise: Literal["estimated", "given", "if positive"] | None = None
+    limits: dict[str, tuple[float, float]] = field(default_factory=dict)
     bregman: bool = False
     soft: bool = False
-    noise_given: bool = False
-    noise_if_positive: bool = False
-    limits: dict[str, tuple[float, float]] = field(default_factory=dict)
     scope: str | None = None
 
     @property
     def description(self) -> str:
-        return f"{'soft ' * self.soft}{self.title} loss ({self.estimate} estimate)"
+        return f"{'soft ' * self.soft}{self.title} loss ({self.estimator} estimate)"
 
     def limits_of(self, term: str) -> tuple[float, float]:
-        signed = term == "covariance" or (term == "variance" and self.signed_variance)
-        return self.limits.get(term, (-math.inf if signed else 0.0, math.inf))
+        return self.limits.get(term, (-math.inf if term == "covariance" else 0.0, math.inf))
 
 
 @dataclass(frozen=True)
-class RunningMean:
-    """A formula that needs only the members' moments, so that they can arrive one at a time.
+class MomentFormula:
+    """A formula that needs only the members' moments lets the members arrive one at a time.
 
-    ``summarize(predictions, *truth)`` turns one member's float64 predictions into ``(points, values)``, and
-    ``terms(moments, *truth)`` gives the terms from the moments of those.
+    ``values`` gives what to take the moments of, ``(members, points, width)``, and ``terms`` goes on from those.
     """
 
-    summarize: Callable[..., Tensor]
-    terms: Callable[..., Terms]
+    values: Callable[[Prepared], Tensor]
+    terms: Callable[[Prepared, Moments], Terms]
+
+    def formula(self, part: Prepared) -> Terms:
+        return self.terms(part, part.groups.moments(self.values(part)))
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """``formula(groups, dtype, predictions, *truth)`` gives the terms at some of the points.
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """These are a loss's checked inputs, at all of the points or at some.
 
-    Each of ``truth`` has the points first. ``cost`` is the temporary elements that a point needs.
-
-    ``MemberAccumulator`` keeps a ``running_mean`` if there is one. Otherwise it keeps each member's predictions,
-    or what ``compress`` makes of them.
-
-    ``vote_range`` is the least and greatest vote, where labels have yet to be checked against all the votes.
+    Attributes:
+        formula: gives the loss and the variance at each point, in ``dtype``, and any other terms.
+        target, noise: they have the points first. ``noise`` is the label's variance, if the caller gave it.
+        cost: the temporary elements that a point needs.
+        logits: whether a prediction may be -inf.
+        from_moments: what ``MemberAccumulator`` uses if there is one. Otherwise it keeps each member's predictions,
+            or what ``compress`` makes of them.
+        vote_range: the least and greatest vote, where labels have yet to be checked against all the votes.
     """
 
     kind: Kind
-    formula: Callable[..., Terms]
+    formula: Callable[[Prepared], Terms]
     predictions: Tensor
-    truth: tuple[Tensor, ...]
+    target: Tensor
     groups: Groups
     dtype: torch.dtype
     cost: int
+    noise: Tensor | None = None
     logits: bool = False
-    running_mean: RunningMean | None = None
+    from_moments: MomentFormula | None = None
     compress: Callable[[Tensor], Tensor] = torch.clone
     vote_range: tuple[int, int] | None = None
 
-    def select(self, points: slice | Tensor) -> Inputs:
-        truth = tuple(values[points] for values in self.truth)
-        return replace(self, predictions=self.predictions[:, points], truth=truth, groups=self.groups.at(points))
+    @property
+    def truth(self) -> tuple[Tensor]:
+        return (self.target,)
+
+    def select(self, at: slice | Tensor) -> Prepared:
+        """Return the inputs at some of the points."""
+        noise = None if self.noise is None else self.noise[at]
+        predictions = self.predictions[:, at]
+        return replace(self, predictions=predictions, target=self.target[at], noise=noise, groups=self.groups.at(at))
 
     def slices(self, more: int = 1) -> Iterator[slice]:
         """Cut the points into slices whose temporaries fit the budget. ``more`` multiplies the cost."""
@@ -108,25 +114,30 @@ class Inputs:
 
     def terms(self, validate: bool = False) -> Terms:
         """Return each term at every point."""
+        points = self.predictions.shape[1]
         whole = torch.compiler.is_compiling() or (torch.is_grad_enabled() and self.predictions.requires_grad)
-        if whole or self.cost * self.predictions.shape[1] <= _CPU_ELEMENTS:
-            terms = complete(self.formula(self.groups, self.dtype, self.predictions, *self.truth))
+        if whole or self.cost * points <= _CPU_ELEMENTS:
+            terms = complete(self.formula(self))
         else:
             terms = {}
             for at in self.slices():
-                part = self.select(at)
-                for name, values in complete(
-                    self.formula(part.groups, self.dtype, part.predictions, *part.truth)
-                ).items():
+                for name, values in complete(self.formula(self.select(at))).items():
                     if name not in terms:
-                        terms[name] = values.new_empty(self.predictions.shape[1])
+                        terms[name] = values.new_empty(points)
                     terms[name][at] = values
         # Every formula passes NaN on, so the predictions need a pass of their own only to name the member.
         if validate and not inputs.is_finite((terms["loss"] + terms["variance"]).sum()):
             inputs.check_members_finite(self.predictions, logits=self.logits)
-            least = self.predictions.detach().amin(0).reshape(self.predictions.shape[1], -1).amin(1)
-            check_overflow(terms, least.isfinite())
+            check_overflow(terms, self.predictions.detach().amin(0).reshape(points, -1).amin(1).isfinite())
         return terms
+
+
+def complete(terms: Terms) -> Terms:
+    """Add what a formula left out: no noise, and the bias as the remainder."""
+    loss = terms["loss"]
+    noise = terms["noise"] + torch.zeros_like(loss) if "noise" in terms else torch.zeros_like(loss)
+    bias = terms["bias"] if "bias" in terms else loss - terms["variance"] - noise - terms.get("covariance", 0)
+    return terms | {"bias": bias, "noise": noise}
 
 
 def check_overflow(terms: Terms, finite_input: Tensor) -> None:
@@ -140,17 +151,9 @@ def check_overflow(terms: Terms, finite_input: Tensor) -> None:
     raise ValueError(f"the terms overflow {dtype}, as at point {point}; {advice}")
 
 
-def complete(terms: Terms) -> Terms:
-    """Add what a formula left out: no noise, and the bias as the remainder."""
-    loss = terms["loss"]
-    noise = terms["noise"] + torch.zeros_like(loss) if "noise" in terms else torch.zeros_like(loss)
-    bias = terms["bias"] if "bias" in terms else loss - terms["variance"] - noise - terms.get("covariance", 0)
-    return terms | {"bias": bias, "noise": noise}
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Points:
-    """Each tensor has the flattened points first.
+    """This is what is known of the points beside their terms. Each tensor has the flattened points first.
 
     Attributes:
         shape: ``(points,)``, or ``(items, ...)`` for dense outputs.
@@ -168,37 +171,19 @@ class Points:
     clusters: Tensor | None = None
     target: Tensor | None = None
 
-    def net_weights(self) -> Tensor | None:
-        """Return the weights, with 0 where a point has no terms."""
-        if self.counted is None:
-            return self.weights
-        return self.counted.float() if self.weights is None else self.weights * self.counted
+    def columns(self) -> dict[str, Tensor]:
+        """Return the tensors that there are, by name."""
+        return {name: values for name, values in vars(self).items() if isinstance(values, Tensor)}
+
+    def net_weights(self, device: torch.device) -> Tensor:
+        """Return each point's weight, which is 0 where it has no terms."""
+        weights = torch.ones(math.prod(self.shape), device=device) if self.weights is None else self.weights
+        return weights if self.counted is None else weights * self.counted
 
     def detach(self) -> Points:
-        """Return a copy that keeps no input alive."""
-        return replace(
-            self,
-            weights=None if self.weights is None else self.weights.detach(),
-            target=None if self.target is None else signature(self.target),
-        )
-
-    def select(self, index: Tensor) -> Points:
-        def pick(values: Tensor | None) -> Tensor | None:
-            return None if values is None else values[index]
-
-        return Points(
-            shape=(len(index),),
-            weights=pick(self.weights),
-            counted=pick(self.counted),
-            too_few=pick(self.too_few),
-            clusters=pick(self.clusters),
-            target=pick(self.target),
-        )
-
-
-def signature(target: Tensor) -> Tensor:
-    """Reduce a target to one number for each point: the target, or a weighted sum of several."""
-    rows = target.detach().reshape(len(target), -1)
-    if rows.shape[1] == 1:
-        return rows[:, 0].clone()
-    return (rows * torch.arange(1, rows.shape[1] + 1, dtype=torch.float32, device=rows.device).sqrt()).sum(1)
+        """Return a copy that keeps no input alive, with one number for each point's target."""
+        target = None if self.target is None else self.target.detach().reshape(len(self.target), -1)
+        if target is not None and target.shape[1] > 1:
+            target = target * torch.arange(1, target.shape[1] + 1, dtype=torch.float32, device=target.device).sqrt()
+        weights = None if self.weights is None else self.weights.detach().clone()
+        return replace(self, weights=weights, target=None if target is None else target.sum(1))

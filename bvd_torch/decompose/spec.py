@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +12,14 @@ from torch import Tensor
 from .._utils.choices import LOSSES
 from .ensembles import RunningLosses
 from .inputs import check_logits
-from .prepared import Inputs
+from .prepared import Prepared
 from .stats.groups import Crossing
 from .terms import Decomposition
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Predictions:
-    """Members' outputs at labelled points, and what is known of both. The fields are those of ``Run``."""
+    """These are members' outputs at labelled points, and what is known of both. The fields are those of ``Run``."""
 
     outputs: Tensor
     target: Tensor
@@ -53,11 +52,7 @@ class Predictions:
 
     def means(self) -> Tensor:
         """Return the expected target that each output predicts, unless the outputs are logits over classes."""
-        if self.output == "binary_logits":
-            return self.outputs.sigmoid()
-        if self.output == "log_rate":
-            return self.outputs.exp()
-        return self.outputs.chunk(2, -1)[0] if self.output == "gaussian" else self.outputs
+        return self.outputs if self.output == "logits" else predicted_means(self.outputs, self.output)
 
     def expected_values(self) -> Tensor:
         """Return the expected value of what each output predicts if that is known, and else the label."""
@@ -72,66 +67,81 @@ class Predictions:
         return self.target if self.expected is None else self.expected
 
 
-Arguments = dict[str, Any]
+def predicted_means(outputs: Tensor, output: str) -> Tensor:
+    """Return the expected target that outputs of this kind predict. For logits, that is each class's probability."""
+    if output == "logits":
+        return outputs.softmax(-1)
+    if output == "binary_logits":
+        return outputs.sigmoid()
+    if output == "log_rate":
+        return outputs.exp()
+    return outputs.chunk(2, -1)[0] if output == "gaussian" else outputs
 
 
-def _as_they_are(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
-    return run.outputs, {"target": run.best_target(options)}
-
-
-def needs_output(output: str, loss: str) -> Callable[[Predictions], str | None]:
-    def why_not(run: Predictions) -> str | None:
-        if run.output == output:
-            return None
-        return f"{loss} needs a learner with output={output!r}, but this run's outputs are {run.output!r}"
-
-    return why_not
-
-
-def zeros_like_a_member(predictions: Tensor) -> Tensor:
-    return torch.zeros_like(predictions[0])
-
-
-def _class_zero(predictions: Tensor) -> Tensor:
-    return torch.zeros(predictions.shape[1], dtype=torch.int64, device=predictions.device)
+# The predictions that a run passes to a tensor function, and its further arguments.
+FromRun = tuple[Tensor, dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossSpec:
-    """One loss. Runs, sweeps, accumulators, ``variance``, figures and the command line follow from it.
+    """This describes one loss. Runs, sweeps, accumulators, ``variance``, figures and the command line follow from it.
 
     Attributes:
-        name: that of its module in ``losses``, and of its public function.
+        function: the public tensor function, which gives the loss its ``name``.
         label: for the axis of a figure.
-        function: the public tensor function.
-        prepare: checks flat predictions, the target and the loss's own options, and picks the formula.
+        prepare: given a ``Call`` and the loss's own options, checks their values and picks the formula.
         why_not: the reason that it does not apply to a run, or None.
         from_run: given a run and the caller's options, the predictions and further arguments for ``function``.
+        placeholder_target: a valid target for flat predictions. The variance does not depend on it.
         default_for: the output head whose runs take it by default. Others take the first loss that applies.
         running_losses: the loss of ensembles of growing size, where it has an ensemble curve.
-        placeholder_target: a valid target for flat predictions. The variance does not depend on it.
-        quadratic: whether the variance is a sum of squares. It then splits by source, and is unbiased by default.
-        neutral: for a loss that sums over a point's targets, a target and its outputs that add nothing to any term.
-            They stand in where ``ignore_index`` marks only some of those targets.
+        quadratic: whether the variance is a sum of squares, which splits by source.
+        conversion: the option, and its value, that has the loss convert the outputs first.
+        neutral: for a loss that sums over a point's targets, a target and then its outputs that add nothing to any
+            term, unless they are converted. They stand in where ``ignore_index`` marks only some of those targets.
         text: whether predictions and labels may be strings.
     """
 
-    name: str
-    label: str
     function: Callable[..., Decomposition]
-    prepare: Callable[..., Inputs]
+    label: str
+    prepare: Callable[..., Prepared]
     why_not: Callable[[Predictions], str | None] = lambda run: None
-    from_run: Callable[[Predictions, Mapping[str, Any]], tuple[Tensor, Arguments]] = _as_they_are
-    placeholder_target: Callable[[Tensor], Tensor] = _class_zero
+    from_run: Callable[[Predictions, Mapping[str, Any]], FromRun] = lambda run, _: (run.outputs, {"target": run.target})
+    placeholder_target: Callable[[Tensor], Tensor] = lambda predictions: torch.zeros_like(predictions[0])
     default_for: str | None = None
     running_losses: RunningLosses | None = None
     quadratic: bool = False
-    neutral: tuple[float, tuple[float, ...]] | None = None
+    conversion: tuple[str, bool] | None = None
+    neutral: tuple[float, ...] | None = None
     text: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def converts(self, options: Mapping[str, Any]) -> bool:
+        """Tell whether these options have the loss convert the outputs first."""
+        if self.conversion is None:
+            return False
+        option, value = self.conversion
+        return options.get(option) is not None and bool(options[option]) == value
+
+
+def class_zero(predictions: Tensor) -> Tensor:
+    """Return the label 0 for each point, as a placeholder target."""
+    return torch.zeros(predictions.shape[1], dtype=torch.int64, device=predictions.device)
+
+
+_SPECS: dict[str, LossSpec] = {}
+
+
+def register(*specs: LossSpec) -> None:
+    """Make losses known by their names, which ``LOSSES`` must list."""
+    _SPECS.update({spec.name: spec for spec in specs})
 
 
 def all_losses() -> list[LossSpec]:
-    return [importlib.import_module(f".losses.{name}", __package__).SPEC for name in LOSSES]
+    return [_SPECS[name] for name in LOSSES]
 
 
 def get_loss(decomposition: Any) -> LossSpec:

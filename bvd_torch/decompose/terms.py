@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from . import display
-from .prepared import FRESH, Inputs, Kind, Points, Terms
-from .stats.errors import OVER_POINTS, Errors, MemberVariance, Sample, Scores, check_over, sample_of
-from .stats.intervals import TOO_NARROW, Estimate, Estimated
+from .prepared import FRESH, Kind, Points, Prepared, Terms
+from .stats.errors import OVER_POINTS, MemberErrors, Sample, estimate_terms
+from .stats.intervals import TOO_NARROW, Estimate, Estimated, show_interval
 from .stats.jackknife import NAMES, Jackknife, MemberSums, NoErrorBar
 
 TERMS = NAMES[:4]
@@ -20,7 +20,7 @@ _NO_POINTS = "weights must not all be 0, and some point must be neither ignored 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PointTerms:
-    """The terms at each point, each ``(points,)`` or, for dense outputs, ``(items, ...)``.
+    """These are the terms at each point, each ``(points,)`` or, for dense outputs, ``(items, ...)``.
 
     They are NaN at a point that is ignored or left out. The last three are Domingos's alone.
     """
@@ -41,7 +41,7 @@ class PointTerms:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Decomposition(PointTerms, Estimated):
-    """An expected loss and its parts, as 0-dim tensors: ``loss == bias + variance + noise + covariance``.
+    """An expected loss is split into 0-dim tensors: ``loss == bias + variance + noise + covariance``.
 
     ``bias`` is in the loss's own units (bias², never its root), and its unbiased estimate can be negative.
     ``covariance`` is 0 unless each member has its own target.
@@ -55,17 +55,17 @@ class Decomposition(PointTerms, Estimated):
 
     @property
     def title(self) -> str:
-        """The name of the loss, such as ``"cross-entropy"``."""
+        """This is the name of the loss, such as ``"cross-entropy"``."""
         return self._kind.title
 
     @property
     def estimator(self) -> str:
-        """How the terms were estimated from few members: ``"unbiased"``, ``"jackknife"`` or ``"plug-in"``."""
-        return self._kind.estimate
+        """The estimator is ``"unbiased"``, ``"jackknife"`` or ``"plug-in"``."""
+        return self._kind.estimator
 
     @property
     def scope(self) -> str | None:
-        """``"over fresh training sets"`` or ``"given this pool"``. It is None where the members' plan is not known."""
+        """The scope is ``"over fresh training sets"``, ``"given this pool"``, or None where the plan is not known."""
         return self._kind.scope
 
     @property
@@ -74,11 +74,11 @@ class Decomposition(PointTerms, Estimated):
         return self._noise_known(self.noise)
 
     def _noise_known(self, noise: Tensor | float) -> bool:
-        return self._kind.noise_known and (not self._kind.noise_if_positive or bool(noise > 0))
+        return bool(noise > 0) if self._kind.noise == "if positive" else self._kind.noise is not None
 
     @property
     def left_out(self) -> int:
-        """The number of points at which ``mask`` leaves too few members to estimate a variance."""
+        """This is the number of points at which ``mask`` leaves too few members to estimate a variance."""
         return 0 if self._points.too_few is None else int(self._points.too_few.sum())
 
     def narrowed_by(self) -> str:
@@ -87,55 +87,27 @@ class Decomposition(PointTerms, Estimated):
         The answer is ``"more members"``, ``"more points"`` or, with ``groups``, ``"a larger pool"``.
         """
         remedies = {"members": "more members", "points": "more points"}
-        if self._members(self._sample())[0].cuts:
+        if self._sums(self._sample()).cuts:
             remedies["pool"] = "a larger pool"
         errors = {over: self.standard_errors(over=over) for over in remedies}
         return remedies[max(errors, key=lambda over: float(errors[over].bias.hypot(errors[over].variance)))]
 
     def _sample(self) -> Sample:
         terms = torch.stack([getattr(self.per_point, name).detach().flatten() for name in NAMES])
-        return sample_of(terms, self._points)
+        return Sample.of(terms, self._points)
 
-    def _members(self, sample: Sample) -> tuple[MemberSums, Scores]:
-        sums = self._jackknife.sums(sample.terms, sample.weights, sample.clusters)
-        return sums, Scores.of(sums, sample.values, signed=self._kind.signed_variance)
+    def _sums(self, sample: Sample) -> MemberSums:
+        return self._jackknife.sums(sample.terms, sample.weights, sample.clusters)
 
-    def _estimates(self, over: str) -> tuple[dict[str, Estimate], bool]:
-        check_over(over)
+    def _estimates(self, over: str) -> dict[str, Estimate]:
         sample = self._sample()
-        members = []
-        if over != "points":
-            sums, scores = self._members(sample)
-            members.append(MemberVariance.of(sums, sample.shares, scores))
-        influence = sample.influence if over in OVER_POINTS else None
-        sources = Errors(influence, int(sample.shares.count_nonzero()), members, over)
-        errors, degrees = sources.combined()
-        sizes = sample.terms.abs().amax(1).tolist()
-        variance = NAMES.index("variance")
-        if self._kind.bregman and sizes[variance] <= 4 * sample.rounding * sizes[0]:
-            sizes[variance] = 4 * sizes[0]  # equal members leave only rounding, at the size of the loss
-        estimates = {}
-        for at, (name, value) in enumerate(zip(NAMES, sample.values.tolist(), strict=True)):
-            estimates[name] = Estimate(
-                value=value,
-                error=errors[at],
-                degrees=degrees[at],
-                limits=self._kind.limits_of(name),
-                log_scale=name in ("loss", "variance") and self._kind.limits_of(name)[0] == 0,
-                skewness=sample.skewness(name, errors[at]) if name == "bias" and over in OVER_POINTS else 0.0,
-                tails=sources.tails(name, max(value, 0)),
-                constant=self._varies(name, over) and errors[at] <= sample.rounding * sizes[at],
-                draws=sources.draws,
-                points=int(sample.weights.count_nonzero()) if over in OVER_POINTS and self._varies(name, over) else 0,
-                largest_loss=sizes[0],
-            )
-        return estimates, sources.too_narrow
+        members = [] if over == "points" else [MemberErrors.of(self._sums(sample), sample, self._kind)]
+        return estimate_terms(self._kind, sample, members, over, self._varying(over))
 
-    def _varies(self, name: str, over: str) -> bool:
-        """Tell whether a term is estimated, and neither holds by definition nor was stated by the caller."""
-        if name == "noise":
-            return self.noise_known and not self._kind.noise_given and (self._paired or over in OVER_POINTS)
-        return name != "covariance" or self._paired
+    def _varying(self, over: str) -> set[str]:
+        """Name the terms that are estimated, and neither hold by definition nor were stated by the caller."""
+        noise_varies = self.noise_known and self._kind.noise != "given" and (self._paired or over in OVER_POINTS)
+        return {name for name in self._names if name != "noise" or noise_varies}
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -159,7 +131,7 @@ class Decomposition(PointTerms, Estimated):
         )
 
     def _remarks(self, noise: float | None = None) -> list[str]:
-        remarks = [] if self._kind.estimate == "unbiased" else [f"{self._kind.estimate} estimate"]
+        remarks = [] if self._kind.estimator == "unbiased" else [f"{self._kind.estimator} estimate"]
         if self.scope not in (None, FRESH):
             remarks.insert(0, self.scope)
         if not self._noise_known(self.noise if noise is None else noise):
@@ -187,7 +159,7 @@ class Decomposition(PointTerms, Estimated):
         else:
             rows[0] += ["standard error", "95% interval"]
             for row in rows[1:]:
-                row += [f"{getattr(errors, row[0]):.2g}", display.show_interval(getattr(intervals, row[0]))]
+                row += [f"{getattr(errors, row[0]):.2g}", show_interval(getattr(intervals, row[0]))]
             notes += [TOO_NARROW] * errors.too_narrow
         return display.html_table(f"{self._kind.title} loss", rows, notes)
 
@@ -198,19 +170,20 @@ def select_points(terms: Decomposition, index: Tensor) -> Decomposition:
     per_point = {name: values.flatten()[index] for name, values in terms.per_point._tensors().items()}
     if not terms._paired:
         del per_point["covariance"]
-    return average(terms._kind, per_point, terms._points.select(index), terms._jackknife.prepared.select(index), False)
+    points = Points((len(index),), **{name: values[index] for name, values in terms._points.columns().items()})
+    return average(terms._kind, per_point, points, terms._jackknife.prepared.select(index), validate=False)
 
 
 def average(
-    kind: Kind, terms: Terms, points: Points, source: Inputs | MemberSums | str, validate: bool
+    kind: Kind, terms: Terms, points: Points, source: Prepared | MemberSums | str, validate: bool
 ) -> Decomposition:
     """Average the terms, each ``(points,)``. ``source`` gives error bars over members, or says why there are none."""
     if points.weights is not None:
         points = replace(points, weights=points.weights / points.weights.max())  # a copy whose sum cannot overflow
-    weights = points.net_weights()
-    if weights is None:
+    if points.weights is None and points.counted is None:
         means = {name: values.mean() for name, values in terms.items()}
     else:
+        weights = points.net_weights(terms["loss"].device)
         weighted = weights > 0
         if validate and not weighted.any():
             raise ValueError(_NO_POINTS if points.counted is not None else "weights must not all be 0")

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._utils.choices import LOSSES
 from . import inputs
-from . import inputs as targets
 from .call import layout_of
 from .spec import LossSpec, get_loss
 
@@ -46,7 +45,7 @@ def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition
     """
     labelled = _read(predictions)
     values = _read(unlabelled)
-    if (len(labelled), *labelled.shape[2:]) != (len(values), *values.shape[2:]):
+    if (labelled.shape[:1], labelled.shape[2:]) != (values.shape[:1], values.shape[2:]):
         raise ValueError(
             "predictions and unlabelled must have the same members and outputs, but have shapes "
             f"{tuple(labelled.shape)} and {tuple(values.shape)}"
@@ -59,11 +58,7 @@ def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition
 
 
 def _read(predictions: Any) -> Tensor:
-    if targets.is_text(predictions):
-        predictions = targets.number_each(predictions)
-    values = inputs.as_tensor(predictions, "predictions")
-    inputs.check_predictions(values.flatten(2) if values.ndim > 3 else values)
-    return values
+    return inputs.as_tensor(inputs.number_text(predictions), "predictions")
 
 
 def _choose(predictions: Tensor, class_dim: int | None, decomposition: Any) -> LossSpec:

@@ -1,7 +1,6 @@
 """A loss that is defined in one place reaches every part of the library."""
 
 import json
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,42 +11,56 @@ import torch
 import bvd_torch as bvd
 from bvd_torch._utils.choices import LOSSES
 from bvd_torch.cli import main
-from bvd_torch.decompose.compute import decompose
-from bvd_torch.decompose.prepared import Inputs, Kind
-from bvd_torch.decompose.spec import LossSpec
+from bvd_torch.decompose.call import Shared, read_call
+from bvd_torch.decompose.compute import compute
+from bvd_torch.decompose.prepared import Kind, Prepared
+from bvd_torch.decompose.spec import LossSpec, register
 from bvd_torch.decompose.stats.groups import group_members
 from tests.support import PLAN, close, curves, values
 
 
-def cubed_formula(groups, dtype, predictions, target):
-    """The squared error of cubes."""
-    cubes = predictions.to(dtype).flatten(1) ** 3
-    variance = groups.mean(cubes**2) - groups.mean(cubes) ** 2
-    return {"loss": groups.mean((cubes - target**3) ** 2), "variance": variance}
+def cubed_error(
+    predictions,
+    target,
+    *,
+    weights=None,
+    groups=None,
+    clusters=None,
+    mask=None,
+    ignore_index=None,
+    class_dim=-1,
+    unbiased=True,
+    validate=True,
+):
+    """Split the squared error of cubes."""
+    shared = Shared(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    return compute(read_call(SPEC, predictions, shared, target=target))
 
 
-def prepare(predictions, target, *, groups=None, validate=True):
-    return Inputs(
-        kind=Kind("cubed", noise_known=False),
-        formula=cubed_formula,
-        predictions=predictions,
-        truth=(target.flatten(),),
-        groups=group_members(groups, len(predictions), unbiased=False),
+def prepare(call):
+    return Prepared(
+        kind=Kind("cubed", "plug-in"),
+        formula=formula,
+        predictions=call.predictions,
+        target=call.target.flatten(),
+        groups=group_members(call.groups, len(call.predictions), unbiased=False),
         dtype=torch.float64,
-        cost=len(predictions),
+        cost=len(call.predictions),
     )
 
 
-def cubed(predictions, target, **options):
-    return decompose(SPEC, predictions, target=target, **options)
+def formula(part):
+    cubes = part.predictions.to(part.dtype).flatten(1) ** 3
+    variance = part.groups.mean(cubes**2) - part.groups.mean(cubes) ** 2
+    return {"loss": part.groups.mean((cubes - part.target**3) ** 2), "variance": variance}
 
 
-SPEC = LossSpec(name="cubed_error", label="error of cubes", function=cubed, prepare=prepare)
+SPEC = LossSpec(function=cubed_error, label="error of cubes", prepare=prepare)
 
 
 @pytest.fixture
-def toy_loss(monkeypatch):
-    monkeypatch.setitem(sys.modules, "bvd_torch.decompose.losses.cubed_error", SimpleNamespace(SPEC=SPEC))
+def toy_loss():
+    register(SPEC)
     LOSSES.append(SPEC.name)
     yield
     LOSSES.remove(SPEC.name)
@@ -63,12 +76,12 @@ def test_a_toy_loss_reaches_every_part(toy_loss, tmp_path, capsys):
 
     assert run.losses == ("squared", "cubed_error")
     assert values(run.decompose("cubed_error")) == expected
-    assert float(bvd.variance(run.outputs, cubed)) == close(float(reference.variance))
+    assert float(bvd.variance(run.outputs, cubed_error)) == close(float(reference.variance))
 
     points = bvd.PointAccumulator("cubed_error")
     for batch in torch.arange(20).split(8):
         points.update(run.outputs[:, batch], run.target[batch])
-    members = bvd.MemberAccumulator(cubed, run.target)
+    members = bvd.MemberAccumulator(cubed_error, run.target)
     for member in run.outputs:
         members.update(member)
     for accumulator in (points, members):

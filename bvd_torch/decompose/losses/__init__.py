@@ -1,1 +1,1 @@
-"""One file or folder for each loss."""
+"""The tensor functions, each with its checks, its formula and its ``LossSpec``."""

@@ -6,115 +6,110 @@ The variance is ``mean A(θ) − A(mean θ)``, which needs no label. The loss of
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import classwise, inputs
-from ..prepared import Inputs, Kind, RunningMean, Terms
+from ..call import Call
+from ..ensembles import running_mean
+from ..prepared import Kind, MomentFormula, Prepared, Terms
 from ..stats.groups import Groups, Moments, group_members, sums_without_each
 
 
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    """Functions of ``(..., points, width)``. All but ``natural`` sum over the last axis.
+class Family(ABC):
+    """A family has functions of θ, which is ``(..., points, width)``. They sum over the last axis.
 
-    Attributes:
-        natural: θ, from a member's outputs and the target. It may reflect or shift θ by the target, to keep digits.
-        log_partition: A(θ).
-        loss: of the prediction with parameter θ, given the target.
-        noise: the part of the loss that no prediction can remove, or None where the target cannot tell.
-        mean_loss: where A is 0 at every member's θ, the members' mean loss from their mean θ. It stays defined
-            where members rule out every class between them, and q* does not exist.
-        gaps: given θ, a center and a step, ``A(center + step (θ − center)) − A(center)``, where that has a form that
-            keeps its digits in float32.
-        float64: whether A is so much larger than the variance that float32 would lose it.
+    ``link`` turns the outputs into logits or log rates first, where they are probabilities or rates.
     """
 
-    natural: Callable[[Tensor, Tensor], Tensor]
-    log_partition: Callable[[Tensor], Tensor]
-    loss: Callable[[Tensor, Tensor], Tensor]
-    noise: Callable[[Tensor], Tensor | None] | None = None
-    mean_loss: Callable[[Tensor, Tensor], Tensor] | None = None
-    gaps: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    float64: bool = False
+    normalized = False  # whether A is 0 at every member's θ
+    float64 = False  # whether A is so much larger than the variance that float32 would lose it
 
-    @property
-    def normalized(self) -> bool:
-        return self.mean_loss is not None
+    def __init__(self, link: Callable[[Tensor], Tensor] | None = None) -> None:
+        self.link = link
 
-    def parameters(self, outputs: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return each member's θ."""
-        return self.natural(outputs.to(inputs.widest_dtype(outputs) if self.float64 else dtype), truth)
+    def natural(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Return the θ of outputs. It may be reflected or shifted by the target, to keep digits."""
+        return outputs
 
-    def running_losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
+    @abstractmethod
+    def log_partition(self, theta: Tensor) -> Tensor:
+        """Return A(θ)."""
+
+    @abstractmethod
+    def loss(self, theta: Tensor, target: Tensor) -> Tensor:
+        """Return the loss of the prediction with parameter θ."""
+
+    def noise(self, target: Tensor) -> Tensor | None:
+        """Return the part of the loss that no prediction can remove, or None where the target cannot tell."""
+        return None
+
+    def terms(self, center: Tensor, variance: Tensor, target: Tensor) -> Terms:
+        """Compute the terms from the variance and the members' mean θ, which is ``center``."""
+        central_loss = self.loss(center, target)
+        terms = {"loss": central_loss + variance, "bias": central_loss, "variance": variance}
+        if (noise := self.noise(target)) is None:
+            return terms
+        return terms | {"bias": central_loss - noise.to(center.dtype), "noise": noise.to(center.dtype)}
+
+    def gaps(self, theta: Tensor, center: Tensor, step: Tensor) -> Tensor | None:
+        """Return ``A(center + step (θ − center)) − A(center)``, or None if an outlier would cost its digits."""
+        center = center.double()
+        moved = theta.to(torch.float64, copy=True).mul_(step).add_(center * (1 - step))
+        return self.log_partition(moved) - self.log_partition(center) if center.abs().amax() < 1e9 else None
+
+    def prepare(self, call: Call, outputs: Tensor, target: Tensor, title: str, **kind: Any) -> Prepared:
+        """Prepare the decomposition of checked outputs. A single member always gets the plug-in estimate."""
+        unbiased = call.unbiased and len(outputs) > 1
+        return Prepared(
+            kind=Kind(title, "jackknife" if unbiased else "plug-in", bregman=True, **kind),
+            formula=self._formula,
+            predictions=outputs,
+            target=target,
+            groups=group_members(call.groups, len(outputs), unbiased),
+            dtype=inputs.working_dtype(outputs, call.target),
+            cost=len(outputs) * outputs.shape[2] * (4 if unbiased or classwise.are_few(outputs) else 1),
+            logits=self.normalized,
+            from_moments=MomentFormula(self._theta_and_partition, self._terms_of_means),
+        )
+
+    def running_losses(self, outputs: Tensor, target: Tensor) -> Tensor:
         """Return the losses of ensembles that average θ."""
-        theta = self.parameters(outputs, truth, inputs.working_dtype(outputs))
-        return self.loss(theta.cumsum(0) / torch.arange(1, len(theta) + 1, device=theta.device).view(-1, 1, 1), truth)
+        return self.loss(running_mean(self._theta(outputs, target, inputs.working_dtype(outputs))), target)
 
+    def _theta(self, outputs: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
+        outputs = outputs.to(inputs.widest_dtype(outputs) if self.float64 else dtype)
+        return self.natural(outputs if self.link is None else self.link(outputs), target)
 
-def bregman_inputs(
-    family: Family, kind: Kind, outputs: Tensor, truth: Tensor, groups: Any, unbiased: bool, dtype: torch.dtype
-) -> Inputs:
-    """Prepare a family's decomposition. ``kind`` is that of the plug-in estimate, which a single member always gets."""
-    unbiased = unbiased and len(outputs) > 1
-    return Inputs(
-        kind=replace(kind, estimate="jackknife") if unbiased else kind,
-        formula=partial(_formula, family),
-        predictions=outputs,
-        truth=(truth,),
-        groups=group_members(groups, len(outputs), unbiased),
-        dtype=dtype,
-        cost=len(outputs) * outputs.shape[2] * (4 if unbiased or classwise.are_few(outputs) else 1),
-        logits=family.normalized,
-        running_mean=RunningMean(partial(_summarize, family), partial(_running_terms, family)),
-    )
+    def _own_partition(self, theta: Tensor) -> Tensor:
+        return theta.new_zeros(theta.shape[:2]) if self.normalized else self.log_partition(theta)
 
+    def _formula(self, part: Prepared) -> Terms:
+        groups = part.groups
+        theta = self._theta(part.predictions, part.target, part.dtype)
+        center = groups.mean(theta)
+        own = self._own_partition(theta)
+        variance = -self.log_partition(center) if self.normalized else groups.mean(own) - self.log_partition(center)
+        terms = self.terms(center, variance, part.target)
+        if groups.unbiased:
+            corrected = _corrected_variance(self, groups, theta, center, own, variance)
+            corrected = corrected.where(variance.isfinite(), variance)
+            terms |= {"variance": corrected, "bias": terms["bias"] + (variance - corrected)}
+        return {name: values.to(part.dtype) for name, values in terms.items()}
 
-def read_values(outputs: Tensor, target: Tensor, validate: bool, per_target: int = 1) -> tuple[Tensor, Tensor]:
-    """Read outputs as ``(members, points, per_target * k)`` and the target as ``(points, k)``."""
-    outputs = outputs[:, :, None] if outputs.ndim == 2 else outputs
-    truth = target.reshape(len(target), -1)
-    if outputs.shape[2] != per_target * truth.shape[1]:
-        rule = "a mean and a log variance" if per_target == 2 else "one output"
-        raise ValueError(
-            f"predictions must have {rule} for each of the {truth.shape[1]} target(s) of a point, but have "
-            f"{outputs.shape[2]} output(s) along class_dim"
-        )
-    if validate:
-        inputs.check_finite(truth, "target")
-    return outputs, truth
+    def _theta_and_partition(self, part: Prepared) -> Tensor:
+        """Return each member's θ and then its A(θ), whose means give the plug-in estimate."""
+        theta = self._theta(part.predictions, part.target, part.dtype)
+        return torch.cat([theta, self._own_partition(theta)[..., None]], -1)
 
-
-def _terms(family: Family, center: Tensor, variance: Tensor, truth: Tensor) -> Terms:
-    """Compute the terms from the variance and the members' mean θ, which is ``center``."""
-    central_loss = family.loss(center, truth)
-    loss = central_loss + variance if family.mean_loss is None else family.mean_loss(center, truth)
-    terms = {"loss": loss, "variance": variance}
-    noise = None if family.noise is None else family.noise(truth)
-    if noise is None:
-        return terms | {"bias": central_loss}
-    return terms | {"bias": central_loss - noise.to(center.dtype), "noise": noise.to(center.dtype)}
-
-
-def _formula(family: Family, groups: Groups, dtype: torch.dtype, outputs: Tensor, truth: Tensor) -> Terms:
-    theta = family.parameters(outputs, truth, dtype)
-    center = groups.mean(theta)
-    variance = -family.log_partition(center)
-    own = theta.new_zeros(theta.shape[:2]) if family.normalized else family.log_partition(theta)
-    if not family.normalized:
-        variance = variance + groups.mean(own)
-    terms = _terms(family, center, variance, truth)
-    if groups.unbiased:
-        corrected = _corrected_variance(family, groups, theta, center, own, variance).where(
-            variance.isfinite(), variance
-        )
-        terms |= {"variance": corrected, "bias": terms["bias"] + (variance - corrected)}
-    return terms if theta.dtype == dtype else {name: values.to(dtype) for name, values in terms.items()}
+    def _terms_of_means(self, part: Prepared, moments: Moments) -> Terms:
+        center, mean_partition = moments.mean[:, :-1], moments.mean[:, -1]
+        return self.terms(center, mean_partition - self.log_partition(center), part.target)
 
 
 def _corrected_variance(
@@ -181,33 +176,17 @@ def _jackknife(
         plug_in = members.mean(own) - family.log_partition(center)
         if len(theta) == 2 and visible is None:  # one member alone has no variance
             return 2 * plug_in
-        count = members.count(own, own.ndim)
-        if (gaps := _gaps(family, theta, center, count)) is not None:
-            return plug_in + (count - 1) * members.mean(gaps)
+        # Taking a member out of the mean is several times faster than adding up the others. But an outlier or an
+        # infinity costs its digits, and finding that out would make a device wait.
+        if classwise.eager_on_cpu(theta):
+            count = members.count(own, own.ndim)
+            gaps = family.gaps(theta, center, (1 / (1 - count.double())).where(count > 1, 0)[..., None])
+            if gaps is not None and inputs.is_finite(gaps.sum()):
+                return plug_in + (count - 1) * members.mean(gaps)
     visible = torch.ones_like(own) if visible is None else visible
     shape = levels or [len(theta)]
     theta = theta.to(inputs.widest_dtype(theta)).unflatten(0, shape)
     return members.mean(own) - _at_the_mean(family, theta, visible.unflatten(0, shape), len(shape))
-
-
-def _gaps(family: Family, theta: Tensor, center: Tensor, count: Tensor) -> Tensor | None:
-    """Return how much A(mean θ) grows without each of ``count`` members, by taking that member out of the mean.
-
-    That is several times faster than adding up the others, but an outlier or an infinity costs its digits. The result
-    is then None, as it is where finding that out would make a device wait.
-    """
-    if not classwise.eager_on_cpu(theta):
-        return None
-    step = (1 / (1 - count.double())).where(count > 1, 0)[..., None]
-    if family.gaps is not None and theta.dtype == torch.float32:
-        gaps = family.gaps(theta, center, step.float())
-        sound = center.abs().amax() < 1e3 and gaps.amin() > -9
-    else:
-        center = center.double()
-        without = theta.to(torch.float64, copy=True).mul_(step).add_(center * (1 - step))
-        gaps = family.log_partition(without) - family.log_partition(center)
-        sound = center.abs().amax() < 1e9
-    return gaps if sound and inputs.is_finite(gaps.sum()) else None
 
 
 def _at_the_mean(family: Family, theta: Tensor, visible: Tensor, factors: int) -> Tensor:
@@ -230,17 +209,3 @@ def _at_the_mean(family: Family, theta: Tensor, visible: Tensor, factors: int) -
         return whole + (n - 1) * ((whole - without) * seen).sum(factor, keepdim=True) / n.clamp(min=1)
 
     return estimate(theta.where(visible[..., None] > 0, 0), visible, 0).flatten(0, factors - 1)[0]
-
-
-def _summarize(family: Family, member: Tensor, truth: Tensor) -> Tensor:
-    """Return a member's θ, and then A(θ) unless it is 0."""
-    theta = family.natural(member, truth)
-    return theta if family.normalized else torch.cat([theta, family.log_partition(theta)[:, None]], 1)
-
-
-def _running_terms(family: Family, summaries: Moments, truth: Tensor) -> Terms:
-    mean = summaries.mean
-    if family.normalized:
-        return _terms(family, mean, -family.log_partition(mean), truth)
-    center = mean[:, :-1]
-    return _terms(family, center, mean[:, -1] - family.log_partition(center), truth)

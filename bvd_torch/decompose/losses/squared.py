@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import classwise, inputs
-from .. import inputs as targets
-from ..call import shared_options
-from ..compute import decompose
-from ..prepared import Inputs, Kind, RunningMean, Terms
-from ..spec import Arguments, LossSpec, Predictions, zeros_like_a_member
-from ..stats.groups import Groups, Moments, group_members, moments, one_hot, squared_norm
+from ..call import Call, Shared, read_call
+from ..classwise import one_hot, squared_norm
+from ..compute import compute
+from ..prepared import Kind, MomentFormula, Prepared, Terms
+from ..spec import FromRun, LossSpec, Predictions, register
+from ..stats.groups import Groups, Moments, group_members
 from ..terms import Decomposition
 
 # For probabilities against class labels.
@@ -67,109 +65,84 @@ def squared(
     >>> squared(torch.tensor([[3.0, 4.0], [3.0, 4.0]]), torch.tensor([1.0, 2.0]), noise=0.5)
     squared loss 4.5 = bias 4 + variance 0 + noise 0.5
     """
-    shared = shared_options(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
-    own = {"from_logits": from_logits, "noise": noise, "repeats": repeats, "member_targets": member_targets}
-    return decompose(SPEC, predictions, target=target, **own, **shared)
+    shared = Shared(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    targets = {"target": target, "repeats": repeats, "member_targets": member_targets}
+    return compute(read_call(SQUARED, predictions, shared, **targets, from_logits=from_logits, noise=noise))
 
 
-def prepare(
-    predictions: Tensor,
-    target: Any = None,
-    *,
-    from_logits: bool | None = None,
-    noise: Any = None,
-    repeats: Any = None,
-    member_targets: Any = None,
-    groups: Any = None,
-    unbiased: bool = True,
-    validate: bool = True,
-) -> Inputs:
-    name, truth = targets.choose(target, repeats, member_targets)
+def _prepare(call: Call, from_logits: bool | None = None, noise: Any = None) -> Prepared:
+    name = call.target_name
     if noise is not None and name != "target":
         raise ValueError(f"noise goes with target; {name} gives its own estimate of it")
-    targets.check_repeats(repeats, unbiased)
+    call.check_repeats(call.unbiased)
     if from_logits:
-        targets.count_classes(predictions)
-    if predictions.ndim == 2:
-        predictions = predictions[:, :, None]
+        inputs.count_classes(call.predictions)
+    predictions = call.predictions[:, :, None] if call.predictions.ndim == 2 else call.predictions
     members, points, outputs = predictions.shape
-    truth = _fit(name, truth[:, None] if name == "target" else truth, outputs)
-    grouping = group_members(groups, members, unbiased)
-    if validate:
-        _check_values(name, predictions, truth, from_logits)
-    dtype = inputs.working_dtype(predictions, truth)
-    noises = torch.zeros(points, dtype=dtype, device=predictions.device)
-    noises = noises if noise is None else inputs.noise_per_point(noise, noises, validate)
-    formula = partial(_paired if name == "member_targets" else _fixed, bool(from_logits))
-    running_mean = RunningMean(
-        summarize=partial(_summarize, bool(from_logits)),
-        terms=partial(squared_terms, unbiased=unbiased),
-    )
+    target = _fit(name, call.target[:, None] if name == "target" else call.target, outputs)
+    groups = group_members(call.groups, members, call.unbiased)
+    if call.validate:
+        _check_values(name, predictions, target, from_logits)
+    dtype = inputs.working_dtype(predictions, target)
+    if noise is not None:
+        noise = inputs.noise_per_point(noise, predictions.new_empty(points, dtype=dtype), call.validate)
     kind = Kind(
         "squared",
-        noise_known=noise is not None or name != "target",
-        estimate="unbiased" if unbiased else "plug-in",
-        noise_given=noise is not None,
-        limits=_BRIER_LIMITS if from_logits and truth.ndim == 2 and noise is None else {},
+        "unbiased" if call.unbiased else "plug-in",
+        noise="given" if noise is not None else None if name == "target" else "estimated",
+        limits=_BRIER_LIMITS if from_logits and target.ndim == 2 and noise is None else {},
     )
-    return Inputs(
+    from_moments = MomentFormula(_outputs, _terms)
+    return Prepared(
         kind=kind,
-        formula=formula,
+        formula=paired_terms if name == "member_targets" else from_moments.formula,
         predictions=predictions,
-        truth=(truth, noises),
-        groups=grouping,
+        target=target,
+        groups=groups,
         dtype=dtype,
-        cost=(members + truth.shape[1]) * outputs * (4 if from_logits and classwise.are_few(predictions) else 1),
+        cost=(members + target.shape[1]) * outputs * (4 if from_logits and classwise.are_few(predictions) else 1),
+        noise=noise,
         logits=bool(from_logits),
-        running_mean=running_mean,
+        from_moments=from_moments,
     )
 
 
-def squared_terms(h: Moments, truth: Tensor, noise: Tensor, unbiased: bool) -> Terms:
-    """Compute the terms from moments. ``truth`` is values ``(points, k, outputs)`` or labels ``(points, k)``."""
-    draws = _rows(truth, h.origin.shape[-1], h.origin.dtype)
-    if len(draws) == 1:
-        loss = squared_norm(h.origin - draws[0] + h.offset) + h.plug_in + noise
-        return {"loss": loss, "variance": h.variance, "noise": noise}
-    y = moments(draws, Groups(len(draws), unbiased))
+def _terms(part: Prepared, h: Moments) -> Terms:
+    labels = _labels(part)
+    if len(labels) == 1:
+        loss = squared_norm(h.origin - labels[0] + h.offset) + h.plug_in
+        terms = {"loss": loss, "variance": h.variance}
+        return terms if part.noise is None else terms | {"loss": loss + part.noise, "noise": part.noise}
+    y = Groups(len(labels), part.groups.unbiased).moments(labels)
     loss = squared_norm(h.origin - y.origin + (h.offset - y.offset)) + h.plug_in + y.plug_in
     return {"loss": loss, "variance": h.variance, "noise": y.variance}
 
 
-def paired_terms(h: Tensor, truth: Tensor, groups: Groups) -> Terms:
+def paired_terms(part: Prepared) -> Terms:
     """Compute the terms of a target that varies with the member. The covariance term is −2 Cov(h, y)."""
-    y = _rows(truth, h.shape[-1], h.dtype)
-    errors = moments(h - y, groups)
-    variance = moments(h, groups).variance
-    noise = moments(y, groups).variance
+    h, y = _outputs(part), _labels(part)
+    errors = part.groups.moments(h - y)
+    variance = part.groups.moments(h).variance
+    noise = part.groups.moments(y).variance
     loss = squared_norm(errors.mean) + errors.plug_in
     return {"loss": loss, "variance": variance, "noise": noise, "covariance": errors.variance - variance - noise}
 
 
-def as_outputs(part: Tensor, dtype: torch.dtype, from_logits: bool) -> Tensor:
-    return classwise.softmax(part.to(dtype)) if from_logits else part.to(dtype)
+def _outputs(part: Prepared) -> Tensor:
+    outputs = part.predictions.to(part.dtype)
+    return classwise.softmax(outputs) if part.logits else outputs
 
 
-def _summarize(from_logits: bool, member: Tensor, *_: Tensor) -> Tensor:
-    return as_outputs(member, member.dtype, from_logits)
+def _labels(part: Prepared) -> Tensor:
+    """Arrange the target's values, or its one-hot labels, as ``(k, points, outputs)``."""
+    if part.target.ndim == 2:
+        return one_hot(part.target, part.predictions.shape[2], part.dtype).transpose(0, 1)
+    return part.target.to(part.dtype).transpose(0, 1)
 
 
-def _fixed(from_logits: bool, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor, noise: Tensor) -> Terms:
-    return squared_terms(moments(as_outputs(part, dtype, from_logits), groups), truth, noise, groups.unbiased)
-
-
-def _paired(from_logits: bool, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor, _: Tensor) -> Terms:
-    return paired_terms(as_outputs(part, dtype, from_logits), truth, groups)
-
-
-def _rows(truth: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
-    """Arrange values, or one-hot labels, as ``(k, points, outputs)``."""
-    return (truth.to(dtype) if truth.ndim == 3 else one_hot(truth, outputs, dtype)).transpose(0, 1)
-
-
-def _fit(name: str, truth: Tensor, outputs: int) -> Tensor:
+def _fit(name: str, target: Tensor, outputs: int) -> Tensor:
     """Read a target as values ``(points, k, outputs)`` or labels ``(points, k)``, whichever fits the outputs."""
-    values = truth if truth.ndim == 3 else truth[:, :, None]
+    values = target if target.ndim == 3 else target[:, :, None]
     if values.shape[2] == outputs:
         return values
     if values.shape[2] == 1 and not values.is_floating_point():
@@ -180,16 +153,16 @@ def _fit(name: str, truth: Tensor, outputs: int) -> Tensor:
     )
 
 
-def _check_values(name: str, predictions: Tensor, truth: Tensor, from_logits: bool | None) -> None:
-    inputs.check_finite(truth, name)
-    if truth.ndim == 3:
-        over_classes = truth.shape[2] > 1 and (from_logits or inputs.members_like_probabilities(predictions))
-        if over_classes and inputs.are_counts(truth):
+def _check_values(name: str, predictions: Tensor, target: Tensor, from_logits: bool | None) -> None:
+    inputs.check_finite(target, name)
+    if target.ndim == 3:
+        over_classes = target.shape[2] > 1 and (from_logits or inputs.members_like_probabilities(predictions))
+        if over_classes and target.amax() > 1 and target.amin() >= 0 and (target % 1 == 0).all():
             raise ValueError(
-                f"the predictions are probabilities, but {name} holds numbers up to {truth.amax():g}. {inputs.COUNTS}"
+                f"the predictions are probabilities, but {name} holds numbers up to {target.amax():g}. {inputs.COUNTS}"
             )
         return
-    inputs.check_labels(truth, predictions.shape[2], name)
+    inputs.check_labels(target, predictions.shape[2], name)
     if from_logits is None and (
         fault := inputs.improper_row(predictions[:1]) or inputs.improper_row(predictions[:, :1])
     ):
@@ -200,7 +173,7 @@ def _check_values(name: str, predictions: Tensor, truth: Tensor, from_logits: bo
         )
 
 
-def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
+def _from_run(run: Predictions, options: Mapping[str, Any]) -> FromRun:
     run.check_logits(options)
     target = run.best_target(options)
     noise = run.noise
@@ -213,13 +186,13 @@ def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arg
     return run.means(), known
 
 
-SPEC = LossSpec(
-    name="squared",
-    label="squared loss",
+SQUARED = LossSpec(
     function=squared,
-    prepare=prepare,
+    label="squared loss",
+    prepare=_prepare,
     from_run=_from_run,
-    placeholder_target=zeros_like_a_member,
     quadratic=True,
-    neutral=(0, (0,)),
+    conversion=("from_logits", True),
+    neutral=(0, 0),
 )
+register(SQUARED)

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._utils.arguments import check_choice
+from ..._utils.choices import DEFINITIONS
 from .. import inputs
-from .. import inputs as targets
-from ..call import shared_options
-from ..compute import decompose
-from ..prepared import Inputs, RunningMean, Terms
-from ..spec import Arguments, LossSpec, Predictions
-from ..stats.groups import Groups, Moments, group_members, moments, one_hot, squared_norm
+from ..call import Call, Shared, read_call
+from ..classwise import one_hot, squared_norm
+from ..compute import compute
+from ..prepared import Kind, MomentFormula, Prepared, Terms
+from ..spec import FromRun, LossSpec, Predictions, class_zero, register
+from ..stats.groups import Moments, group_members
 from ..terms import Decomposition
 from . import hard_votes
-from .hard_votes import DEFAULT, Modes, kind_of, terms_of
+from .hard_votes import DEFAULT, Modes
 from .squared import paired_terms
 
 
@@ -68,85 +70,124 @@ def zero_one(
     >>> zero_one(torch.tensor([[0], [0], [1]]), torch.tensor([1]))
     zero-one loss 0.6667 = bias 0.3333 + variance 0.3333 + noise 0 (the bias includes the noise)
     """
-    shared = shared_options(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
-    own = {"soft": soft, "definition": definition, "repeats": repeats, "member_targets": member_targets}
-    return decompose(SPEC, predictions, target=target, **own, **shared)
+    shared = Shared(weights, groups, clusters, mask, ignore_index, class_dim, unbiased, validate)
+    targets = {"target": target, "repeats": repeats, "member_targets": member_targets}
+    return compute(read_call(ZERO_ONE, predictions, shared, **targets, soft=soft, definition=definition))
 
 
-def prepare(
-    predictions: Tensor,
-    target: Any = None,
-    *,
-    soft: bool = False,
-    definition: str = DEFAULT,
-    repeats: Any = None,
-    member_targets: Any = None,
-    groups: Any = None,
-    unbiased: bool = True,
-    validate: bool = True,
-) -> Inputs:
-    name, truth = targets.choose(target, repeats, member_targets)
-    unbiased = unbiased and definition == DEFAULT
-    paired = name == "member_targets"
-    targets.check_repeats(repeats, unbiased)
-    dtype = inputs.working_dtype(predictions, truth)
-    classes = targets.count_classes(predictions) if soft or predictions.ndim == 3 else None
-    truth = targets.read_classes(name, truth, classes, validate)
-    kind = kind_of(definition, name != "target" or truth.is_floating_point(), unbiased, soft)
+def _prepare(call: Call, soft: bool = False, definition: str = DEFAULT) -> Prepared:
+    check_choice(definition, "definition", DEFINITIONS)
+    predictions = call.predictions
+    unbiased = call.unbiased and definition == DEFAULT
+    call.check_repeats(unbiased)
+    classes = inputs.count_classes(predictions) if soft or predictions.ndim == 3 else None
+    target = inputs.read_classes(call.target_name, call.target, classes, call.validate)
+    paired = call.target_name == "member_targets"
     if paired and definition != DEFAULT:
         raise ValueError(f"member_targets is defined for {DEFAULT!r} alone, not for {definition!r}")
-    grouping = group_members(groups, len(predictions), unbiased)
+    members = len(predictions)
+    groups = group_members(call.groups, members, unbiased)
     vote_range = None
     if classes is None:
-        classes, vote_range = _read_votes(predictions, truth, validate)
-    elif soft and validate:
+        classes, vote_range = _read_votes(predictions, target, call.validate)
+    elif soft and call.validate:
         inputs.check_members_finite(predictions)
         inputs.check_probabilities(predictions, "with soft=True, predictions")
 
-    members = len(predictions)
-    labels = 1 if truth.is_floating_point() or paired else truth.shape[1]
-    formula: Callable[..., Terms]
+    labels = 1 if target.is_floating_point() or paired else target.shape[1]
+    from_moments = MomentFormula(_probabilities, partial(_soft_terms, definition))
+    formula: Callable[[Prepared], Terms]
     if soft:
-        formula = _soft_paired if paired else partial(_soft_fixed, definition)
+        formula = _soft_paired_terms if paired else from_moments.formula
         cost = (members + labels) * predictions.shape[2]
     else:
-        formula = partial(hard_votes.paired, classes) if paired else partial(hard_votes.fixed, definition, classes)
-        cost = (
-            (8 + labels) * members
-            + hard_votes.table_rows(classes, members)
-            + predictions[0, 0].numel()
-            + truth.shape[1]
-        )
-    running_mean = RunningMean(_summarize, partial(_soft_terms, definition, unbiased=unbiased))
-    return Inputs(
-        kind=kind,
+        formula = partial(hard_votes.terms, definition, classes, paired)
+        cost = (8 + labels) * members + hard_votes.table_rows(classes, members)
+        cost += predictions[0, 0].numel() + target.shape[1]
+    return Prepared(
+        kind=_kind(definition, call.target_name != "target" or target.is_floating_point(), unbiased, bool(soft)),
         formula=formula,
         predictions=predictions,
-        truth=(truth,),
-        groups=grouping,
-        dtype=dtype,
+        target=target,
+        groups=groups,
+        dtype=inputs.working_dtype(predictions, call.target),
         cost=cost,
         logits=predictions.ndim == 3 and not soft,
-        running_mean=running_mean if soft else None,
-        compress=partial(hard_votes.votes_of, validate=validate),
+        from_moments=from_moments if soft else None,
+        compress=partial(hard_votes.votes_of, validate=call.validate),
         vote_range=vote_range,
     )
 
 
-def _read_votes(cast: Tensor, truth: Tensor, validate: bool) -> tuple[int | None, tuple[int, int] | None]:
+def _kind(definition: str, target_shows_noise: bool, unbiased: bool, soft: bool) -> Kind:
+    most = 0.5 if definition == DEFAULT else 1.0
+    limits = {
+        "loss": (0.0, 1.0),
+        "bias": (0.0, 1.0),
+        "variance": (-1.0 if definition in ("domingos", "james", "kong-dietterich") else 0.0, most),
+        "noise": (-1.0 if definition == "domingos" else 0.0, most),
+        "covariance": (-1.0, 1.0),
+    }
+    return Kind(
+        "zero-one" if definition == DEFAULT else f"zero-one ({definition})",
+        "unbiased" if unbiased else "plug-in",
+        noise="estimated" if target_shows_noise and definition not in ("kong-dietterich", "webb") else None,
+        limits=limits,
+        soft=soft,
+    )
+
+
+def _read_votes(votes: Tensor, target: Tensor, validate: bool) -> tuple[int | None, tuple[int, int] | None]:
     """Return a bound on the class numbers if one is known and none is negative, and the range of the votes."""
-    classes = truth.shape[1] if truth.is_floating_point() else None
+    classes = target.shape[1] if target.is_floating_point() else None
     if not validate:
         return classes, None
-    inputs.check_members_finite(cast)
-    inputs.check_whole(cast, "predictions of shape (members, points) must be whole-number votes")
-    low, high = (int(bound) for bound in cast.aminmax())
-    if classes is not None:
-        if low < 0 or high >= classes:
-            targets.refuse_outside(cast, classes)
-        return classes, None
-    bound = max(high, int(truth.max())) + 1 if low >= 0 and truth.min() >= 0 else None
-    return bound, (low, high)
+    inputs.check_members_finite(votes)
+    inputs.check_whole(votes, "predictions of shape (members, points) must be whole-number votes")
+    low, high = (int(bound) for bound in votes.aminmax())
+    if classes is None:
+        return max(high, int(target.max())) + 1 if low >= 0 and target.min() >= 0 else None, (low, high)
+    if (low < 0 or high >= classes) and (at := inputs.first_where((votes < 0) | (votes >= classes))):
+        raise ValueError(
+            f"votes must be class numbers from 0 to {classes - 1}, as the target has {classes} classes, "
+            f"but member {at[0]} votes {votes[at].item()} at point {at[1]}"
+        )
+    return classes, None
+
+
+def _probabilities(part: Prepared) -> Tensor:
+    return part.predictions.to(part.dtype)
+
+
+def _soft_terms(definition: str, part: Prepared, h: Moments) -> Terms:
+    """Compute the terms of drawn votes. The target is labels ``(points, k)`` or a distribution."""
+    p, target = h.mean, part.target
+    f = target.to(p.dtype) if target.is_floating_point() else one_hot(target, p.shape[-1], p.dtype).mean(1)
+    loss = 1 - (p * f).sum(-1)
+    if definition == DEFAULT:
+        return {"loss": loss, "variance": (_own_draw(h) + h.variance) / 2, "noise": hard_votes.noise(part)}
+
+    def shares(tied: Tensor) -> Tensor:
+        return tied.to(p.dtype) / tied.sum(-1, keepdim=True)
+
+    # Means that are equal on paper can differ in their last digits.
+    m = shares(p >= p.amax(-1, keepdim=True) - 8 * torch.finfo(p.dtype).eps)
+    s = shares(f == f.amax(-1, keepdim=True))
+    modes = Modes(
+        loss, p_m=(p * m).sum(-1), p_s=(p * s).sum(-1), f_m=(f * m).sum(-1), f_s=f.amax(-1), same=(m * s).sum(-1)
+    )
+    return modes.terms(definition)
+
+
+def _soft_paired_terms(part: Prepared) -> Terms:
+    own = _own_draw(part.groups.moments(_probabilities(part)))
+    terms = paired_terms(part)
+    return {name: (values + own if name in ("loss", "variance") else values) / 2 for name, values in terms.items()}
+
+
+def _own_draw(h: Moments) -> Tensor:
+    """Return the mean of 1 − ‖h‖²: how much a vote varies through a member's own draw."""
+    return 1 - squared_norm(h.mean) - h.plug_in
 
 
 def _why_not(run: Predictions) -> str | None:
@@ -155,7 +196,7 @@ def _why_not(run: Predictions) -> str | None:
     return None
 
 
-def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arguments]:
+def _from_run(run: Predictions, options: Mapping[str, Any]) -> FromRun:
     scores = run.scores()
     if options.get("soft") and run.output in ("logits", "binary_logits"):
         run.check_logits(options)
@@ -170,60 +211,15 @@ def _from_run(run: Predictions, options: Mapping[str, Any]) -> tuple[Tensor, Arg
     return scores, {"target": target}
 
 
-def _soft_terms(definition: str, h: Moments, truth: Tensor, unbiased: bool) -> Terms:
-    """Compute the terms of drawn votes. ``truth`` is labels ``(points, k)`` or a distribution ``(points, classes)``."""
-    p = h.mean
-    f = truth.to(p.dtype) if truth.is_floating_point() else one_hot(truth, p.shape[-1], p.dtype).mean(1)
-    loss = 1 - (p * f).sum(-1)
-    if definition == DEFAULT:
-        variance = (_own_draw(h) + h.variance) / 2
-        return {"loss": loss, "variance": variance, "noise": hard_votes.impurity(truth, p.dtype, unbiased) / 2}
-    # Means that are equal on paper can differ in their last digits.
-    m = _shares(p >= p.amax(-1, keepdim=True) - 8 * torch.finfo(p.dtype).eps, p)
-    s = _shares(f == f.amax(-1, True), p)
-    modes = Modes(
-        loss=loss,
-        p_m=(p * m).sum(-1),
-        p_s=(p * s).sum(-1),
-        f_m=(f * m).sum(-1),
-        f_s=f.amax(-1),
-        same=(m * s).sum(-1),
-    )
-    return terms_of(definition, modes)
-
-
-def _own_draw(h: Moments) -> Tensor:
-    """Return the mean of 1 − ‖h‖²: how much a vote varies through a member's own draw."""
-    return 1 - squared_norm(h.mean) - h.plug_in
-
-
-def _shares(tied: Tensor, like: Tensor) -> Tensor:
-    return tied.to(like.dtype) / tied.sum(-1, keepdim=True)
-
-
-def _summarize(member: Tensor, truth: Tensor) -> Tensor:
-    return member
-
-
-def _soft_fixed(definition: str, groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
-    return _soft_terms(definition, moments(part.to(dtype), groups), truth, groups.unbiased)
-
-
-def _soft_paired(groups: Groups, dtype: torch.dtype, part: Tensor, truth: Tensor) -> Terms:
-    h = part.to(dtype)
-    terms = paired_terms(h, truth, groups)
-    own = _own_draw(moments(h, groups))
-    return {name: (values + own if name in ("loss", "variance") else values) / 2 for name, values in terms.items()}
-
-
-SPEC = LossSpec(
-    name="zero_one",
-    label="zero-one loss",
+ZERO_ONE = LossSpec(
     function=zero_one,
-    prepare=prepare,
+    label="zero-one loss",
+    prepare=_prepare,
     why_not=_why_not,
     from_run=_from_run,
+    placeholder_target=class_zero,
+    running_losses=hard_votes.running_losses,
     quadratic=True,
     text=True,
-    running_losses=hard_votes.running_losses,
 )
+register(ZERO_ONE)

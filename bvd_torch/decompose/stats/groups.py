@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..classwise import squared_norm
+
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """``index``, on the host, gives each member's set, from 0 to ``size - 1``.
+    """A partition puts each member in one of ``size`` sets, which ``index`` numbers from 0, on the host.
 
     ``numbers`` is the same in Python, where the caller gave one. Compiled code can read that.
     """
@@ -69,7 +71,7 @@ PairSum = Callable[[Factors], Tensor]
 
 @dataclass(frozen=True)
 class Crossing:
-    """Members in row-major order over factors with ``levels``. With ``source``, only that part of the variance.
+    """Members stand in row-major order over factors with ``levels``. A ``source`` picks one part of the variance.
 
     Let D(T) be the mean of ½‖h − h'‖² over pairs of members that share exactly the factors T. Then D(∅) is the
     variance, and ``Var(E[h | T]) = D(∅) − D(T)``. These equal the estimates from the mean squares of a
@@ -81,10 +83,11 @@ class Crossing:
 
     @property
     def factors(self) -> Factors:
-        """Those that vary."""
+        """These are the factors that vary."""
         return tuple(factor for factor, count in enumerate(self.levels) if count > 1)
 
     def sources(self) -> list[Factors]:
+        """List the main effects and the interactions, each by its factors."""
         return list(_subsets(self.factors))[1:]
 
     def cells(self, shared: Factors) -> Partition:
@@ -112,6 +115,24 @@ def _subsets(factors: Factors) -> Iterator[Factors]:
     return (subset for size in range(len(factors) + 1) for subset in combinations(factors, size))
 
 
+@dataclass(frozen=True)
+class Moments:
+    """The members' mean is ``origin + offset``, each ``(points, outputs)``.
+
+    ``origin`` is one member's outputs. Subtracting it first is exact for nearby values, so a large common offset costs
+    no digits. ``plug_in`` is the mean of ‖h − h̄‖², and ``variance`` its estimate for the population.
+    """
+
+    origin: Tensor
+    offset: Tensor
+    plug_in: Tensor
+    variance: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return self.origin + self.offset
+
+
 # Each member's squared distance from the mean of its own set, ``(members, points)``.
 Deviations = Callable[[Partition], Tensor]
 
@@ -135,13 +156,8 @@ class Groups:
     factor: int = 0
 
     @property
-    def units(self) -> Partition | None:
-        """None where each member is a unit."""
-        return self.partition if self.crossing is None else self.crossing.cells((self.factor,))
-
-    @property
     def plain(self) -> bool:
-        """Whether every value comes from all the members."""
+        """This is true where every value comes from all the members."""
         return self.mask is None and not self.leave_out
 
     def at(self, points: slice | Tensor) -> Groups:
@@ -164,7 +180,8 @@ class Groups:
         return sums_without_each(self.by_unit(values)) if self.leave_out else values.sum(0)
 
     def by_unit(self, values: Tensor) -> Tensor:
-        units = self.units
+        """Sum over the members of each unit."""
+        units = self.partition if self.crossing is None else self.crossing.cells((self.factor,))
         return values if units is None else units.sum(values)
 
     def count(self, like: Tensor, ndim: int = 2) -> Tensor:
@@ -177,6 +194,18 @@ class Groups:
             # The result is contiguous, and a CPU is several times faster where the values lie in the same order.
             return values.mT.mean(0).mT if values.ndim >= 3 and values.stride(-2) == 1 else values.mean(0)
         return self.sum(values) / self.count(values, values.ndim).clamp(min=1)
+
+    def moments(self, outputs: Tensor) -> Moments:
+        """Compute the mean and the variance of ``(members, points, outputs)``."""
+        shifted = outputs - outputs[0]
+        offset = self.mean(shifted)
+        plug_in = self.mean(squared_norm(shifted)) - squared_norm(offset)
+
+        def deviations(sets: Partition) -> Tensor:
+            means = sets.sum(self.hide(shifted)) / sets.sum(self.visible(shifted, 3)).clamp(min=1)
+            return squared_norm(sets.to_members(means).sub_(shifted))
+
+        return Moments(outputs[0], offset, plug_in, self.variance(lambda: plug_in, deviations))
 
     def variance(self, plug_in: Callable[[], Tensor], deviations: Deviations) -> Tensor:
         """Estimate E‖h − h̄‖². ``plug_in`` gives the mean of ‖h − h̄‖² over the members."""
@@ -238,6 +267,7 @@ class Groups:
 
 
 def group_members(groups: Any, members: int, unbiased: bool) -> Groups:
+    """Read the ``groups`` of a call: None, a ``Crossing``, or a name for each member."""
     if unbiased and members < 2:
         raise ValueError("unbiased=True needs at least 2 members, but there is 1; pass unbiased=False")
     if groups is None or isinstance(groups, Crossing):
@@ -258,47 +288,3 @@ def group_members(groups: Any, members: int, unbiased: bool) -> Groups:
         )
     partition = Partition(torch.tensor(index, device="cpu"), len(numbers), tuple(index)) if len(numbers) > 1 else None
     return Groups(members, bool(unbiased), partition)
-
-
-@dataclass(frozen=True)
-class Moments:
-    """The mean is ``origin + offset``, each ``(points, outputs)``; ``plug_in`` is the mean of ‖h − h̄‖²
-    and ``variance`` its estimate for the population, each ``(points,)``.
-
-    ``origin`` is one member's outputs. Subtracting it first is exact for nearby values, so a large common
-    offset costs no digits.
-    """
-
-    origin: Tensor
-    offset: Tensor
-    plug_in: Tensor
-    variance: Tensor
-
-    @property
-    def mean(self) -> Tensor:
-        return self.origin + self.offset
-
-
-def moments(outputs: Tensor, groups: Groups) -> Moments:
-    """Compute the moments of outputs ``(members, points, outputs)``."""
-    shifted = outputs - outputs[0]
-    offset = groups.mean(shifted)
-    plug_in = groups.mean(squared_norm(shifted)) - squared_norm(offset)
-
-    def deviations(sets: Partition) -> Tensor:
-        means = sets.sum(groups.hide(shifted)) / sets.sum(groups.visible(shifted, 3)).clamp(min=1)
-        return squared_norm(sets.to_members(means).sub_(shifted))
-
-    return Moments(outputs[0], offset, plug_in, groups.variance(lambda: plug_in, deviations))
-
-
-def squared_norm(rows: Tensor) -> Tensor:
-    """Sum squares along the last axis. A norm needs no temporary, but is slow on strides and not smooth at 0."""
-    if rows.requires_grad or torch.compiler.is_compiling() or rows.stride(-1) != 1:
-        return rows.square().sum(-1)
-    return torch.linalg.vector_norm(rows, dim=-1).square_()
-
-
-def one_hot(labels: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
-    """Encode labels as one-hot rows. Unlike torch's own, it does not read the labels to check them."""
-    return (labels[..., None] == torch.arange(classes, device=labels.device)).to(dtype)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..._utils.arguments import check_choice
 from .jackknife import NAMES
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ TOO_NARROW = "a few members dominate the variance, so the error bars may be too 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ErrorBars(Generic[T]):
-    """A standard error or an interval for each term.
+    """Each term has a standard error, or an interval.
 
     ``too_narrow`` is true where a few members dominate the variance. Intervals allow for such a tail, and standard
     errors do not. It can still be longer than the members drawn show.
@@ -34,7 +35,7 @@ class ErrorBars(Generic[T]):
     too_narrow: bool
 
     def _show(self, value: T) -> str:
-        return "{:.4g} to {:.4g}".format(*value) if isinstance(value, tuple) else f"± {value:.2g}"
+        return show_interval(value) if isinstance(value, tuple) else f"± {value:.2g}"
 
     def __repr__(self) -> str:
         text = ", ".join(f"{name} {self._show(getattr(self, name))}" for name in NAMES[:4])
@@ -42,7 +43,7 @@ class ErrorBars(Generic[T]):
 
 
 class PValues(ErrorBars[float]):
-    """A two-sided p-value for each term."""
+    """Each term has a two-sided p-value."""
 
     def _show(self, value: float) -> str:
         return f"p = {value:.2g}"
@@ -50,31 +51,33 @@ class PValues(ErrorBars[float]):
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """One term, or one difference of terms.
+    """This is one term, or one difference of terms, with all that its interval and p-value need.
 
     Attributes:
         value, error, degrees: the estimate, its standard error and their degrees of freedom.
         limits: what the true value can be.
-        log_scale: whether its interval is taken on a log scale.
-        skewness: of its sampling distribution, where the interval should allow for that.
         tails: what a long tail adds to the error, below and above.
+        too_narrow: whether the members' shares of the variance differ by more than their mean.
         constant: whether the sample shows no variability beyond rounding, though the term could have some.
         draws: the independent draws behind it: clusters, or members where the points are held fixed.
-        points: behind it, where its interval should allow for errors that are too rare to show among them.
         largest_loss: at any point. It stands in for a limit that is infinite.
+        log_scale: whether its interval is taken on a log scale.
+        skewness: of its sampling distribution, where the interval should allow for that.
+        points: behind it, where its interval should allow for errors that are too rare to show among them.
     """
 
     value: float
     error: float
     degrees: float
     limits: Range
-    log_scale: bool
-    skewness: float = 0.0
     tails: Range
+    too_narrow: bool
     constant: bool
     draws: int
-    points: int = 0
     largest_loss: float
+    log_scale: bool = False
+    skewness: float = 0.0
+    points: int = 0
 
     def interval(self, level: float) -> Range:
         """Return the interval from Student's t, within the limits."""
@@ -86,7 +89,7 @@ class Estimate:
         reach = quantile * self.error
         if self.constant:
             # A share of the population this large can go unseen, and could have any value.
-            share = unseen_share(level, self.draws)
+            share = _unseen_share(level, self.draws)
             scale = self.largest_loss or math.inf
             low = center - reach - share * (center - least if least > -math.inf else scale)
             high = center + reach + share * (most - center if most < math.inf else scale)
@@ -107,7 +110,7 @@ class Estimate:
         if not self.points or math.isinf(most - least):
             return low, high
         # After a few errors, a bounded term's interval must reach as far as it would after none.
-        margin = unseen_share(level, self.points) * (most - least)
+        margin = _unseen_share(level, self.points) * (most - least)
         return min(low, most - margin), max(high, least + margin)
 
     def p_value(self) -> float:
@@ -122,22 +125,30 @@ class Estimate:
 
 
 class Estimated(ABC):
-    """Terms, or differences of terms, with their error bars."""
+    """This gives error bars to terms, or to differences of terms."""
 
     loss: Tensor
 
     @abstractmethod
-    def _estimates(self, over: str) -> tuple[dict[str, Estimate], bool]:
-        """Return each term's estimate, and whether the error bars may be too narrow."""
+    def _estimates(self, over: str) -> dict[str, Estimate]:
+        """Return each term's estimate."""
 
     @property
     @abstractmethod
     def _names(self) -> tuple[str, ...]:
-        """The terms to show."""
+        """These are the terms to show."""
+
+    def _of_each(self, measure: Callable[[Estimate], Any], over: str) -> dict[str, Any]:
+        """Measure each term's estimate, and return the fields of an ``ErrorBars``."""
+        check_choice(over, "over", ("both", "members", "points", "pool"))
+        estimates = self._estimates(over)
+        return {name: measure(found) for name, found in estimates.items()} | {
+            "too_narrow": estimates["loss"].too_narrow
+        }
 
     @property
     def stderr(self) -> ErrorBars[Tensor]:
-        """Each term's standard error, over both the members' training and the points."""
+        """This is each term's standard error, over both the members' training and the points."""
         return self.standard_errors()
 
     def standard_errors(self, *, over: str = "both") -> ErrorBars[Tensor]:
@@ -149,15 +160,12 @@ class Estimated(ABC):
         Raises:
             ValueError: if there are too few members or points, or the input was overwritten.
         """
-        estimates, narrow = self._estimates(over)
-        errors = self.loss.new_tensor([found.error for found in estimates.values()])
-        return ErrorBars(**dict(zip(NAMES, errors, strict=True)), too_narrow=narrow)
+        return ErrorBars(**self._of_each(lambda found: self.loss.new_tensor(found.error), over))
 
     def interval(self, level: float = 0.95, *, over: str = "both") -> ErrorBars[Range]:
         """Return each term's ``(low, high)``, within what it can be. ``over`` is as for ``standard_errors``."""
         check_level(level)
-        estimates, narrow = self._estimates(over)
-        return ErrorBars(**{name: found.interval(level) for name, found in estimates.items()}, too_narrow=narrow)
+        return ErrorBars(**self._of_each(lambda found: found.interval(level), over))
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
         """Return the terms as floats for a logger, under the keys ``prefix + name``."""
@@ -165,7 +173,11 @@ class Estimated(ABC):
         return {prefix + name: value for name, value in zip(self._names, values, strict=True)}
 
 
-def unseen_share(level: float, draws: int) -> float:
+def show_interval(interval: Range) -> str:
+    return f"{interval[0]:.4g} to {interval[1]:.4g}"
+
+
+def _unseen_share(level: float, draws: int) -> float:
     """Return the upper limit for the share of something that never occurred: about 3 / draws at 95%."""
     return -math.expm1(math.log1p(-level) / draws)
 

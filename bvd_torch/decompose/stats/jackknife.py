@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import widest_dtype
-from ..prepared import Inputs, Terms, complete
+from ..prepared import Prepared, Terms, complete
 from .groups import Groups
 
 NAMES = ("loss", "bias", "variance", "noise", "covariance")
@@ -29,7 +29,7 @@ class NoErrorBar(ValueError):
 
 @dataclass(frozen=True)
 class MemberSums:
-    """Sums over clusters of points, which add up over batches, on the host.
+    """These sums over clusters of points add up over batches. They are on the host.
 
     A unit is what the jackknife leaves out. Let d be a term's deviation without that unit at a point, scaled so
     that its squares sum to a variance. Let D be the weighted sum of d in a cluster, and W the cluster's weight.
@@ -60,6 +60,11 @@ class MemberSums:
     def __add__(self, other: MemberSums) -> MemberSums:
         return self.add(**{name: getattr(other, name) for name in _POWERS})
 
+    def add_clusters(self, deviations: Tensor, weights: Tensor) -> MemberSums:
+        """Add clusters, whose D is in ``deviations``, ``(terms, units, clusters)``, and whose W is in ``weights``."""
+        second = deviations @ weights.to(deviations)
+        return self.add(first=deviations.sum(2), second=second, squares=deviations.square().sum((1, 2)))
+
     def normalized(self, total: Tensor) -> MemberSums:
         """Rescale the sums as if the weights had been divided by ``total``."""
         return replace(self, **{name: getattr(self, name) / total**power for name, power in _POWERS.items()})
@@ -70,12 +75,12 @@ class MemberSums:
         return (self.squares - 2 * cross + shares.square().sum() * self.first.square().sum(1)).clamp(min=0)
 
 
-def as_matrix(terms: Terms) -> Tensor:
+def _as_matrix(terms: Terms) -> Tensor:
     """Stack the terms of ``NAMES`` along a new first axis."""
     return torch.stack([terms[name] if name in terms else torch.zeros_like(terms["loss"]) for name in NAMES]).detach()
 
 
-def count_groups(groups: Groups) -> int:
+def _count_groups(groups: Groups) -> int:
     """Count the groups that can serve as units. It is 0 where they are too few, and members must serve."""
     usable = 0 if groups.partition is None else int((groups.partition.index.bincount() > groups.unbiased).sum())
     return usable if usable >= LEAST_UNITS else 0
@@ -88,40 +93,20 @@ def count_units(groups: Groups) -> int:
         units = min(groups.crossing.levels[factor] for factor in groups.crossing.factors)
     else:
         kind = "members"
-        units = count_groups(groups) or groups.members
+        units = _count_groups(groups) or groups.members
     if units < LEAST_UNITS:
         raise NoErrorBar(f"an error bar over members needs at least {LEAST_UNITS} {kind}, but there are {units}")
     return units
 
 
-def no_sums(groups: Groups) -> MemberSums:
-    """Return the sums over no points."""
-    zero = torch.zeros((), dtype=torch.float64, device="cpu")
-    grouping = None if groups.partition is None else groups.partition.index.tolist()
-    levels = None if groups.crossing is None else groups.crossing.levels
-    return MemberSums(
-        **dict.fromkeys(_POWERS, zero),
-        degrees=count_units(groups) - 1,
-        design=f"{groups.members} {grouping} {levels}",
-        cuts=tuple(grouping) if grouping and groups.unbiased else (),
-    )
-
-
-def add_clusters(sums: MemberSums, deviations: Tensor, weights: Tensor) -> MemberSums:
-    """Add clusters to the sums. ``deviations`` holds D, ``(terms, units, clusters)``, and ``weights`` W."""
-    return sums.add(
-        first=deviations.sum(2), second=deviations @ weights.to(deviations), squares=deviations.square().sum((1, 2))
-    )
-
-
 @torch.no_grad()
-def _leave_out(part: Inputs, groups: Groups) -> Tensor:
+def _leave_out(part: Prepared, groups: Groups) -> Tensor:
     """Compute the terms without each unit, ``(terms, units, points)``."""
     # The differences between left-out values are small, so they need every digit.
     dtype = widest_dtype(part.predictions)
 
     def terms(groups: Groups) -> Tensor:
-        return as_matrix(complete(part.formula(groups, dtype, part.predictions, *part.truth)))
+        return _as_matrix(complete(part.formula(replace(part, groups=groups, dtype=dtype))))
 
     without = replace(groups, leave_out=True)
     values = terms(without)
@@ -137,16 +122,30 @@ def _deviations(left_out: Tensor, weights: Tensor) -> Tensor:
     return ((left_out - left_out.mean(1, keepdim=True)) * scale).where(weights > 0, 0)
 
 
-def weighted_deviations(prepared: Inputs, weights: Tensor, at: slice) -> Tensor:
+def weighted_deviations(prepared: Prepared, weights: Tensor, at: slice) -> Tensor:
     """Return d times its point's weight, ``(terms, units, points)``, at a slice of the points."""
     part = prepared.select(at)
-    groups = part.groups if count_groups(part.groups) else replace(part.groups, partition=None)
+    groups = part.groups if _count_groups(part.groups) else replace(part.groups, partition=None)
     factors = (0,) if groups.crossing is None else groups.crossing.factors
     return torch.cat([_deviations(_leave_out(part, replace(groups, factor=f)), weights[at]) for f in factors], 1)
 
 
-def add_scores(sums: MemberSums, prepared: Inputs, weights: Tensor) -> MemberSums:
-    """Add the sums that leave out single members, where groups or a mask call for them."""
+def _no_sums(groups: Groups) -> MemberSums:
+    """Return the sums over no points."""
+    zero = torch.zeros((), dtype=torch.float64, device="cpu")
+    grouping = None if groups.partition is None else groups.partition.index.tolist()
+    levels = None if groups.crossing is None else groups.crossing.levels
+    return MemberSums(
+        **dict.fromkeys(_POWERS, zero),
+        degrees=count_units(groups) - 1,
+        design=f"{groups.members} {grouping} {levels}",
+        cuts=tuple(grouping) if grouping and groups.unbiased else (),
+    )
+
+
+def member_scores(prepared: Prepared, weights: Tensor) -> MemberSums:
+    """Return the sums that leave out single members, where groups or a mask call for them. The others are 0."""
+    sums = _no_sums(prepared.groups)
     if not sums.cuts and prepared.groups.mask is None:
         return sums
     for at in prepared.slices(more=8):
@@ -176,30 +175,25 @@ def sum_by_cluster(deviations: Callable[[slice], Tensor], slices: Iterable[slice
 
 
 def member_sums(
-    prepared: Inputs,
-    weights: Tensor,
-    clusters: Tensor | None,
-    deviations: Callable[[slice], Tensor] | None = None,
+    prepared: Prepared, weights: Tensor, clusters: Tensor | None, deviations: Callable[[slice], Tensor] | None = None
 ) -> MemberSums:
-    """Run the jackknife with ``weights`` ``(points,)``. ``deviations`` replaces ``weighted_deviations``."""
-    sums = no_sums(prepared.groups)
-    if deviations is None:
-        sums = add_scores(sums, prepared, weights)
-        deviations = partial(weighted_deviations, prepared, weights)
+    """Run the jackknife with ``weights`` ``(points,)``. Given the ``deviations`` of a difference, sum only those."""
+    sums = member_scores(prepared, weights) if deviations is None else _no_sums(prepared.groups)
+    deviations = deviations or partial(weighted_deviations, prepared, weights)
     if clusters is not None:
         table = sum_by_cluster(deviations, prepared.slices(more=8), clusters)
-        return add_clusters(sums, table, clusters.cpu().bincount(weights.cpu().double()))
+        return sums.add_clusters(table, clusters.cpu().bincount(weights.cpu().double()))
     for at in prepared.slices(more=8):
-        sums = add_clusters(sums, deviations(at), weights[at])
+        sums = sums.add_clusters(deviations(at), weights[at])
     return sums
 
 
 class Jackknife:
-    """The members' part of a result's error bars: computed on first use, known already, or refused with a reason."""
+    """This holds a result's ``MemberSums``: computed on first use, known already, or refused with a reason."""
 
-    def __init__(self, source: Inputs | MemberSums | str) -> None:
-        self.prepared = source if isinstance(source, Inputs) else None
-        self._sums = None if isinstance(source, Inputs) else source
+    def __init__(self, source: Prepared | MemberSums | str) -> None:
+        self.prepared = source if isinstance(source, Prepared) else None
+        self._sums = None if isinstance(source, Prepared) else source
         self._mark = None if self.prepared is None else _mark(self.prepared.predictions)
 
     def detach(self) -> Jackknife:
@@ -207,17 +201,18 @@ class Jackknife:
             self._sums or "detach() let go of the predictions; ask for error bars first, or for over='points'"
         )
 
-    def intact_inputs(self, terms: Tensor, weights: Tensor) -> Inputs | None:
+    def intact_inputs(self, terms: Tensor, weights: Tensor) -> Prepared | None:
         """Return the inputs, if they were kept and still give ``terms``. An array can change without torch knowing."""
         if self.prepared is None or self._mark is None:
             return None
         with torch.no_grad():
-            now = as_matrix(self.prepared.terms()).cpu().double().where(weights > 0, 0)
+            now = _as_matrix(self.prepared.terms()).cpu().double().where(weights > 0, 0)
         margin = 100 * torch.finfo(self.prepared.dtype).eps * terms.abs().amax(0)
         same = ((now - terms).abs() <= margin).all() and torch.equal(_mark(self.prepared.predictions), self._mark)
         return self.prepared if same else None
 
     def sums(self, terms: Tensor, weights: Tensor, clusters: Tensor | None) -> MemberSums:
+        """Return the sums for a result with these terms at each point, or raise ``NoErrorBar``."""
         if not terms.isfinite().all():
             raise NoErrorBar(NOT_FINITE)
         if self._sums is None:
