@@ -16,9 +16,8 @@ import bvd_torch as bvd
 from bvd_torch._utils import seeds
 from bvd_torch.fused import cpu
 from bvd_torch.training.engines.fused import engine, order, runner
-from tests import test_heads
 from tests.support import assert_same, blobs, curves, measure, net64, small_mlp
-from tests.training import by_hand, research_code
+from tests.training import by_hand, research_code, test_heads
 from tests.training.test_resuming import stopping  # noqa: F401
 
 

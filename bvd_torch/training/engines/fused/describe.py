@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...._utils import seeds
+from ...._utils.refusal import UnsupportedByEngine
 from ....fused import graphs
 from ....fused.chain import Chain, whole_chain
 from ....fused.coefficients import kind_of
@@ -18,14 +19,11 @@ from ....fused.graphs import Graphs, Source
 from ....fused.spec import LOSSES, Crop, Cut, Recipe, Spec
 from ....fused.tracing import Weights, refuse
 from ...augment import CropFlip, CutMix, MixedLabels, Mixup, is_built_in
-from ...checks.modules import check_alike, check_modes, has_hooks
-from ...checks.mutation_guard import MutationGuard, no_torch_draws
-from ...checks.optimizers import why_not_joint
 from ...device_dataset import DeviceDataset
-from ...errors import UnsupportedByEngine
-from ...evaluation import evaluation_mode
-from ...factory import MemberState
+from ...factory import MemberState, evaluation_mode
 from ...job import Job
+from ..guards import MutationGuard, check_alike, check_modes, has_hooks, no_torch_draws
+from ..updates import why_not_joint
 
 # Rows that a kernel cannot read as they are stored are converted at once, if they then take no more than this.
 _MOST_CONVERTED_BYTES = 2**30

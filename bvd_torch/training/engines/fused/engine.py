@@ -10,14 +10,13 @@ import torch
 from torch import nn
 
 from ...._utils import limits
+from ...._utils.refusal import UnsupportedByEngine
 from ....fused import cpu, triton
 from ....fused.cpu.planning import Programs, programs_of
 from ....fused.cpu.target import native_target
-from ...blocks import Footprint
-from ...checks.trial import Mismatch, check_against_loop
-from ...errors import UnsupportedByEngine
-from ...job import Block, Job
+from ...job import Block, Footprint, Job
 from ..protocol import Prepared
+from ..trial import Mismatch, check_against_loop
 from .describe import Description, describe, spec_of
 from .runner import CpuRunner, FusedRunner
 
@@ -55,34 +54,38 @@ def worth_fusing(job: Job, member: Footprint, total_members: int) -> bool:
     return is_faster and (steps >= WORTH_STEPS or steps * operations >= WORTH_OPERATIONS)
 
 
+def prepare(job: Job) -> Prepared:
+    """Trace the job's net, and check its kernel against the loop."""
+    description = describe(job)
+    if job.device.type == "cuda":
+        return _prepare_for_gpu(job, description)
+    if reason := cpu.why_not():
+        raise UnsupportedByEngine(reason)
+    needed = _programs(description).working_bytes * min(job.members, torch.get_num_threads())
+    if needed > limits.memory() / 2:
+        raise UnsupportedByEngine(f"a member on each thread would need {limits.size(needed)} of memory")
+    rows = min(job.timeline.batch_size, _TRIAL_ROWS)
+    if (checked := _code_of(job, description)) not in _checked:
+        check_against_loop(job, _start_trial, members=1, batch_size=rows)
+        _checked.append(checked)
+    return Prepared("fused", _block_size(job), partial(_start, description))
+
+
+def _prepare_for_gpu(job: Job, description: Description) -> Prepared:
+    """The trial has the job's batch size, so that it runs the job's own binary, and a short batch too."""
+    spec = spec_of(job, description)
+    if reason := triton.why_not(spec, job.device):
+        raise UnsupportedByEngine(reason)
+    try:
+        check_against_loop(job, _start_trial, short=job.timeline.batch_size // 3)
+    except Mismatch as mismatch:  # it is more likely the kernel's fault than the module's, so auto warns
+        raise RuntimeError(f"on this GPU, {mismatch}") from mismatch
+    return Prepared("fused", _block_size(job), partial(_start, description), spec)
+
+
 class FusedEngine:
     name = "fused"
-
-    def prepare(self, job: Job) -> Prepared:
-        description = describe(job)
-        if job.device.type == "cuda":
-            return self._prepare_for_gpu(job, description)
-        if reason := cpu.why_not():
-            raise UnsupportedByEngine(reason)
-        needed = _programs(description).working_bytes * min(job.members, torch.get_num_threads())
-        if needed > limits.memory() / 2:
-            raise UnsupportedByEngine(f"a member on each thread would need {limits.size(needed)} of memory")
-        rows = min(job.timeline.batch_size, _TRIAL_ROWS)
-        if (checked := _code_of(job, description)) not in _checked:
-            check_against_loop(job, _start_trial, members=1, batch_size=rows)
-            _checked.append(checked)
-        return Prepared(self.name, _block_size(job), partial(_start, description))
-
-    def _prepare_for_gpu(self, job: Job, description: Description) -> Prepared:
-        """The trial has the job's batch size, so that it runs the job's own binary, and a short batch too."""
-        spec = spec_of(job, description)
-        if reason := triton.why_not(spec, job.device):
-            raise UnsupportedByEngine(reason)
-        try:
-            check_against_loop(job, _start_trial, short=job.timeline.batch_size // 3)
-        except Mismatch as mismatch:  # it is more likely the kernel's fault than the module's, so auto warns
-            raise RuntimeError(f"on this GPU, {mismatch}") from mismatch
-        return Prepared(self.name, _block_size(job), partial(_start, description), spec)
+    prepare = staticmethod(prepare)
 
 
 def _code_of(job: Job, description: Description) -> object:

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...._utils.refusal import UnsupportedByEngine
 from ....fused.coefficients import OptimizerSteps
 from ....fused.cpu.kernel import CpuKernel
 from ....fused.cpu.planning import Programs
 from ....fused.spec import Kernel, Steps, TrainingSets
-from ...averaging import WeightAverage, averages_of
 from ...batches import augmentation_streams, mix_draws
-from ...checks.optimizers import record_schedule
 from ...device_dataset import DeviceDataset
-from ...errors import UnsupportedByEngine
 from ...factory import tensors_of
 from ...job import Block
 from ...train_state import NotResumable
+from ..protocol import WeightAverage, averages_of
+from ..updates import record_schedule
 from .describe import Description, is_ready
 from .order import Draws, batch_bounds
 
