@@ -4,7 +4,7 @@
 ``description`` across processes. A ``Fingerprint`` joins a description with what the ``probe`` saw.
 """
 
-from .description import value_digest
+from .fingerprint import value_digest
 from .functions import is_library_file, is_user_code
 from .mutation import MutationWatch, first_difference, own_copy, owner_of, preserved, restorer
 from .walker import Parts, generators_in, item_name, parts, walk

@@ -28,8 +28,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import functions as bytecode
 from . import walker
-from .description import JOB_ID
-from .fingerprint import Behaviour, Observation, agree, digest, observation
+from .fingerprint import JOB_ID, Behaviour, Observation, agree, digest, observation
 from .functions import is_library_file, is_user_code
 from .mutation import MutationWatch, restorer
 

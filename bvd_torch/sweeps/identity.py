@@ -17,8 +17,19 @@ from ..data.columns import Columns
 from ..data.eval_sets import EvalSet
 from ..data.lazy import LazyRows
 from ..data.origin import Origin
-from ..identity.description import Describer, tensor_text, value_digest
-from ..identity.fingerprint import GROWS, METHOD, Difference, Fingerprint, Tree, hidden_name, mark_changes, shorten
+from ..identity.fingerprint import (
+    GROWS,
+    METHOD,
+    Describer,
+    Difference,
+    Fingerprint,
+    Tree,
+    hidden_name,
+    mark_changes,
+    shorten,
+    tensor_text,
+    value_digest,
+)
 from ..identity.probe import Findings
 from ..plans import Disjoint, Indices, plan_identity, rows_each
 from . import grid

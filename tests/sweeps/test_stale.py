@@ -30,7 +30,7 @@ from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, SequentialLR
 from torch.utils.data import Dataset, TensorDataset
 
 import bvd_torch as bvd
-from bvd_torch.identity.description import Describer, value_digest
+from bvd_torch.identity.fingerprint import Describer, value_digest
 from tests.support import PLAN, assert_same, blobs, measure, net64, small_mlp
 
 DATA = blobs()

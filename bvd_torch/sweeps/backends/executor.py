@@ -20,7 +20,7 @@ from typing import Any
 
 from ...data import Data
 from ...data.lazy import LazyRows
-from ...identity.description import value_digest
+from ...identity.fingerprint import value_digest
 from ..setups import Experiment, naming
 from ..stopping import StopSignal
 from ..tasks import Listener, Paused, Resume, Task
