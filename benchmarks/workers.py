@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import bvd_torch as bvd
-from bvd_torch.sweeps.backends.processes import LocalWorkers
+from bvd_torch.sweeps.processes import LocalWorkers
 
 from . import hardware
 

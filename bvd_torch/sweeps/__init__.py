@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 if TYPE_CHECKING:
-    from .backends.processes import open_executor
+    from .processes import open_executor
     from .result import Sweep
     from .running import load_sweep, sweep
 
 # Names load on first use, so that Dask can import ``processes`` without torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    submod_attrs={"backends.processes": ["open_executor"], "result": ["Sweep"], "running": ["load_sweep", "sweep"]},
+    submod_attrs={"processes": ["open_executor"], "result": ["Sweep"], "running": ["load_sweep", "sweep"]},
 )

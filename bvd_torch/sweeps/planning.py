@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from ..learners import Workload
 from ..measuring import check_fits_memory, run_bytes
 from ..plans import rows_each
-from .identity import Identities
+from .fingerprinting import Identities, describe_carried_state
 from .setups import Experiment, naming
 from .store.protocol import ResultStore
 from .tasks import Task
-from .trials import describe_carried_state
 
 
 @dataclass

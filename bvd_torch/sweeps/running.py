@@ -22,18 +22,18 @@ from ..report.tables import csv_text
 from . import kept
 from .backends.executor import ExecutorBackend
 from .backends.local import LocalBackend
-from .backends.processes import LocalWorkers
 from .dispatch import Dispatcher
+from .fingerprinting import Identities
+from .folder import read_entries
 from .grid import show
-from .identity import Identities
 from .planning import plan_tasks
+from .processes import LocalWorkers
 from .result import Sweep
 from .setups import Experiments, Setup
+from .shards import shard_files
 from .stopping import StopSignal
-from .store.folder import read_entries
 from .store.on_disk import FolderStore
 from .store.protocol import MemoryStore, ResultStore
-from .store.shards import shard_files
 from .tasks import Backend
 
 

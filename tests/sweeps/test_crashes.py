@@ -14,7 +14,7 @@ import torch
 import bvd_torch as bvd
 from bvd_torch._utils import limits
 from bvd_torch.results import storage
-from bvd_torch.sweeps.store import locks
+from bvd_torch.sweeps import locks
 from tests.sweeps import job
 from tests.sweeps.job import assert_whole, until
 

@@ -18,7 +18,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 import bvd_torch as bvd
-from bvd_torch.sweeps.backends import executor, processes, worker
+from bvd_torch.sweeps import processes
+from bvd_torch.sweeps.backends import executor, worker
 from tests.support import assert_same, blobs, measure, needs_proc, net64
 from tests.sweeps import job
 from tests.sweeps.job import assert_whole, until

@@ -11,7 +11,7 @@ import pytest
 
 from bvd_torch.identity.fingerprint import Fingerprint, explain
 from bvd_torch.identity.functions import code_digest
-from bvd_torch.sweeps.identity import fingerprint
+from bvd_torch.sweeps.fingerprinting import fingerprint
 from bvd_torch.sweeps.setups import Experiment
 from tests.support import PLAN, blobs, net64
 from tests.sweeps import job

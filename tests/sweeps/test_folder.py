@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 import bvd_torch as bvd
-from bvd_torch.sweeps.store import index
-from bvd_torch.sweeps.store.locks import TaskLocks
+from bvd_torch.sweeps.locks import TaskLocks
 from tests.support import PLAN, blobs, net64
 from tests.sweeps.test_sweep import DATA, contents, sweep
 
@@ -97,7 +96,7 @@ def test_the_order_of_the_longest_grid_is_kept_and_the_shards_alone_can_be_read(
 
 def test_listings_and_the_size_of_a_shard_do_not_grow_with_the_grid(tmp_path, monkeypatch):
     listings, glob = Counter(), Path.glob
-    monkeypatch.setattr(index, "_LISTING_SHARE", 1e-12)
+    monkeypatch.setattr("bvd_torch.sweeps.folder._LISTING_SHARE", 1e-12)
     monkeypatch.setattr(Path, "glob", lambda path, pattern: listings.update([path]) or glob(path, pattern))
     for count in (2, 12):
         quick(tmp_path / str(count), list(range(count)))

@@ -23,7 +23,8 @@ import bvd_torch as bvd
 from bvd_torch.cli import main
 from bvd_torch.data.origin import unpack_columns
 from bvd_torch.results import storage
-from bvd_torch.sweeps.store import locks, states
+from bvd_torch.sweeps import locks
+from bvd_torch.sweeps.store import states
 from bvd_torch.training import readable
 from tests.support import PLAN, blobs, measure
 

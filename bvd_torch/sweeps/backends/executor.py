@@ -21,10 +21,11 @@ from typing import Any
 from ...data import Data
 from ...data.lazy import LazyRows
 from ...identity.fingerprint import value_digest
+from .. import processes
 from ..setups import Experiment, naming
 from ..stopping import StopSignal
 from ..tasks import Listener, Paused, Resume, Task
-from . import processes, worker
+from . import worker
 from .worker import RemoteTask, Reply
 
 # How long running tasks get to return their state when the sweep is stopped. Slurm kills after 30 s by default.

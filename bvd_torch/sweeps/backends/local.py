@@ -14,10 +14,10 @@ from ...identity import is_library_file
 from ...learners import FitContext, MemberError
 from ...measuring import DivergenceError, measure_members
 from ...training import Snapshot
+from ..fingerprinting import refusing_carried_state
 from ..setups import Experiment
 from ..stopping import StopSignal
 from ..tasks import Failed, Finished, Listener, Paused, Resume, Task
-from ..trials import refusing_carried_state
 
 
 @dataclass

@@ -15,16 +15,13 @@ from ...learners import Net
 from ...results.entry import Entry
 from ...results.run import Run
 from .. import grid
-from ..identity import Identities, eval_set_text
+from ..comparison import Comparison, Stored
+from ..fingerprinting import Identities, eval_set_text
+from ..folder import ShardIndex, failure_path, read_entries, write_failure, write_grid
 from ..kept import Device, predict_eval_sets
+from ..locks import TaskLocks
 from ..setups import Experiment, naming
-from ..tasks import Finished, Paused, Resume, Task, TaskResult
-from .comparison import Comparison, Stored
-from .folder import failure_path, read_entries, write_failure, write_grid
-from .index import ShardIndex
-from .locks import TaskLocks
-from .protocol import TaskStatus
-from .shards import (
+from ..shards import (
     Shard,
     added_sets,
     cover,
@@ -36,6 +33,8 @@ from .shards import (
     write_added_set,
     write_shard,
 )
+from ..tasks import Finished, Paused, Resume, Task, TaskResult
+from .protocol import TaskStatus
 from .states import SavedStates
 
 _OPTIONS = {"keep_modules": "weights", "predict_pool": "predictions at the pool"}

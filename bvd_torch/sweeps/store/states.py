@@ -10,9 +10,9 @@ from pathlib import Path
 from ...identity.fingerprint import Fingerprint, explain
 from ...results import storage
 from ...training import Snapshot
-from ..identity import cannot_be_same
+from ..fingerprinting import cannot_be_same
+from ..shards import shard_name, visible_files
 from ..tasks import Task
-from .shards import shard_name, visible_files
 
 _STATE_NAME = re.compile(r"(?P<stem>.*)\.\d+-(?P<stop>\d+)[-\w]*\.\w+\.safetensors")
 

@@ -14,15 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ...identity.fingerprint import Fingerprint, digest
-from ...results import storage
-from ...results.joining import join_members
-from ...results.parts import Evaluation
-from ...results.run import Run
-from ...results.run_file import has_weights, save_run, stored_tensors
-from .. import grid
-from ..grid import Axes, GridPoint
-from ..tasks import Task
+from ..identity.fingerprint import Fingerprint, digest
+from ..results import storage
+from ..results.joining import join_members
+from ..results.parts import Evaluation
+from ..results.run import Run
+from ..results.run_file import has_weights, save_run, stored_tensors
+from . import grid
+from .grid import Axes, GridPoint
+from .tasks import Task
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...identity.fingerprint import Difference, Fingerprint, explain
-from .. import grid
-from ..grid import GridPoint
-from ..identity import Identities, cannot_be_same, lacks_probe
+from ..identity.fingerprint import Difference, Fingerprint, explain
+from . import grid
+from .fingerprinting import Identities, cannot_be_same, lacks_probe
 from .folder import read_notes, write_note
+from .grid import GridPoint
 from .shards import file_stem
 
 # A grid point, and the fingerprint of one of its shards or of another process's lock.

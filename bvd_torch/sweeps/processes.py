@@ -123,7 +123,7 @@ class LocalWorkers(ThreadPoolExecutor):
 def worker_environments(workers: int, device: str | None) -> list[dict[str, str]]:
     import torch
 
-    from ..._utils.arguments import resolve_device
+    from .._utils.arguments import resolve_device
 
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, torch.get_num_threads() // workers)))
     if resolve_device(device).type != "cuda" or (device is not None and torch.device(device).index is not None):
@@ -138,7 +138,7 @@ def worker_environments(workers: int, device: str | None) -> list[dict[str, str]
 def open_executor(address: str | None, workers: int | None, device: str | None) -> Iterator[Executor]:
     """Reach the Dask scheduler at ``address`` or, without one, start ``workers`` here."""
     if address is None:
-        from ..._utils.arguments import check_int
+        from .._utils.arguments import check_int
 
         with LocalWorkers(check_int(workers, "--workers"), device) as executor:
             yield executor
@@ -190,7 +190,7 @@ def serve() -> None:
 
     import torch
 
-    from . import worker
+    from .backends import worker
 
     calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     threading.Thread(target=_read_requests, args=(requests, calls), daemon=True).start()
@@ -211,7 +211,7 @@ def serve() -> None:
 
 def _read_requests(requests: IO[bytes], calls: queue.SimpleQueue[tuple[Any, ...]]) -> None:
     """Read requests beside the training, so that one to stop and the parent's end both reach it."""
-    from . import worker
+    from .backends import worker
 
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
