@@ -20,6 +20,7 @@ def check_int(value: Any, name: str, *, least: int = 1) -> int:
 
 
 def check_positive(value: Any, name: str, *, or_zero: bool = False) -> float:
+    """Return ``value`` as a finite float above 0, or with ``or_zero`` of at least 0."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (0 < number < math.inf or (or_zero and number == 0)):
         raise ValueError(f"{name} must be a finite number {'of at least' if or_zero else 'above'} 0, not {value!r}")

@@ -17,6 +17,7 @@ LEVELS = 10_000
 
 
 def size(count: float) -> str:
+    """Write a number of bytes in MB, GB or TB."""
     unit, name = next((pair for pair in ((1e12, "TB"), (1e9, "GB")) if count >= pair[0]), (1e6, "MB"))
     return f"{count / unit:,.1f} {name}"
 

@@ -20,7 +20,7 @@ class _Logged(tqdm):
 
 
 class Progress:
-    """Counts ``total`` units of work, in shares of any size."""
+    """A count of ``total`` units of work, in shares of any size."""
 
     def __init__(self, bar: tqdm, total: int, logged: bool) -> None:
         self._bar = bar

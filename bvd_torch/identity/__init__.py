@@ -1,7 +1,7 @@
 """What the user's Python objects hold and do: for engines, which must not change it, and for sweeps, which store it.
 
-``walker`` says what any value is made of. ``mutation`` and ``restoring`` use it within one process, and
-``description`` across processes. A ``Fingerprint`` joins a description with what the ``probe`` saw.
+``walker`` says what any value is made of, and ``functions`` what the user's code reads. ``mutation`` uses them within
+one process, and ``fingerprint`` across processes. ``probe`` observes what no reading of code can see.
 """
 
 from .fingerprint import value_digest

@@ -1,4 +1,7 @@
-"""An experiment's fingerprint as it is stored, and where two of them differ."""
+"""Fingerprints: what is stored of an experiment, where two differ, and the description of any Python value.
+
+A description is the same in every process, and shows none of the user's text.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +41,17 @@ METHOD = 2
 
 _ABSENT = "absent"
 _DIFFERENCES_SHOWN = 5
+_NUMBERS = (bool, int, float)
+_DEEPEST = 100
+_LONGEST_ITEMISED = 1000
+JOB_ID = re.compile("JOB_?ID$")
+_TIME_STAMP = re.compile(r"(?<!\d)(20\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)(?:\D?\d\d(?:\.\d{6})?)?(?!\d)")
+_REREADING = ("getvalue", "getbuffer", "seek")
+_BYTES_OF_A_FILE = 2**20
+# For each clock, a reading from shortly before this process began.
+_CLOCKS = {clock: max(clock() - 600, clock() / 2) for clock in (time.time, time.monotonic, time.perf_counter)}
+
+Path = tuple[str, ...]
 
 
 class Observation(TypedDict):
@@ -71,7 +85,7 @@ class Difference:
 
 @dataclass(frozen=True, eq=False)
 class Fingerprint:
-    """``tree`` is compared exactly, and ``behaviour`` within its tolerances.
+    """An experiment's description ``tree``, which is compared exactly, and its ``behaviour``, within tolerances.
 
     ``names`` and ``unknown`` are the ``Describer``'s, and are not stored.
     """
@@ -95,7 +109,7 @@ class Fingerprint:
         return cls(record["fingerprint"], record.get("behaviour"), record["python"], record.get("method", 1))
 
     def differences(self, current: Fingerprint) -> list[Difference]:
-        """List them, those that can be put in values first.
+        """List the differences from ``current``, with those whose values may be shown first.
 
         Only what both probes saw is compared, as another version of torch may give an optimizer another option.
         """
@@ -108,7 +122,7 @@ class Fingerprint:
         return sorted(named, key=lambda difference: not difference.is_readable)
 
     def doubts(self) -> list[Difference]:
-        """List the objects that nobody can tell to be the same as any other."""
+        """List as differences the objects that could not be looked into, and so may have changed."""
         return [Difference(self.readable(path), "#", "#", "cannot be compared") for path in self.unknown]
 
     def readable(self, path: Sequence[str]) -> tuple[str, ...]:
@@ -188,6 +202,7 @@ def observation(values: Iterable[Any], *, atol: float = 0.0, rtol: float = 0.0) 
 
 
 def agree(first: Observation, second: Observation) -> bool:
+    """Tell whether two observations are equal, within the wider of their tolerances."""
     if len(first["values"]) != len(second["values"]):
         return False
     atol = max(first["atol"], second["atol"])
@@ -204,24 +219,12 @@ def _show(observed: Observation) -> str:
     return ", ".join(f"{value:.8g}" if isinstance(value, float) else str(value) for value in observed["values"])
 
 
-_NUMBERS = (bool, int, float)
-_DEEPEST = 100
-_LONGEST_ITEMISED = 1000
-JOB_ID = re.compile("JOB_?ID$")
-_TIME_STAMP = re.compile(r"(?<!\d)(20\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)(?:\D?\d\d(?:\.\d{6})?)?(?!\d)")
-_REREADING = ("getvalue", "getbuffer", "seek")
-_BYTES_OF_A_FILE = 2**20
-# For each clock, a reading from shortly before this process began.
-_CLOCKS = {clock: max(clock() - 600, clock() / 2) for clock in (time.time, time.monotonic, time.perf_counter)}
-
-Path = tuple[str, ...]
-
-
 class Describer:
-    """Turns values into trees. The user's code counts by its bytecode and what it reads, and a library's by its name.
+    """A maker of descriptions, which are trees of hashes.
 
-    Any value or name may be a secret, so all are hashed but the settings themselves and the numbers given to them by
-    keyword. The tensors in ``without_values`` count by type and shape alone.
+    The user's code counts by its bytecode and what it reads, and a library's by its name. Any value or name may be a
+    secret, so all are hashed but the settings themselves and the numbers given to them by keyword. The tensors in
+    ``without_values`` count by type and shape alone.
 
     Attributes:
         names: the name behind each hashed one, for messages.
@@ -261,13 +264,17 @@ class Describer:
             return tree
         # However the code gets at a variable, its name is among the strings that the code holds.
         names = sorted(name for name in self._words & os.environ.keys() if name != "_" and not JOB_ID.search(name))
-        return {**tree, self.hide("(environment)"): {self.hide(name): digest(os.environ[name]) for name in names}}
+        return {**tree, self.hide("(environment)"): {self._key(name): digest(os.environ[name]) for name in names}}
 
-    def hide(self, name: str) -> str:
-        """Hash a name. Positions and keys that are no identifiers are those of a collection that may grow."""
-        key = hidden_name(name, optional=not (name.isidentifier() or name.startswith("(")))
+    def hide(self, name: str, *, optional: bool = False) -> str:
+        """Hash a name, and remember it for messages."""
+        key = hidden_name(name, optional=optional)
         self.names[key] = name
         return key
+
+    def _key(self, name: str) -> str:
+        """Hash a part's name. Positions and keys that are no identifiers are those of a collection that may grow."""
+        return self.hide(name, optional=not (name.isidentifier() or name.startswith("(")))
 
     def _visit(self, value: Any, path: Path, *, shows_numbers: bool = False) -> Tree:
         if _is_clock_reading(value):
@@ -301,6 +308,7 @@ class Describer:
         return {**tree, self.hide("(code)" if callable(value) else "(contents)"): own} if tree else own
 
     def _note(self, value: Any) -> None:
+        """Count open handles, and collect the words by which code could read the environment or a stream."""
         self._handles += isinstance(value, walker.HANDLES)
         if value is os.environ or value is os.getenv:
             self._words.add("environ")
@@ -325,7 +333,7 @@ class Describer:
         arguments = getattr(value, "__constants__", ()) if str(type(value).__module__).startswith("torch.nn.") else ()
         tree: dict[str, Tree] = {}
         for name, part in parts:
-            key = self.hide(name)
+            key = self._key(name)
             shown = type(part) in _NUMBERS and (shows_numbers or name in arguments)
             tree[key] = repr(part) if shown else self._visit(part, (*path, key))
         if isinstance(value, dict | nn.Module):  # order can act, as in the layers of a Sequential
@@ -344,6 +352,7 @@ def value_digest(value: Any) -> str:
 
 
 def _plain_text(value: Any) -> str | None:
+    """Write a number, a string or a list of those. Return None for anything else."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value) in (*_NUMBERS, str):

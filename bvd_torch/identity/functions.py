@@ -1,4 +1,4 @@
-"""Whether code is the user's own, or belongs to an installed library."""
+"""Reading functions: whether one is the user's own, what its bytecode is, and which outside values it reads."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 # Researchers install their own projects with ``pip install -e`` too, so an editable install counts as the user's
 # code unless it is one of these.
@@ -28,6 +28,33 @@ _FRAMEWORKS = frozenset(
         *("xgboost", "lightgbm", "catboost", "dask", "distributed", "tqdm", "wandb"),
     )
 )
+_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
+_CLOSURE_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
+_CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
+# The body of a class stores these constants, which a comment or a docstring changes.
+_NOTES_ON_A_CLASS = ("__doc__", "__firstlineno__", "__static_attributes__")
+# The methods by which a function adds to a log without reading it.
+COLLECTING = {"append", "appendleft", "extend", "add", "write", "writelines", "flush"}
+
+Instructions = list[dis.Instruction]
+
+
+@dataclass(frozen=True)
+class Access:
+    """One step of an expression: the attribute ``.key``, the item ``[key]``, or ``.get(key)``."""
+
+    kind: Literal["attribute", "item", "get"]
+    key: Any
+
+
+@dataclass(frozen=True)
+class Read:
+    """A variable from outside a function, and what is taken from it."""
+
+    name: str
+    is_global: bool
+    accesses: tuple[Access, ...]
 
 
 def is_user_code(code: FunctionType | type | ModuleType) -> bool:
@@ -82,33 +109,6 @@ def _installed_in(folder: Path) -> frozenset[str]:
     """List the packages and modules that installers have recorded in a folder, as ``pip install --target`` does."""
     records = (record.read_text(encoding="utf-8") for record in folder.glob("*.dist-info/RECORD"))
     return frozenset(line.split(",")[0].split("/")[0] for record in records for line in record.splitlines())
-
-
-_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
-_CLOSURE_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
-_CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
-_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
-# The body of a class stores these constants, which a comment or a docstring changes.
-_NOTES_ON_A_CLASS = ("__doc__", "__firstlineno__", "__static_attributes__")
-
-Instructions = list[dis.Instruction]
-
-
-@dataclass(frozen=True)
-class Access:
-    """``.key`` for the kind "attribute", ``[key]`` for "item", and ``.get(key)`` for "get"."""
-
-    kind: str
-    key: Any
-
-
-@dataclass(frozen=True)
-class Read:
-    """A variable from outside a function, and what is taken from it."""
-
-    name: str
-    is_global: bool
-    accesses: tuple[Access, ...]
 
 
 def _instructions(code: CodeType) -> Instructions:
@@ -195,6 +195,7 @@ def reads(code: CodeType) -> tuple[Read, ...]:
 
 
 def _beginning(step: dis.Instruction) -> tuple[int | None, int | None]:
+    """Return the line and the column at which an instruction's expression begins."""
     place = step.positions
     return (None, None) if place is None or place.col_offset is None else (place.lineno, place.col_offset)
 
@@ -217,14 +218,11 @@ def _accesses(steps: Instructions, at: int) -> Iterator[Access]:
 
 
 def _is_first_argument(steps: Instructions, at: int) -> bool:
-    """Tell whether a string constant stands there, followed by the call or by a constant default and the call."""
+    """Tell whether the instruction ``at`` loads a string for a call, alone or with a constant default."""
     if steps[at].opname != "LOAD_CONST" or not isinstance(steps[at].argval, str):
         return False
     after = steps[at + 2] if steps[at + 1].opname in _CONSTANT_LOADS else steps[at + 1]
     return after.opname in ("PRECALL", "CALL")
-
-
-COLLECTING = {"append", "appendleft", "extend", "add", "write", "writelines", "flush"}
 
 
 def cells(function: FunctionType) -> dict[str, CellType]:
@@ -232,6 +230,7 @@ def cells(function: FunctionType) -> dict[str, CellType]:
 
 
 def closure(function: FunctionType) -> dict[str, Any]:
+    """Return the values that a function takes from those around it."""
     values = {}
     for name, cell in cells(function).items():
         with suppress(ValueError):  # not assigned yet

@@ -1,13 +1,13 @@
-"""Noticing changes in, and comparing, the Python state of the user's modules and functions within one process."""
+"""The Python state of the user's objects within one process: noticing changes, comparing, undoing and copying it."""
 
 from __future__ import annotations
 
 import argparse
 import copy
-import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -22,10 +22,16 @@ from .walker import ATOMS, UNKNOWN, Parts
 
 # Larger tensors and arrays, such as a captured data set, are not copied.
 _MOST_VALUES = 2**20
+# The library types whose insides may be written back. Any other may belong to a thread, as a logger's queue does.
+_RESTORABLE = (
+    *(list, tuple, dict, set, deque, SimpleNamespace, argparse.Namespace, partial, type),
+    *(FunctionType, MethodType, BuiltinMethodType, staticmethod, classmethod, property),
+    *(nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+)
 
 
 class MutationWatch:
-    """Notes all that can be reached from ``roots``, but for the insides of ``ignored``, to tell what has changed."""
+    """A record of all that can be reached from ``roots``, but for the insides of ``ignored``, to notice changes by."""
 
     def __init__(
         self, roots: Parts, ignored: Collection[Any] = (), parts_of: Callable[[Any], Parts] = walker.parts
@@ -49,6 +55,7 @@ class MutationWatch:
 
 
 def _copy_contents(value: Any) -> Any:
+    """Copy a value's contents. A large tensor is represented by the count of the writes to it."""
     contents = walker.contents(value)
     if contents is value and isinstance(value, Tensor):
         small = value.numel() <= _MOST_VALUES
@@ -134,14 +141,6 @@ def _equal(a: Any, b: Any) -> bool:
     return type(a) is type(b) and bool(a == b or (a != a and b != b))
 
 
-# The library types whose insides may be written back. Any other may belong to a thread, as a logger's queue does.
-_RESTORABLE = (
-    *(list, tuple, dict, set, deque, SimpleNamespace, argparse.Namespace, functools.partial, type),
-    *(FunctionType, MethodType, BuiltinMethodType, staticmethod, classmethod, property),
-    *(nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
-)
-
-
 def restorer(*roots: Any) -> Callable[[], None]:
     """Return a function that puts what can be reached from ``roots`` back as it is now."""
 
@@ -177,27 +176,28 @@ def _undo_steps(value: Any, contents: Any) -> list[Callable[[], Any]]:
     """List the calls that give this one object its present parts and ``contents`` again."""
     steps: list[Callable[[], Any]] = []
     if contents is not None:
-        steps.append(functools.partial(_set_contents, value, contents))
+        steps.append(partial(_set_contents, value, contents))
     if isinstance(value, type):
-        steps += [functools.partial(_reset_attributes, value, dict(vars(value)))] if is_user_code(value) else []
+        if is_user_code(value):
+            steps.append(partial(_reset_attributes, value, dict(vars(value))))
     elif _may_restore(value):
         containers = [value, getattr(value, "__dict__", None)]
         if isinstance(value, nn.Module):
             containers += [*torch_compat.tensor_slots(value), torch_compat.child_slots(value)]
         steps += [
-            functools.partial(_refill, held, dict(held) if isinstance(held, dict) else list(held))
+            partial(_refill, held, dict(held) if isinstance(held, dict) else list(held))
             for held in containers
             if isinstance(held, list | dict | set | deque)
         ]
-        steps += [functools.partial(object.__setattr__, value, n, getattr(value, n)) for n in walker.slots(value)]
+        steps += [partial(object.__setattr__, value, n, getattr(value, n)) for n in walker.slots(value)]
     if isinstance(value, FunctionType):
         cells = functions.cells(value)
-        steps += [functools.partial(setattr, cells[n], "cell_contents", v) for n, v in functions.closure(value).items()]
+        steps += [partial(setattr, cells[n], "cell_contents", v) for n, v in functions.closure(value).items()]
         for _, scope, name in functions.global_variables(value) if is_user_code(value) else []:
             if name in scope:
-                steps.append(functools.partial(scope.update, {name: scope[name]}))
+                steps.append(partial(scope.update, {name: scope[name]}))
             else:
-                steps.append(functools.partial(scope.pop, name, None))
+                steps.append(partial(scope.pop, name, None))
     return steps
 
 
@@ -240,6 +240,5 @@ def own_copy(function: Any) -> Any:
 def owner_of(function: Any) -> Any:
     """Return the module or the object of the user's that is called, or None for a plain function."""
     owner = function.__self__ if isinstance(function, MethodType) else function
-    return (
-        owner if isinstance(owner, nn.Module) or (not isinstance(owner, type) and is_user_code(type(owner))) else None
-    )
+    is_users_object = not isinstance(owner, type) and is_user_code(type(owner))
+    return owner if is_users_object or isinstance(owner, nn.Module) else None

@@ -13,7 +13,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from types import FunctionType
@@ -45,31 +44,36 @@ _MARGIN = 10
 # These choose an implementation, often by the device at hand.
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"}
 _VARIABLE = "fit's variable "
+# The limits of what counts as a setting among the variables of ``fit``.
+_MOST_ITEMS = 48
+_LONGEST_TEXT = 80
+_NO_SETTING = re.compile(
+    r"""
+    [/\\] | ^tmp | [^.]\.[a-z]{2,4}$  # a path, a temporary name or a file's name
+    | ^(cpu|cuda|mps|xpu)(:\d+)?$     # a device
+    | [A-Za-z]{2}:?\s+-?\d            # a message, such as "loss 0.69"
+    """,
+    re.VERBOSE,
+)
+_STAMPS = ("%m%d", "%d%m", "%b%d", "%d%b", "%H%M")
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What the trials showed.
-
-    Attributes:
-        behaviour: what can be repeated, with tolerances for another machine's rounding.
-        carried_state: the path of a value by which one member's training changes the next one's, if there is one.
-    """
-
-    behaviour: Behaviour
-    carried_state: str | None = None
-
-
-def probe(learner: Any, trial: Callable[[bool], Behaviour], on_change: Callable[[], object]) -> Findings:
+def probe(
+    learner: Any, trial: Callable[[bool], Behaviour], on_change: Callable[[], object]
+) -> tuple[Behaviour, str | None]:
     """Run ``trial`` two or three times, the last with its argument ``nudged`` set.
 
     ``on_change`` is called if a trial has changed what the learner's functions read, which is put back afterwards.
+
+    Returns:
+        What can be repeated, with tolerances for another machine's rounding; and the path of a value by which one
+        member's training changes the next one's, if there is one.
     """
     restore = restorer(learner)
-    watch = watch_inputs(learner)
+    changed_input = watch_inputs(learner)
     try:
         first = again = trial(False)
-        if (changed := changed_input(watch)) is not None:
+        if (changed := changed_input()) is not None:
             on_change()
             again = trial(False)
             restore()
@@ -79,21 +83,17 @@ def probe(learner: Any, trial: Callable[[bool], Behaviour], on_change: Callable[
     counters = {name for name in _differing(first, again) if name.startswith(_VARIABLE)}
     repeated = (name for name in first if name in nudged and name not in counters)
     behaviour = {name: widened for name in repeated if (widened := _widen(first[name], nudged[name]))}
-    return Findings(behaviour, changed if acts_differently(first, again) else None)
+    return behaviour, changed if acts_differently(first, again) else None
 
 
-def watch_inputs(learner: Any) -> MutationWatch:
-    return MutationWatch([("", learner)], parts_of=partial(walker.parts, inputs=True))
-
-
-def changed_input(watch: MutationWatch) -> str | None:
-    """Return the path of the first change, in the user's own names."""
-    path = watch.first_change()
-    return path and re.sub(r"\.\(\w+\)", "", path)
+def watch_inputs(learner: Any) -> Callable[[], str | None]:
+    """Return a function that gives the path of a change to what the learner reads, in the user's own names."""
+    watch = MutationWatch([("", learner)], parts_of=partial(walker.parts, inputs=True))
+    return lambda: (path := watch.first_change()) and re.sub(r"\.\(\w+\)", "", path)
 
 
 def acts_differently(first: Behaviour, second: Behaviour) -> bool:
-    """Compare two trials, but for the variables of ``fit``, one of which may merely count its calls."""
+    """Tell whether two trials differ, other than in a variable of ``fit``, which may merely count its calls."""
     return any(not name.startswith(_VARIABLE) for name in _differing(first, second))
 
 
@@ -147,7 +147,7 @@ def summary(tensors: Iterable[Tensor], rtol: float = _RTOL) -> Observation:
 
 
 def _hyperparameters(optimizer: Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Yield each one's name, with its parameter group and its key there."""
+    """Yield each hyperparameter's name, with its parameter group and its key there."""
     groups = optimizer.param_groups
     for number, group in enumerate(groups):
         for key in group:
@@ -193,7 +193,7 @@ def schedule(optimizer: Optimizer, scheduler: LRScheduler, steps: int) -> Behavi
 
 
 class _ThirdStep(BaseException):
-    """Ends the user's own training function, whose ``except Exception`` must not catch it."""
+    """The end of a trial of the user's own training function, whose ``except Exception`` must not catch it."""
 
 
 @contextmanager
@@ -231,19 +231,6 @@ def watching_optimizers(*, own_loop: Callable[..., Any] | None) -> Iterator[Beha
     with register_optimizer_step_pre_hook(before_step), suppress(_ThirdStep):
         yield seen
     seen["the number of optimizer steps"] = observation([min(len(optimizers), STEPS)])
-
-
-_MOST_ITEMS = 48
-_LONGEST_TEXT = 80
-_NO_SETTING = re.compile(
-    r"""
-    [/\\] | ^tmp | [^.]\.[a-z]{2,4}$  # a path, a temporary name or a file's name
-    | ^(cpu|cuda|mps|xpu)(:\d+)?$     # a device
-    | [A-Za-z]{2}:?\s+-?\d            # a message, such as "loss 0.69"
-    """,
-    re.VERBOSE,
-)
-_STAMPS = ("%m%d", "%d%m", "%b%d", "%d%b", "%H%M")
 
 
 def running_settings(fit: Callable[..., Any]) -> dict[str, Any]:
@@ -286,7 +273,7 @@ def _listed(value: Any) -> Any:
 
 
 def _is_setting(value: Any) -> bool:
-    """Recognise what a person types. A loss or a time has many more digits."""
+    """Tell whether a person could have typed a value. A loss or a time has many more digits."""
     if type(value) in (list, tuple):
         return len(value) <= _MOST_ITEMS and all(map(_is_setting, value))
     if type(value) is str:

@@ -231,9 +231,8 @@ def _attributes(value: Any) -> Parts:
 
 def _is_cache(value: Any, name: Any) -> bool:
     """Recognise a library's cached property. The user may assign to one of their own."""
-    return isinstance(getattr(type(value), str(name), None), functools.cached_property) and not is_user_code(
-        type(value)
-    )
+    kind = type(value)
+    return isinstance(getattr(kind, str(name), None), functools.cached_property) and not is_user_code(kind)
 
 
 def _function_parts(function: FunctionType, inputs: bool) -> Parts:
@@ -259,9 +258,8 @@ def _our_parts(value: Any, inputs: bool) -> Parts:
 
 
 def _is_table(value: Any) -> bool:
-    return str(type(value).__module__).startswith("pandas") and hasattr(value, "to_frame") | hasattr(
-        type(value), "iloc"
-    )
+    kind = type(value)
+    return str(kind.__module__).startswith("pandas") and (hasattr(kind, "iloc") or hasattr(value, "to_frame"))
 
 
 def _table_parts(table: Any) -> Parts:

@@ -2,110 +2,170 @@
 
 from __future__ import annotations
 
+import re
 import warnings
+import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ..identity.fingerprint import Difference, Fingerprint, explain
-from . import grid
-from .fingerprinting import Identities, cannot_be_same, lacks_probe
-from .folder import read_notes, write_note
-from .grid import GridPoint
-from .shards import file_stem
+from ..identity.fingerprint import METHOD, Difference, Fingerprint, explain, tensor_text
+from ..plans import Indices
+from .fingerprinting import PLAN_EXTENT, Identity, identify, lacks_probe
+from .folder import Folder
+from .grid import Experiments, GridPoint, key, naming, show, stored_point
+from .shards import Shard, file_stem
 
-# A grid point, and the fingerprint of one of its shards or of another process's lock.
-Stored = tuple[GridPoint, Fingerprint]
+# With another value of one of these, members have other shapes or their outputs mean something else.
+_LEARNER_FORM = ("type", "checkpoints", "output")
+_OTHER_RELEASE = Difference(
+    ("the release that stored them",), "#", "#", "described experiments in another way, so code cannot be compared"
+)
 
 
-@dataclass(frozen=True)
-class _Acceptance:
-    """The user's word that ``fingerprint`` is the same experiment as the one whose digest is ``replaces``."""
+class Claim(NamedTuple):
+    """The fingerprint that the note of a lock or of an acceptance gives a grid point."""
 
     grid_point: GridPoint
-    replaces: str
     fingerprint: Fingerprint
 
-
-def _parse_acceptance(note: dict[str, Any]) -> _Acceptance:
-    return _Acceptance(grid.stored_point(note["point"]), str(note["replaces"]), Fingerprint.from_json(note))
+    @classmethod
+    def of(cls, note: dict[str, Any]) -> Claim:
+        return cls(stored_point(note["point"]), Fingerprint.from_json(note))
 
 
 class Comparison:
-    def __init__(self, folder: Path, identities: Identities) -> None:
+    """The comparison of a folder's fingerprints with those of a grid's experiments.
+
+    ``identities`` are taken before any training, which may change what the user's functions capture. An acceptance
+    is the user's word that a fingerprint is the same experiment as a stored one.
+    """
+
+    def __init__(self, folder: Folder, experiments: Experiments) -> None:
+        self.identities: dict[str, Identity] = {}
         self._folder = folder
-        self._identities = identities
+        self._experiments = experiments
         self._compared_any = False
-        self._accepted: dict[tuple[str, str], list[Fingerprint]] = {}
-        for acceptance in read_notes(folder / "accepted", _parse_acceptance):
-            self._remember(acceptance)
+        self._accepted: dict[tuple[str, str], list[Fingerprint]] = {}  # by grid point and replaced digest
+        for claim, replaces in folder.read_notes("accepted", lambda note: (Claim.of(note), str(note["replaces"]))):
+            self._accepted.setdefault((key(claim.grid_point), replaces), []).append(claim.fingerprint)
+
+    def fingerprint(self, grid_point: GridPoint) -> Fingerprint:
+        """Return the present fingerprint of a grid point, which may lie outside the grid."""
+        if (point_key := key(grid_point)) not in self.identities:
+            with naming(grid_point):
+                self.identities[point_key] = identify(self._experiments.build(grid_point), self._experiments.version)
+        return self.identities[point_key].fingerprint
+
+    def update(self, grid_point: GridPoint) -> bool:
+        """Tell whether ``setup`` now gives another experiment than at first, whose identity then replaces the first."""
+        experiment = self._experiments.build(grid_point)
+        first = self.identities[key(grid_point)]
+        if first.experiment() is experiment:
+            return False
+        self.identities[key(grid_point)] = replace(first, experiment=weakref.ref(experiment))
+        if first.describes(experiment, self._experiments.version):
+            return False
+        second = identify(experiment, self._experiments.version)
+        # Captured values alone may differ through logging, by this sweep's training or by setup itself.
+        changed = any(
+            difference.is_readable or difference.path[0] != "learner"
+            for difference in first.fingerprint.differences(second.fingerprint)
+            if first.carried_state is None or difference.path[0] in first.fingerprint.tree
+        )
+        if changed:
+            self.identities[key(grid_point)] = second
+        return changed
 
     def check_axes(self, grid_point: GridPoint) -> None:
-        axes = self._identities.experiments.axes
-        if set(grid_point) != set(axes):
+        if grid_point.keys() != (axes := self._experiments.axes).keys():
             raise self._refusal(f"its axes are {list(grid_point)}, not {list(axes)}. Use another folder")
 
-    def check(self, stored: Iterable[Stored], *, earlier: bool = False, accept: bool = False) -> None:
+    def check(self, stored: Iterable[Shard | Claim], *, earlier: bool = False, accept: bool = False) -> None:
         """Refuse what differs or, with ``accept``, record that it is the same experiment. A refusal writes nothing.
 
         For the results of an ``earlier`` sweep, an object that cannot be compared counts as a difference.
         """
-        acceptances = []
         changes = []
-        for grid_point, theirs in self._to_compare(stored):
-            self.check_axes(grid_point)
-            if found := self._differences(grid_point, theirs, earlier):
-                changes.append(f"at {grid.show(grid_point)}, {explain(found, theirs.python)}")
-                self._refuse_unless_accepted(changes[-1], found, accept)
-                acceptances.append(_Acceptance(grid_point, theirs.digest, self._identities.current(grid_point)))
+        for record in self._to_compare(stored):
+            self.check_axes(record.grid_point)
+            if found := self._differences(record.grid_point, record.fingerprint, earlier):
+                change = f"at {show(record.grid_point)}, {explain(found, record.fingerprint.python)}"
+                if any(map(cannot_be_same, found)):
+                    raise self._refusal(f"{change}. Members of the two cannot be joined, so use another folder")
+                if not accept:
+                    raise self._refusal(
+                        f"{change}. Use another folder or, if this cannot change the results, keep them by running "
+                        "once with same_experiment=True (--same-experiment)"
+                    )
+                changes.append((record, change))
             self._compared_any = True
-        for acceptance in acceptances:
-            self._record(acceptance)
+        for record, _ in changes:
+            self._accept(record.grid_point, record.fingerprint.digest)
         if changes:
-            warnings.warn(f"{self._folder} keeps its results as the same experiment, though {changes[0]}", stacklevel=2)
+            message = f"{self._folder.path} keeps its results as the same experiment, though {changes[0][1]}"
+            warnings.warn(message, stacklevel=2)
+
+    def _to_compare(self, stored: Iterable[Shard | Claim]) -> list[Shard | Claim]:
+        """Pick those of this grid. Until there is one, any other stands in, so that sweeps are never mixed."""
+        distinct = {(key(record.grid_point), record.fingerprint.digest): record for record in stored}
+        grid = self._experiments.grid_points
+        inside = [record for (at, _), record in distinct.items() if at in grid and at in self.identities]
+        return inside if inside or self._compared_any else list(distinct.values())[:1]
 
     def _differences(self, grid_point: GridPoint, theirs: Fingerprint, earlier: bool) -> list[Difference]:
-        """List them. There are none if the experiment made ``theirs``, or was declared to be the same."""
-        found = self._identities.differences(grid_point, theirs)
-        current = self._identities.current(grid_point)
-        accepted = self._accepted.get((grid.key(grid_point), theirs.digest), ())
+        """List the differences. There are none if the experiment made ``theirs``, or was declared to be the same."""
+        current = self.fingerprint(grid_point)
+        accepted = self._accepted.get((key(grid_point), theirs.digest), ())
         if any(not fingerprint.differences(current) for fingerprint in accepted):
             return []
+        found = theirs.differences(current)
+        if theirs.method != METHOD:
+            return [*filter(_compares_across_releases, found), *self._other_rows(grid_point, theirs), _OTHER_RELEASE]
         if earlier and not found:
             found = current.doubts()
         if not found and lacks_probe(current):
             warnings.warn(
-                f"a probe member could not be trained, so the results in {self._folder} are compared by their "
+                f"a probe member could not be trained, so the results in {self._folder.path} are compared by their "
                 "settings and code alone",
                 stacklevel=2,
             )
         return found
 
-    def _to_compare(self, stored: Iterable[Stored]) -> list[Stored]:
-        """Pick those of this grid. Until there is one, any other stands in, so that sweeps are never mixed."""
-        distinct = {(grid.key(grid_point), theirs.digest): (grid_point, theirs) for grid_point, theirs in stored}
-        inside = [item for (key, _), item in distinct.items() if self._identities.is_registered(key)]
-        return inside if inside or self._compared_any else list(distinct.values())[:1]
+    def _other_rows(self, grid_point: GridPoint, theirs: Fingerprint) -> list[Difference]:
+        """Compare the rows of ``Indices`` as earlier releases did, which hashed them as one tensor."""
+        settings: Any = theirs.tree["plan"]
+        stored = re.match(r"int64\[(\d+).*", str(settings.get("rows")))
+        if stored is None or not isinstance(plan := self._experiments.build(grid_point).plan, Indices):
+            return []
+        current = tensor_text(plan.rows[: int(stored[1])])
+        return [] if current == stored[0] else [Difference(("plan", "rows"), stored[0], current)]
 
-    def _refuse_unless_accepted(self, change: str, found: list[Difference], accept: bool) -> None:
-        if any(map(cannot_be_same, found)):
-            raise self._refusal(f"{change}. Members of the two cannot be joined, so use another folder")
-        if not accept:
-            raise self._refusal(
-                f"{change}. Use another folder or, if this cannot change the results, keep them by running once "
-                "with same_experiment=True (--same-experiment)"
-            )
+    def _accept(self, grid_point: GridPoint, replaces: str) -> None:
+        current = self.fingerprint(grid_point)
+        name = f"{file_stem(grid_point)}.{replaces[:8]}.{current.digest[:8]}"
+        self._folder.write_note("accepted", name, {"point": grid_point, "replaces": replaces, **current.to_json()})
+        self._accepted.setdefault((key(grid_point), replaces), []).append(current)
 
     def _refusal(self, cause: str) -> ValueError:
-        return ValueError(f"{self._folder} holds results made with other settings: {cause}")
+        return ValueError(f"{self._folder.path} holds results made with other settings: {cause}")
 
-    def _remember(self, acceptance: _Acceptance) -> None:
-        key = grid.key(acceptance.grid_point), acceptance.replaces
-        self._accepted.setdefault(key, []).append(acceptance.fingerprint)
 
-    def _record(self, acceptance: _Acceptance) -> None:
-        name = f"{file_stem(acceptance.grid_point)}.{acceptance.replaces[:8]}.{acceptance.fingerprint.digest[:8]}.json"
-        note = {"point": acceptance.grid_point, "replaces": acceptance.replaces, **acceptance.fingerprint.to_json()}
-        write_note(self._folder / "accepted" / name, note)
-        self._remember(acceptance)
+def cannot_be_same(difference: Difference) -> bool:
+    """Tell whether members from before and after it could not be joined into one run, whatever the user says."""
+    section, *rest = difference.path
+    if section == "data":  # only the values may differ, as by another machine's rounding
+        return difference.stored.partition("#")[0] != difference.current.partition("#")[0]
+    return section in ("seed", "plan") or (section == "learner" and len(rest) == 1 and rest[0] in _LEARNER_FORM)
+
+
+def _compares_across_releases(difference: Difference) -> bool:
+    """Tell whether every release described this alike, as it did the plan, named settings and plain tensors."""
+    section, *rest = difference.path
+    if section in ("seed", "version", "plan"):
+        return not set(rest) & set(PLAN_EXTENT)
+    if len(rest) != 1 or "absent" in (difference.stored, difference.current):
+        return False
+    if section == "data":
+        return rest[0] in ("x", "y", "x_eval", "y_eval") and "#" not in (difference.stored[0], difference.current[0])
+    return difference.is_readable

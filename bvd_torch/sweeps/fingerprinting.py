@@ -1,8 +1,7 @@
-"""What each grid point's results depend on: its settings, its code, and what its learner does in a trial."""
+"""Taking an experiment's fingerprint: a description of its settings and code, and what a probe member does."""
 
 from __future__ import annotations
 
-import re
 import warnings
 import weakref
 from collections import OrderedDict
@@ -20,16 +19,13 @@ from .._utils import seeds
 from .._utils.arguments import resolve_device
 from ..data import Data
 from ..data.columns import Columns
-from ..data.eval_sets import EvalSet
 from ..data.lazy import LazyRows, take_rows
 from ..data.origin import Origin
-from ..identity import probe, restorer, walker
+from ..identity import generators_in, probe, restorer, value_digest, walker
 from ..identity.fingerprint import (
     GROWS,
-    METHOD,
     Behaviour,
     Describer,
-    Difference,
     Fingerprint,
     Tree,
     hidden_name,
@@ -37,141 +33,94 @@ from ..identity.fingerprint import (
     observation,
     shorten,
     tensor_text,
-    value_digest,
 )
-from ..identity.probe import STEPS, Findings
 from ..learners import Aggregated, Custom, FitContext, Fitted, Learner, Net
 from ..plans import Disjoint, Indices, TrainingSets, plan_identity, rows_each
 from ..training import Timeline, configure_optimizers, resolve_schedule, tensors_of
-from . import grid
-from .grid import GridPoint
-from .setups import Experiment, Experiments, naming
+from .grid import Experiment
 
-# With another value of one of these, members have other shapes or their outputs mean something else.
-_LEARNER_FORM = ("type", "checkpoints", "output")
 # More of these extend a run.
-_PLAN_EXTENT = ("rows", "samples", "seeds", "noise_draws")
-_OTHER_RELEASE = Difference(
-    ("the release that stored them",), "#", "#", "described experiments in another way, so code cannot be compared"
-)
+PLAN_EXTENT = ("rows", "samples", "seeds", "noise_draws")
+
+_TRAINS = "whether a probe member can be trained"
+_CPU = torch.device("cpu")
+_POINTS = 16
+_NET_ROWS = 32
+_CUSTOM_ROWS = 1024  # enough for three batches; one that takes no optimizer steps runs to its end
+_OTHER_ROWS = 256
 
 
 @dataclass(frozen=True)
-class _Identity:
+class Identity:
+    """An experiment's fingerprint, with what else was learned in taking it.
+
+    Attributes:
+        tree: the description as it was before the probe.
+        carried_state: the path of a value by which one member's training changes the next one's, if there is one.
+    """
+
     fingerprint: Fingerprint
-    tree: Tree  # as it was before the probe
+    tree: Tree
     carried_state: str | None
     experiment: weakref.ref[Experiment]
 
-
-class Identities:
-    """Each grid point's fingerprint is taken before any training, which may change what the functions capture."""
-
-    def __init__(self, experiments: Experiments, version: Any) -> None:
-        self.experiments = experiments
-        self._version = version
-        self._identities: dict[str, _Identity] = {}
-
-    def register(self, experiment: Experiment) -> str | None:
-        """Take the fingerprint. Return the path of any value by which one member's training changes the next's."""
-        identity = self._identities[grid.key(experiment.grid_point)] = _identify(experiment, self._version)
-        return identity.carried_state
-
-    def is_registered(self, key: str) -> bool:
-        return key in self._identities and key in self.experiments.grid_points
-
-    def current(self, grid_point: GridPoint) -> Fingerprint:
-        key = grid.key(grid_point)
-        if key not in self._identities:
-            with naming(grid_point):
-                self.register(self.experiments.build(grid_point))
-        return self._identities[key].fingerprint
-
-    def differences(self, grid_point: GridPoint, stored: Fingerprint) -> list[Difference]:
-        found = stored.differences(self.current(grid_point))
-        if stored.method == METHOD:
-            return found
-        rows = self._other_rows(grid_point, stored.tree["plan"])
-        return [*filter(_compares_across_releases, found), *rows, _OTHER_RELEASE]
-
-    def _other_rows(self, grid_point: GridPoint, stored_plan: Any) -> list[Difference]:
-        """Compare the rows of ``Indices`` as earlier releases did, which hashed them as one tensor."""
-        stored = re.match(r"int64\[(\d+).*", str(stored_plan.get("rows")))
-        if stored is None or not isinstance(plan := self.experiments.build(grid_point).plan, Indices):
-            return []
-        current = tensor_text(plan.rows[: int(stored[1])])
-        return [] if current == stored[0] else [Difference(("plan", "rows"), stored[0], current)]
-
-    def update(self, experiment: Experiment) -> bool:
-        """Tell whether ``setup`` has now given another experiment than at first, whose fingerprint then replaces it."""
-        key = grid.key(experiment.grid_point)
-        first = self._identities[key]
-        if first.experiment() is experiment:
-            return False
-        self._identities[key] = replace(first, experiment=weakref.ref(experiment))
+    def describes(self, experiment: Experiment, version: Any) -> bool:
+        """Tell whether an experiment has the same description, without probing it."""
         with experiment.untouched():
-            if shorten(_describe(experiment, self._version, _learner_settings(experiment))[1]) == first.tree:
-                return False
-        second = _identify(experiment, self._version)
-        # Captured values alone may differ through logging, by this sweep's training or by setup itself.
-        changed = any(
-            difference.is_readable or difference.path[0] != "learner"
-            for difference in first.fingerprint.differences(second.fingerprint)
-            if first.carried_state is None or difference.path[0] in first.fingerprint.tree
-        )
-        if changed:
-            self._identities[key] = second
-        return changed
+            return shorten(_describe(experiment, version, _learner_settings(experiment))[1]) == self.tree
 
 
-def fingerprint(experiment: Experiment, version: Any = None) -> Fingerprint:
-    return _identify(experiment, version).fingerprint
+def identify(experiment: Experiment, version: Any = None) -> Identity:
+    """Describe and probe an experiment. What the probe changes is marked in the fingerprint, and then put back."""
 
+    def describe_again() -> None:
+        after.update(describer.settings({"learner": learner}))
 
-def cannot_be_same(difference: Difference) -> bool:
-    """Tell whether members from before and after it could not be joined into one run, whatever the user says."""
-    section, *rest = difference.path
-    if section == "data":  # only the values may differ, as by another machine's rounding
-        return difference.stored.partition("#")[0] != difference.current.partition("#")[0]
-    return section in ("seed", "plan") or (section == "learner" and len(rest) == 1 and rest[0] in _LEARNER_FORM)
-
-
-def lacks_probe(fingerprint: Fingerprint) -> bool:
-    seen = (fingerprint.behaviour or {}).get(hidden_name(TRAINS))
-    return seen is not None and seen["values"] == [False]
-
-
-def _compares_across_releases(difference: Difference) -> bool:
-    """Tell whether every release described this alike, as it did the plan, named settings and plain tensors."""
-    section, *rest = difference.path
-    if section in ("seed", "version", "plan"):
-        return not set(rest) & set(_PLAN_EXTENT)
-    if len(rest) != 1 or "absent" in (difference.stored, difference.current):
-        return False
-    if section == "data":
-        return rest[0] in ("x", "y", "x_eval", "y_eval") and "#" not in (difference.stored[0], difference.current[0])
-    return difference.is_readable
-
-
-def _identify(experiment: Experiment, version: Any) -> _Identity:
     with experiment.untouched():
         learner = _learner_settings(experiment)
         describer, before = _describe(experiment, version, learner)
         after = dict(before)
-        findings: Findings = observe(
-            experiment, _initial_module(learner), lambda: after.update(describer.settings({"learner": learner}))
-        )
+        behaviour, carried_state = _observe(experiment, _initial_module(learner), describe_again)
     if describer.reads_streams and after == before:  # the probe does not watch them, and may have written to one
-        after.update(describer.settings({"learner": learner}))
-    behaviour = {hidden_name(name): seen for name, seen in findings.behaviour.items()}
-    names = describer.names | {hidden_name(name): name for name in findings.behaviour}
+        describe_again()
     tree: Any = shorten(mark_changes(before, after))
-    found = Fingerprint(tree, behaviour, names=names, unknown=tuple(dict.fromkeys(describer.unknown)))
-    return _Identity(found, shorten(before), findings.carried_state, weakref.ref(experiment))
+    hidden = {describer.hide(name): seen for name, seen in behaviour.items()}
+    fingerprint = Fingerprint(tree, hidden, names=describer.names, unknown=tuple(dict.fromkeys(describer.unknown)))
+    return Identity(fingerprint, shorten(before), carried_state, weakref.ref(experiment))
+
+
+def lacks_probe(fingerprint: Fingerprint) -> bool:
+    seen = (fingerprint.behaviour or {}).get(hidden_name(_TRAINS))
+    return seen is not None and seen["values"] == [False]
+
+
+def explain_carried_state(path: str, consequence: str) -> str:
+    """Word the message for a learner whose members depend on those before them."""
+    return (
+        f"each member's training changes {path!r}, which acts on the next member, as a counter of seeds or an iterator "
+        f"of the script's would. So {consequence}. Make that state inside the model or fit, or draw from torch's "
+        "generator, which is seeded for each member"
+    )
+
+
+@contextmanager
+def refusing_carried_state(experiment: Experiment) -> Iterator[None]:
+    """Refuse a learner that the training in the body changes, which a trial of three steps may not have shown."""
+    changed_input = probe.watch_inputs(experiment.learner)
+    undo = restorer(experiment.learner)
+    yield
+    if (path := changed_input()) is None:
+        return
+    with experiment.untouched():
+        after, _ = _observe(experiment)
+        undo()
+        before, _ = _observe(experiment)
+    if probe.acts_differently(before, after):
+        raise ValueError(explain_carried_state(path, "members that are trained apart could repeat each other"))
 
 
 def _learner_settings(experiment: Experiment) -> dict[str, Any]:
-    with experiment.seeding_own_generators():
+    with seeds.including(generators_in(experiment.learner)):
         return {"type": type(experiment.learner).__name__, **experiment.learner._identity(experiment.data)}
 
 
@@ -183,7 +132,7 @@ def _describe(experiment: Experiment, version: Any, learner: dict[str, Any]) -> 
     """Describe an experiment so that more members, rows and evaluation sets may be added to it."""
     plan = experiment.plan
     data = experiment.data
-    plan_settings = {name: value for name, value in plan_identity(plan).items() if name not in _PLAN_EXTENT}
+    plan_settings = {name: value for name, value in plan_identity(plan).items() if name not in PLAN_EXTENT}
     if isinstance(plan, Disjoint | Indices):
         plan_settings["size"] = rows_each(plan, data) if isinstance(plan, Disjoint) else None
     # Another processor rounds the initial weights differently, so their values are left to the probe.
@@ -200,8 +149,7 @@ def _describe(experiment: Experiment, version: Any, learner: dict[str, Any]) -> 
     )
 
     def growing(texts: Mapping[str, str]) -> dict[str, str]:
-        describer.names |= {hidden_name(name, optional=True): name for name in texts}
-        return {GROWS: "", **{hidden_name(name, optional=True): text for name, text in texts.items()}}
+        return {GROWS: "", **{describer.hide(name, optional=True): text for name, text in texts.items()}}
 
     tree["data"]["eval_sets"] = growing({name: eval_set_text(data, name) for name in data.eval_sets})
     if isinstance(plan, Indices):
@@ -227,7 +175,7 @@ def _data_settings(data: Data) -> dict[str, Any]:
 
 def eval_set_text(data: Data, name: str) -> str:
     """Give the size of a further evaluation set, and a hash of all that can be seen of it."""
-    own: EvalSet = data.eval_sets[name]
+    own = data.eval_sets[name]
     levels = None if data._columns is None or own.table_values is None else _levels_in(data._columns, own.table_values)
     held = [_inputs(own.x), own.y, own.clusters, own.table_values, levels, _stored_origin(own.origin)]
     return f"{len(own.y)} points {value_digest(held)}"
@@ -251,63 +199,34 @@ def _levels_in(table: Columns, values: np.ndarray) -> list[Any]:
     return [levels[: int(code) + 1] for levels, code in zip(nominal, last, strict=True)]
 
 
-TRAINS = "whether a probe member can be trained"
+def _observe(
+    experiment: Experiment, initial_module: nn.Module | None = None, on_change: Callable[[], object] = lambda: None
+) -> tuple[Behaviour, str | None]:
+    """Probe the learner, and return its behaviour and the path of any state that passes between its members.
 
-_CPU = torch.device("cpu")
-_POINTS = 16
-_NET_ROWS = 32
-_CUSTOM_ROWS = 1024  # enough for three batches; one that takes no optimizer steps runs to its end
-_OTHER_ROWS = 256
-
-
-def observe(experiment: Experiment, initial_module: nn.Module | None, on_change: Callable[[], object]) -> Findings:
-    """Probe the learner, within ``experiment.untouched()``. An error is left for the training to raise."""
+    It must be called within ``experiment.untouched()``. An error is left for the training to raise.
+    """
     learner = experiment.learner
     if all(walker.is_ours(value) or type(value) is tuple for _, value, _ in walker.walk([("", learner)])):
-        return Findings({})  # it is all this package's code, and its settings say everything
+        return {}, None  # it is all this package's code, and its settings say everything
     size = rows_each(experiment.plan, experiment.data)
     while isinstance(learner, Aggregated):
         size = learner._part(size)
         learner = learner.learner
-    findings = Findings({TRAINS: observation([False])})
+    behaviour, carried_state = {_TRAINS: observation([False])}, None
     eager = torch.compiler.set_stance("force_eager")  # compiling would take long, and compute the same
     with eager, warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
         for rows, device in _attempts(learner, size):
             with suppress(Exception):
-                findings = probe.probe(learner, partial(_trial, experiment, learner, rows, device), on_change)
+                trial = partial(_trial, experiment, learner, rows, device)
+                behaviour, carried_state = probe.probe(learner, trial, on_change)
                 break
         if isinstance(learner, Net) and initial_module is not None:
             weights = tensors_of(initial_module).items()
-            findings.behaviour.update({f"initial {name}": probe.summary([tensor]) for name, tensor in weights})
-            with suppress(Exception), experiment.seeding_own_generators():
-                findings.behaviour.update(_schedule(learner, initial_module, size))
-    return findings
-
-
-def describe_carried_state(path: str) -> tuple[str, str]:
-    """Word the cause and the advice for a learner whose members depend on those before them."""
-    return (
-        f"each member's training changes {path!r}, which acts on the next member, as a counter of seeds or an iterator "
-        "of the script's would",
-        "Make that state inside the model or fit, or draw from torch's generator, which is seeded for each member",
-    )
-
-
-@contextmanager
-def refusing_carried_state(experiment: Experiment) -> Iterator[None]:
-    """Refuse a learner that the training in the body changes, which a trial of three steps may not have shown."""
-    watch = probe.watch_inputs(experiment.learner)
-    undo = restorer(experiment.learner)
-    yield
-    if (path := probe.changed_input(watch)) is None:
-        return
-    with experiment.untouched():
-        after = observe(experiment, None, lambda: None).behaviour
-        undo()
-        before = observe(experiment, None, lambda: None).behaviour
-    if probe.acts_differently(before, after):
-        cause, advice = describe_carried_state(path)
-        raise ValueError(f"{cause}. So members that are trained apart could repeat each other. {advice}")
+            behaviour |= {f"initial {name}": probe.summary([tensor]) for name, tensor in weights}
+            with suppress(Exception), seeds.including(generators_in(experiment.learner)):
+                behaviour |= _schedule(learner, initial_module, size)
+    return behaviour, carried_state
 
 
 def _attempts(learner: Learner, size: int) -> Iterator[tuple[int, torch.device]]:
@@ -320,17 +239,18 @@ def _attempts(learner: Learner, size: int) -> Iterator[tuple[int, torch.device]]
 
 
 def _trial(experiment: Experiment, learner: Learner, count: int, device: torch.device, nudged: bool) -> Behaviour:
+    """Train a probe member on ``count`` rows, and return what it was seen to do."""
     data = _at_few_points(experiment.data)
     rows = torch.from_numpy(seeds.stream(0, "probe rows").permutation(len(data.y))[None, :count])
     sets = TrainingSets(rows, data.y[rows], seeds=(0,), private_seeds=(0,), numbers=(0,))
     if isinstance(learner, Net):
         learner = _three_steps(learner, nudged)
     watching = probe.watching_optimizers(own_loop=learner.fit if isinstance(learner, Custom) else None)
-    with experiment.seeding_own_generators(), watching as seen:
+    with seeds.including(generators_in(experiment.learner)), watching as seen:
         fitted = learner._fit(data, sets, FitContext(device=device, advance=lambda _: None))
         seen.update(_results_of(fitted))
     where = "" if device == _CPU else " on CUDA"
-    return {TRAINS: observation([True]), **{name + where: observed for name, observed in seen.items()}}
+    return {_TRAINS: observation([True]), **{name + where: observed for name, observed in seen.items()}}
 
 
 def _at_few_points(data: Data) -> Data:
@@ -346,7 +266,7 @@ def _three_steps(net: Net, nudged: bool) -> Net:
     return replace(
         net,
         model=(lambda: probe.nudge(net.model())) if nudged else net.model,
-        epochs=STEPS,
+        epochs=probe.STEPS,
         steps=None,
         scheduler=None,
         checkpoints=(0,),
@@ -368,7 +288,7 @@ def _results_of(fitted: Fitted) -> Behaviour:
         "the first loss of a probe member": probe.sample(losses[:1]),
         # Unlike the output, these do not feel a drifting bias before BatchNorm.
         "a later loss of a probe member": probe.sample(losses[1:], room=1e-3 * probe.largest(losses)),
-        f"the output of a probe member after {STEPS} steps": probe.sample(fitted.outputs, room=room),
+        f"the output of a probe member after {probe.STEPS} steps": probe.sample(fitted.outputs, room=room),
     }
 
 

@@ -1,38 +1,149 @@
-"""Grids, their grid points, and the values by which those are stored."""
+"""A grid's points, the values by which they are stored, and the experiment that ``setup`` builds at each."""
 
 from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import torch
+
+from .._utils import seeds
+from .._utils.arguments import check_int
+from ..data import Data
+from ..identity import preserved
+from ..learners import Learner
+from ..measuring import check_setup
+from ..plans import DEFAULT_PLAN, Crossed, Plan
+
 GridPoint = dict[str, Any]
 Axes = dict[str, list[Any]]
+Setup = Callable[..., tuple[Learner, Data, Plan] | tuple[Learner, Data]]
 
 
-def read_grid(grid: Any, setup: Callable[..., Any]) -> list[GridPoint]:
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """What one grid point measures. ``grid_point`` has the stored values."""
+
+    grid_point: GridPoint
+    learner: Learner
+    data: Data
+    plan: Plan
+    seed: int
+    keep_modules: bool = False
+    predict_pool: bool = False
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        """The levels of a crossed plan, by which its members are numbered. Other plans have none."""
+        plan = self.plan
+        return (plan.samples, plan.seeds, plan.noise_draws) if isinstance(plan, Crossed) else ()
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        """Put back the global generators, and what the user's functions capture, after trying the learner out."""
+        with seeds.fork_rng(torch.device("cpu")), preserved(self.learner):
+            yield
+
+
+class Experiments:
+    """The experiments of a grid, which are built on demand. ``options`` are further fields of each.
+
+    ``setup`` may set state that its functions read, so only the one that was built last is kept.
+
+    Attributes:
+        grid_points: the stored values of each grid point, by its key.
+        axes: the stored values of each name, in the order in which they first come.
+        defaults: the values that a list of settings takes from the defaults of ``setup``.
+    """
+
+    def __init__(self, setup: Setup, grid: Any, seed: int | str, version: Any, **options: bool) -> None:
+        if not callable(setup):
+            raise ValueError(f"setup must be a function that returns (learner, data, plan), not {type(setup).__name__}")
+        points = _read_grid(grid, setup)
+        self._given = _by_key(points, "the settings of a grid")
+        for point in points:
+            check_int(point.get(seed, seed) if isinstance(seed, str) else seed, "seed", least=0)
+        for name, value in options.items():
+            if not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
+        self.grid_points = {point_key: stored_point(point) for point_key, point in self._given.items()}
+        stored = self.grid_points.values()
+        self.axes = {name: [*{key({name: at[name]}): at[name] for at in stored}.values()] for name in points[0]}
+        self.is_list = not isinstance(grid, Mapping)
+        listed = zip(grid, points, strict=True) if self.is_list else ()
+        self.defaults = {name: point[name] for given, point in listed for name in point.keys() - given.keys()}
+        self.version = version
+        self._setup = setup
+        self._seed = seed
+        self._options = options
+        self._last: Experiment | None = None
+
+    def build(self, grid_point: GridPoint) -> Experiment:
+        """Call ``setup`` at a stored grid point, which may lie outside the grid."""
+        if self._last is not None and key(self._last.grid_point) == key(grid_point):
+            return self._last
+        self._last = None  # frees its data first
+        arguments = self._given.get(key(grid_point)) or {
+            name: self._given_value(name, value) for name, value in grid_point.items()
+        }
+        with naming(grid_point):
+            returned = self._setup(**arguments)
+            if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+                raise ValueError(f"setup must return (learner, data) or (learner, data, plan), not {returned!r:.100}")
+            learner, data, *given = returned
+            plan: Any = given[0] if given and given[0] is not None else DEFAULT_PLAN
+            check_setup(learner, data, plan, self._options["predict_pool"])
+        seed = int(arguments[self._seed] if isinstance(self._seed, str) else self._seed)
+        self._last = Experiment(grid_point, learner, data, plan, seed, **self._options)
+        return self._last
+
+    def _given_value(self, name: str, stored: Any) -> Any:
+        """Return the user's own object for a stored value, if the grid has one."""
+        values = {key({name: stored_value(point[name])}): point[name] for point in self._given.values()}
+        return values.get(key({name: stored}), stored)
+
+
+@contextmanager
+def naming(grid_point: GridPoint) -> Iterator[None]:
+    """Add the grid point to any error."""
+    try:
+        yield
+    except Exception as error:
+        if (note := f"at the grid point {show(grid_point)}") not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        raise
+
+
+def _read_grid(grid: Any, setup: Setup) -> list[GridPoint]:
     """List the grid points: every combination of a mapping's values, or the settings in a list."""
     if isinstance(grid, Mapping) and grid:
-        axes = {name: _read_axis(name, values) for name, values in grid.items()}
-        return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+        axes = [_read_axis(name, values) for name, values in grid.items()]
+        return [dict(zip(grid, values, strict=True)) for values in product(*axes)]
     if not (isinstance(grid, Sequence) and all(isinstance(point, Mapping) for point in grid) and any(grid)):
         raise ValueError(
             "grid must map at least one name to its values, as {'width': [2, 4]} does, or list settings, as "
             f"[{{'width': 2}}, {{'width': 4}}] does, not {grid!r:.200}"
         )
-    names = dict.fromkeys(_check_name(name) for point in grid for name in point)
-    points = [
-        {name: point[name] if name in point else _default(setup, name, point) for name in names} for point in grid
-    ]
-    keys = [key(stored_point(point)) for point in points]
-    if (twice := next((place for place, own in enumerate(keys) if own in keys[:place]), None)) is not None:
-        raise ValueError(f"the settings of a grid must differ, but {show(stored_point(points[twice]))} comes twice")
-    return points
+    names = dict.fromkeys(name for point in grid for name in point)
+    return [{name: point[name] if name in point else _default(setup, name, point) for name in names} for point in grid]
 
 
-def _default(setup: Callable[..., Any], name: str, point: Mapping[str, Any]) -> Any:
+def _read_axis(name: str, given: Any) -> list[Any]:
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, str | bytes | Set | Mapping) or not isinstance(values, Iterable):
+        raise ValueError(f"the values of {name!r} must be a list, not {given!r}")
+    points = _by_key(({name: value} for value in values), f"the values of {name!r}")
+    if not points:
+        raise ValueError(f"the axis {name!r} has no values")
+    return [point[name] for point in points.values()]
+
+
+def _default(setup: Setup, name: str, point: Mapping[str, Any]) -> Any:
     parameter = inspect.signature(setup).parameters.get(name)
     if parameter is None or parameter.default is parameter.empty:
         raise ValueError(
@@ -41,31 +152,17 @@ def _default(setup: Callable[..., Any], name: str, point: Mapping[str, Any]) -> 
     return parameter.default
 
 
-def _check_name(name: Any) -> str:
-    if not isinstance(name, str):
-        raise ValueError(f"the names of a grid must be strings, not {name!r}")
-    return name
-
-
-def _read_axis(name: Any, given: Any) -> list[Any]:
-    _check_name(name)
-    values = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(values, str | bytes | Set | Mapping) or not isinstance(values, Iterable):
-        raise ValueError(f"the values of {name!r} must be a list, not {given!r}")
-    axis = {}
-    for value in values:
-        stored = stored_value(value)
-        if (value_key := key({name: stored})) in axis:
-            raise ValueError(f"the values of {name!r} must differ, but {stored!r} comes twice")
-        axis[value_key] = value
-    if not axis:
-        raise ValueError(f"the axis {name!r} has no values")
-    return list(axis.values())
-
-
-def axes_of(points: Sequence[GridPoint]) -> Axes:
-    """Collect the values that stored grid points have, in the order in which they come."""
-    return {name: [*{key({name: point[name]}): point[name] for point in points}.values()] for name in points[0]}
+def _by_key(points: Iterable[GridPoint], what: str) -> dict[str, GridPoint]:
+    """Index grid points by their keys, and refuse any that come twice."""
+    found = {}
+    for point in points:
+        for name in point:
+            if not isinstance(name, str):
+                raise ValueError(f"the names of a grid must be strings, not {name!r}")
+        if (point_key := key(stored_point(point))) in found:
+            raise ValueError(f"{what} must differ, but {show(stored_point(point))} comes twice")
+        found[point_key] = point
+    return found
 
 
 def stored_value(value: Any) -> Any:
@@ -103,23 +200,3 @@ def key(grid_point: Mapping[str, Any]) -> str:
 
 def show(grid_point: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in grid_point.items())
-
-
-def in_order(found: Iterable[GridPoint], grids: Sequence[Axes]) -> list[GridPoint]:
-    """Sort stored grid points as the grid that holds them does. Numbers that no one grid holds are sorted by size."""
-    ranks = {name: _rank_values(name, [grid[name] for grid in grids]) for name in grids[0]}
-
-    def position(grid_point: GridPoint) -> list[int]:
-        return [rank[key({name: grid_point[name]})] for name, rank in ranks.items()]
-
-    return [{name: grid_point[name] for name in ranks} for grid_point in sorted(found, key=position)]
-
-
-def _rank_values(name: str, axes: list[list[Any]]) -> dict[str, int]:
-    """Rank the values of one axis, in the order of the longest of ``axes``."""
-    axes = sorted(axes, key=len, reverse=True)
-    values = {key({name: stored_value(value)}): value for axis in axes for value in axis}
-    keys = list(values)
-    if len(values) > len(axes[0]) and all(isinstance(value, int | float) for value in values.values()):
-        keys.sort(key=values.__getitem__)
-    return {value_key: rank for rank, value_key in enumerate(keys)}

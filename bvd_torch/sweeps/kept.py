@@ -18,7 +18,7 @@ from ..results.parts import Evaluation
 from ..results.run import Run
 from ..results.weights import StoredModules
 from ..training import Forward, Head, Predictor, floating_type
-from .setups import Experiment, Experiments
+from .grid import Experiment, Experiments
 
 Device = str | torch.device | None
 

@@ -28,7 +28,7 @@ Note = dict[str, Any]
 
 
 class TaskLocks:
-    """``NAME.lock`` is the lock. Its holder's note is in ``NAME.json``, as Windows cannot read a locked file."""
+    """The locks of one sweep. Beside ``NAME.lock`` is its holder's ``NAME.json``, as Windows cannot read the first."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "locks"

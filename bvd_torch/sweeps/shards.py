@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,14 +21,13 @@ from ..results.joining import join_members
 from ..results.parts import Evaluation
 from ..results.run import Run
 from ..results.run_file import has_weights, save_run, stored_tensors
-from . import grid
-from .grid import Axes, GridPoint
+from .grid import Axes, GridPoint, key, show, stored_point
 from .tasks import Task
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A stored file, as its metadata describes it."""
+    """A stored shard, as its metadata describes it."""
 
     path: Path
     grid_point: GridPoint
@@ -40,15 +40,35 @@ class Shard:
     options: tuple[str, ...]  # those of ``sweep`` that were set, and make it store more
     engine: str
     fingerprint: Fingerprint
+    outputs_hash: str
     extends: tuple[str, ...]  # the digests of the fingerprints that were found or declared to be the same experiment
 
+    @classmethod
+    def of(cls, path: Path, metadata: dict[str, Any]) -> Shard:
+        if "sweep" not in metadata:
+            raise ValueError(f"{path} is a single run and no part of a sweep; move it out of that folder")
+        place = metadata["sweep"]
+        run = metadata["run"]
+        return cls(
+            path=path,
+            grid_point=stored_point(place["point"]),
+            axes=place["grid"],
+            members=range(*place["members"]),
+            total_members=math.prod(run["levels"]) if run["levels"] else run["settings"]["plan"]["members"],
+            levels=tuple(run["levels"]),
+            eval_sets=tuple(run.get("eval_sets", ())),
+            has_weights=has_weights(metadata),
+            options=tuple(place.get("options", ())),
+            engine=run["engine"],
+            fingerprint=Fingerprint.from_json({"python": run["provenance"]["python"], **place}),
+            outputs_hash=metadata["tensors"]["outputs"],
+            extends=tuple(place.get("extends", ())),
+        )
+
     def belongs_with(self, other: Shard) -> bool:
-        if (
-            other.fingerprint.digest in (self.fingerprint.digest, *self.extends)
-            or self.fingerprint.digest in other.extends
-        ):
-            return True
-        return not self.fingerprint.differences(other.fingerprint)
+        """Tell whether both are of the same experiment."""
+        ours, theirs = self.fingerprint, other.fingerprint
+        return theirs.digest in self.extends or ours.digest in other.extends or not ours.differences(theirs)
 
     def pieces(self, levels: tuple[int, ...]) -> Iterator[Piece]:
         """Yield the members that a plan of these levels has too, under their numbers there."""
@@ -64,7 +84,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Piece:
-    """Some members of a run, with the shard that holds them from its position ``offset`` on, or None."""
+    """Some members of a run, which ``shard`` holds from its position ``offset`` on. A gap has no shard."""
 
     members: range
     shard: Shard | None = None
@@ -84,7 +104,7 @@ def file_stem(grid_point: GridPoint) -> str:
     """Name a grid point safely for any file system. The hash keeps apart what the clean-up would merge."""
     text = ",".join(f"{name}={value}" for name, value in sorted(grid_point.items()))
     readable = re.sub(r"[^A-Za-z0-9=,.+-]+", "_", text)[:80].lstrip(".-")
-    return f"{readable}.{hashlib.sha256(grid.key(grid_point).encode()).hexdigest()[:12]}"
+    return f"{readable}.{hashlib.sha256(key(grid_point).encode()).hexdigest()[:12]}"
 
 
 def shard_name(task: Task) -> str:
@@ -101,32 +121,9 @@ def place_in_grid(grid_point: GridPoint) -> dict[str, object]:
     return {"point": grid_point, "grid": {name: [value] for name, value in grid_point.items()}}
 
 
-def read_shard(path: Path) -> Shard:
-    metadata = storage.read_metadata(path)
-    if "sweep" not in metadata:
-        raise ValueError(f"{path} is a single run and no part of a sweep; move it out of that folder")
-    place = metadata["sweep"]
-    run = metadata["run"]
-    return Shard(
-        path=path,
-        grid_point=grid.stored_point(place["point"]),
-        axes=place["grid"],
-        members=range(*place["members"]),
-        total_members=math.prod(run["levels"]) if run["levels"] else run["settings"]["plan"]["members"],
-        levels=tuple(run["levels"]),
-        eval_sets=tuple(run.get("eval_sets", ())),
-        has_weights=has_weights(metadata),
-        options=tuple(place.get("options", ())),
-        engine=run["engine"],
-        fingerprint=Fingerprint.from_json({"python": run["provenance"]["python"], **place}),
-        extends=tuple(place.get("extends", ())),
-    )
-
-
 def write_shard(
-    folder: Path, run: Run, task: Task, fingerprint: Fingerprint, options: Iterable[str], extends: Iterable[Shard]
+    path: Path, run: Run, task: Task, fingerprint: Fingerprint, options: Iterable[str], extends: Iterable[Shard]
 ) -> None:
-    path = shard_path(folder, task)
     place = {
         **place_in_grid(task.grid_point),
         "members": [task.members.start, task.members.stop],
@@ -165,7 +162,7 @@ def load_run(
     runs: dict[Shard, Run] = {}
     parts = []
     for piece in cover(shards, members, levels):
-        which = f"members {piece.members.start} to {piece.members.stop - 1} of {grid.show(shards[0].grid_point)}"
+        which = f"members {piece.members.start} to {piece.members.stop - 1} of {show(shards[0].grid_point)}"
         if (shard := piece.shard) is None:
             raise ValueError(f"{which} are missing; run the sweep again")
         if shard not in runs:
@@ -178,31 +175,30 @@ def load_run(
 
 def _load_shard(shard: Shard, eval_sets: Sequence[str] | None) -> Run:
     run = Run.load(shard.path)
-    added = added_sets(shard.path, skip_damaged=eval_sets is not None)  # a sweep has replaced those that it needs
+    added = added_sets(shard, skip_damaged=eval_sets is not None)  # a sweep has replaced those that it needs
     held = {**run._evaluations, **{name: own for name, _, own in added}}
     return replace(run, _evaluations=held if eval_sets is None else {n: held[n] for n in eval_sets if n in held})
 
 
-def _folder_of(shard: Path) -> Path:
-    return shard.parents[1] / "eval_sets" / shard.stem
-
-
-def write_added_set(shard: Path, name: str, points: str, evaluation: Evaluation) -> None:
+def write_added_set(shard: Shard, name: str, points: str, evaluation: Evaluation) -> None:
     """Store a set beside its shard. ``points`` describes it, so that another of that name is not taken for it."""
-    record = {"name": name, "points": points, "of": storage.read_metadata(shard)["tensors"]["outputs"]}
-    path = _folder_of(shard) / f"{digest(name)[1:]}.safetensors"
+    record = {"name": name, "points": points, "of": shard.outputs_hash}
+    path = _folder_of_sets(shard) / f"{digest(name)[1:]}.safetensors"
     storage.save(path, stored_tensors(vars(evaluation)), {"eval_set": record})
 
 
-def added_sets(shard: Path, *, skip_damaged: bool = False) -> Iterator[tuple[str, str, Evaluation]]:
+def added_sets(shard: Shard, *, skip_damaged: bool) -> Iterator[tuple[str, str, Evaluation]]:
     """Yield the name, the description and the predictions of each set that was added to this very shard."""
-    for path in sorted(_folder_of(shard).glob("[!.]*.safetensors")):
+    for path in visible_files(_folder_of_sets(shard), ".safetensors"):
         try:
             tensors, metadata = storage.load(path)
         except storage.Damaged:
             if skip_damaged:
                 continue
             raise
-        record = metadata["eval_set"]
-        if record["of"] == storage.read_metadata(shard)["tensors"]["outputs"]:
+        if (record := metadata["eval_set"])["of"] == shard.outputs_hash:
             yield record["name"], record["points"], Evaluation(**tensors)
+
+
+def _folder_of_sets(shard: Shard) -> Path:
+    return shard.path.parents[1] / "eval_sets" / shard.path.stem

@@ -3,49 +3,56 @@
 import multiprocessing
 import os
 import time
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import bvd_torch as bvd
-from bvd_torch.training.trainer import BlockTraining
 from tests.support import blobs
 
-# Two widths, two blocks of members, three epochs of two batches.
-STEPS = 2 * 2 * 3 * 2
-MID_EPOCH = 3  # a step of the first block, after its checkpoint and before its last epoch
+# Two widths, four members, two epochs of two batches.
+STEPS = 2 * 4 * 2 * 2
+MID_EPOCH = 3  # a step of the first member, after its checkpoint and within its last epoch
 
 
 def model(width):
     return nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Dropout(0.2), nn.Linear(width, 3))
 
 
-def setup(width):
+def setup(width, engine):
     schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.7)
-    net = bvd.Net(lambda: model(width), epochs=3, batch_size=10, scheduler=schedule, checkpoints=[1], block_size=2)
+    net = bvd.Net(
+        lambda: model(width), epochs=2, batch_size=10, scheduler=schedule, checkpoints=[1], block_size=2, engine=engine
+    )
     return net, blobs(), bvd.Subsample(4, 17, label_noise=0.1)
 
 
-def sweep(out=None, *, log=None, at_step=(0, 0), **options):
-    """Each step adds a mark to the file ``log``; ``at_step`` is a step and the signal to take after it."""
-    stepped, threads = BlockTraining.advance, torch.get_num_threads()
+@contextmanager
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
-    def noting(training):
-        stepped(training)
-        if log and len(training.block) > 1:  # the probe's member is alone
+
+def sweep(out=None, *, log=None, at_step=(0, 0), engine="loop", **options):
+    """Each step of the loop adds a mark to the file ``log``; ``at_step`` is a step and the signal to take after it."""
+
+    def note(optimizer, *_):
+        if log and "initial_lr" in optimizer.param_groups[0]:  # the probe's member has no schedule
             with open(log, "a") as file:
                 file.write(".")
             if os.path.getsize(log) == at_step[0]:
                 os.kill(os.getpid(), at_step[1])
 
-    BlockTraining.advance = noting
-    torch.set_num_threads(1)
-    try:
-        return bvd.sweep(setup, {"width": [2, 3]}, out=out, device="cpu", progress=False, **options)
-    finally:
-        BlockTraining.advance = stepped
-        torch.set_num_threads(threads)
+    with one_thread(), register_optimizer_step_post_hook(note):
+        grid = {"width": [2, 3]}
+        return bvd.sweep(partial(setup, engine=engine), grid, out=out, device="cpu", progress=False, **options)
 
 
 def forkserver():
@@ -63,13 +70,14 @@ def until(condition):
 
 
 @cache
-def unbroken():
-    return sweep()
+def unbroken(engine):
+    return sweep(engine=engine)
 
 
-def assert_whole(result):
-    assert result.points == unbroken().points
+def assert_whole(result, engine="loop"):
+    assert result.points == unbroken(engine).points
     for point in result.points:
-        for epoch in (1, 3):
-            ours, theirs = result.run(**point, epoch=epoch), unbroken().run(**point, epoch=epoch)
-            assert torch.equal(ours.outputs, theirs.outputs) and torch.equal(ours.train_error, theirs.train_error)
+        ours, theirs = result.run(**point), unbroken(engine).run(**point)
+        for epoch in (1, 2):
+            assert torch.equal(ours.at(epoch).outputs, theirs.at(epoch).outputs)
+            assert torch.equal(ours.at(epoch).train_error, theirs.at(epoch).train_error)

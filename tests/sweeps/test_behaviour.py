@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import bvd_torch as bvd
 from tests.support import PLAN, blobs, measure, mixed_table, small_mlp
@@ -252,14 +253,17 @@ def test_a_probe_that_cannot_train_is_reported(tmp_path):
         assert not bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, progress=False).failed
 
 
-def test_a_saved_state_is_not_resumed_under_another_rate(tmp_path, monkeypatch):
+def test_a_saved_state_is_not_resumed_under_another_rate(tmp_path):
     def sweep(out, **options):
-        learner = net(epochs=2, optimizer=lambda p: SGD(p, float(Path(tmp_path / "rate").read_text())))
+        learner = net(epochs=2, engine="loop", optimizer=lambda p: SGD(p, float(Path(tmp_path / "rate").read_text())))
         return bvd.sweep(lambda n: (learner, DATA, PLAN), {"n": [1]}, out=out, progress=False, **options).run(n=1)
 
+    def crash(*_):
+        if any(tmp_path.glob("out/partial/*")):
+            raise ZeroDivisionError
+
     (tmp_path / "rate").write_text("0.1")
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("bvd_torch.sweeps.store.on_disk.write_shard", lambda *_: 1 / 0)
+    with register_optimizer_step_post_hook(crash), pytest.raises(ZeroDivisionError):
         sweep(tmp_path / "out", save_every=0)
     (tmp_path / "rate").write_text("0.2")
     with pytest.warns(UserWarning, match=r"starts again.*optimizer\.lr was 0\.1 and is now 0\.2"):

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch._utils import limits
 from bvd_torch.results import storage
 from bvd_torch.sweeps import locks
 from tests.sweeps import job
@@ -132,10 +131,11 @@ def test_a_full_disk_is_named_and_what_was_stored_is_kept(tmp_path, monkeypatch)
     assert len((tmp_path / "steps").read_text()) == job.STEPS // 2
 
 
-def test_a_newer_format_is_refused_and_left_alone(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 4)
-        job.sweep(tmp_path)
+def test_a_newer_format_is_refused_and_left_alone(finished, tmp_path):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    path = next(tmp_path.glob("runs/*"))
+    tensors, metadata = storage.load(path)
+    storage.save(path, tensors, metadata | {"format": 4})
     for call in (job.sweep, bvd.load_sweep):
         with pytest.raises(ValueError, match="format version 4, but this release reads up to 3; upgrade"):
             call(tmp_path)
@@ -146,7 +146,7 @@ def test_predictions_that_cannot_fit_are_refused_before_training(tmp_path, monke
     data = bvd.Data(torch.zeros(4, 1), [0, 1, 0, 1], torch.zeros(10_000, 1), [0] * 10_000)
     with pytest.raises(ValueError, match=r"1,000,000,000 members .* would need 160.1 TB of memory"):
         bvd.sweep(lambda n: (bvd.KNN(1), data, bvd.Fixed(n)), {"n": [2, 10**9]}, out=tmp_path)
-    monkeypatch.setattr(limits.shutil, "disk_usage", lambda _: type("Usage", (), {"free": 100}))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 100}))
     with pytest.raises(ValueError, match=r"predictions would need .* whose disk has"):
         job.sweep(tmp_path)
     assert not list(tmp_path.iterdir())

@@ -18,18 +18,17 @@ import torch
 from torch.utils.data import TensorDataset
 
 import bvd_torch as bvd
-from bvd_torch.sweeps import processes
-from bvd_torch.sweeps.backends import executor, worker
-from tests.support import assert_same, blobs, measure, needs_proc, net64
+from bvd_torch.sweeps import executors, processes
+from tests.support import assert_same, blobs, measure, needs_proc, net64, small_mlp
 from tests.sweeps import job
 from tests.sweeps.job import assert_whole, until
 
 
-@pytest.mark.parametrize("save_every", [0, 180])
-def test_threads(save_every, tmp_path):
+@pytest.mark.parametrize(("stored", "save_every"), [(False, 0), (True, 0), (True, 180)])
+def test_threads(stored, save_every, tmp_path):
     with ThreadPoolExecutor(3) as executor:
-        assert_whole(job.sweep(executor=executor, save_every=save_every))
-        assert_whole(job.sweep(tmp_path, executor=executor, save_every=save_every))
+        result = job.sweep(tmp_path if stored else None, executor=executor, save_every=save_every, engine="auto")
+    assert_whole(result, "auto")
 
 
 def test_processes(tmp_path):
@@ -69,42 +68,43 @@ def test_a_forked_pool_neither_hangs_nor_outlives_its_sweep(signals, status, tmp
         for number in signals:
             os.kill(process.pid, number)
             time.sleep(0.1)
-        process.join(executor.GRACE_SECONDS * 0.75 if signals else 60)
+        process.join(executors.GRACE_SECONDS * 0.75 if signals else 60)
         assert process.exitcode == status
-        until(lambda: not living_in_session(process.pid))
+        until(lambda: not living(session=process.pid))
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def living_in_session(session):
-    found = []
+def living(*, parent=None, session=None):
+    """The ids of the processes with this parent or in this session."""
+    found = set()
     for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            state, _, _, own, *_ = path.read_text().rpartition(")")[2].split()
-            found += [path] if state != "Z" and int(own) == session else []
+            state, own_parent, _, own_session, *_ = path.read_text().rpartition(")")[2].split()
+            if state != "Z" and (int(own_parent) == parent or int(own_session) == session):
+                found.add(int(path.parent.name))
     return found
 
 
-def test_the_largest_goes_first_and_the_data_goes_once(monkeypatch):
+def test_the_largest_goes_first_and_the_data_goes_once():
     generator, sent = torch.Generator().manual_seed(5), []
     x = torch.randn(20_000, 6, generator=generator)
     data = bvd.Data(x, (x[:, 0] > 0) * 1, x[:10], [0, 1] * 5)
 
     class Noting(ThreadPoolExecutor):
         def submit(self, function, *arguments):
-            if function is worker.run_task:
+            if function is executors.run_task:
                 sent.append(arguments)
             return super().submit(function, *arguments)
 
     def setup(width):
-        net = bvd.Net(lambda: bvd.models.mlp(data.inputs, [width], 2), steps=1, block_size=2)
+        net = bvd.Net(lambda: bvd.models.mlp(data.inputs, [width], 2), steps=1, block_size=2, engine="loop")
         return net, data, bvd.Subsample(4, 10)
 
     with Noting(1) as executor:
         bvd.sweep(setup, {"width": [2, 64, 8]}, executor=executor, progress=False)
-    experiments = [worker.unpack(pickle.loads(task).experiment, data) for task, _ in sent]
-    assert [experiment.grid_point["width"] for experiment in experiments] == [64, 64, 64, 8, 8, 2, 2]
+    assert [pickle.loads(request).task.grid_point["width"] for request, _ in sent] == [64, 64, 64, 8, 8, 2, 2]
     assert [len(pickle.dumps(arguments)) > x.nbytes / 10 for arguments in sent] == [False, True] + [False] * 5
 
 
@@ -129,12 +129,14 @@ def test_each_local_worker_gets_a_gpu_in_turn(monkeypatch):
     assert gpus(2, "cuda:1") == [None, None]
 
 
-def test_a_local_worker_that_is_killed_is_replaced_and_gives_the_serial_table(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    with processes.LocalWorkers(1, "cpu") as workers:
-        workers.children.living[0].process.kill()
+@needs_proc
+def test_a_local_worker_that_is_killed_is_replaced_and_gives_the_serial_table(tmp_path):
+    others = living(parent=os.getpid())
+    with job.one_thread(), processes.LocalWorkers(1, "cpu") as workers:
+        (child,) = living(parent=os.getpid()) - others
+        os.kill(child, signal.SIGKILL)
         assert_whole(job.sweep(tmp_path, executor=workers, save_every=0))
-    assert [child.process.poll() for child in workers.children.living] == [-signal.SIGKILL]
+    assert living(parent=os.getpid()) <= others
     table = (tmp_path / "results.csv").read_bytes()
     (tmp_path / "results.csv").unlink()
     job.sweep(tmp_path)
@@ -165,8 +167,9 @@ def test_dask_passes_an_error_on_with_its_point(dask):
     def loss(outputs, labels):
         raise KeyError("mine")
 
+    net = net64(loss=loss, engine="loop")
     with pytest.raises(KeyError, match=r"(?s)mine.*n=2"):
-        bvd.sweep(lambda n: (net64(loss=loss), blobs(), bvd.Fixed(n)), {"n": [2]}, executor=dask, progress=False)
+        bvd.sweep(lambda n: (net, blobs(), bvd.Fixed(n)), {"n": [2]}, executor=dask, progress=False)
 
 
 def test_dask_runs_an_estimator_with_jobs(dask):
@@ -190,7 +193,7 @@ def test_dasks_own_draws_do_not_reach_a_member_and_its_modules_are_left_alone(da
         time.sleep(0.003)
         return x + random.random()
 
-    setup = net64(augment=augment), blobs(), bvd.Subsample(4, 27)
+    setup = net64(augment=augment, engine="loop"), blobs(), bvd.Subsample(4, 27)
     dask._client.run(keep_drawing)
     try:
         result = bvd.sweep(lambda n: setup, {"n": [1]}, executor=dask, progress=False)
@@ -226,19 +229,31 @@ def test_a_scheduler_is_reached_by_its_address(dask, tmp_path):
         assert_whole(job.sweep(tmp_path, executor=executor))
 
 
-def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path, monkeypatch):
-    sent, submit = [], executor.ExecutorBackend._submit
+def test_dask_returns_the_state_of_a_training_that_is_stopped(dask, tmp_path):
+    script = os.getpid()
 
-    def worker_dies_once(*arguments):
-        if not (tmp_path / "killed").exists():
-            (tmp_path / "killed").touch()
-            os.kill(os.getpid(), 9)
-        return processes.run_task(*arguments)
+    def loss(outputs, labels):
+        if os.getpid() != script and not (tmp_path / "stopped").exists():
+            (tmp_path / "stopped").touch()
+            os.kill(script, signal.SIGINT)
+        return torch.nn.functional.cross_entropy(outputs, labels)
 
-    def sending(self, function, *arguments):
-        sent.append(function)
-        return submit(self, worker_dies_once if len(sent) == 7 else function, *arguments)
+    setup = bvd.Net(small_mlp, epochs=10**6, loss=loss, engine="loop"), blobs(), bvd.Fixed(1)
+    with pytest.raises(KeyboardInterrupt):
+        bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path / "out", executor=dask, progress=False)
+    assert len(list(tmp_path.glob("out/partial/*"))) == 1
 
-    monkeypatch.setattr(executor.ExecutorBackend, "_submit", sending)
-    assert_whole(job.sweep(tmp_path / "out", executor=dask, save_every=0))
-    assert (tmp_path / "killed").exists()
+
+def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path):
+    (worker,) = dask._client.run(os.getpid).values()
+
+    def loss(outputs, labels):
+        if os.getppid() == worker and any(tmp_path.glob("partial/*")):  # which is so in a resumed task
+            os.kill(worker, signal.SIGKILL)
+            time.sleep(60)
+        return torch.nn.functional.cross_entropy(outputs, labels)
+
+    setup = net64(loss=loss, engine="loop"), blobs(), bvd.Subsample(3, 20)
+    result = bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, executor=dask, save_every=0, progress=False)
+    assert_same(result.run(n=1), measure(*setup), tolerance=0)
+    assert worker not in dask._client.run(os.getpid).values()

@@ -11,8 +11,8 @@ import pytest
 
 from bvd_torch.identity.fingerprint import Fingerprint, explain
 from bvd_torch.identity.functions import code_digest
-from bvd_torch.sweeps.fingerprinting import fingerprint
-from bvd_torch.sweeps.setups import Experiment
+from bvd_torch.sweeps.fingerprinting import identify
+from bvd_torch.sweeps.grid import Experiment
 from tests.support import PLAN, blobs, net64
 from tests.sweeps import job
 
@@ -59,7 +59,7 @@ def take(text, file="/somewhere/train.py"):
 
 
 def stored(learner, data=None, plan=PLAN):
-    found = fingerprint(Experiment({}, learner, data or blobs(), plan, 0))
+    found = identify(Experiment({}, learner, data or blobs(), plan, 0)).fingerprint
     return json.loads(json.dumps({**found.to_json(), "names": found.names}))
 
 

@@ -18,13 +18,12 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.svm import SVC
 from torch import nn
 from torch.nn import functional as F
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import bvd_torch as bvd
 from bvd_torch.cli import main
 from bvd_torch.data.origin import unpack_columns
 from bvd_torch.results import storage
-from bvd_torch.sweeps import locks
-from bvd_torch.sweeps.store import states
 from bvd_torch.training import readable
 from tests.support import PLAN, blobs, measure
 
@@ -71,15 +70,13 @@ def test_shards_locks_saved_states_and_acceptances_hold_none(tmp_path, monkeypat
     monkeypatch.setenv("RATE", "0.1")
     monkeypatch.setenv("API_TOKEN", TOKEN)
     searched = set()
-    for kind, method in ((states.SavedStates, "remove"), (locks.TaskLocks, "release")):
-        real = getattr(kind, method)
-        monkeypatch.setattr(kind, method, lambda *a, real=real: searched.update(assert_no_secret(tmp_path)) or real(*a))
 
     def sweep(token, **options):
-        net = bvd.Net(partial(Model, PIN, token=TOKEN), steps=2, optimizer=optimizer, loss=Loss(token))
+        net = bvd.Net(partial(Model, PIN, token=TOKEN), steps=2, optimizer=optimizer, loss=Loss(token), engine="loop")
         bvd.sweep(lambda n: (net, blobs(), PLAN), {"n": [1]}, out=tmp_path, progress=False, save_every=0, **options)
 
-    sweep(TOKEN)
+    with register_optimizer_step_post_hook(lambda *_: searched.update(assert_no_secret(tmp_path))):
+        sweep(TOKEN)
     with pytest.raises(ValueError, match=r"loss\.token differs") as refusal:
         sweep(f"{TOKEN}-2")
     assert TOKEN not in str(refusal.value)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import bvd_torch as bvd
-from bvd_torch.sweeps.backends import local
+from bvd_torch.sweeps import tasks
 from tests.support import assert_same, blobs, close, curves, measure, net64, values
 
 DATA = blobs()
@@ -41,8 +41,8 @@ def contents(folder):
 @pytest.fixture
 def trained(monkeypatch):
     """The ranges of members that get trained."""
-    ranges, real = [], local.measure_members
-    monkeypatch.setattr(local, "measure_members", lambda *given: ranges.append(given[3]) or real(*given))
+    ranges, real = [], tasks.measure_members
+    monkeypatch.setattr(tasks, "measure_members", lambda *given: ranges.append(given[3]) or real(*given))
     return ranges
 
 

@@ -1,1 +1,0 @@
-"""Where a sweep's tasks run: in this process, or on an executor."""

@@ -1,1 +1,0 @@
-"""Where a sweep keeps its results."""
