@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._utils.atomic import write_atomically
 from ..identity.fingerprint import digest
 from ..results import storage
-from ..results.entry import Entry
+from ..results.run import Entry
 from .grid import Axes, GridPoint, key, show, stored_point, stored_value
 from .shards import Shard, file_stem, load_run, missing_members, place_in_grid, shard_files, visible_files
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._utils.arguments import resolve_device
 from ..data.lazy import take_rows
 from ..learners import Net
-from ..results.parts import Evaluation
+from ..results.record import Evaluation
 from ..results.run import Run
 from ..results.weights import StoredModules
 from ..training import Forward, Head, Predictor, floating_type

@@ -24,7 +24,7 @@ from .._utils.atomic import write_atomically
 from .._utils.progress import Progress, progress_bar
 from ..measuring import check_fits_memory
 from ..report.tables import csv_text
-from ..results.entry import Entry
+from ..results.run import Entry
 from . import kept
 from .executors import Workers
 from .fingerprinting import identify

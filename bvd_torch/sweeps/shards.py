@@ -17,10 +17,9 @@ import numpy as np
 
 from ..identity.fingerprint import Fingerprint, digest
 from ..results import storage
-from ..results.joining import join_members
-from ..results.parts import Evaluation
+from ..results.record import Evaluation, join_members
 from ..results.run import Run
-from ..results.run_file import has_weights, save_run, stored_tensors
+from ..results.storage import has_weights, save_run, stored_tensors
 from .grid import Axes, GridPoint, key, show, stored_point
 from .tasks import Task
 

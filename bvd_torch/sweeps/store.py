@@ -19,9 +19,8 @@ from .._utils.atomic import leftovers_in
 from ..identity.fingerprint import Fingerprint, explain
 from ..learners import Net
 from ..results import storage
-from ..results.entry import Entry
-from ..results.joining import join_members
-from ..results.run import Run
+from ..results.record import join_members
+from ..results.run import Entry, Run
 from ..training import Snapshot
 from . import shards
 from .comparison import Claim, Comparison, cannot_be_same

@@ -1,0 +1,3 @@
+"""The old place of ``SaveTimer``."""
+
+from ..tasks import SaveTimer as SaveTimer
