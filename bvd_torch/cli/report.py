@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..decompose.spec import get_loss
-from ..report import comparison, figures, forest, heat_map, page, suspects, tables
-from ..report.rows import Row, axes_of, caption, show
-from ..report.tables import as_latex, as_text, of_results
-from ..results import storage
+from .._utils.atomic import write_atomically
+from ..report import figures, page
+from ..report.canvas import Canvas
+from ..report.rows import axes_of, caption, show
+from ..report.tables import RESULTS, as_csv, as_latex, as_text, frame, of_results
 from ..sweeps import Sweep, load_sweep
 
 if TYPE_CHECKING:
@@ -72,55 +72,49 @@ def write_report(
 
     matplotlib.use("Agg")
     facts = []
-    judged = None
-    for entry in result._entries.values():
+    suspects = None  # by the grid point that predicts unseen rows best
+    for entry in result._entries:
         if entry.load is not None and not entry.failure:
             run = entry.load()
             decomposition = decomposition or run.losses[0]
             facts.append(page.facts_of(entry.point, run))
             if run._pool is not None and run._pool.scored and run.output != "scores":
-                judged = min(filter(None, [judged, suspects.Judged(entry.point, run.by_row())]), key=suspects.misfit)
+                own = page.Suspects(entry.point, run)
+                suspects = own if suspects is None or own.misfit < suspects.misfit else suspects
     if decomposition is None or not facts:
         raise ValueError(f"no grid point of {folder} has results yet: {result.failed[0][1]}")
 
     # The table and the figures share their rows, which are most of the work.
-    rows = result._figure_rows(decomposition, _LEVEL, **options)
-    reference = _read_baseline(baseline, axes_of(rows)) if baseline else None
-    label = get_loss(decomposition).label
-    drawn = {"figure": figures.plot(rows, label, x=x, hue=hue, terms=terms, xlabel=xlabel, ylabel=ylabel)}
-    if sum(len(values) > 1 for values in axes_of(rows).values()) == 2 and _varies(rows, x) and _varies(rows, hue):
-        drawn["heat_map"] = heat_map.plot(rows, label, x=x, y=hue, terms=terms, xlabel=xlabel)
+    rows = figures.figure_rows(result._entries, decomposition, _LEVEL, **options)
+    axes = axes_of(rows)
+    reference = _read_baseline(baseline, axes) if baseline else None
+    drawn = {"figure": figures.plot(rows, decomposition, Canvas(xlabel=xlabel, ylabel=ylabel), x, hue, terms)}
+    varying = [name for name, values in axes.items() if len(values) > 1]
+    if len(varying) == 2 and {x, hue} <= {None, *varying}:
+        drawn["heat_map"] = figures.heat_map(rows, decomposition, Canvas(xlabel=xlabel), x, hue, terms)
     shown = {"Results": of_results(rows)}
-    texts = {
-        "table.csv": tables.as_csv(tables.frame(rows, tables.RESULTS)._without_noise()),
-        "table.tex": as_latex(shown["Results"]),
-    }
+    texts = {"table.csv": as_csv(frame(rows, RESULTS)._without_noise()), "table.tex": as_latex(shown["Results"])}
 
     if reference is not None:
-        differences = result._compare_rows(decomposition, reference, _LEVEL, **options)
-        compared = comparison.terms_of(differences, [term for term in terms or () if term != "train_error"] or None)
-        drawn["comparison"] = forest.plot(differences, label, reference, _LEVEL, compared)
-        by_term = comparison.by_term(differences, compared)
-        shown["Comparison"] = comparison.of_comparison(by_term, reference, _LEVEL)
-        texts["comparison.csv"] = tables.as_csv(comparison.table(by_term))
+        compared = [term for term in terms or () if term != "train_error"] or None
+        differences = result._differences(decomposition, reference, compared, level=_LEVEL, **options)
+        drawn["comparison"] = differences.plot(Canvas())
+        shown["Comparison"] = differences.display()
+        texts["comparison.csv"] = as_csv(differences.frame())
         texts["comparison.tex"] = as_latex(shown["Comparison"])
 
-    if judged is not None:
-        shown["Suspect rows"] = suspects.display(judged)
-        texts["suspect_rows.csv"] = tables.as_csv(suspects.table(judged))
+    if suspects is not None:
+        shown["Suspect rows"] = suspects.display()
+        texts["suspect_rows.csv"] = as_csv(suspects.table)
 
     files = {f"{name}.{kind}": _render(figure, kind) for name, figure in drawn.items() for kind in ("png", "pdf")}
     images = {name: files[f"{name}.png"] for name in drawn}
     texts["report.html"] = page.html(caption(rows), shown, images, facts)
     files |= {name: text.encode() for name, text in texts.items()}
     for name, content in files.items():
-        storage.write_atomically(out / name, content)
+        write_atomically(out / name, content)
     print(*map(as_text, shown.values()), sep="\n\n")
     print(f"Wrote {', '.join(files)} in {out}", file=sys.stderr)
-
-
-def _varies(rows: Sequence[Row], axis: str | None) -> bool:
-    return axis is None or len(axes_of(rows)[axis]) > 1
 
 
 def _read_baseline(texts: Sequence[str], axes: Mapping[str, Sequence[Any]]) -> dict[str, Any]:

@@ -1,171 +1,220 @@
-"""The terms of a decomposition along an axis of the grid."""
+"""The terms of a decomposition as curves along one axis of the grid, or as heat maps over two."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, product
 from typing import TYPE_CHECKING, Any
 
-from ..results.plots import Size
-from .curves import (
-    MOST_CURVES,
-    TERM_STYLES,
-    THRESHOLD_COLOR,
-    TOO_NARROW,
-    TOO_NARROW_STYLE,
-    Curve,
-    Layout,
-    Style,
-    by_setting,
-    colors_for,
-    curve_styles,
-    draw_with_band,
-    draw_with_bars,
-    legend_key,
-    too_narrow,
-)
-from .panels import finish, new_panels, style_axes
-from .rows import Row, choose_terms, is_number, plain, show_point, train_error_label
+import numpy as np
+
+from ..decompose.spec import get_loss
+from ..decompose.terms import TERMS
+from ..results.plots import BLUE, GREEN, ORANGE, PURPLE, RED, SKY, figure_of
+from ..results.run import Entry, Run
+from .canvas import RING, TERM_STYLES, Canvas, Key, Style, legend_key, plain
+from .layout import MOST_CURVES, Curve, Layout, by_setting, inches, slant_crowded_labels
+from .rows import Row, choose_terms, collect, is_number, results, show, show_point
 
 if TYPE_CHECKING:
-    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_DRAWN = (*TERMS, "train_error")
+_INTERPOLATION = 1e-3
 _THRESHOLD = "interpolation threshold"
 _TWIN_INCHES = 0.6  # of the ticks and label of a second y axis
+_MOST_MARKERS = 30
+_COLORS = (BLUE, RED, GREEN, PURPLE, ORANGE, SKY, "black")
+_MARKERS = "os^dvPX<>"
+_LINES = ("-", "--", ":", "-.")
+
+
+def figure_rows(entries: Iterable[Entry], decomposition: Any, level: float | None = None, **options: Any) -> list[Row]:
+    """Gather a table's rows with what figures need too: intervals, and how to read the training error."""
+
+    def compute(run: Run) -> list[dict[str, Any]]:
+        values = results(run, decomposition, level=level, **options)
+        classifies = "zero_one" in run.losses
+        error_loss = get_loss("zero_one" if classifies else "squared")
+        values["error_label"] = None if error_loss is get_loss(decomposition) else error_loss.label
+        # The median member gets at most 0.1% of its labels wrong, or leaves at most 0.1% of their variance.
+        scale = 1.0 if classifies else _label_variance(run)
+        values["interpolates"] = float(run.train_error.median()) <= _INTERPOLATION * scale
+        return [values]
+
+    return collect(entries, compute)
+
+
+def _label_variance(run: Run) -> float:
+    """Return the labels' variance in the units of the training error: summed over outputs, at one position."""
+    labels = run.target.double().flatten() if run.target.ndim > 2 else run.target.double()
+    if run.ignore_index is not None:
+        labels = labels.masked_fill(labels == run.ignore_index, math.nan)
+    return float((labels - labels.nanmean(0)).square().nanmean(0).nansum())
+
+
+def _train_error_label(rows: Sequence[Row]) -> str:
+    """Name the training error's units, or return "" where they are those of the terms."""
+    labels = dict.fromkeys(row.values.get("error_label") for row in rows)
+    return " or ".join(f"{label} in training" for label in labels if label)
 
 
 def plot(
     rows: Sequence[Row],
-    loss: str,
+    decomposition: Any,
+    canvas: Canvas,
+    x: str | None,
+    hue: str | None,
+    terms: Sequence[str] | None,
     *,
-    x: str | None = None,
-    hue: str | None = None,
-    ax: Axes | None = None,
     threshold: float | str | None = "auto",
-    terms: Sequence[str] | None = None,
-    xlabel: str | None = None,
-    ylabel: str | None = None,
     xscale: str | None = None,
     lines: bool | None = None,
-    legend: bool = True,
-    figsize: Size = None,
 ) -> Figure:
-    """Draw the rows of ``figure_rows``, whose loss has the label ``loss``. See ``Sweep.plot``."""
+    """Draw the rows of ``figure_rows`` as ``Sweep.plot`` describes."""
     if not (threshold is None or threshold == "auto" or is_number(threshold)):
         raise ValueError(f"threshold must be 'auto', None or a place along x, not {threshold!r}")
+    if xscale not in (None, "linear", "log"):
+        raise ValueError(f"xscale must be 'linear', 'log' or None, not {xscale!r}")
     layout = Layout(by_setting(rows, x, hue), x, hue)
-    _check_scale(xscale, layout)
+    if xscale == "log" and not (layout.numeric and min(layout.places) >= 0):
+        raise ValueError(f"xscale='log' needs numbers of at least 0, but {layout.x} has {list(layout.places)}")
     curves = layout.curves
-    panel_each = ax is None and len(curves) > 1
-    error_label = train_error_label(rows)
-    shown = choose_terms(rows, terms, train_error=panel_each or error_label is None)
+    panel_each = canvas.ax is None and len(curves) > 1
+    error_label = _train_error_label(rows)
+    shown = choose_terms(rows, terms, _DRAWN, _DRAWN if panel_each or not error_label else TERMS)
+    other_units = error_label and "train_error" in shown
 
-    panels = [ax] if ax is not None else new_panels(len(shown) if panel_each else 1, figsize)
+    panels = canvas.panels(len(shown) if panel_each else 1)
     panel_of = {term: panels[index if panel_each else 0] for index, term in enumerate(shown)}
     twin = None
-    if error_label is not None and "train_error" in shown and len(shown) > 1 and not panel_each:
+    if other_units and len(shown) > 1 and not panel_each:
         twin = panel_of["train_error"] = panels[0].twinx()
 
-    joined = layout.numeric if lines is None else lines
+    styles = _curve_styles(curves, panel_each)
     keys = list(zip(*panels[0].get_legend_handles_labels(), strict=True))  # what the caller drew before
-    if len(curves) == 1:
-        keys += _draw_one(panel_of, layout, joined)
-    else:
-        keys += _draw_family(panel_of, layout, joined, panel_each)
-    keys += _draw_thresholds(panels, layout, threshold, panel_each)
-    if "variance" in shown and any(map(too_narrow, curves)):
-        keys.append(legend_key(TOO_NARROW, color="grey", **TOO_NARROW_STYLE))
+    keys += _draw_curves(panel_of, layout, styles, layout.numeric if lines is None else lines, panel_each)
+    keys += _draw_thresholds(panels, layout, styles, threshold)
+    if "variance" in shown and any(row.values.get("too_narrow") for row in rows):
+        keys.append(legend_key(color="grey", **RING))
 
     for panel in panels:
-        style_axes(panel, layout, xscale)
-        if xlabel is not None:
-            panel.set_xlabel(xlabel)
-    panels[0].set_ylabel(loss)
-    if error_label is not None and "train_error" in shown:
+        layout.draw_axis(panel, xscale)
+        canvas.label_x(panel, layout.x)
+    panels[0].set_ylabel(get_loss(decomposition).label)
+    if other_units:
         panel_of["train_error"].set_ylabel(error_label)
-    if ylabel is not None:
-        panels[0].set_ylabel(ylabel)
+    canvas.label_y(panels[0], panels[0].get_ylabel())
     if twin is not None:
         twin.spines["top"].set_visible(False)
         twin.update_datalim([(curves[0].places[0], 0)])
         twin.autoscale_view()
-    return finish(panels, keys if legend else [], rows, own_figure=ax is None, gap=0 if twin is None else _TWIN_INCHES)
+    return canvas.finish(panels, keys, rows, gap=0 if twin is None else _TWIN_INCHES)
 
 
-def _check_scale(xscale: str | None, layout: Layout) -> None:
-    if xscale not in (None, "linear", "log"):
-        raise ValueError(f"xscale must be 'linear', 'log' or None, not {xscale!r}")
-    if xscale == "log" and not (layout.numeric and min(layout.places) >= 0):
-        raise ValueError(f"xscale='log' needs numbers of at least 0, but {layout.x} has {list(layout.places)}")
+def _curve_styles(curves: Sequence[Curve], panel_each: bool) -> list[Style]:
+    """Return what tells each curve from the others, to lay over the style of a term.
 
-
-def _join(style: Style, joined: bool) -> Style:
-    return style if joined else {**style, "linestyle": ""}
-
-
-def _spread(panel: Axes, layout: Layout, count: int, joined: bool) -> float:
-    """Return the width, in points, over which ``count`` series stand side by side at one place."""
-    if joined:
-        return min(2.0 * count, 10)
-    slot = 72 * panel.bbox.width / panel.figure.dpi / len(layout.places)
-    return min(9.0 * count, 0.7 * slot)
-
-
-def _draw_one(panel_of: dict[str, Axes], layout: Layout, joined: bool) -> list[tuple[Artist, str]]:
-    """Draw one curve with a colour for each term, and return the legend's keys."""
-    (curve,) = layout.curves
-    count = len(panel_of)
-    keys = []
-    for index, (term, panel) in enumerate(panel_of.items()):
-        style = _join(TERM_STYLES[term], joined)
-        if joined and len(curve.places) > 1:
-            draw_with_band(panel, curve, term, style)
-        else:
-            draw_with_bars(panel, curve, term, style, index, count, _spread(panel, layout, count, False))
-        keys.append(legend_key(**style))
-    return keys
-
-
-def _family_styles(curves: Sequence[Curve], panel_each: bool) -> list[Style]:
-    """Style each curve. In a shared panel the lines and markers belong to the terms, so only colours are left."""
-    if panel_each:
-        return curve_styles(curves)
+    That is a colour by the first axis, a line by any others, and a marker that differs from the next curve's. In a
+    shared panel the lines and markers belong to the terms, so only colours are left.
+    """
     keys = [tuple(curve.point.values()) for curve in curves]
-    return [{"color": color} for color in colors_for([key[0] if len(key) == 1 else key for key in keys])]
+    if len(keys) == 1:
+        return [{}]
+    if not panel_each:
+        return [{"color": color} for color in _colors([key[0] if len(key) == 1 else key for key in keys])]
+    hues = list(dict.fromkeys(key[0] for key in keys))
+    rests = list(dict.fromkeys(key[1:] for key in keys))
+    colors = dict(zip(hues, _colors(hues), strict=True))
+    styles = []
+    for index, key in enumerate(keys):
+        rest = rests.index(key[1:])
+        marker = _MARKERS[(rest if len(rests) > 1 else index) % len(_MARKERS)]
+        styles.append({"color": colors[key[0]], "marker": marker, "linestyle": _LINES[rest % len(_LINES)]})
+    return styles
 
 
-def _draw_family(panel_of: dict[str, Axes], layout: Layout, joined: bool, panel_each: bool) -> list[tuple[Artist, str]]:
-    """Draw each curve in a colour and each term in a panel or a line style, and return the legend's keys."""
+def _colors(values: Sequence[Any]) -> list[Any]:
+    """Choose ordered colours for numbers, and distinct ones for names."""
+    from matplotlib import colormaps
+
+    if len(values) <= len(_COLORS) and not all(map(is_number, values)):
+        return list(_COLORS[: len(values)])
+    return [colormaps["viridis"](0.85 * index / max(len(values) - 1, 1)) for index in range(len(values))]
+
+
+def _draw_curves(
+    panel_of: dict[str, Axes], layout: Layout, styles: list[Style], joined: bool, panel_each: bool
+) -> list[Key]:
+    """Draw each term of each curve, and return the legend's keys.
+
+    One curve of lines has bands. Any other series have bars, and stand side by side so that none hides another.
+    """
     curves = layout.curves
-    styles = _family_styles(curves, panel_each)
-    count = len(curves) * (1 if panel_each else len(panel_of))
-    for place, (term, panel) in enumerate(panel_of.items()):
-        spread = _spread(panel, layout, count, joined)
-        for index, (curve, own) in enumerate(zip(curves, styles, strict=True)):
-            style = _join({**TERM_STYLES[term], **own, "label": plain(f"{term}, {show_point(curve.point)}")}, joined)
-            series = index if panel_each else place * len(curves) + index
-            draw_with_bars(panel, curve, term, style, series, count, spread)
+    several = len(curves) > 1
+    bands = joined and not several and len(layout.places) > 1
+    line: Style = {} if joined else {"linestyle": ""}
+    count = len(curves) * (1 if panel_each else len(panel_of))  # of the series in a panel
+    for index, (term, (curve, own)) in enumerate(product(panel_of, zip(curves, styles, strict=True))):
+        panel = panel_of[term]
+        style = TERM_STYLES[term] | own | line
+        if several:
+            style["label"] = plain(f"{term}, {show_point(curve.point)}")
+        slot = 72 * inches(panel) / len(layout.places)
+        spread = min(2.0 * count, 10) if joined and several else min(9.0 * count, 0.7 * slot)  # in points
+        phase = index % count / count
+        _draw_series(panel, curve, term, style, None if bands else spread * (phase + 0.5 / count - 0.5), phase)
         if panel_each:
             panel.set_title(TERM_STYLES[term]["label"])
+    if not several:
+        return [legend_key(**TERM_STYLES[term] | line) for term in panel_of]
 
     keys = [
-        legend_key(plain(show_point(curve.point)), **_join(style, joined or not panel_each))
-        for curve, style in zip(curves, styles, strict=True)
+        legend_key(plain(show_point(curve.point)), **own | line if panel_each else own)
+        for curve, own in zip(curves, styles, strict=True)
     ]
     if len(layout.others) == 1 and all(is_number(curve.point[layout.others[0]]) for curve in curves):
         # The colours are in order, so some of them explain the rest.
         keys = [*keys[: -1 : math.ceil(len(keys) / MOST_CURVES)], keys[-1]]
     if not panel_each:
-        keys += [legend_key(**_join({**TERM_STYLES[term], "color": "black"}, joined)) for term in panel_of]
+        keys += [legend_key(**TERM_STYLES[term] | {"color": "black"} | line) for term in panel_of]
     return keys
 
 
-def _draw_thresholds(
-    panels: Sequence[Axes], layout: Layout, threshold: Any, panel_each: bool
-) -> list[tuple[Artist, str]]:
+def _draw_series(ax: Axes, curve: Curve, term: str, style: Style, shift: float | None, phase: float) -> None:
+    """Draw a term with bars, ``shift`` points to the right, or for None with a band.
+
+    A dense line has markers at only some places, and ``phase``, in [0, 1), staggers those with bars.
+    """
+    from matplotlib.collections import LineCollection
+    from matplotlib.colors import to_rgba
+    from matplotlib.transforms import offset_copy
+
+    places, color = np.array(curve.places), style["color"]
+    values, low, high = (curve.of(name) for name in (term, f"{term}_low", f"{term}_high"))
+    moved = ax.transData if shift is None else offset_copy(ax.transData, figure_of(ax), x=shift, units="points")
+    step = math.ceil(2 * len(places) / _MOST_MARKERS) if len(places) > _MOST_MARKERS and style["linestyle"] else 1
+    marked = list(range(0 if shift is None else int(phase * step), len(places), step))
+    ax.plot(places, values, markersize=4, markevery=marked, transform=moved, **style)
+    if term == "variance" and (doubted := curve.of("too_narrow") == 1).any():
+        ax.plot(places[doubted], values[doubted], color=color, transform=moved, **RING)
+
+    bars = [[(places[at], low[at]), (places[at], high[at])] for at in marked if not math.isnan(low[at])]
+    if shift is not None and bars:
+        ax.add_collection(LineCollection(bars, colors=[color], linewidths=1, transform=moved), autolim=False)
+    elif shift is None and not np.isnan(low).all():
+        limits = ax.dataLim.frozen()
+        ax.fill_between(places, low, high, facecolor=to_rgba(color, 0.1), edgecolor=to_rgba(color, 0.4), lw=0.5)
+        ax.dataLim.set(limits)
+    # An interval gets room for half its line's height. A wider one runs off the panel, lest it flatten the lines.
+    room = np.abs(values[np.isfinite(values)]).max(initial=0) / 2
+    for edge in (values, low, high):
+        ax.update_datalim(np.column_stack([places, np.clip(edge, values - room, values + room)]))
+
+
+def _draw_thresholds(panels: Sequence[Axes], layout: Layout, styles: list[Style], threshold: Any) -> list[Key]:
     """Draw a vertical line for each curve, or one for all where they agree, and return the legend's key."""
     if threshold != "auto":
         places = [threshold]
@@ -175,9 +224,9 @@ def _draw_thresholds(
         return []
     if len(set(places)) == 1:
         for panel in panels:
-            panel.axvline(places[0], color=THRESHOLD_COLOR, linewidth=1.2, zorder=0, label=_THRESHOLD)
-        return [legend_key(_THRESHOLD, color=THRESHOLD_COLOR, linewidth=1.2)]
-    for place, style in zip(places, _family_styles(layout.curves, panel_each), strict=True):
+            panel.axvline(places[0], color=PURPLE, linewidth=1.2, zorder=0, label=_THRESHOLD)
+        return [legend_key(_THRESHOLD, color=PURPLE, linewidth=1.2)]
+    for place, style in zip(places, styles, strict=True):
         for panel in panels if place is not None else ():
             panel.axvline(place, color=style["color"], linewidth=1, alpha=0.5, zorder=0)
     return [legend_key(_THRESHOLD, color="grey", marker="|", markersize=12, linestyle="")]
@@ -190,3 +239,40 @@ def _threshold(curve: Curve) -> float | None:
         if fitted_before != fitted_after:
             return after if fitted_after else before
     return None
+
+
+def heat_map(
+    rows: Sequence[Row], decomposition: Any, canvas: Canvas, x: str | None, y: str | None, terms: Sequence[str] | None
+) -> Figure:
+    """Draw the rows of ``figure_rows`` as ``Sweep.plot_heat_map`` describes."""
+    layout = Layout(rows, x, y)
+    if len(layout.others) != 1:
+        raise ValueError(
+            f"a heat map needs exactly two axes that vary, but they are {[layout.x, *layout.others]}"
+            + ("; fix the others with where=" if layout.others else "")
+        )
+    (y,) = layout.others
+    columns = sorted(layout.places, key=layout.places.__getitem__)
+    shown = choose_terms(rows, terms, _DRAWN)
+    panels = canvas.panels(len(shown), sharey=True)
+    for panel, term in zip(panels, shown, strict=True):
+        by_place = [dict(zip(curve.places, curve.of(term), strict=True)) for curve in layout.curves]
+        cells = np.array([[row.get(layout.places[column], np.nan) for column in columns] for row in by_place])
+        image = panel.imshow(cells, origin="lower", aspect="auto", cmap="viridis", interpolation="nearest")
+        units = _train_error_label(rows) if term == "train_error" else None
+        panel.figure.colorbar(image, ax=panel, label=units or get_loss(decomposition).label)
+        panel.set_title(TERM_STYLES[term]["label"])
+        canvas.label_x(panel, layout.x)
+        panel.set_xticks(*_ticks(columns, 6))
+        if any(label.get_visible() for label in panel.get_yticklabels()):
+            canvas.label_y(panel, y)
+        slant_crowded_labels(panel)
+    panels[0].set_yticks(*_ticks([curve.point[y] for curve in layout.curves], 12))
+    return canvas.finish(panels, [], rows)
+
+
+def _ticks(values: list[Any], most: int) -> tuple[list[int], list[str]]:
+    """Choose the ticks: every name, or at most ``most`` numbers."""
+    step = math.ceil(len(values) / most) if all(map(is_number, values)) else 1
+    places = list(range(0, len(values), step))
+    return places, [plain(show(values[place])) for place in places]

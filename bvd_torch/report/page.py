@@ -1,14 +1,20 @@
-"""One HTML page that needs no other file. Everything that comes from a user is escaped."""
+"""The report's HTML page, which needs no other file, and its suspect rows. All of a user's text is escaped."""
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ..results.run import Run
+from .rows import show_point
 from .tables import Display, as_html
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Facts = tuple[str, dict[str, dict[str, str]]]
 
@@ -17,12 +23,14 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; m
        padding: 0 1rem }
 h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-top: 2rem }
 img { display: block; max-width: 100%; max-height: 36rem; margin: 1rem 0 }
+ul { list-style: none; padding: 0 } li { margin: 1rem 0 }
 div { overflow-x: auto } table { border-collapse: collapse }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
 thead th { border-bottom: 2px solid #888 } tbody th { white-space: nowrap }
-.results td { white-space: nowrap; font-variant-numeric: tabular-nums }
+div td { white-space: nowrap; font-variant-numeric: tabular-nums }
 .facts td { white-space: pre-line; overflow-wrap: anywhere }
 """
+_SHOWN_SUSPECTS = 50
 _CAPTIONS = {
     "figure": "The terms along an axis of the grid",
     "heat_map": "The terms over both axes of the grid",
@@ -77,3 +85,34 @@ def _fact_rows(facts: Sequence[Facts], heading: str) -> Iterator[str]:
             for value, where in points.items()
         ]
         yield f"<tr><th>{escape(name)}</th><td>{escape(chr(10).join(lines))}</td></tr>"
+
+
+class Suspects:
+    """These are the rows of the pool that one grid point's members suspect, the most doubtful first.
+
+    ``misfit`` says how badly those members predict the labels of rows that they did not train on.
+    """
+
+    def __init__(self, point: Mapping[str, Any], run: Run) -> None:
+        rows = run.by_row()
+        if run.classes is None:
+            doubt = np.square(rows["residual"].tolist()).reshape(len(rows), -1).sum(1)
+        else:
+            doubt = -np.log(rows["label_probability"].to_numpy() + 1e-6)
+        ranked = rows.iloc[np.argsort(-doubt, kind="stable")]
+        self.table: DataFrame = ranked[ranked["suspect"]].drop(columns="suspect")
+        self.misfit = float(np.nanmean(doubt))
+        where = f" at {show_point(point)}" if point else ""
+        self._notes = [
+            f"{len(self.table):,} of the pool's {len(rows):,} rows are suspect to the members{where} that did not "
+            "train on them. That is the models' opinion, and no proof of a wrong label.",
+            "Rows count from 0, after the header. suspect_rows.csv lists them all, with any columns named in --keep.",
+        ]
+
+    def display(self) -> Display:
+        estimates = ("label_probability", "prediction", "residual", "memorisation", "memorisation_stderr")
+        cells = [
+            [f"{own:.3g}" if name in estimates and isinstance(own, float) else str(own) for name, own in row.items()]
+            for row in self.table[:_SHOWN_SUSPECTS].to_dict("records")
+        ]
+        return Display(list(map(str, self.table.columns)), cells, 1, self._notes)

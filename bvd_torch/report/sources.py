@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..results.analysis import loss_of, source_variances
-from ..results.plots import Size
-from ..results.run import Run
-from .curves import Curve, Layout, Style, by_setting
-from .panels import finish, new_panels, style_axes
-from .rows import NAMES, Entry, Row, collect, names_of, plain, select, show_point
+from ..results.analysis import source_variances
+from ..results.plots import BLUE, GREEN, ORANGE, PURPLE, SKY
+from ..results.run import Entry, Run
+from .canvas import Canvas, Key, Style, plain
+from .layout import Curve, Layout, by_setting
+from .rows import NAMES, Row, Values, collect, names_of, select, show_point
 from .tables import frame
 
 if TYPE_CHECKING:
@@ -20,70 +21,54 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# Okabe and Ito's colours, with hatching for the interactions.
 _COLORS = {
-    "sample": "#0072B2",
-    "seed": "#E69F00",
-    "label noise": "#009E73",
-    "sample × seed": "#56B4E9",
-    "sample × label noise": "#CC79A7",
+    "sample": BLUE,
+    "seed": ORANGE,
+    "label noise": GREEN,
+    "sample × seed": SKY,
+    "sample × label noise": PURPLE,
     "seed × label noise": "#F0E442",
     "sample × seed × label noise": "#999999",
 }
 
 
-def _rows(entries: Sequence[Entry], decomposition: Any) -> tuple[list[Row], list[str]]:
-    def compute(run: Run) -> list[dict[str, Any]]:
-        variances = source_variances(run._predictions, decomposition)
-        loss = loss_of(run._predictions, decomposition).name
+def _rows(entries: Iterable[Entry], decomposition: Any) -> tuple[list[Row], list[str]]:
+    """Return the rows, and the sources that any of them has."""
+
+    def compute(run: Run) -> list[Values]:
+        loss = run.losses[0] if decomposition is None else decomposition
+        variances = source_variances(run._predictions, loss)
         return [{**variances, "variance": sum(variances.values()), **names_of(run.decompose(loss), loss, {})}]
 
     rows = collect(entries, compute)
-    sources = [name for name in _COLORS if any(name in row.values for row in rows)]
     # A factor that one point does not vary adds nothing to its variance.
-    filled = [
-        Row(row.point, {**dict.fromkeys(sources, 0.0), **row.values}, None) if row.values else row for row in rows
-    ]
-    return filled, sources
+    zeros = {name: 0.0 for name in _COLORS if any(name in row.values for row in rows)}
+    return [replace(row, values={**zeros, **row.values}) if row.values else row for row in rows], list(zeros)
 
 
-def table(entries: Sequence[Entry], decomposition: Any) -> DataFrame:
+def table(entries: Iterable[Entry], decomposition: Any) -> DataFrame:
     rows, sources = _rows(entries, decomposition)
     return frame(rows, (*sources, "variance", *NAMES))
 
 
-def plot(
-    entries: Sequence[Entry],
-    decomposition: Any,
-    *,
-    x: str | None,
-    ax: Axes | None,
-    where: Mapping[str, Any] | None,
-    xlabel: str | None,
-    ylabel: str | None,
-    figsize: Size,
-) -> Figure:
+def plot(entries: Iterable[Entry], decomposition: Any, canvas: Canvas, x: str | None, where: Values) -> Figure:
     rows, sources = _rows(entries, decomposition)
     rows = select(rows, where)
     layout = Layout(by_setting(rows, x), x, None)
     count = len(layout.curves)
-    if ax is None:
-        panels = new_panels(count, figsize, sharey=True)
-    elif count == 1:
-        panels = [ax]
-    else:
+    if canvas.ax is not None and count > 1:
         raise ValueError(f"the other axes of the grid need {count} panels, so leave out ax, or fix them with where=")
+    panels = canvas.panels(count, sharey=True)
     for panel, curve in zip(panels, layout.curves, strict=True):
         keys = _draw_stack(panel, curve, sources, joined=layout.numeric and len(layout.places) > 1)
         panel.set_title(plain(show_point(curve.point)))
-        style_axes(panel, layout)
-        if xlabel is not None:
-            panel.set_xlabel(xlabel)
-    panels[0].set_ylabel("variance" if ylabel is None else ylabel)
-    return finish(panels, keys[::-1], rows, own_figure=ax is None)
+        layout.draw_axis(panel)
+        canvas.label_x(panel, layout.x)
+    canvas.label_y(panels[0], "variance")
+    return canvas.finish(panels, keys[::-1], rows)
 
 
-def _draw_stack(ax: Axes, curve: Curve, sources: Sequence[str], *, joined: bool) -> list[tuple[Any, str]]:
+def _draw_stack(ax: Axes, curve: Curve, sources: Sequence[str], *, joined: bool) -> list[Key]:
     """Draw areas along numbers or bars over names, and return the legend's keys."""
 
     def stack(base: np.ndarray, heights: np.ndarray, **style: Any) -> Any:
@@ -94,7 +79,7 @@ def _draw_stack(ax: Axes, curve: Curve, sources: Sequence[str], *, joined: bool)
     above = below = np.zeros(len(curve.places))
     keys = []
     for name in sources:
-        values = np.array(curve.of(name))
+        values = curve.of(name)
         style: Style = {"facecolor": _COLORS[name], "edgecolor": "white", "linewidth": 0.5}
         style["hatch"] = "//" * name.count("×")
         keys.append((stack(above, values.clip(min=0), label=name, **style), name))

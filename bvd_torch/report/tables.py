@@ -7,49 +7,50 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import TYPE_CHECKING, Any
 
+from ..decompose.display import html_table
 from ..decompose.terms import TERMS
-from ..results.run import Run
-from .rows import (
-    NAMES,
-    Entry,
-    Row,
-    caption,
-    check_terms,
-    choose_terms,
-    collect,
-    results,
-    rows_at,
-    set_apart,
-    show,
-    with_run_axes,
-)
+from ..results.analysis import terms_frame
+from ..results.run import Entry, Run
+from .rows import NAMES, Row, caption, choose_terms, has_noise, results, rows_at, set_apart, show, with_run_axes
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-RESULTS = ("parameters", "members", "train_error", *TERMS, *(f"{name}_stderr" for name in TERMS), *NAMES)
+_COUNTS = ("parameters", "members")
+RESULTS = (*_COUNTS, "train_error", *TERMS, *(f"{name}_stderr" for name in TERMS), *NAMES)
+NOTEBOOK_ROWS = 60
 
 
-def result_rows(entries: Sequence[Entry], decomposition: str, most: int | None = None, **options: Any) -> list[Row]:
-    return collect(entries, lambda run: [results(run, decomposition, **options)], most)
+def frame(rows: Sequence[Row], columns: Sequence[str]) -> DataFrame:
+    """Make a data frame of the axes and ``columns``."""
+    axes = set_apart(rows[0].point, (*columns, "caveat", "failure"))
+    records = [{**row.values, "failure": row.failure} | {axes[name]: row.point[name] for name in axes} for row in rows]
+    return terms_frame(records, [*axes.values(), *columns])
 
 
 def csv_text(entries: Sequence[Entry], map_entries: Callable[..., Iterable[Any]] = map) -> str:
     """Write a row for each decomposition that applies at each grid point. ``map_entries`` may be an executor's."""
-    rows = with_run_axes([found for own in map_entries(csv_rows, entries) for found in own])
+    rows = with_run_axes([row for own in map_entries(csv_rows, entries) for row in own])
     return as_csv(frame(rows, list(dict.fromkeys(["decomposition", *RESULTS]))))
 
 
-def csv_rows(entry: Entry) -> list[tuple[Row, Mapping[str, Any]]]:
+def csv_rows(entry: Entry) -> list[Row]:
     return list(rows_at(entry, _every_decomposition))
+
+
+def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:
+    for name in run.losses:
+        if run.members > 1:
+            yield results(run, name)
+        else:  # one member has a loss, but no variance to tell from its bias
+            yield results(run, name, unbiased=False) | {"bias": math.nan, "variance": math.nan}
 
 
 def as_csv(table: DataFrame) -> str:
     """Write a table with no cell that a spreadsheet would run."""
-    counts = {name: "Int64" for name in ("parameters", "members") if "loss_stderr" in table}
+    counts = {name: "Int64" for name in _COUNTS if "loss_stderr" in table}
     cells = table.astype(counts).astype(object).map(_quoted).rename(columns=_quoted)
     text: str = cells.to_csv(index=False, lineterminator="\n")
     if "\r" in text:  # readers end a row there, and the csv module may have left it unquoted
@@ -57,41 +58,14 @@ def as_csv(table: DataFrame) -> str:
     return text
 
 
-def _every_decomposition(run: Run) -> Iterator[dict[str, Any]]:
-    for name in run.losses:
-        options: dict[str, Any] = {"unbiased": False} if run.members == 1 else {}
-        values = results(run, name, **options)
-        if run.members == 1:  # one member has a loss, but no variance to tell from its bias
-            del values["bias"], values["variance"]
-        yield values
-
-
 def _quoted(cell: Any) -> Any:
     """Put a quote before a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def frame(rows: Sequence[Row], columns: Sequence[str]) -> DataFrame:
-    """Make a data frame of the axes and ``columns``."""
-    from ..results.terms_frame import TermsFrame
-
-    axes = set_apart(rows[0].point, (*columns, "caveat", "failure"))
-    cells = {column: [row.point[name] for row in rows] for name, column in axes.items()}
-    cells |= {column: [row.values.get(column, float("nan")) for row in rows] for column in columns}
-    if any("caveat" in row.values for row in rows):
-        cells["caveat"] = [row.values.get("caveat", "") for row in rows]
-    if any(row.failure for row in rows):
-        cells["failure"] = [row.failure or "" for row in rows]
-    return TermsFrame(cells)
-
-
-COUNTS = ("parameters", "members")
-NOTEBOOK_ROWS = 60
-
-
 @dataclass(frozen=True)
 class Display:
-    """Cells as plain text. The first ``axes`` columns say which grid point a row is."""
+    """A display is a table for people, in plain text. Its first ``axes`` columns say which grid point a row is."""
 
     header: list[str]
     cells: list[list[str]]
@@ -101,16 +75,15 @@ class Display:
 
 def of_results(rows: Sequence[Row], terms: Sequence[str] | None = None) -> Display:
     """Lay out results for people: by default the counts, the training error and the terms, less a noise of 0."""
-    default = [*COUNTS, "train_error", *choose_terms(rows, None, train_error=False)]
-    names = default if terms is None else check_terms(terms, (*COUNTS, "train_error", *TERMS))
-    columns = {name: [_result(row, name) for row in rows] for name in names}
-    includes_noise = "bias" in names and "noise" not in default
+    names = choose_terms(rows, terms, (*_COUNTS, "train_error", *TERMS))
     notes = [caption(rows)] if set(names) & set(TERMS) else []
-    return display(rows, columns, notes + ["The bias includes any noise in the labels."] * includes_noise)
+    if "bias" in names and not has_noise(rows):
+        notes.append("The bias includes any noise in the labels.")
+    return display(rows, {name: [_result(row, name) for row in rows] for name in names}, notes)
 
 
 def _result(row: Row, name: str) -> str:
-    if name in COUNTS:
+    if name in _COUNTS:
         return f"{row.values[name]:,}" if name in row.values else ""
     return with_error(row.values.get(name, math.nan), row.values.get(f"{name}_stderr", math.nan))
 
@@ -120,24 +93,26 @@ def display(rows: Sequence[Row], columns: Mapping[str, Sequence[str]], notes: Se
     axes = set_apart(rows[0].point, [*columns, "note"])
     remarks = ["; ".join(filter(None, [row.failure, row.values.get("caveat")])) for row in rows]
     marks = {remark: f"[{number}]" for number, remark in enumerate(dict.fromkeys(filter(None, remarks)), 1)}
-    table = {column: [show(row.point[name]) for row in rows] for name, column in axes.items()}
-    table |= {name: list(cells) for name, cells in columns.items()}
+    table = {**{column: [show(row.point[name]) for row in rows] for name, column in axes.items()}, **columns}
     if marks:
         table["note"] = [marks.get(remark, "") for remark in remarks]
     cells = [list(line) for line in zip(*table.values(), strict=True)]
-    return Display(
-        list(table), cells, len(axes), [*(f"{mark} {remark}" for remark, mark in marks.items()), *filter(None, notes)]
-    )
+    footnotes = [f"{mark} {remark}" for remark, mark in marks.items()]
+    return Display(list(table), cells, len(axes), [*footnotes, *filter(None, notes)])
 
 
 def with_error(value: float, error: float) -> str:
-    """Show a value and its error, both rounded to the error's second digit."""
+    """Show a value ± its error, or alone where it has none. NaN is an empty cell."""
     if not math.isfinite(value) or not 0 < error < math.inf:
         return "" if math.isnan(value) else f"{value:.4g}"
-    places = 1 - math.floor(math.log10(error))
-    if abs(places) > 6:
-        return f"{value:.4g} ± {error:.2g}"
-    return " ± ".join(f"{round(number, places):.{max(0, places)}f}" for number in (value, error))
+    return f"{rounded(value, error)} ± {rounded(error, error, digits=2)}"
+
+
+def rounded(value: float, error: float, digits: int = 4) -> str:
+    """Round a value to its error's second digit or, where that lies too far from the point, to ``digits`` digits."""
+    if 0 < error < math.inf and abs(places := 1 - math.floor(math.log10(error))) <= 6:
+        return f"{round(value, places):.{max(0, places)}f}"
+    return f"{value:.{digits}g}"
 
 
 def as_text(table: Display) -> str:
@@ -147,25 +122,11 @@ def as_text(table: Display) -> str:
     return "\n".join([*lines, *table.notes])
 
 
-def as_html(table: Display, most: int | None = None) -> str:
+def as_html(table: Display, most: int | None = None, title: str = "") -> str:
     """Write a table as HTML, with at most ``most`` rows."""
     abridged = most is not None and len(table.cells) > most
     notes = [f"Only the first {most} rows are shown.", *table.notes] if abridged else table.notes
-    return "\n".join(
-        [
-            # Notebooks would read what lies between dollar signs as a formula.
-            '<div class="tex2jax_ignore mathjax_ignore"><table class="results">',
-            f"<thead>{_html_row(table.header, 'th')}</thead><tbody>",
-            *(_html_row(cells, "td") for cells in table.cells[:most]),
-            "</tbody></table>",
-            *(f"<p>{escape(note)}</p>" for note in notes),
-            "</div>",
-        ]
-    )
-
-
-def _html_row(cells: Iterable[str], tag: str) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+    return html_table(title, [table.header, *table.cells[:most]], notes)
 
 
 _ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -187,11 +148,6 @@ _NUMBER = r"-?\d[\d,]*(\.\d+)?(e[+-]\d\d+)?"
 _NUMBERS = re.compile(rf"(< )?{_NUMBER}( ± {_NUMBER})?|\[{_NUMBER}, {_NUMBER}\]")
 
 
-def _latex_text(text: str) -> str:
-    words = "".join(_ESCAPES.get(character, character if character.isprintable() else " ") for character in text)
-    return re.sub(r"([-,'])(?=\1)", r"\1{}", words)  # or -- would become a dash
-
-
 def as_latex(table: Display, caption: str | None = None, label: str | None = None) -> str:
     """Write an escaped ``tabular`` for booktabs, inside a floating ``table`` if there is a caption or a label."""
     if label is not None and not re.fullmatch(r"[\w:.+/ -]+", label):
@@ -206,10 +162,7 @@ def as_latex(table: Display, caption: str | None = None, label: str | None = Non
         r"\midrule",
         *(_latex_row([_latex_cell(cell) for cell in cells]) for cells in table.cells),
         r"\bottomrule",
-        *(
-            _latex_row([rf"\multicolumn{{{count}}}{{p{{0.6\linewidth}}}}{{\footnotesize {_latex_text(n)}}}"])
-            for n in table.notes
-        ),
+        *(rf"\multicolumn{{{count}}}{{p{{0.6\linewidth}}}}{{\footnotesize {_latex_text(n)}}} \\" for n in table.notes),
         r"\end{tabular}",
     ]
     if caption is not None or label is not None:
@@ -230,3 +183,8 @@ def _latex_cell(text: str) -> str:
     text = re.sub(r"e([+-]\d+)", lambda found: rf" \times 10^{{{int(found[1])}}}", text)
     text = re.sub(r",(?=\d)", "{,}", text)
     return "$" + text.replace("±", r"\pm") + "$"
+
+
+def _latex_text(text: str) -> str:
+    words = "".join(_ESCAPES.get(character, character if character.isprintable() else " ") for character in text)
+    return re.sub(r"([-,'])(?=\1)", r"\1{}", words)  # or -- would become a dash

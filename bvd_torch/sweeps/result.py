@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
-from ..report import comparison, figures, forest, heat_map, sources, tables
-from ..report.rows import RUN_AXES, Entry, Row, caption, figure_rows, select, view_of
-from ..report.tables import NOTEBOOK_ROWS, as_html, as_latex, of_results
+from ..decompose.terms import TERMS
+from ..report import figures, sources
+from ..report.canvas import Canvas
+from ..report.rows import RUN_AXES, Row, choose_terms, collect, results, select, view_of
+from ..report.tables import NOTEBOOK_ROWS, RESULTS, as_html, as_latex, frame, of_results
 from ..results.plots import Size
-from ..results.run import Run
+from ..results.run import Entry, Run
 from . import grid
 
 if TYPE_CHECKING:
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
+    from ..report.comparison import Differences
+
 
 class Sweep:
-    """The runs of a grid, as ``sweep`` and ``load_sweep`` return them.
+    """A sweep holds the runs of a grid. ``sweep`` and ``load_sweep`` return one.
 
     Stored runs are read from their folder when they are needed, so a sweep may be larger than memory.
     """
@@ -38,23 +41,24 @@ class Sweep:
         """
         self._defaults = grid.stored_point(defaults or {})
         self._with_model = with_model
-        self._entries = {grid.key(entry.point): entry for entry in entries}
+        self._by_key = {grid.key(entry.point): entry for entry in entries}
+        self._entries = list(self._by_key.values())
 
     @property
     def points(self) -> list[dict[str, Any]]:
-        """Every grid point, failed ones included, in the order of the table."""
-        return [dict(entry.point) for entry in self._entries.values()]
+        """These are all grid points, failed ones included, in the order of the table."""
+        return [dict(entry.point) for entry in self._entries]
 
     @property
     def failed(self) -> list[tuple[dict[str, Any], str]]:
-        """Each grid point without a run, with the reason: a member diverged, or some are not stored yet."""
-        return [(dict(entry.point), entry.failure) for entry in self._entries.values() if entry.failure]
+        """These grid points have no run, each with its reason: a member diverged, or some are not stored yet."""
+        return [(dict(entry.point), entry.failure) for entry in self._entries if entry.failure]
 
     def run(self, /, **point: Any) -> Run:
         """Return the run at one grid point. ``epoch`` or ``step`` picks a checkpoint, and ``eval_set`` its points."""
-        grid_axes = next(iter(self._entries.values())).point
+        grid_axes = self._entries[0].point
         place = {name: point.pop(name) for name in RUN_AXES if name in point and name not in grid_axes}
-        entry = self._entries.get(grid.key(self._defaults | grid.stored_point(point)))
+        entry = self._by_key.get(grid.key(self._defaults | grid.stored_point(point)))
         if entry is None:
             raise ValueError(f"the sweep has no point {grid.show(point) or '()'}; its axes are {self._axes()}")
         if entry.load is None:
@@ -71,7 +75,7 @@ class Sweep:
         result column gets the prefix ``grid_``. A noise of 0 is not shown. A failed grid
         point's row is NaN, and a column ``failure`` says why.
         """
-        return tables.frame(self._rows(decomposition, **options), tables.RESULTS)
+        return frame(self._rows(decomposition, **options), RESULTS)
 
     def to_latex(
         self,
@@ -91,14 +95,10 @@ class Sweep:
         ``baseline`` it is the table of ``compare``.
         """
         if baseline is None:
-            shown = of_results(select(self._rows(decomposition, **options), self._labels(where)), terms)
+            table = of_results(select(self._rows(decomposition, **options), _stored(where)), terms)
         else:
-            level = options.pop("level", 0.95)
-            baseline = self._baseline(baseline)
-            rows = self._compare_rows(decomposition, baseline, level, where, **options)
-            by_term = comparison.by_term(rows, comparison.terms_of(rows, terms))
-            shown = comparison.of_comparison(by_term, baseline, level)
-        return as_latex(shown, caption, label)
+            table = self._differences(decomposition, baseline, terms, where, **options).display()
+        return as_latex(table, caption, label)
 
     def plot(
         self,
@@ -138,21 +138,9 @@ class Sweep:
             figsize: ``(width, height)`` in inches, without ``ax``. By default it is 6.5 wide, as a paper's text is.
             options: for the decomposition, as in ``table``.
         """
-        return figures.plot(
-            select(self._figure_rows(decomposition, level, **options), self._labels(where)),
-            get_loss(decomposition).label,
-            x=x,
-            hue=hue,
-            ax=ax,
-            threshold=threshold,
-            terms=terms,
-            xlabel=xlabel,
-            ylabel=ylabel,
-            xscale=xscale,
-            lines=lines,
-            legend=legend,
-            figsize=figsize,
-        )
+        rows = select(figures.figure_rows(self._entries, decomposition, level, **options), _stored(where))
+        canvas = Canvas(ax, figsize, xlabel, ylabel, legend)
+        return figures.plot(rows, decomposition, canvas, x, hue, terms, threshold=threshold, xscale=xscale, lines=lines)
 
     def plot_heat_map(
         self,
@@ -168,9 +156,8 @@ class Sweep:
         **options: Any,
     ) -> Figure:
         """Draw each term and the training error over two axes that vary. The arguments are as in ``plot``."""
-        rows = select(self._figure_rows(decomposition, options.pop("level", None), **options), self._labels(where))
-        label = get_loss(decomposition).label
-        return heat_map.plot(rows, label, x=x, y=y, terms=terms, xlabel=xlabel, ylabel=ylabel, figsize=figsize)
+        rows = select(figures.figure_rows(self._entries, decomposition, **options), _stored(where))
+        return figures.heat_map(rows, decomposition, Canvas(None, figsize, xlabel, ylabel), x, y, terms)
 
     def compare(
         self,
@@ -189,13 +176,7 @@ class Sweep:
         ``stderr``, the interval at ``level`` from ``low`` to ``high``, the ``p_value``, and ``p_holm``, which is
         adjusted by Holm's method over that term's rows. ``terms`` and ``where`` are as in ``plot``.
         """
-        from ..report.comparison_frame import ComparisonFrame
-
-        baseline = self._baseline(baseline)
-        rows = self._compare_rows(decomposition, baseline, level, where, **options)
-        table = ComparisonFrame(comparison.table(comparison.by_term(rows, comparison.terms_of(rows, terms))))
-        table.attrs.update(baseline=baseline, level=level, title=caption(rows))
-        return table
+        return self._differences(decomposition, baseline, terms, where, level, **options).frame()
 
     def plot_comparison(
         self,
@@ -213,24 +194,12 @@ class Sweep:
         **options: Any,
     ) -> Figure:
         """Draw ``compare`` as a forest plot. A marker is filled where ``p_holm`` is at most ``1 - level``."""
-        baseline = self._baseline(baseline)
-        rows = self._compare_rows(decomposition, baseline, level, where, **options)
-        return forest.plot(
-            rows,
-            get_loss(decomposition).label,
-            baseline,
-            level,
-            comparison.terms_of(rows, terms),
-            ax=ax,
-            xlabel=xlabel,
-            ylabel=ylabel,
-            legend=legend,
-            figsize=figsize,
-        )
+        differences = self._differences(decomposition, baseline, terms, where, level, **options)
+        return differences.plot(Canvas(ax, figsize, xlabel, ylabel, legend))
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
         """Make a row for each grid point of a sweep over ``Crossed`` plans, with a column for each source."""
-        return sources.table(list(self._entries.values()), decomposition)
+        return sources.table(self._entries, decomposition)
 
     def plot_variance_sources(
         self,
@@ -244,49 +213,32 @@ class Sweep:
         figsize: Size = None,
     ) -> Figure:
         """Stack the sources of variance along the axis ``x``, with a panel for each value of the others."""
-        entries = list(self._entries.values())
-        where = self._labels(where)
-        return sources.plot(
-            entries, decomposition, x=x, ax=ax, where=where, xlabel=xlabel, ylabel=ylabel, figsize=figsize
-        )
+        return sources.plot(self._entries, decomposition, Canvas(ax, figsize, xlabel, ylabel), x, _stored(where))
 
-    def _rows(self, decomposition: str, **options: Any) -> list[Row]:
-        return tables.result_rows(list(self._entries.values()), decomposition, **options)
+    def _rows(self, decomposition: str, most: int | None = None, **options: Any) -> list[Row]:
+        return collect(self._entries, lambda run: [results(run, decomposition, **options)], most)
 
-    def _figure_rows(self, decomposition: str, level: float | None, **options: Any) -> list[Row]:
-        return figure_rows(list(self._entries.values()), decomposition, level, **options)
-
-    def _compare_rows(
+    def _differences(
         self,
         decomposition: str,
-        baseline: Mapping[str, Any],
-        level: float,
+        baseline: Mapping[str, Any] | None,
+        terms: Sequence[str] | None,
         where: Mapping[str, Any] | None = None,
+        level: float = 0.95,
         **options: Any,
-    ) -> list[Row]:
-        entries = list(self._entries.values())
-        rows = comparison.compare_rows(entries, decomposition, baseline, level, **options)
-        return comparison.with_holm(select(rows, self._labels(where)))
+    ) -> Differences:
+        from ..report.comparison import Differences, compare_rows
 
-    def _baseline(self, baseline: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Return the baseline in the labels that tables use."""
         if baseline is None:
-            return self.points[0]
-        if baseline == {} and self._defaults:
-            return self._defaults
-        if not isinstance(baseline, Mapping) or not baseline:
+            baseline = self.points[0]
+        elif baseline == {} and self._defaults:
+            baseline = self._defaults
+        elif isinstance(baseline, Mapping) and baseline:
+            baseline = grid.stored_point(baseline)
+        else:
             raise ValueError(f"baseline must map axes to values, as {{'method': 'none'}} does, not {baseline!r}")
-        return grid.stored_point(baseline)
-
-    @staticmethod
-    def _labels(where: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Put ``where`` in the labels that tables use. A list stays a list of values."""
-        if not isinstance(where, Mapping | None):
-            raise ValueError(f"where must map axes to values, as {{'epoch': 100}} does, not {where!r}")
-        return {
-            name: [grid.stored_value(value) for value in given] if isinstance(given, list) else grid.stored_value(given)
-            for name, given in (where or {}).items()
-        }
+        rows = select(compare_rows(self._entries, decomposition, baseline, level, **options), _stored(where))
+        return Differences(rows, choose_terms(rows, terms, TERMS), decomposition, baseline, level)
 
     def _axes(self) -> dict[str, list[Any]]:
         points = self.points
@@ -298,11 +250,19 @@ class Sweep:
 
     def _repr_html_(self) -> str | None:
         """Show a notebook the first rows, under a loss that all their runs have. None leaves it to ``repr``."""
-        entries = list(self._entries.values())[: NOTEBOOK_ROWS + 1]
-        losses = [entry.load().losses for entry in entries if entry.load is not None]
+        losses = [entry.load().losses for entry in self._entries[: NOTEBOOK_ROWS + 1] if entry.load is not None]
         shared = [name for own in losses[:1] for name in own if all(name in other for other in losses)]
         if not shared:
             return None
-        rows = tables.result_rows(entries, shared[0], NOTEBOOK_ROWS + 1)
         title = f"Sweep of {len(self._entries):,} grid points: {get_loss(shared[0]).label}, ± one standard error"
-        return f"<p><b>{escape(title)}</b></p>{as_html(of_results(rows), NOTEBOOK_ROWS)}"
+        return as_html(of_results(self._rows(shared[0], NOTEBOOK_ROWS + 1)), NOTEBOOK_ROWS, title)
+
+
+def _stored(where: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Put ``where`` in the values that files and tables use. A list stays a list of values."""
+    if not isinstance(where, Mapping | None):
+        raise ValueError(f"where must map axes to values, as {{'epoch': 100}} does, not {where!r}")
+    return {
+        name: [grid.stored_value(value) for value in given] if isinstance(given, list) else grid.stored_value(given)
+        for name, given in (where or {}).items()
+    }

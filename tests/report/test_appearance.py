@@ -11,8 +11,8 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 
 import bvd_torch as bvd
+from tests.report.test_figures import lines
 from tests.support import blobs, curves
-from tests.sweeps.test_figures import lines
 
 
 def ridge_sweep(grid, data=None):

@@ -1,6 +1,7 @@
 """A sweep against its baseline."""
 
 import pickle
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -8,10 +9,10 @@ import pytest
 
 import bvd_torch as bvd
 from bvd_torch import cli
-from tests.report.test_appearance import family
+from tests.report.test_appearance import family, ridge_sweep
+from tests.report.test_figures import lines
 from tests.report.test_tables import page_cells, shifted
-from tests.support import blobs
-from tests.sweeps.test_figures import lines
+from tests.support import blobs, curves
 
 NONE = {"method": "none"}
 
@@ -120,3 +121,17 @@ def test_an_ablation_is_compared_with_its_first_setting_and_drawn_side_by_side()
     (ax,) = result.plot("squared", terms="loss").axes
     assert [label.get_text() for label in ax.get_xticklabels()] == ["baseline", *names]
     assert ax.lines[0].get_ydata().tolist() == list(losses)
+
+
+def test_an_interval_is_rounded_as_its_difference_is():
+    plain = curves()
+    data = bvd.Data(plain.x, 1000 * plain.y, plain.x_eval, 1000 * plain.y_eval)
+    result = ridge_sweep({"n": [1, 2]}, data)
+    (row,) = result.compare("squared", terms="loss").itertuples()
+    latex = result.to_latex("squared", baseline={"n": 1}, terms="loss")
+    found = re.search(r"\$(-?\d+) \\pm (\d+)\$ & \$\[(-?\d+), (-?\d+)\]\$", latex)
+    places = 2 - len(str(int(row.stderr)))
+    assert abs(row.high) > 1000
+    assert list(map(int, found.groups())) == [
+        round(own, places) for own in (row.difference, row.stderr, row.low, row.high)
+    ]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch.report.rows import interpolates
+from bvd_torch.results.run import Entry
+from tests.report.test_figures import lines
 from tests.support import blobs, measure, net64
-from tests.sweeps.test_figures import lines
 from tests.training.test_heads import HEADS, PLAN, TAGS, X, data_of, linear, segmenter
 
 
@@ -46,13 +46,14 @@ def test_a_head_goes_through_a_sweep_from_epoch_0(name, label, error_label, tmp_
     assert label in result._repr_html_()
 
 
-def test_ignored_labels_and_positions_do_not_move_the_interpolation_threshold():
-    run = measure(net64(linear(1)), data_of(X[:, 0]), PLAN)
+@pytest.mark.parametrize("positions", [(), (3, 4)])
+def test_ignored_labels_and_positions_do_not_move_the_interpolation_threshold(positions):
     signs = torch.tensor([-1.0, 1.0, -100.0, -100.0]).repeat(5)  # a variance of 1 where they count
-    for target in (signs, signs.view(20, 1, 1).expand(20, 3, 4)):
-        for error, expected in ((0.0009, True), (0.0011, False)):
-            changed = replace(run, target=target, ignore_index=-100, train_error=torch.full((3,), error))
-            assert interpolates(changed) == expected
+    target = signs.view(20, *[1] * len(positions)).expand(20, *positions)
+    run = replace(bvd.Run.from_predictions(torch.randn(3, 20, *positions), target), ignore_index=-100)
+    runs = [replace(run, train_error=torch.full((3,), error)) for error in (0.5, 0.0011, 0.0009, 0.0)]
+    result = bvd.Sweep([Entry({"n": n}, lambda run=run: run) for n, run in enumerate(runs)])
+    assert lines(result.plot("squared").axes[0])["interpolation threshold"].get_xdata()[0] == 2
 
 
 def test_learning_curves_end_where_members_stop():

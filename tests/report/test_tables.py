@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from dataclasses import replace
 from functools import cache
 from html.parser import HTMLParser
 
@@ -12,9 +13,10 @@ import torch
 
 import bvd_torch as bvd
 from bvd_torch.report import tables
+from bvd_torch.results.run import Entry
 from tests.report.test_appearance import family, ridge_sweep
+from tests.report.test_figures import lines
 from tests.support import blobs, curves, net64
-from tests.sweeps.test_figures import lines
 
 
 @cache
@@ -103,12 +105,15 @@ def test_a_notebook_shows_error_bars_and_caveats():
     assert any("diverged" in text for text in page_cells(shifted()._repr_html_())[1])
 
 
-def test_a_notebook_computes_only_the_rows_that_it_shows(monkeypatch):
-    computed, real = [], tables.results
-    monkeypatch.setattr(tables, "results", lambda *given: computed.append(1) or real(*given))
-    monkeypatch.setattr("bvd_torch.sweeps.result.NOTEBOOK_ROWS", 2)
-    html = shifted()._repr_html_()
-    assert html.count("<tr>") == len(computed) == 3 and "first 2 rows" in html
+def test_a_notebook_computes_only_the_rows_that_it_shows():
+    run = bvd.Run.from_predictions(torch.randn(2, 4, 3), [0, 1, 2, 0])
+    broken = replace(run, target=run.target[:3])
+    entries = [Entry({"n": n}, lambda n=n: run if n <= 60 else broken) for n in range(62)]
+    html = bvd.Sweep(entries)._repr_html_()
+    assert html.count("<tr>") == 1 + 60
+    assert "first 60 rows" in html
+    with pytest.raises(ValueError, match="points"):
+        bvd.Sweep(entries[-1:])._repr_html_()
 
 
 def test_an_out_of_bag_table_says_how_many_points_are_left_out():

@@ -6,9 +6,16 @@ import pytest
 import torch
 
 import bvd_torch as bvd
-from bvd_torch.report.rows import Entry
+from bvd_torch.results.run import Entry
 from tests.support import blobs, measure, net64
-from tests.sweeps.test_sweep import sweep
+
+
+def sweep(grid, members=4):
+    def setup(width, lr=0.05):
+        net = net64(lambda: bvd.models.mlp(6, [width], 3), optimizer=lambda weights: torch.optim.SGD(weights, lr))
+        return net, blobs(), bvd.Subsample(members, 27)
+
+    return bvd.sweep(setup, grid, progress=False)
 
 
 def lines(ax):
@@ -82,7 +89,9 @@ def test_sources_of_variance_stack_up_to_the_variance():
 
 
 def test_text_is_drawn_as_text():
-    figure = sweep({"$x^$": ["$a^$", "<b>"], "_kind": ["$_$", "q"]}, members=2).plot("squared")
+    figure = bvd.sweep(
+        lambda **_: (bvd.KNN(1), blobs()), {"$x^$": ["$a^$", "<b>"], "_kind": ["$_$", "q"]}, progress=False
+    ).plot("squared")
     svg = io.StringIO()
     with plt.rc_context({"svg.fonttype": "none"}):
         figure.savefig(svg, format="svg")
