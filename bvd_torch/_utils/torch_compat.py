@@ -9,29 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils import _pytree
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 def tensor_slots(module: nn.Module) -> tuple[MutableMapping[str, Any], MutableMapping[str, Any]]:
-    """The mappings that hold a module's own parameters and buffers. Writing to them skips ``__setattr__``."""
+    """Return the mappings that hold a module's parameters and buffers. Writing to them skips ``__setattr__``."""
     return module._parameters, module._buffers
 
 
 def child_slots(module: nn.Module) -> MutableMapping[str, Any]:
-    """Unlike ``named_children``, it has a layer that is used twice under both names."""
+    """Return the mapping that holds a module's layers. Unlike ``named_children``, it lists a repeated one twice."""
     return module._modules
 
 
 def is_registry(attribute: object) -> bool:
-    """Whether an attribute of a module or optimizer with this name is torch's list of tensors, layers or hooks."""
+    """Tell whether an attribute of a module or optimizer names torch's list of tensors, layers or hooks."""
     return attribute in _REGISTRIES or (
         isinstance(attribute, str) and attribute.startswith("_") and "hook" in attribute
     )
 
 
 def module_attributes(module: nn.Module) -> dict[str, Any]:
-    """What a module holds itself: plain attributes, hooks in order, parameters, buffers and layers."""
+    """Return what a module holds itself: plain attributes, hooks in order, parameters, buffers and layers."""
     if (original := uncompiled(module)) is not module:
         return {"_orig_mod": original}
     found: dict[str, Any] = {}
@@ -52,21 +53,21 @@ def module_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """The module that ``torch.compile`` wrapped, or the module itself."""
+    """Return the module that ``torch.compile`` wrapped, or the module itself."""
     eval_frame = sys.modules.get("torch._dynamo.eval_frame")  # slow to import, and loaded if anything is compiled
     wrapper = getattr(eval_frame, "OptimizedModule", ())
     return module._orig_mod if isinstance(module, wrapper) else module  # type: ignore[return-value]
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    """Its own, or those for all modules."""
+    """Tell whether a forward hook is registered on this module, or for all modules."""
     shared = nn.modules.module
     own = module._forward_hooks or module._forward_pre_hooks
     return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
-    """Its own, or those for all modules."""
+    """Tell whether a backward hook is registered on this module, or for all modules."""
     shared = nn.modules.module
     own = module._backward_hooks or module._backward_pre_hooks
     return bool(own or shared._global_backward_hooks or shared._global_backward_pre_hooks)
@@ -91,7 +92,7 @@ def allow_eager_steps(optimizer: Optimizer) -> None:
 
 
 def inner_schedulers(scheduler: object) -> list[Any]:
-    """Those of a ``SequentialLR`` or ``ChainedScheduler``."""
+    """List the schedulers within a ``SequentialLR`` or ``ChainedScheduler``."""
     return list(getattr(scheduler, "_schedulers", ()))
 
 
@@ -100,12 +101,17 @@ def is_convolution(module: nn.Module) -> bool:
 
 
 def write_count(tensor: Tensor) -> int:
-    """A number that grows with each write in place, unless that goes through ``.data``."""
+    """Return a number that grows with each write in place, unless that goes through ``.data``."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def outside_vmap(tensor: Tensor) -> Tensor:
-    """The tensor of all members that one member's tensor stands for under ``vmap``."""
+    """Return the tensor of all members that one member's tensor stands for under ``vmap``."""
     while torch._C._functorch.is_batchedtensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def tensors_within(value: Any) -> list[Tensor]:
+    """List the tensors in nested tuples, lists and dicts, such as a call's arguments."""
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]

@@ -7,9 +7,9 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from math import inf, nan
 
 import torch
 from torch import Tensor
@@ -19,13 +19,12 @@ from .._utils.refusal import UnsupportedByEngine
 from .._version import __version__
 from ..learners import Net
 from ..measuring import measure_members
-from ..training import FitContext, Snapshot
-from ..training.errors import explain
+from ..training import CPU, FitContext, Saver, Snapshot
+from ..training.engines.guards import explain
 from ..training.selection import ENGINES
 from . import check_nets
 from .check_nets import Case
 
-CPU = torch.device("cpu")
 # Of the largest output. On a CPU rounding gives about a thousandth of this, and one step too few exceeds it.
 TOLERANCE = 2e-4
 # Dropout must move an engine's outputs about as far as it moves the loop's: within this factor.
@@ -69,66 +68,55 @@ def _versions(device: torch.device) -> Iterator[str]:
 def _check_case(case: Case, device: torch.device, *, raising: bool) -> list[str]:
     """Print a line for each engine, and name those that failed."""
     reference = cache(lambda dropout: _train(case.net("loop", dropout=dropout), CPU))
-    loop_seconds = torch.nan
+    seconds = {"loop": nan}
     failed = []
     for engine in ENGINES:
         figures = [""] * 4
         try:
-            found = _compare(case, engine, device, reference)
+            difference, resumed, seconds[engine], fault = _compare(case, engine, device, reference)
+            speed = seconds["loop"] / seconds[engine]
+            figures = [f"{difference:.0e}", f"{resumed:.0e}", f"{seconds[engine]:.2f}", f"{speed:.1f}x"]
+            result = f"FAILED: {fault}" if fault else "ok"
         except Exception as error:
             refused = isinstance(error.__cause__, UnsupportedByEngine)
             if raising and not refused:
                 raise
-            fault = None if refused else explain(error)
-            result = f"not used: {error.__cause__}"
-        else:
-            loop_seconds = found.seconds if engine == "loop" else loop_seconds
-            speed = loop_seconds / found.seconds
-            figures = [f"{found.difference:.0e}", f"{found.resumed:.0e}", f"{found.seconds:.2f}", f"{speed:.1f}x"]
-            fault = found.fault
-            result = "ok"
-        if fault:
+            result = f"not used: {error.__cause__}" if refused else f"FAILED: {explain(error)}"
+        if result.startswith("FAILED"):
             failed.append(f"{engine} ({case.name})")
-        print(_LINE.format(case.name, engine, *figures, f"FAILED: {fault}" if fault else result), flush=True)
+        print(_LINE.format(case.name, engine, *figures, result), flush=True)
     return failed
 
 
-@dataclass(frozen=True)
-class _Comparison:
-    """``difference`` is of an unbroken training, and ``resumed`` of one that was stopped. NaN passes no limit."""
+def _compare(
+    case: Case, engine: str, device: torch.device, reference: Callable[[bool], Tensor]
+) -> tuple[float, float, float, str | None]:
+    """Return how far an unbroken and a resumed training differ from the loop, the seconds, and any fault.
 
-    difference: float
-    resumed: float
-    seconds: float
-    dropout_effect: float
-
-    @property
-    def fault(self) -> str | None:
-        if not self.difference <= TOLERANCE:
-            return "it differs from the loop"
-        if not self.resumed <= TOLERANCE:
-            return "it resumes to another result"
-        if not 1 / DROPOUT_FACTOR <= self.dropout_effect <= DROPOUT_FACTOR:
-            return f"dropout moves its outputs {self.dropout_effect:.2f} times as far as the loop's"
-        return None
-
-
-def _compare(case: Case, engine: str, device: torch.device, reference: Callable[[bool], Tensor]) -> _Comparison:
-    """``reference`` gives the loop's outputs, with dropout or without."""
+    ``reference`` gives the loop's outputs, with dropout or without.
+    """
     net = case.net(engine, dropout=False)
     resumed = _train_with_a_stop(net, device)  # first, so that no compilation is timed
     start = time.perf_counter()
     outputs = _train(net, device)
     seconds = time.perf_counter() - start
     expected = reference(False)
+    gap = _difference(outputs, expected)
     resume_gap = _difference(resumed, expected)
-    dropout_effect = 1.0
+    effect = 1.0
     if case.with_dropout is not None:
         net = case.net(engine, dropout=True)
         dropped = _train(net, device)
-        dropout_effect = float((dropped - outputs).norm() / (reference(True) - expected).norm())
+        effect = float((dropped - outputs).norm() / (reference(True) - expected).norm())
         resume_gap = max(resume_gap, _difference(_train_with_a_stop(net, device), dropped))
-    return _Comparison(_difference(outputs, expected), resume_gap, seconds, dropout_effect)
+    fault = None
+    if not gap <= TOLERANCE:  # so that NaN fails
+        fault = "it differs from the loop"
+    elif not resume_gap <= TOLERANCE:
+        fault = "it resumes to another result"
+    elif not 1 / DROPOUT_FACTOR <= effect <= DROPOUT_FACTOR:
+        fault = f"dropout moves its outputs {effect:.2f} times as far as the loop's"
+    return gap, resume_gap, seconds, fault
 
 
 def _difference(outputs: Tensor, expected: Tensor) -> float:
@@ -136,41 +124,28 @@ def _difference(outputs: Tensor, expected: Tensor) -> float:
 
 
 class _Stopped(BaseException):
-    pass
-
-
-class _StopOnce:
-    """A ``Saver`` that ends the first call at ``STOP_AT``, and gives the next one its state."""
-
-    stopping = False
-
-    def __init__(self) -> None:
-        self.state: Snapshot | None = None
-        self._done = 0.0
-
-    def advance(self, share: float) -> None:
-        self._done += share
-
-    def due(self) -> bool:
-        return self.state is None and self._done >= STOP_AT
-
-    def save(self, state: Snapshot) -> None:
-        self.state = state
-        raise _Stopped
+    """Ends a training, and carries the state that it saved."""
 
 
 def _train_with_a_stop(net: Net, device: torch.device) -> Tensor:
-    saver = _StopOnce()
+    """Stop a training at ``STOP_AT``, and resume it from the state that it saves."""
+    shares: list[float] = []
+
+    def stop(state: Snapshot) -> None:
+        raise _Stopped(state)
+
     try:
-        _train(net, device, saver)
-    except _Stopped:
-        return _train(net, device, saver)
+        _train(net, device, shares.append, Saver(None, inf, lambda: sum(shares) >= STOP_AT, stop))
+    except _Stopped as stopped:
+        return _train(net, device, saver=Saver(stopped.args[0], inf, lambda: False, stop))
     raise RuntimeError("the training ended without saving its state")
 
 
-def _train(net: Net, device: torch.device, saver: _StopOnce | None = None) -> Tensor:
-    """Outputs ``(evaluations, members, points, classes)``."""
-    context = FitContext(device=device, advance=saver.advance if saver else lambda share: None, saver=saver)
+def _train(
+    net: Net, device: torch.device, advance: Callable[[float], object] = lambda share: None, saver: Saver | None = None
+) -> Tensor:
+    """Return the outputs ``(evaluations, members, points, classes)``."""
+    context = FitContext(device=device, advance=advance, saver=saver)
     plan = check_nets.PLAN
     trained = measure_members(net, check_nets.make_data(), plan, range(plan.members), 0, context)
     return torch.stack([trained.at(epoch).outputs for epoch in trained.epochs])

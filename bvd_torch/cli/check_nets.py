@@ -61,7 +61,7 @@ class Recurrent(nn.Module):
 
 
 class Residual(nn.Module):
-    """It is wide enough for Winograd's convolution."""
+    """A residual net that is wide enough for Winograd's convolution."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ def transformer(dropout: float) -> nn.Module:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Engines draw different dropout masks, so ``model`` has its dropout off, and ``with_dropout`` has it on."""
+    """A net to check. Engines draw different masks, so ``model`` has its dropout off, and ``with_dropout`` on."""
 
     name: str
     model: Callable[[], nn.Module]

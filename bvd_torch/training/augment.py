@@ -7,6 +7,7 @@ block's batches. So every engine, on every device, trains on the same images.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, TypeGuard
 
@@ -107,7 +108,7 @@ def _box(images: Tensor, *edges: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class MixedLabels:
-    """The labels of mixed rows. Their loss is ``weight`` times that of ``own``, plus the rest of ``partners``'s."""
+    """The labels of mixed rows: their ``own``, their ``partners``', and the ``weight`` of their own."""
 
     own: Tensor
     partners: Tensor
@@ -115,6 +116,10 @@ class MixedLabels:
 
     def __getitem__(self, member: int) -> MixedLabels:
         return MixedLabels(self.own[member], self.partners[member], self.weight[member])
+
+    def blend(self, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return the mixed rows' loss, given the loss as a function of plain labels."""
+        return self.weight * loss(self.own) + (1 - self.weight) * loss(self.partners)
 
 
 @dataclass(frozen=True)
@@ -134,8 +139,8 @@ class Mixup:
     ) -> np.ndarray:
         """Draw for batches of so many ``rows``, each of this ``shape``. Many calls draw what one would.
 
-        Returns ``(batches, 6)``: the weight of a row's own label; the shift, by which row i's partner is row
-        ``(i + shift) % rows``; and the top, bottom, left and right of the box that it gets from its partner, if any.
+        The result is ``(batches, 6)``: the weight of a row's own label; the shift, by which row i's partner is
+        row ``(i + shift) % rows``; and the top, bottom, left and right of any box that it gets from its partner.
         """
         weight = weights.beta(self.alpha, self.alpha, len(rows))
         partner, *centre = places.random((len(rows), 3)).T

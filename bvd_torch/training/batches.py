@@ -28,7 +28,7 @@ _MIXES_PER_DRAW = 256
 
 
 class Batches:
-    """``next_indices`` is the part of a batch that needs the host; ``load`` is what a CUDA graph can hold.
+    """Makes each batch in two parts: ``next_indices`` needs the host, and ``load`` is what a CUDA graph can hold.
 
     The indices are positions in the block's rows, or the batch itself where that needs the host: for a pool
     that stays there, and for the user's own augmentation. The draws of the built-in augmentations and of the mix

@@ -1,57 +1,28 @@
-"""How each member is made and trained."""
+"""How each member is trained: the settings, the steps that follow from them, and the rules that stop it early."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, replace
+from math import ceil
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._utils import seeds
 from .._utils.arguments import check_int, check_positive
 from .._utils.choices import DEFAULT_LOSSES
+from ..plans import TrainingSets
 from .augment import Mixup
 
 
 @dataclass(frozen=True)
-class EarlyStopping:
-    """Hold out a fraction of each member's own rows, and restore its weights from the epoch of least loss on them.
-
-    A member stops after ``patience`` epochs in which that loss has not fallen by more than ``min_delta``.
-    """
-
-    validation: float = 0.1
-    patience: int = 10
-    _: KW_ONLY
-    min_delta: float = 0.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "validation", check_positive(self.validation, "validation"))
-        object.__setattr__(self, "patience", check_int(self.patience, "patience"))
-        object.__setattr__(self, "min_delta", check_positive(self.min_delta, "min_delta", or_zero=True))
-        if self.validation >= 1:
-            raise ValueError(f"validation must be a fraction of a member's rows, below 1, not {self.validation:g}")
-
-
-@dataclass(frozen=True)
-class Interpolation:
-    """Stop a member after the first epoch at whose end its training error is at most ``error``."""
-
-    error: float = 0.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "error", check_positive(self.error, "error", or_zero=True))
-
-
-def held_out_rows(fraction: float, size: int) -> int:
-    return max(1, round(fraction * size))
-
-
-@dataclass(frozen=True)
 class TrainConfig:
-    """``Net`` documents and checks the fields."""
+    """The settings of a training, which ``Net`` documents and checks."""
 
     model: Callable[[], nn.Module]
     _: KW_ONLY
@@ -78,17 +49,17 @@ class TrainConfig:
 
     @property
     def head_name(self) -> str | None:
-        """Return ``output``, or else the head that a built-in loss is for."""
+        """The name of the head: ``output``, or else the one that a built-in loss is for."""
         return self.output or next((head for head, loss in DEFAULT_LOSSES.items() if self.loss == loss), None)
 
     @property
     def augmentations(self) -> tuple[Callable[[Any], Any], ...]:
-        """``augment`` as a sequence, in the order of application."""
+        """The parts of ``augment``, in the order of application."""
         return (self.augment,) if callable(self.augment) else tuple(self.augment or ())
 
     def training_rows(self, size: int) -> int:
         """Count the rows of a member's ``size`` that early stopping leaves it to train on."""
-        held = held_out_rows(self.stop.validation, size) if isinstance(self.stop, EarlyStopping) else 0
+        held = self.stop._held_out(size) if isinstance(self.stop, EarlyStopping) else 0
         return max(1, size - held)
 
     def functions(self) -> list[tuple[str, Any]]:
@@ -97,7 +68,7 @@ class TrainConfig:
 
     @property
     def eval_batch_size(self) -> int:
-        """The same under every engine that calls the module, which may use its batch's statistics in any mode."""
+        """The rows to predict at a time. All engines that call the module share it, as batch statistics may act."""
         return 4 * self.batch_size
 
 
@@ -115,7 +86,7 @@ class Timeline:
     @classmethod
     def of(cls, config: TrainConfig, size: int) -> Timeline:
         batch_size = min(config.batch_size, size)
-        steps_per_epoch = size // batch_size if config.drop_last else -(-size // batch_size)
+        steps_per_epoch = size // batch_size if config.drop_last else ceil(size / batch_size)
         steps = config.steps or (config.epochs or 0) * steps_per_epoch
         unit = 1 if config.steps else steps_per_epoch  # of the checkpoints
         period = 1 if config.scheduler_step == "step" else steps_per_epoch
@@ -127,6 +98,11 @@ class Timeline:
             eval_steps=tuple(sorted({steps, *(count * unit for count in config.checkpoints)})),
             scheduler_period=None if config.scheduler is None else period,
         )
+
+    @property
+    def epochs(self) -> int:
+        """The number of epochs, of which the last may be cut short."""
+        return ceil(self.steps / self.steps_per_epoch)
 
     def batch_rows(self, step: int) -> int:
         """Count the rows in the batch of step number ``step``."""
@@ -144,3 +120,75 @@ class Timeline:
         """Return the epochs that are done after ``step`` steps; an int where that is a whole number."""
         epochs, rest = divmod(step, self.steps_per_epoch)
         return step / self.steps_per_epoch if rest else epochs
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Hold out a fraction of each member's own rows, and restore its weights from the epoch of least loss on them.
+
+    A member stops after ``patience`` epochs in which that loss has not fallen by more than ``min_delta``.
+    """
+
+    validation: float = 0.1
+    patience: int = 10
+    _: KW_ONLY
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "validation", check_positive(self.validation, "validation"))
+        object.__setattr__(self, "patience", check_int(self.patience, "patience"))
+        object.__setattr__(self, "min_delta", check_positive(self.min_delta, "min_delta", or_zero=True))
+        if self.validation >= 1:
+            raise ValueError(f"validation must be a fraction of a member's rows, below 1, not {self.validation:g}")
+
+    def _held_out(self, size: int) -> int:
+        return max(1, round(self.validation * size))
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """Stop a member after the first epoch at whose end its training error is at most ``error``."""
+
+    error: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "error", check_positive(self.error, "error", or_zero=True))
+
+
+class ValidationSets(NamedTuple):
+    """The rows that early stopping holds out, as ``(members, rows, ...)`` on the host."""
+
+    rows: Tensor
+    labels: Tensor
+    counted: Tensor  # false for a row that training sees a copy or a part of
+
+
+def hold_out(sets: TrainingSets, rule: EarlyStopping, clusters: Tensor | None) -> tuple[TrainingSets, ValidationSets]:
+    """Split each member's rows by its own seed, keeping a cluster, or a bootstrap's copies of a row, together.
+
+    All members hold out equally many rows. Where that cuts through a cluster, its held-out rows do not count.
+    """
+    fraction = rule.validation
+    size = sets.rows.shape[1]
+    held = rule._held_out(size)
+    if held >= size:
+        raise ValueError(f"validation={fraction:g} holds out all of a member's {size} row(s); use a larger size")
+    units = (sets.rows if clusters is None else clusters[sets.rows]).numpy()
+    orders = []
+    counted = []
+    for own, seed in zip(units, sets.seeds, strict=True):
+        distinct, positions = np.unique(own, return_inverse=True)
+        ranks = seeds.stream(seed, "validation").permutation(len(distinct))[positions]
+        order = np.argsort(ranks, kind="stable")
+        if ranks[order[0]] == ranks[order[held]]:
+            raise ValueError(
+                f"validation={fraction:g} holds out {held} of a member's {size} rows, which is less than one cluster "
+                "or the copies of one row; hold out more"
+            )
+        orders.append(np.concatenate([order[:held], np.sort(order[held:])]))
+        counted.append(ranks[order[:held]] != ranks[order[held]])
+    at = torch.arange(len(orders), device="cpu")[:, None], torch.from_numpy(np.stack(orders))
+    rows = sets.rows[at]
+    labels = sets.labels[at]
+    validation = ValidationSets(rows[:, :held], labels[:, :held], torch.from_numpy(np.stack(counted)))
+    return replace(sets, rows=rows[:, held:].contiguous(), labels=labels[:, held:].contiguous()), validation

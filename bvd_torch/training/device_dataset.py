@@ -1,4 +1,4 @@
-"""Inputs on the device, and the gathering of batches from them."""
+"""Inputs on the device, on the host or read on demand, and the gathering of batches from them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,13 @@ from ..data.features import Inputs, Normalization, count_rows, map_inputs, tenso
 from ..data.lazy import LazyRows
 
 CPU = torch.device("cpu")
+
+
+def dataset_of(x: Any, normalization: Normalization | None, sections: tuple[int, ...] = ()) -> DeviceDataset:
+    """Wrap the ``x`` or ``x_eval`` of a ``Data``."""
+    if isinstance(x, LazyRows):
+        return LazyDataset(x.example, normalization, sections=sections, rows=x)
+    return DeviceDataset(x, normalization, sections=sections)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,16 +41,12 @@ class DeviceDataset:
 
     @property
     def storage_device(self) -> torch.device:
-        """Where the rows are, and so where their numbers must be."""
+        """The device where the rows are, and so where their numbers must be."""
         return CPU if self.on_host else self.device
 
     @property
     def has_ids(self) -> bool:
         return any(_is_ids(tensor) for tensor in tensors_in(self.x))
-
-    def size_as(self, dtype: torch.dtype) -> int:
-        """Count the bytes that the rows take, ready for a model of type ``dtype``."""
-        return sum(tensor.numel() * _stored(tensor, dtype).itemsize for tensor in tensors_in(self.x))
 
     def on(self, device: torch.device, dtype: torch.dtype, *, on_host: bool = False) -> DeviceDataset:
         """Return these rows, to give batches on ``device`` for a model of type ``dtype``."""
@@ -64,10 +67,7 @@ class DeviceDataset:
         return DeviceDataset(part, self.normalization).on(device, dtype).take(places)
 
     def take(self, rows: Tensor) -> Inputs:
-        """Return new tensors ``(*rows.shape, ...)``, which a module may overwrite.
-
-        ``rows`` is on ``storage_device``.
-        """
+        """Gather a batch ``(*rows.shape, ...)``, which a module may overwrite. ``rows`` is on ``storage_device``."""
 
         def gather(source: Tensor) -> Tensor:
             batch = send(source.index_select(0, rows.flatten()), self.device).view(*rows.shape, *source.shape[1:])
@@ -81,15 +81,16 @@ class DeviceDataset:
 
         return map_inputs(gather, self.x)
 
+    def first_rows(self, count: int) -> Inputs:
+        """Return a batch to try a module on. It repeats the rows if there are too few."""
+        return self.take(torch.arange(count, device=self.storage_device) % len(self))
+
     def holding(self, x: Inputs) -> DeviceDataset:
         """Return other rows, stored where these are, to be cast and normalised in the same way."""
         return DeviceDataset(x, self.normalization, self.device, self.dtype, self.scale_and_shift, self.on_host)
 
     def in_order(self, batch_size: int) -> Iterator[Tensor]:
-        """Yield every row's number, in batches.
-
-        None mixes two sets of points, as a module may use a batch's statistics.
-        """
+        """Yield every row's number, in batches. None mixes two sets of points, as a module may use its statistics."""
         sets = torch.arange(len(self), device=self.storage_device).split(list(self.sections) or len(self))
         return (batch for rows in sets for batch in rows.split(batch_size))
 
@@ -101,6 +102,7 @@ class DeviceDataset:
 
 
 def _is_ids(tensor: Tensor) -> bool:
+    """Tell token ids from numbers, pixels and masks."""
     return not tensor.is_floating_point() and tensor.dtype not in (torch.uint8, torch.bool)
 
 
@@ -110,7 +112,7 @@ def _stored(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True, eq=False)
 class LazyDataset(DeviceDataset):
-    """``x`` holds only an example row, for its types and shapes."""
+    """Rows that are read on demand. ``x`` holds only an example row, for its types and shapes."""
 
     rows: LazyRows = field(kw_only=True)
 
@@ -142,15 +144,8 @@ def _positions(rows: Tensor) -> Tensor:
     return torch.arange(rows.numel(), device="cpu").view(rows.shape)
 
 
-def dataset_of(x: Any, normalization: Normalization | None, sections: tuple[int, ...] = ()) -> DeviceDataset:
-    """Wrap the ``x`` or ``x_eval`` of a ``Data``."""
-    if isinstance(x, LazyRows):
-        return LazyDataset(x.example, normalization, sections=sections, rows=x)
-    return DeviceDataset(x, normalization, sections=sections)
-
-
 def free_bytes(device: torch.device) -> int | None:
-    """None on a CPU, where nothing may depend on it."""
+    """Return a GPU's free memory, or None on a CPU, where nothing may depend on it."""
     if device.type != "cuda":
         return None
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -160,4 +155,11 @@ def free_bytes(device: torch.device) -> int | None:
 def load_dataset(dataset: DeviceDataset, device: torch.device, dtype: torch.dtype) -> DeviceDataset:
     """Put the rows on the device, unless they would take over half of what is free."""
     free = free_bytes(device)
-    return dataset.on(device, dtype, on_host=free is not None and dataset.size_as(dtype) > free / 2)
+    size = sum(tensor.numel() * _stored(tensor, dtype).itemsize for tensor in tensors_in(dataset.x))
+    return dataset.on(device, dtype, on_host=free is not None and size > free / 2)
+
+
+def wait(device: torch.device) -> None:
+    """Wait until the device has done all that is queued on it."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

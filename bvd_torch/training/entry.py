@@ -17,45 +17,45 @@ from ..data.features import layout, map_inputs
 from ..data.lazy import LazyRows, example_of
 from ..identity import own_copy, preserved
 from ..plans import TrainingSets
-from ..results.parts import Checkpoints
+from ..results.record import Checkpoints
 from .augment import CropFlip, CutMix, Cutout, ImageAugmentation, Mixup, is_built_in
-from .config import EarlyStopping, TrainConfig
+from .config import EarlyStopping, TrainConfig, hold_out
 from .device_dataset import DeviceDataset, dataset_of, load_dataset
-from .engines.loop import prefers_channels_last
 from .factory import ModelFactory, floating_type, try_rows
 from .fit import FitContext, Fitted, Workload
 from .forward import Forward, Predictor
-from .job import Job, hold_out
+from .job import Job
 from .meaning import check_outputs, fit_layout_to_loss
 from .precision import isolated
 from .readable import describe_member
 from .schedules import WarmupCosine, resolve_schedule
 from .selection import choose_engine, workload_of
-from .trainer import Results, Trainer
+from .trainer import Trainer
 
 
 def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
+    """Train a member on each of the ``sets``, and predict at the data's points."""
     with isolated(context.device, config.precision):
-        pool = dataset_of(data.x, data._normalization)
-        job = make_job(config, data, pool, sets, context.device)
+        job = make_job(config, data, dataset_of(data.x, data._normalization), sets, context.device)
+        job = replace(job, resumable=context.saver is not None)
         points = dataset_of(data.x_eval, data._normalization, data._sections)
         points = load_dataset(points, job.device, job.pool.dtype)
         noisy = "a training set with Gaussian label noise (integer labels are flipped instead)"
         job.forward.head.check_labels(job.sets.labels, noisy)
         output = check_outputs(job, data)
         identical_start = job.factory.starts_equal(job.probe_model)
-        job = replace(job, channels_last=prefers_channels_last(job), resumable=context.saver is not None)
         with preserved(config.model, config.functions()):
             built = describe_member(job)
         if isinstance(config.scheduler, WarmupCosine):  # that says more than the LambdaLR which it builds
             del built["scheduler"]
-        engine, passed_over, results = _train_with_fallback(job, points, context)
-    outputs = results.tensors["outputs"]
-    errors = results.tensors["train_error"]
+        trainer = _train_with_fallback(job, points, context)
+    outputs = trainer.results["outputs"]
+    errors = trainer.results["train_error"]
     epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
     steps = job.timeline.eval_steps if config.steps else None
+    modules = tuple(trainer.modules)
     predictor = Predictor(
-        modules=tuple(results.modules),
+        modules=modules,
         forward=job.forward,
         normalization=data._normalization,
         batch_size=config.eval_batch_size,
@@ -66,29 +66,29 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         outputs=outputs[:, -1].contiguous(),
         train_error=errors[:, -1].contiguous(),
         checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1], steps) if config.checkpoints else None,
-        history=results.tensors["history"],
-        stopped_at=results.tensors["stopped_at"],
+        history=trainer.results["history"],
+        stopped_at=trainer.results["stopped_at"],
         output=output,
         class_dim=job.forward.class_dim,
         parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
         built=built,
-        engine=engine,
-        passed_over=passed_over,
+        engine=trainer.engine.name,
+        passed_over=trainer.passed_over,
         identical_start=identical_start,
-        modules=tuple(results.modules) if context.keep_modules else None,
-        predict=predictor if context.keep_modules else None,
+        modules=modules or None,
+        predict=predictor if modules else None,
     )
 
 
-def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -> tuple[str, dict[str, str], Results]:
-    """Try the engines in turn. Returns the one that trained the job, why the faster ones did not, and its results.
+def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -> Trainer:
+    """Try the engines in turn, and return the trainer that finished.
 
     An error of the user's is raised by the loop as it is. One that the loop does not repeat was the engine's own.
     """
     choice = choose_engine(job, context)
     for engine in choice:
         try:
-            results = Trainer(engine, job, points, context, choice.passed_over).fit()
+            trainer = Trainer(engine, job, points, context, choice.passed_over).fit()
             break
         except Exception as error:
             choice.note_failure(engine.name, error)
@@ -99,7 +99,7 @@ def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -
             RuntimeWarning,
             stacklevel=2,
         )
-    return engine.name, choice.passed_over, results
+    return trainer
 
 
 def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.device, cuda: bool) -> Workload:
@@ -114,14 +114,14 @@ def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.
 
 
 def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: TrainingSets, device: torch.device) -> Job:
-    """Call it within ``isolated``. It refuses what does not fit together, before anything is trained."""
+    """Put a job on its device, and refuse what does not fit together. Call it within ``isolated``."""
     factory = ModelFactory(config, pool, device)
     probe_model = factory.build(sets.seeds[0]).to(device)
     output, rows = try_rows(probe_model, pool)
     forward = Forward.reading(output, rows, config.head_name, data, config.precision, config.class_dim)
     validation = None
     if isinstance(config.stop, EarlyStopping):
-        sets, validation = hold_out(sets, config.stop.validation, data.clusters)
+        sets, validation = hold_out(sets, config.stop, data.clusters)
     job = Job(
         config=config,
         pool=load_dataset(pool, device, floating_type(probe_model)),
@@ -131,20 +131,21 @@ def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: Trainin
         factory=factory,
         probe_model=probe_model,
     )
-    check_job(job)
+    _check_recipe(job)
+    _check_settings(job)
     config = resolve_schedule(config, partial(factory.build, sets.seeds[0]), sets.rows.shape[1])
-    job = replace(job, config=config, forward=replace(forward, raw_in_training=differs_in_training(job)))
+    job = replace(job, config=config, forward=replace(forward, raw_in_training=_differs_in_training(job)))
     return replace(job, forward=fit_layout_to_loss(job, data, tuple(output_tensor(output).shape[1:])))
 
 
 _TRANSFORM_TRIALS = 8
 
 
-def check_job(job: Job) -> None:
+def _check_settings(job: Job) -> None:
+    """Refuse a precision, a checkpoint or a batch size that the model, the device or the length rules out."""
     config = job.config
     timeline = job.timeline
-    _check_recipe(job)
-    dtype = floating_type(job.probe_model)
+    dtype = job.pool.dtype
     if config.precision != "float32" and dtype != torch.float32:
         raise ValueError(f"precision={config.precision!r} needs a float32 model, but this one is {dtype}")
     on_gpu = config.precision == "bfloat16" and job.device.type == "cuda"
@@ -175,8 +176,12 @@ def _check_recipe(job: Job) -> None:
             raise ValueError(f"Cutout's size of {part.size} pixels would erase all of each image of x, {layout(x)}")
     for at, own in enumerate(job.config.augmentations):
         placed = [later for later in parts[at + 1 :] if isinstance(later, Cutout | CutMix)]
-        if not is_built_in(own) and (placed or type(own).__module__.startswith("torchvision.")):
+        if not is_built_in(own) and (placed or _is_torchvisions(own)):
             _try_transform(job, own, placed)
+
+
+def _is_torchvisions(transform: object) -> bool:
+    return type(transform).__module__.startswith("torchvision.")
 
 
 def _try_transform(job: Job, transform: Any, placed: list[Any]) -> None:
@@ -191,12 +196,7 @@ def _try_transform(job: Job, transform: Any, placed: list[Any]) -> None:
             result = own_copy(transform)(images.clone())
         if placed and getattr(result, "shape", images.shape)[-2:] != images.shape[-2:]:
             raise ValueError(f"{type(placed[0]).__name__} needs images of the pool's size, but augment resizes them")
-        if (
-            normalised
-            and type(transform).__module__.startswith("torchvision.")
-            and result.min() >= 0
-            and result.max() == 1
-        ):
+        if normalised and _is_torchvisions(transform) and result.min() >= 0 and result.max() == 1:
             raise ValueError(
                 f"augment clips the images to [0, 1], as torchvision's colour transforms do, but they range from "
                 f"{images.min():.3g} to {images.max():.3g}; give Data normalize=(0, 1), or floats from 0 to 1, and "
@@ -218,7 +218,7 @@ def _check_one_row(job: Job) -> None:
         ) from error
 
 
-def differs_in_training(job: Job) -> bool:
+def _differs_in_training(job: Job) -> bool:
     """Tell whether the model returns something else in training, such as several heads, for the user's own loss."""
     if job.make_loss().custom is None:
         return False

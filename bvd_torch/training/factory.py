@@ -26,14 +26,15 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
-def floating_type(module: nn.Module) -> torch.dtype:
-    return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.get_default_dtype())
+def floating_type(module: nn.Module, default: torch.dtype | None = None) -> torch.dtype:
+    """Return the type of the first floating parameter, or else ``default``, or else torch's default."""
+    return next((p.dtype for p in module.parameters() if p.is_floating_point()), default or torch.get_default_dtype())
 
 
 class ModelFactory:
     """Calls the user's factory under each member's seed, and keeps the members apart.
 
-    It reseeds the global generators, so use it within ``seeds.kept_globals``.
+    It reseeds the global generators, so use it within ``seeds.fork_rng``.
     """
 
     def __init__(self, config: TrainConfig, pool: DeviceDataset, device: torch.device) -> None:
@@ -42,16 +43,16 @@ class ModelFactory:
         self._device = device
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         # Never trained, moved or run: whatever a member has in common with it is the caller's own.
-        self._witness = self._call(seeds.derive(0, "witness"))
-        self._witness_layers = {id(layer) for layer in self._witness.modules()}
-        self._witness_parameters = {id(p) for p in self._witness.parameters()}
-        self._witness_memory = {_address(tensor) for tensor in tensors_of(self._witness).values()} - {0}
-        self._claim(self._witness)
+        self._reference = self._call(seeds.derive(0, "witness"))
+        self._reference_layers = {id(layer) for layer in self._reference.modules()}
+        self._reference_parameters = {id(p) for p in self._reference.parameters()}
+        self._reference_memory = {_address(tensor) for tensor in tensors_of(self._reference).values()} - {0}
+        self._claim(self._reference)
 
     def build(self, seed: int) -> nn.Module:
         """Build a member's module where the factory puts it, in training mode but for its frozen parts."""
         module = self._call(seeds.derive(seed, "weights"))
-        if module is self._witness:
+        if module is self._reference:
             raise ValueError(
                 "model must return a new module on each call, but returned the same one twice; build "
                 "it inside the function, or return copy.deepcopy(module)"
@@ -73,7 +74,7 @@ class ModelFactory:
     def starts_equal(self, module: nn.Module) -> bool:
         """Tell whether a module just built has the weights of one built under another seed."""
         ours = list(module.parameters())
-        theirs = list(self._witness.parameters())
+        theirs = list(self._reference.parameters())
         return len(ours) == len(theirs) and all(
             not nn.parameter.is_lazy(b) and torch.equal(a.to(b.device), b) for a, b in zip(ours, theirs, strict=True)
         )
@@ -94,7 +95,7 @@ class ModelFactory:
         }
         shared = [name for name, s in storages.items() if self._storages.get(s.data_ptr(), lambda: None)() is not None]
         self._storages |= {storage.data_ptr(): weakref.ref(storage) for storage in storages.values()}
-        theirs = self._witness_parameters if module is not self._witness else ()
+        theirs = self._reference_parameters if module is not self._reference else ()
         return shared or [name for name, p in module.named_parameters() if p.requires_grad and id(p) in theirs]
 
     def _copy_what_is_shared(self, module: nn.Module) -> None:
@@ -104,10 +105,10 @@ class ModelFactory:
         def visit(parent: nn.Module) -> None:
             for holder in torch_compat.tensor_slots(parent):
                 for name, tensor in list(holder.items()):
-                    if tensor is not None and _address(tensor) in self._witness_memory:
+                    if tensor is not None and _address(tensor) in self._reference_memory:
                         holder[name] = copy.deepcopy(tensor, copies)
             for name, child in list(torch_compat.child_slots(parent).items()):
-                if id(child) in self._witness_layers:
+                if id(child) in self._reference_layers:
                     torch_compat.child_slots(parent)[name] = copy.deepcopy(child, copies)
                 elif child is not None:
                     visit(child)
@@ -136,7 +137,20 @@ def start_training(module: nn.Module, resting: Iterable[nn.Module]) -> None:
         layer.training = False
 
 
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Predict without gradients, and then go back to training. Layers that were not training stay so."""
+    resting = [layer for layer in module.modules() if not layer.training] if module.training else []
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        start_training(module, resting)
+
+
 def _address(tensor: Tensor) -> int:
+    """Return where a tensor's memory begins, or 0 if it is lazy or sparse."""
     dense = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
     return tensor.untyped_storage().data_ptr() if dense else 0
 
@@ -153,10 +167,6 @@ def try_rows(module: nn.Module, pool: DeviceDataset) -> tuple[object, int]:
     except (RuntimeError, IndexError, TypeError) as error:
         hint = "; integer inputs are token ids, so make x floating if it holds numbers" if pool.has_ids else ""
         raise ValueError(f"the model cannot take a batch of the data, {layout(batch)}: {error}{hint}") from error
-
-
-def has_convolutions(module: nn.Module) -> bool:
-    return any(map(torch_compat.is_convolution, module.modules()))
 
 
 @dataclass(frozen=True)
@@ -177,6 +187,7 @@ class MemberState:
 
 
 def configure_optimizers(config: TrainConfig, module: nn.Module, seed: int, device: torch.device) -> MemberState:
+    """Build a module's optimizer and scheduler by the user's functions, under the member's seed."""
     seeds.seed_everything(seeds.derive(seed, "optimizer"), device)
     groups = list(module.parameters() if config.param_groups is None else config.param_groups(module))
     optimizer = (config.optimizer or torch.optim.Adam)(groups)
@@ -195,15 +206,3 @@ def configure_optimizers(config: TrainConfig, module: nn.Module, seed: int, devi
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise ValueError("scheduler must be built on the optimizer it is given, but holds another")
     return MemberState(module, optimizer, scheduler)
-
-
-@contextmanager
-def evaluation_mode(module: nn.Module) -> Iterator[None]:
-    """Predict without gradients, and then go back to training. Layers that were not training stay so."""
-    resting = [layer for layer in module.modules() if not layer.training] if module.training else []
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        start_training(module, resting)

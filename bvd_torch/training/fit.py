@@ -1,88 +1,21 @@
-"""What any learner is told about a fit, and what it hands back."""
+"""What any learner is told about a fit, and what it hands back: its results, and states to resume from."""
 
 from __future__ import annotations
 
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..results.parts import Checkpoints
+from ..results.record import Checkpoints
 
 _SEQUENCES: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set)}
 _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
-
-
-@dataclass(frozen=True, eq=False)
-class Snapshot:
-    """``tree`` is JSON, and names the copies in ``tensors``, which are on the host."""
-
-    tree: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-
-    def pack(self, value: Any) -> Any:
-        """Return what stands for ``value`` in the tree. It must be one that ``can_pack``."""
-        if type(value) is Tensor:
-            name = str(len(self.tensors))
-            self.tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            # A fused optimizer needs its state laid out as the parameter is.
-            strides = torch.empty_like(value, device="meta").stride()
-            return ["tensor", name, list(strides), value.device.type != "cpu", value.requires_grad]
-        if isinstance(value, np.ndarray | np.generic):
-            return ["array", value.dtype.str, value.tolist(), isinstance(value, np.generic)]
-        if type(value) in _MAPPINGS.values():
-            return [type(value).__name__, *([self.pack(key), self.pack(item)] for key, item in value.items())]
-        return [type(value).__name__, *map(self.pack, value)] if type(value) in _SEQUENCES.values() else value
-
-    def unpack(self, packed: Any, device: torch.device) -> Any:
-        if not isinstance(packed, list):
-            return packed
-        kind, *parts = packed
-        if kind == "tensor":
-            name, strides, on_device, tracked = parts
-            values = self.tensors[name]
-            tensor = torch.empty_strided(
-                values.shape, strides, dtype=values.dtype, device=device if on_device else "cpu"
-            )
-            return tensor.copy_(values).requires_grad_(tracked)
-        if kind == "array":
-            array = np.array(parts[1], parts[0])
-            return array[()] if parts[2] else array
-        if kind in _MAPPINGS:
-            return _MAPPINGS[kind]({self.unpack(key, device): self.unpack(item, device) for key, item in parts})
-        return _SEQUENCES[kind](self.unpack(part, device) for part in parts)
-
-
-def can_pack(value: Any) -> bool:
-    """Tell whether a value can be stored. A trained tensor cannot, as the optimizer would not hold the copy."""
-    if type(value) is Tensor:
-        return value.layout == torch.strided and not value.is_complex() and not (value.requires_grad and value.is_leaf)
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    if isinstance(value, Mapping):
-        return type(value) in _MAPPINGS.values() and all(map(can_pack, value.items()))
-    if type(value) in _SEQUENCES.values():
-        return all(map(can_pack, value))
-    return value is None or type(value) in (bool, int, float, str)
-
-
-class Saver(Protocol):
-    """Keeps the state of a training. ``state`` is the one to resume from; ``stopping`` says that it must end now."""
-
-    state: Snapshot | None
-
-    @property
-    def stopping(self) -> bool: ...
-
-    def due(self) -> bool:
-        """Tell, between two steps, whether to save now."""
-
-    def save(self, state: Snapshot) -> None:
-        """Save the state. This may end the training, by raising a ``BaseException`` that is no ``Exception``."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -110,7 +43,7 @@ class Workload:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fitted:
-    """Results on the host. The fields mean what they do on ``Run``."""
+    """A learner's results, on the host. The fields mean what they do on ``Run``."""
 
     outputs: Tensor
     train_error: Tensor
@@ -126,3 +59,93 @@ class Fitted:
     identical_start: bool = False
     modules: tuple[nn.Module, ...] | None = None
     predict: Callable[[Any], Tensor] | None = None  # what the modules output for inputs in the form of the data's
+
+
+@dataclass
+class Saver:
+    """Hands a training's state to ``on_save`` every ``seconds``, and when ``is_stopping`` says that it must end.
+
+    ``state`` is the one to resume from. ``on_save`` may end the training, by raising a ``BaseException`` that is no
+    ``Exception``.
+    """
+
+    state: Snapshot | None
+    seconds: float
+    is_stopping: Callable[[], bool]
+    on_save: Callable[[Snapshot], None]
+    _deadline: float | None = field(default=None, init=False)
+
+    @property
+    def stopping(self) -> bool:
+        return self.is_stopping()
+
+    def due(self) -> bool:
+        """Tell, between two steps, whether to save now. The time counts from the first step."""
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self.seconds
+        return time.monotonic() >= self._deadline or self.stopping
+
+    def save(self, state: Snapshot) -> None:
+        self.on_save(state)
+        self._deadline = time.monotonic() + self.seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A copy of plain values and tensors that can be stored without pickle: ``tree`` is JSON, and names ``tensors``."""
+
+    tree: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, value: Any, **header: Any) -> Snapshot:
+        """Copy a value that ``can_pack`` to the host. ``header`` goes into the tree as it is."""
+        snapshot = cls(header, {})
+        snapshot.tree["value"] = snapshot._pack(value)
+        return snapshot
+
+    def unpack(self, device: torch.device) -> Any:
+        """Rebuild the value. Tensors that were not on the host go to ``device``."""
+        return self._unpack(self.tree["value"], device)
+
+    def _pack(self, value: Any) -> Any:
+        if type(value) is Tensor:
+            name = str(len(self.tensors))
+            self.tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            # A fused optimizer needs its state laid out as the parameter is.
+            strides = torch.empty_like(value, device="meta").stride()
+            return ["tensor", name, list(strides), value.device.type != "cpu", value.requires_grad]
+        if isinstance(value, np.ndarray | np.generic):
+            return ["array", value.dtype.str, value.tolist(), isinstance(value, np.generic)]
+        if type(value) in _MAPPINGS.values():
+            return [type(value).__name__, *([self._pack(key), self._pack(item)] for key, item in value.items())]
+        return [type(value).__name__, *map(self._pack, value)] if type(value) in _SEQUENCES.values() else value
+
+    def _unpack(self, packed: Any, device: torch.device) -> Any:
+        if not isinstance(packed, list):
+            return packed
+        kind, *parts = packed
+        if kind == "tensor":
+            name, strides, on_device, tracked = parts
+            values = self.tensors[name]
+            tensor = values.new_empty_strided(values.shape, strides, device=device if on_device else "cpu")
+            return tensor.copy_(values).requires_grad_(tracked)
+        if kind == "array":
+            dtype, items, is_scalar = parts
+            return np.array(items, dtype)[()] if is_scalar else np.array(items, dtype)
+        if kind in _MAPPINGS:
+            return _MAPPINGS[kind]({self._unpack(key, device): self._unpack(item, device) for key, item in parts})
+        return _SEQUENCES[kind](self._unpack(part, device) for part in parts)
+
+
+def can_pack(value: Any) -> bool:
+    """Tell whether a value can be stored. A trained tensor cannot, as the optimizer would not hold the copy."""
+    if type(value) is Tensor:
+        return value.layout == torch.strided and not value.is_complex() and not (value.requires_grad and value.is_leaf)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    if isinstance(value, Mapping):
+        return type(value) in _MAPPINGS.values() and all(map(can_pack, value.items()))
+    if type(value) in _SEQUENCES.values():
+        return all(map(can_pack, value))
+    return value is None or type(value) in (bool, int, float, str)

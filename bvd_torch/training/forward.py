@@ -1,8 +1,8 @@
-"""Calling a user's module on a batch, in the config's precision, and reading what it returns."""
+"""Calling a user's module on a batch, reading what it returns, and what those outputs mean."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -14,15 +14,17 @@ from .._utils import seeds
 from .._utils.calling import invoke, output_tensor
 from ..data import Data
 from ..data.features import Inputs, Normalization, count_rows, tensors_in
+from ..decompose.spec import predicted_means
 from .device_dataset import DeviceDataset, dataset_of
 from .precision import float32_arithmetic
 
 
 @dataclass(frozen=True)
 class Head:
-    """A member's outputs are ``(batch, *positions, outputs)``. Only dense targets, such as pixels, have positions.
+    """What a model's outputs mean, which labels go with them, and how far off they are.
 
-    If it ``classifies``, labels are class numbers ``(batch, *positions)``. Otherwise they are values with one more
+    A member's outputs are ``(batch, *positions, outputs)``. Only dense targets, such as pixels, have positions. If the
+    head ``classifies``, labels are class numbers ``(batch, *positions)``. Otherwise they are values with one more
     axis, of one for each output or, under ``"gaussian"``, for each mean.
     """
 
@@ -64,6 +66,7 @@ class Head:
         return self.name == "binary_logits" or (self.name == "probabilities" and not self.classifies)
 
     def check_labels(self, labels: Tensor, what: str) -> None:
+        """Refuse labels outside the head's range. ``what`` names them in the message."""
         if not self.is_binary and self.name != "log_rate":
             return
         wrong = (labels < 0) | (labels > 1) if self.is_binary else labels < 0
@@ -81,13 +84,7 @@ class Head:
 
     def means(self, outputs: Tensor) -> Tensor:
         """Return the expected labels that outputs predict."""
-        if self.name == "logits":
-            return outputs.softmax(-1)
-        if self.name == "binary_logits":
-            return outputs.sigmoid()
-        if self.name == "log_rate":
-            return outputs.exp()
-        return outputs.chunk(2, -1)[0] if self.name == "gaussian" else outputs
+        return predicted_means(outputs, self.name)
 
     def errors(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return each member's summed error, and the number that this is averaged over.
@@ -139,7 +136,7 @@ class Forward:
     def reading(
         cls, output: Any, batch: int, head_name: str | None, data: Data, precision: str, class_dim: int | None
     ) -> Forward:
-        """Return the one that reads such an ``output`` of a model for ``batch`` rows, or refuse its shape."""
+        """Return the ``Forward`` of a model that gave this ``output`` for ``batch`` rows, or refuse its shape."""
         head = Head.of(head_name, data, output_tensor(output).numel() // batch)
         forward = cls(head, precision, class_dim)
         dense = forward.read(output, batch).ndim > 2 and head.outputs > 1
@@ -162,6 +159,7 @@ class Forward:
         return output if self.raw_in_training and module.training else self.read(output, count_rows(x))
 
     def read(self, output: Any, batch: int) -> Tensor:
+        """Bring what the model returned for ``batch`` rows into the head's shape, or refuse it."""
         output = output_tensor(output)
         shape = (batch, *self.head.positions, self.outputs)
         if self.head.positions and self.outputs > 1:
@@ -215,15 +213,23 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
+def widened(outputs: Tensor) -> Tensor:
+    """Return the outputs in at least float32."""
+    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+
 def outputs_in_batches(
     module: nn.Module, forward: Forward, dataset: DeviceDataset, batches: Iterator[Tensor]
 ) -> Iterator[Tensor]:
-    """Yield the module's outputs in evaluation mode, on the host and in at least float32."""
+    yield predict_rows(module, forward, dataset, batches)
+
+
+def predict_rows(module: nn.Module, forward: Forward, dataset: DeviceDataset, batches: Iterable[Tensor]) -> Tensor:
+    """Return the module's outputs for batches of row numbers: in evaluation mode, joined, and on the host."""
     module.eval()
-    for source, rows in dataset.read_ahead(batches):
-        with torch.no_grad():
-            outputs = forward(module, source.take(rows))
-        yield outputs.to("cpu", torch.promote_types(outputs.dtype, torch.float32), copy=True)
+    with torch.no_grad():
+        outputs = (forward(module, source.take(rows)) for source, rows in dataset.read_ahead(batches))
+        return torch.cat([widened(part).to("cpu", copy=True) for part in outputs])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -246,6 +252,6 @@ class Predictor:
         seeds.seed_everything(seeds.derive(member, "predict"), self.device)
         module = self.modules[member].to(self.device)
         try:
-            return torch.cat([*outputs_in_batches(module, self.forward, dataset, dataset.in_order(self.batch_size))])
+            return predict_rows(module, self.forward, dataset, dataset.in_order(self.batch_size))
         finally:
             module.cpu()

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +13,18 @@ from torch.nn import functional as F
 
 from .._utils import torch_compat
 from .._utils.choices import DEFAULT_LOSSES
-from ..data.targets import DEFAULT_IGNORE_INDEX
+from ..data.labels import DEFAULT_IGNORE_INDEX
 from ..identity import own_copy
 from .augment import MixedLabels
-from .errors import TensorHookGuard, refused_by_torch
 from .forward import Forward, Head
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
-Randomness = Literal["different", "same"]
-_NEGLIGIBLE = 1e-20
+_TORCH_MODULES: dict[Callable[..., Tensor], type[nn.Module]] = {
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+    F.mse_loss: nn.MSELoss,
+}
 
 
 class Loss:
@@ -34,16 +35,10 @@ class Loss:
     """
 
     def __init__(
-        self,
-        loss: str | LossFunction | None,
-        forward: Forward,
-        dtype: torch.dtype,
-        device: torch.device,
-        randomness: Randomness = "different",
+        self, loss: str | LossFunction | None, forward: Forward, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._forward = forward
         self._head = head = forward.head
-        self._randomness = randomness
         self.custom: LossFunction | None = None
         self._built_in = _as_built_in(loss, head)
         if self._built_in is None:
@@ -51,20 +46,18 @@ class Loss:
             if isinstance(self.custom, nn.Module):  # it may hold class weights
                 self.custom.to(device, dtype)
         # torch's losses need the classes second, wherever the model has them.
-        second = any(
-            _torch_settings(loss, *pair) for pair in ((nn.CrossEntropyLoss, F.cross_entropy), (nn.NLLLoss, F.nll_loss))
-        )
+        second = _torch_settings(loss, F.cross_entropy) or _torch_settings(loss, F.nll_loss)
         self._class_dim = 1 if second else forward.class_dim or -1
 
     @property
     def name(self) -> str | None:
-        """That of a built-in loss, if each row has one target that counts."""
+        """The name of the loss, if it is built in and each row has one target that counts."""
         return self._built_in if self._head.is_plain else None
 
     def of_member(self, outputs: Tensor, labels: Tensor | MixedLabels) -> Tensor:
-        """Return the mean over a batch."""
+        """Return one member's mean loss over a batch."""
         if isinstance(labels, MixedLabels):
-            return _mixed(self.of_member, outputs, labels)
+            return labels.blend(partial(self.of_member, outputs))
         if self.custom is None:
             if self.name == "cross_entropy":
                 return F.cross_entropy(outputs, labels)
@@ -86,14 +79,8 @@ class Loss:
             return outputs.reshape(len(outputs), *forward.output_shape), labels
         return outputs.movedim(-1, self._class_dim), labels
 
-    def of_block(self, outputs: Tensor, labels: Tensor | MixedLabels) -> Tensor:
-        """Return each member's loss ``(members,)``. The gradient of their sum is each one's own, undivided."""
-        if isinstance(labels, MixedLabels):
-            return _mixed(self.of_block, outputs, labels)
-        if self.custom is not None:
-            with refused_by_torch(), TensorHookGuard(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                return torch.func.vmap(self.of_member, randomness=self._randomness)(outputs, labels)
+    def of_block(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return a built-in loss for each member ``(members,)``, of outputs ``(members, batch, ...)``."""
         if self.name == "cross_entropy":
             # With the batch last, the softmax over a few classes runs along whole vectors.
             return F.log_softmax(outputs.mT, 1).gather(1, labels[:, None]).sum((1, 2)) / -outputs.shape[1]
@@ -111,27 +98,6 @@ class Loss:
         counts = counted.any(-1, keepdim=True).flatten(2).sum(2)
         return terms.where(counted, 0).flatten(2).sum(2), counts
 
-    def with_grad_output(self, outputs: Tensor, labels: Tensor | MixedLabels) -> tuple[Tensor, Tensor]:
-        """Return ``of_block``, and the gradient of its sum by the outputs in memory of its own."""
-        batch = outputs.shape[1]
-        if self.name == "cross_entropy" and isinstance(labels, Tensor):
-            losses, grad_output = _cross_entropy(outputs.mT, labels[:, None])
-            return losses, grad_output.mT.mul_(1 / batch)
-        if self.name == "squared" and isinstance(labels, Tensor):
-            if labels.is_floating_point():
-                errors = outputs - labels
-            else:
-                errors = outputs.mT.clone().scatter_(1, labels[:, None], -1.0, reduce="add").mT
-            return errors.square().sum((1, 2)) / batch, errors.mul_(2 / batch)
-        with torch.enable_grad(), nullcontext() if self.custom is None else refused_by_torch():
-            outputs = outputs.detach().requires_grad_()
-            losses = self.of_block(outputs, labels)
-            return losses.detach(), torch.autograd.grad(losses.sum(), outputs)[0].clone()
-
-
-def _mixed(loss: LossFunction, outputs: Tensor, labels: MixedLabels) -> Tensor:
-    return labels.weight * loss(outputs, labels.own) + (1 - labels.weight) * loss(outputs, labels.partners)
-
 
 def _as_built_in(loss: Any, head: Head) -> str | None:
     """Return the name of the built-in loss that computes the same, if there is one."""
@@ -141,19 +107,23 @@ def _as_built_in(loss: Any, head: Head) -> str | None:
             return "cross_entropy_of_probabilities" if head.classifies else "binary_cross_entropy_of_probabilities"
         return name
     if head.classifies:
-        settings = _torch_settings(loss, nn.CrossEntropyLoss, F.cross_entropy)
+        settings = _torch_settings(loss, F.cross_entropy)
         ignored = DEFAULT_IGNORE_INDEX if head.ignore_index is None else head.ignore_index
         return "cross_entropy" if _is_plain_mean(settings) and settings["ignore_index"] == ignored else None
     if head.outputs > 1 or head.ignore_index is not None:  # torch averages over outputs, and ignores no values
         return None
-    if _is_plain_mean(_torch_settings(loss, nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits)):
+    if _is_plain_mean(_torch_settings(loss, F.binary_cross_entropy_with_logits)):
         return "binary_cross_entropy"
-    return "squared" if _is_plain_mean(_torch_settings(loss, nn.MSELoss, F.mse_loss)) else None
+    return "squared" if _is_plain_mean(_torch_settings(loss, F.mse_loss)) else None
 
 
-def _torch_settings(loss: Any, module: type[nn.Module], function: Callable[..., Tensor]) -> dict[str, Any]:
-    """Return the arguments that the loss gives this one of torch's, or nothing if it is another."""
-    if type(loss) is module and "forward" not in vars(loss) and not torch_compat.has_forward_hooks(loss):
+def _torch_settings(loss: Any, function: Callable[..., Tensor]) -> dict[str, Any]:
+    """Return the arguments that the loss gives this function of torch's, or nothing if it calls another."""
+    if (
+        type(loss) is _TORCH_MODULES[function]
+        and "forward" not in vars(loss)
+        and not torch_compat.has_forward_hooks(loss)
+    ):
         return vars(loss) | dict(loss.named_buffers())
     if loss is function:
         loss = partial(function)
@@ -165,18 +135,6 @@ def _torch_settings(loss: Any, module: type[nn.Module], function: Callable[..., 
 def _is_plain_mean(settings: dict[str, Any]) -> bool:
     unset = all(settings.get(name) is None for name in ("weight", "pos_weight", "size_average", "reduce"))
     return unset and settings.get("reduction") == "mean" and not settings.get("label_smoothing")
-
-
-def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return mean losses and the softmax less the one-hot labels, for logits ``(members, classes, batch)``."""
-    probabilities = logits.softmax(1)
-    # The log of the softmax's denominator, from the one class whose probability cannot underflow.
-    log_partition = logits.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log_()
-    losses = log_partition.sub_(logits.gather(1, labels)).mean((1, 2))
-    if logits.is_cpu and logits.dtype == torch.float32:
-        # A confident net's least probabilities are subnormal, which slows every later product on Intel CPUs.
-        F.threshold(probabilities, _NEGLIGIBLE, 0.0, inplace=True)
-    return losses, probabilities.scatter_(1, labels, -1.0, reduce="add")
 
 
 def _negative_log_softmax(logits: Tensor, labels: Tensor) -> Tensor:

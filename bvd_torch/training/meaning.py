@@ -43,10 +43,8 @@ def check_values(
             f"output='probabilities' needs outputs that {rule}, but the model's lie from {outputs.min():.3g} to "
             f"{outputs.max():.3g}; for logits, give output={'logits' if head.classifies else 'binary_logits'!r}"
         )
-    like_probabilities = {"logits": normalised if declared else within_unit, "binary_logits": within_unit}.get(
-        head.name
-    )
-    if not (like_probabilities and _stays_within_unit(predict, weights)):
+    like_probabilities = normalised if declared and head.name == "logits" else within_unit
+    if not (head.name in ("logits", "binary_logits") and like_probabilities and _stays_within_unit(predict, weights)):
         return head.name
     if declared:
         raise ValueError(

@@ -1,4 +1,7 @@
-"""torch's switches for TF32, of which it has an older and a newer set."""
+"""Training in the precision that was asked for, whatever mode the caller has put torch in.
+
+For TF32, torch has an older and a newer set of switches.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,21 @@ import torch
 from .._utils import seeds
 
 _backends: Any = torch.backends
+
+
+@contextmanager
+def isolated(device: torch.device, precision: str | None) -> Iterator[None]:
+    """Train the same whatever mode the caller is in, and leave its generators and settings as they were."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(seeds.fork_rng(device))
+        if precision is not None:
+            stack.enter_context(float32_arithmetic(device, precision))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
 
 
 @contextmanager
@@ -68,18 +86,3 @@ def _cudnn_allows_tf32() -> bool:
         return bool(_backends.cudnn.allow_tf32)
     except RuntimeError:
         return False
-
-
-@contextmanager
-def isolated(device: torch.device, precision: str | None) -> Iterator[None]:
-    """Train the same whatever mode the caller is in, and leave its generators and settings as they were."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        stack.enter_context(seeds.fork_rng(device))
-        if precision is not None:
-            stack.enter_context(float32_arithmetic(device, precision))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        yield

@@ -12,7 +12,6 @@ from typing import Any
 from torch import nn
 
 from .._utils import torch_compat
-from .factory import configure_optimizers
 from .job import Job
 
 _KNOWN = ("torch", "torchvision", "bvd_torch")
@@ -35,15 +34,15 @@ def readable(setting: Any) -> Any:
 def describe_member(job: Job) -> dict[str, str]:
     """Describe the module, optimizer and scheduler that the user's functions build, which may all be lambdas."""
     config = job.config
-    module = job.factory.build(job.sets.seeds[0]).to(job.device)
-    optimizer = (member := configure_optimizers(config, module, job.sets.seeds[0], job.device)).optimizer
+    member = job.make_member(0)
+    module = member.module
+    optimizer = member.optimizer
     layers = [type(layer).__name__ for layer in module.children()] if type(module) is nn.Sequential else []
     name = f"Sequential({', '.join(layers)})" if 0 < len(layers) <= 8 else type(module).__name__
     if isinstance(config.model, partial):
         name = f"{readable(config.model)}: {type(module).__name__}"
-    numbers = {key: value for key, value in optimizer.defaults.items() if key == "lr"} | _changed(
-        optimizer, optimizer.defaults
-    )
+    rate = {key: value for key, value in optimizer.defaults.items() if key == "lr"}
+    numbers = rate | _changed(optimizer, optimizer.defaults)
     groups = len(optimizer.param_groups)
     described = {
         "model": f"{name} with {sum(p.numel() for p in module.parameters()):,} parameters",
@@ -56,7 +55,7 @@ def describe_member(job: Job) -> dict[str, str]:
 
 
 def _show_scheduler(scheduler: Any, group: Mapping[str, Any]) -> str:
-    """Some keep their settings in the optimizer's ``group``."""
+    """Describe a scheduler, which may keep its settings in the optimizer's ``group``."""
     inner = [_show_scheduler(part, group) for part in torch_compat.inner_schedulers(scheduler)]
     own = _changed(scheduler, {**group, **vars(scheduler)}) if _package_of(scheduler) == "torch" else {}
     own.pop("last_epoch", None)
@@ -66,7 +65,7 @@ def _show_scheduler(scheduler: Any, group: Mapping[str, Any]) -> str:
 
 
 def _show(value: Any, options: str = "") -> str:
-    """Text is shown only if it stands in quotes in ``options``, the docstring of the class that holds it."""
+    """Describe a value. Text is shown only if it is quoted in ``options``, the docstring of its holder's class."""
     if value is None or isinstance(value, Number):
         return str(value)
     if isinstance(value, str | bytes):

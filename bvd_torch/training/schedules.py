@@ -1,4 +1,4 @@
-"""Deciding whether a scheduler is stepped after each epoch or after each batch."""
+"""The built-in schedule, and deciding whether a scheduler is stepped after each epoch or after each batch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil, cos, pi
+from math import cos, pi
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,7 @@ def resolve_schedule(config: TrainConfig, build: Callable[[], nn.Module], size: 
     if config.scheduler is None:
         return config
     timeline = Timeline.of(config, size)
-    epochs = ceil(timeline.steps / timeline.steps_per_epoch)
+    epochs = timeline.epochs
     if takes_steps(config.scheduler):
         length = epochs if config.scheduler_step == "epoch" else timeline.steps
         scheduler = partial(_with_length, config.scheduler, length)
@@ -73,7 +73,7 @@ def resolve_schedule(config: TrainConfig, build: Callable[[], nn.Module], size: 
     if config.scheduler_step is not None or epochs == timeline.steps:
         return replace(config, scheduler_step=config.scheduler_step or "epoch")
     with preserved(config.model, config.functions()), warnings.catch_warnings(action="ignore"):
-        unit = _plain_unit(configure_optimizers(config, build(), 0, torch.device("cpu")), epochs, timeline.steps)
+        unit = _unit_of_schedule(configure_optimizers(config, build(), 0, torch.device("cpu")), epochs, timeline.steps)
     if unit is None:
         raise ValueError(
             f"the schedule fits neither the {epochs} epoch(s) nor the {timeline.steps} steps of training, so it is "
@@ -87,8 +87,8 @@ def _with_length(scheduler: Callable[..., Any], length: int, optimizer: Optimize
     return scheduler(optimizer, length)
 
 
-def _plain_unit(member: MemberState, epochs: int, steps: int) -> str | None:
-    """Judge by the learning rates, as a schedule may be any function. Return None where they leave it open."""
+def _unit_of_schedule(member: MemberState, epochs: int, steps: int) -> str | None:
+    """Return "epoch" or "step", or None if it is unclear. The rates decide, as a schedule may be any function."""
     scheduler = member.scheduler
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         return "epoch"
@@ -103,9 +103,8 @@ def _plain_unit(member: MemberState, epochs: int, steps: int) -> str | None:
         return "epoch"  # it has run its course, or has begun again
     rates = np.concatenate([rates, _rates(member, 2 * steps - epochs)[1:]])
     peak = _peak(rates)
-    end = peak + int(
-        (rates[peak:] <= rates[peak:].min() * (1 + 1e-6)).argmax()
-    )  # after this, the rate reaches no new low
+    # After ``end``, the rate reaches no new low.
+    end = peak + int((rates[peak:] <= rates[peak:].min() * (1 + 1e-6)).argmax())
     nearly_down = peak < epochs and rates[epochs] - rates[end] < 0.05 * (rates[peak] - rates[end])
     if end <= epochs + 1 or nearly_down:
         return "epoch"

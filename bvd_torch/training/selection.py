@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
 import torch
 
+from .._utils import torch_compat
 from .._utils.refusal import UnsupportedByEngine
 from ..identity import restorer
-from . import job as blocks
-from .device_dataset import LazyDataset
-from .engines import cuda_graphs
+from .device_dataset import LazyDataset, wait
+from .engines import loop, stacked, streams
 from .engines.dense import is_dense
 from .engines.fused.engine import FusedEngine, worth_fusing
-from .engines.loop import LoopEngine
-from .engines.protocol import Engine, Prepared
-from .engines.stacked import StackedEngine
-from .engines.streams import StreamsEngine
-from .errors import explain
-from .factory import has_convolutions
+from .engines.guards import explain
+from .engines.protocol import Prepared
 from .fit import FitContext, Workload
-from .job import Block, Job
+from .job import Block, Footprint, Job, footprint
 from .trainer import saved_choice
 
-ENGINES: dict[str, Engine] = {
-    engine.name: engine for engine in (LoopEngine(), StackedEngine(), FusedEngine(), StreamsEngine())
+ENGINES: dict[str, Callable[[Job], Prepared]] = {
+    "loop": loop.prepare,
+    "stacked": stacked.prepare,
+    "fused": FusedEngine().prepare,
+    "streams": streams.prepare,
 }
 ENGINE_NAMES = ("auto", *ENGINES)
 
@@ -71,7 +70,7 @@ class Choice:
         if name not in self._prepared:
             self._restore()
             try:
-                self._prepared[name] = ENGINES[name].prepare(self.job)
+                self._prepared[name] = ENGINES[name](self.job)
             except Exception as error:
                 self._restore()
                 self.note_failure(name, error)
@@ -81,7 +80,7 @@ class Choice:
         """Note why an engine failed, or raise if no other may take its place."""
         named = self.job.config.engine != "auto"
         if named and isinstance(error, UnsupportedByEngine):
-            raise ValueError(f"engine {name!r} cannot train this net: {explain(error)}; use 'auto'") from error
+            raise ValueError(f"engine {name!r} cannot train this net: {explain(error)}. Use engine='auto'") from error
         if named or name == "loop":
             raise error
         self.passed_over[name] = explain(error)
@@ -94,17 +93,17 @@ def choose_engine(job: Job, context: FitContext) -> Choice:
     choice = Choice(job)
     if isinstance(job.pool, LazyDataset) and job.config.engine != "loop":
         for name in ("stacked", "fused", "streams") if job.config.engine == "auto" else [job.config.engine]:
-            choice.note_failure(name, UnsupportedByEngine("it needs the pool in memory, but the data is lazy"))
+            choice.note_failure(name, UnsupportedByEngine("only the loop trains on lazy data, which is not in memory"))
     elif job.config.engine != "auto":
         choice.order = [job.config.engine]
         return choice
-    elif saved := saved_choice(context.saver, job.device):
+    elif saved := saved_choice(context):
         choice.order, choice.passed_over = [saved[0]], saved[1]
-    elif cuda_graphs.available(job.device):
+    elif job.device.type == "cuda":
         _rank_on_cuda(choice, context.earlier_engine)
     else:
         members = context.total_members or job.members
-        choice.order, choice.passed_over = _rank_on_cpu(job, blocks.footprint(job), members)
+        choice.order, choice.passed_over = _rank_on_cpu(job, footprint(job), members)
     if "loop" not in choice.order:
         choice.order.append("loop")
     return choice
@@ -113,7 +112,7 @@ def choose_engine(job: Job, context: FitContext) -> Choice:
 def workload_of(job: Job, *, cuda: bool, lazy: bool) -> Workload:
     """Estimate one member's cost, and how many members the likely engine trains together."""
     config = job.config
-    member = blocks.footprint(job)
+    member = footprint(job)
     cost = job.timeline.steps * member.operations(job.timeline.batch_size)
     if config.block_size is not None or lazy:
         return Workload(config.block_size or 1, cost)
@@ -126,19 +125,20 @@ def workload_of(job: Job, *, cuda: bool, lazy: bool) -> Workload:
     return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
 
 
-def _rank_on_cpu(job: Job, member: blocks.Footprint, total_members: int) -> tuple[list[str], dict[str, str]]:
-    """Rank by the settings alone, so that a run repeats bit for bit. Also gives why an engine is passed over."""
+def _rank_on_cpu(job: Job, member: Footprint, total_members: int) -> tuple[list[str], dict[str, str]]:
+    """Return the order to try, and why any engine is left out. Only settings count, so that a run repeats exactly."""
     fused = ["fused"] if worth_fusing(job, member, total_members) else []
     if is_dense(job.probe_model, job.pool):
         return [*fused, "stacked"], {}
     if total_members == 1:
-        return fused, {"stacked": "there is only one member"}
+        return fused, {"stacked": "there is only one member, so there is nothing to stack"}
     if job.config.block_size is None and member.faster_alone:
         return fused, {"stacked": "on a CPU, a member this large runs faster alone"}
     return [*fused, "stacked"], {}
 
 
 def _rank_on_cuda(choice: Choice, earlier_engine: str | None) -> None:
+    """Rank by timing where the job repays that, unless stored members have decided it."""
     job = choice.job
     choice.order = ["stacked", "streams"]
     if earlier_engine is not None:
@@ -148,9 +148,9 @@ def _rank_on_cuda(choice: Choice, earlier_engine: str | None) -> None:
     worth_timing = job.timeline.steps >= WORTH_TIMING * TIMED_STEPS
     if worth_timing and not is_dense(job.probe_model, job.pool):
         _rank_by_timing(choice)
-    elif has_convolutions(job.probe_model):
+    elif any(map(torch_compat.is_convolution, job.probe_model.modules())):
         choice.order.reverse()
-        choice.passed_over["stacked"] = "grouped convolutions are often slower, and the job is too short to time"
+        choice.passed_over["stacked"] = "stacked convolutions are often slower, and the job is too short to time"
     if worth_timing:
         _put_fused_first_if_faster(choice)
 
@@ -165,7 +165,7 @@ def _rank_by_timing(choice: Choice) -> None:
 
 
 def _put_fused_first_if_faster(choice: Choice) -> None:
-    """On a GPU it gives each member one multiprocessor, which loses where members are few and batches large."""
+    """Time the fused engine, whose one multiprocessor a member loses where members are few and batches large."""
     if (fused := choice.prepare("fused")) is None:
         return
     job = choice.job
@@ -192,21 +192,16 @@ def _timed(choice: Choice, name: str) -> float | None:
 
 def time_step(engine: Prepared, job: Job) -> float:
     """Time a step of one member in seconds, on a block that is then thrown away."""
-    block = Block(_with_whole_batches(job), range(engine.block_size))
+    # Without the short batch, the timed steps hold no warm-up for it.
+    size = job.timeline.size - job.timeline.size % job.timeline.batch_size
+    config = replace(job.config, checkpoints=(), epochs=None, steps=job.timeline.steps)
+    sets = replace(job.sets, rows=job.sets.rows[:, :size], labels=job.sets.labels[:, :size])
+    block = Block(replace(job, config=config, sets=sets), range(engine.block_size))
     with closing(engine.start(block)) as runner:
         steps = max(TIMED_STEPS // 2, min(runner.steps_per_call, _TIMED_STEPS_PER_CALL))
         runner.run(TIMED_STEPS // 2)
-        cuda_graphs.wait(job.device)
+        wait(job.device)
         start = time.perf_counter()
         runner.run(steps)
-        cuda_graphs.wait(job.device)
+        wait(job.device)
         return (time.perf_counter() - start) / (len(block) * steps)
-
-
-def _with_whole_batches(job: Job) -> Job:
-    """Drop the short batch, so that the timed steps hold no warm-up for it."""
-    timeline = job.timeline
-    size = timeline.size - timeline.size % timeline.batch_size
-    config = replace(job.config, checkpoints=(), epochs=None, steps=timeline.steps)
-    sets = replace(job.sets, rows=job.sets.rows[:, :size], labels=job.sets.labels[:, :size])
-    return replace(job, config=config, sets=sets)

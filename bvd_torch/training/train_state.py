@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .._utils import seeds, torch_compat
 from ..identity import MutationWatch, Parts, first_difference, parts
 from ..identity.walker import item_name
-from .engines import cuda_graphs
+from .device_dataset import wait
 from .fit import Snapshot, can_pack
 from .job import Job
 
@@ -46,12 +46,14 @@ class TrainState:
         if job.resumable:
             self._roots = [*(("", holder) for holder in self._holders), *job.config.functions()]
             self._initial = [
-                {key: (value, _copy(value, job.device)) for key, value in _plain(held)} for held in self._dicts()
+                {key: (value, Snapshot.of(value).unpack(job.device)) for key, value in _plain(held)}
+                for held in self._dicts()
             ]
             self._watch_the_rest()
 
     def state_dict(self) -> dict[str, Any]:
-        cuda_graphs.wait(self._device)
+        """Return what has changed, or nothing if some of that cannot be saved."""
+        wait(self._device)
         dicts = list(self._dicts())
         self._find_saved()
         states = [self._state_of(optimizer) for optimizer in self._optimizers()]
@@ -88,9 +90,10 @@ class TrainState:
         for generator, state in zip(self._generators, saved["draws"], strict=True):
             seeds.set_state(generator, state)
         self._watch_the_rest()
-        cuda_graphs.wait(self._device)
+        wait(self._device)
 
     def _objects(self) -> Iterator[Any]:
+        """Yield the holders, their layers and their inner schedulers."""
         waiting = list(self._holders)
         while waiting:
             yield (holder := waiting.pop(0))
@@ -109,6 +112,7 @@ class TrainState:
         return {positions.get(id(key), (key,)): state for key, state in optimizer.state.items()}
 
     def _dicts(self) -> Iterator[dict[Any, Any]]:
+        """Yield the dicts whose plain entries are saved: attributes, and optimizers' groups."""
         for holder in self._objects():
             yield holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
             yield from holder.param_groups if isinstance(holder, Optimizer) else ()
@@ -142,13 +146,11 @@ def _plain(held: dict[Any, Any]) -> list[tuple[Any, Any]]:
     return [(key, value) for key, value in held.items() if not torch_compat.is_registry(key) and can_pack((key, value))]
 
 
-def _copy(value: Any, device: torch.device) -> Any:
-    snapshot = Snapshot()
-    return snapshot.unpack(snapshot.pack(value), device)
-
-
 def _changes(held: dict[Any, Any], initial: dict[Any, tuple[Any, Any]]) -> dict[str, Any]:
-    """Collect what has changed. The rest may be shared, or may be something that the user would not publish."""
+    """Collect the entries that have changed since ``initial``, which has each one's object and a copy of it.
+
+    The others are not saved, as they may be shared, or be something that the user would not publish.
+    """
     changes: dict[str, Any] = {"assigned": {}, "updated": {}, "written": {}}
     changes["removed"] = [key for key in initial if key not in held]
     for key, value in _plain(held):

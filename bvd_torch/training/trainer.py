@@ -5,223 +5,144 @@ from __future__ import annotations
 import gc
 import warnings
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from math import ceil, inf
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._utils import seeds
-from ..results.run_file import without_quotes
+from ..results.storage import without_quotes
 from ..results.weights import load_weights, weights_of
 from .config import EarlyStopping, Interpolation
 from .device_dataset import DeviceDataset
 from .engines.protocol import Prepared, Runner
-from .fit import FitContext, Saver, Snapshot
+from .fit import FitContext, Snapshot
+from .forward import widened
 from .job import Block, Job
 from .train_state import NotResumable
 
-
-class Results:
-    """Tensors ``(members, ...)`` on the host by name, for the first ``done`` members.
-
-    Each block is copied in as it comes, so that the predictions are never held twice.
-    """
-
-    def __init__(self, members: int) -> None:
-        self._members = members
-        self.done = 0
-        self.tensors: dict[str, Tensor] = {}
-        self.modules: list[nn.Module] = []
-
-    def add(self, block: dict[str, Tensor]) -> None:
-        start = self.done
-        for name, values in block.items():
-            if name not in self.tensors:
-                self.tensors[name] = values.new_empty(self._members, *values.shape[1:])
-            self.done = start + len(values)
-            self.tensors[name][start : self.done] = values
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {name: values[: self.done] for name, values in self.tensors.items()}
+# A saved state with another layout is no result, and is left unused.
+_LAYOUT = 4
+# Batch losses are added up this many calls at a time, so that a step costs no more than an append.
+_PENDING = 256
 
 
-class BlockTraining:
-    """A block's runner, with what has been recorded of it so far."""
-
-    def __init__(self, runner: Runner, block: Block, points: DeviceDataset) -> None:
-        self.runner = runner
-        self.block = block
-        self.step = 0
-        self._points = points
-        self._timeline = block.job.timeline
-        self._outputs: list[Tensor] = []
-        self._train_errors: list[Tensor] = []
-        self._history = History(block)
-        rule = block.job.config.stop
-        self._stopper = None if rule is None else Stopper(rule, runner, block)
-
-    @property
-    def finished(self) -> bool:
-        return self.step == self._timeline.steps
-
-    def advance(self) -> None:
-        """Take as many steps as the runner likes, up to the next evaluation or the next chance to stop."""
-        timeline = self._timeline
-        until = timeline.eval_steps[len(self._outputs)]
-        end_of_epoch = min(timeline.steps, (self.step // timeline.steps_per_epoch + 1) * timeline.steps_per_epoch)
-        if self._stopper is not None:
-            until = min(until, end_of_epoch)
-        if n_steps := min(self.runner.steps_per_call, until - self.step):
-            self._history.add(self.runner.run(n_steps))
-            self.step += n_steps
-        if self._stopper is not None and self.step == end_of_epoch:
-            with seeds.fork_rng(self.block.job.device), self._averaged():
-                self._stopper.after_epoch(self.step)
-            if len(self._stopper.stopped) == len(self.block):
-                self.step = timeline.steps
-        if due := bisect_right(timeline.eval_steps, self.step) - len(self._outputs):
-            with self._averaged():
-                self._evaluate(times=due)
-
-    @contextmanager
-    def _averaged(self) -> Iterator[None]:
-        """Give the members their averaged weights for a while, under ``ema``."""
-        self._swap_averages()
-        yield
-        self._swap_averages()
-
-    def _swap_averages(self) -> None:
-        for average in self.runner.averages:
-            average.swap()
-
-    def modules(self) -> list[nn.Module]:
-        """End the training, and return the modules that made its last predictions."""
-        self._swap_averages()
-        return self.runner.modules()
-
-    def _evaluate(self, times: int) -> None:
-        """Record the members' predictions and errors.
-
-        Once all members have stopped, one evaluation serves every checkpoint that is left.
-        """
-        if self._stopper is not None:
-            self._stopper.restore_stopped()
-        # A module that draws in evaluation mode must train the same with and without evaluations.
-        with nullcontext() if self.finished else seeds.fork_rng(self.block.job.device):
-            self._outputs += [predict_points(self.runner, self._points)] * times
-            self._train_errors += [train_error(self.runner, self.block)] * times
-
-    def results(self) -> dict[str, Tensor]:
-        """Return the block's results.
-
-        ``outputs`` is ``(members, evaluations, points, outputs)``, ``train_error`` ``(members, evaluations)``.
-        """
-        stopped = {} if self._stopper is None else self._stopper.stopped
-        last_steps = [stopped.get(member, self.step) for member in range(len(self.block))]
-        ends = torch.tensor(last_steps, dtype=torch.float64, device="cpu") / self._timeline.steps_per_epoch
-        return {
-            "outputs": torch.stack(self._outputs, 1),
-            "train_error": torch.stack(self._train_errors, 1),
-            "history": self._history.means(ends),
-            "stopped_at": ends,
-        }
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "step": self.step,
-            "runner": self.runner.state_dict(),
-            "outputs": self._outputs,
-            "train_errors": self._train_errors,
-            "history": self._history.state_dict(),
-            "averages": [average.state_dict() for average in self.runner.averages],
-            "stopper": self._stopper and self._stopper.state_dict(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.runner.load_state_dict(state["runner"])
-        self.step = state["step"]
-        self._outputs = state["outputs"]
-        self._train_errors = state["train_errors"]
-        self._history.load_state_dict(state["history"])
-        for average, saved in zip(self.runner.averages, state.get("averages", ()), strict=True):
-            average.load_state_dict(saved)
-        if self._stopper is not None:
-            self._stopper.load_state_dict(state["stopper"])
+def saved_choice(context: FitContext) -> tuple[str, dict[str, str]] | None:
+    """Return the engine that left a state to resume from, and why the faster ones did not run."""
+    header = context.saver.state.tree if context.saver and context.saver.state else {}
+    if header.get("layout") != _LAYOUT or header["device"] != context.device.type:
+        return None
+    return header["engine"], dict(header["passed_over"])
 
 
 class Trainer:
-    """Trains all members of a job under one engine, a block at a time."""
+    """Trains all members of a job under one engine, a block at a time.
+
+    Attributes:
+        results: tensors ``(members, ...)`` on the host, by the names of ``BlockTraining.results``.
+        modules: the trained modules, if they are to be kept.
+    """
 
     def __init__(
         self, engine: Prepared, job: Job, points: DeviceDataset, context: FitContext, passed_over: dict[str, str]
     ) -> None:
-        self._engine = engine
+        self.engine = engine
         self._job = job
         self._points = points
         self._context = context
-        self._checkpointer = Checkpointer(context.saver, job.device, engine.name, passed_over)
-        self._results = Results(job.members)
-        self._results.add(self._checkpointer.saved.get("results", {}))
-        for seed, weights in zip(job.sets.seeds, self._checkpointer.saved.get("modules", ()), strict=False):
-            self._results.modules.append(load_weights(job.factory.build(seed).cpu(), weights).cpu().eval())
-        self._members_saved = self._results.done
+        self.passed_over = passed_over
+        self._saved: dict[str, Any] = {}
+        if context.saver and context.saver.state and (choice := saved_choice(context)) and choice[0] == engine.name:
+            self._saved = context.saver.state.unpack(job.device)
+        # Set once a block has failed to resume: only finished blocks are then worth saving.
+        self._whole_blocks = self._saved.get("whole_blocks", False)
+        self.results: dict[str, Tensor] = {}
+        self.modules: list[nn.Module] = [
+            load_weights(job.factory.build(seed).cpu(), weights).cpu().eval()
+            for seed, weights in zip(job.sets.seeds, self._saved.get("modules", ()), strict=False)
+        ]
+        self._members_done = 0
+        self._add(self._saved.get("results", {}))
+        self._members_saved = self._members_done
         self._reported = 0.0
 
-    def fit(self) -> Results:
+    def fit(self) -> Trainer:
         """Train every member. If it fails, its progress is taken back, as another engine may start afresh."""
+        size = self._saved.get("block_size") or self.engine.block_size
         try:
-            self._train_blocks()
+            while self._members_done < self._job.members:
+                block = Block(self._job, range(self._members_done, self._job.members)[:size])
+                if not self._fits_and_trains(block):
+                    size = ceil(len(block) / 2)
+                    gc.collect()  # the user's modules may be reference cycles, and would keep their memory
         except Exception:
             self._report(0)
             raise
-        return self._results
+        return self
 
-    def _train_blocks(self) -> None:
-        """Train block after block. A block that runs out of device memory is halved and started again."""
-        everyone = range(self._job.members)
-        size = self._checkpointer.saved.get("block_size") or self._engine.block_size
-        while self._results.done < len(everyone):
-            block = Block(self._job, everyone[self._results.done :][:size])
-            try:
-                self._train_block(block)
-            except NotResumable:
-                continue
-            except torch.OutOfMemoryError:
-                if len(block) == 1:
-                    raise
-                size = (len(block) + 1) // 2
-            if size < len(block):
-                gc.collect()  # the user's modules may be reference cycles, and would keep their memory
+    def _fits_and_trains(self, block: Block) -> bool:
+        """Train a block, or return False if it runs out of device memory and a smaller one may not."""
+        try:
+            self._train(block)
+        except NotResumable:
+            self._whole_blocks = True
+            warnings.warn(
+                "training changes an object that cannot be saved (only tensors, numbers, text, and lists and dicts "
+                "of them can), so the members that were under way start again",
+                stacklevel=2,
+            )
+        except torch.OutOfMemoryError:
+            if len(block) == 1:
+                raise
+            return False
+        return True
 
-    def _train_block(self, block: Block) -> None:
-        saved = self._checkpointer.saved.pop("block", None)
-        with closing(self._engine.start(block)) as runner:
+    def _train(self, block: Block) -> None:
+        saved = self._saved.pop("block", None)
+        saver = self._context.saver
+        with closing(self.engine.start(block)) as runner:
             training = BlockTraining(runner, block, self._points)
             if saved is not None:
-                with self._checkpointer.restoring():
-                    training.load_state_dict(saved)
-            just_begun = True
+                training.load_state_dict(saved)
+            new_results = self._members_done > self._members_saved
             while not training.finished:
                 training.advance()
-                self._report(self._results.done + len(block) * training.step / self._job.timeline.steps)
-                new_results = just_begun and self._results.done > self._members_saved
-                if self._checkpointer.due(new_results=new_results) and not training.finished:
-                    self._save(training)
-                just_begun = False
+                self._report(self._members_done + len(block) * training.record.step / self._job.timeline.steps)
+                # A saver may end the call, so without a way back into a block it gets a state only as one begins.
+                due = saver and saver.due() and (not self._whole_blocks or new_results or saver.stopping)
+                if saver and due and not training.finished:
+                    saver.save(self._snapshot(training))
+                    self._members_saved = self._members_done
+                new_results = False
             if self._context.keep_modules:
-                self._results.modules += training.modules()
-            self._results.add(training.results())
+                self.modules += training.modules()
+            self._add(training.results())
+        self._report(self._members_done)
 
-    def _save(self, training: BlockTraining) -> None:
-        state: dict[str, Any] = {"results": self._results.state_dict(), "block_size": len(training.block)}
-        state["modules"] = [weights_of(module) for module in self._results.modules]
-        if not self._checkpointer.whole_blocks:
-            state["block"] = training.state_dict()
-        self._members_saved = self._results.done
-        self._checkpointer.save(state)
+    def _add(self, block: dict[str, Tensor]) -> None:
+        """Copy in the next members' results, so that all predictions are never held twice."""
+        start = self._members_done
+        for name, values in block.items():
+            if name not in self.results:
+                self.results[name] = values.new_empty(self._job.members, *values.shape[1:])
+            self._members_done = start + len(values)
+            self.results[name][start : self._members_done] = values
+
+    def _snapshot(self, training: BlockTraining) -> Snapshot:
+        state = {
+            "results": {name: values[: self._members_done] for name, values in self.results.items()},
+            "modules": [weights_of(module) for module in self.modules],
+            "block_size": len(training.block),
+            "whole_blocks": self._whole_blocks,
+            "block": None if self._whole_blocks else training.state_dict(),
+        }
+        reasons = without_quotes(self.passed_over)
+        device = self._job.device.type
+        return Snapshot.of(state, layout=_LAYOUT, engine=self.engine.name, passed_over=reasons, device=device)
 
     def _report(self, members_done: float) -> None:
         share = members_done / self._job.members
@@ -229,212 +150,181 @@ class Trainer:
         self._reported = share
 
 
-# A state with another layout is no result, and is left unused.
-_LAYOUT = 3
+@dataclass
+class Record:
+    """What has been seen of a block so far, which is saved as it stands. The keys are positions in the block."""
+
+    history: Tensor  # (members, epochs): the mean training loss, with each batch weighted by its rows
+    step: int = 0
+    outputs: list[Tensor] = field(default_factory=list)  # one for each evaluation
+    train_errors: list[Tensor] = field(default_factory=list)
+    best: dict[int, tuple[float, int]] = field(default_factory=dict)  # the least validation loss, and its epoch
+    final_weights: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # those that a stopping rule chose
+    last_steps: dict[int, int] = field(default_factory=dict)  # of the members that have stopped
 
 
-def saved_choice(saver: Saver | None, device: torch.device) -> tuple[str, dict[str, str]] | None:
-    """Return the engine that left a state to resume from, and why the faster ones did not run."""
-    state = saver.state if saver else None
-    if state is None or state.tree.get("layout") != _LAYOUT or state.tree["device"] != device.type:
-        return None
-    return state.tree["engine"], dict(state.tree["passed_over"])
+class BlockTraining:
+    """Steps a block's runner, and evaluates and stops its members when that is due."""
 
+    def __init__(self, runner: Runner, block: Block, points: DeviceDataset) -> None:
+        self.runner = runner
+        self.block = block
+        self._points = points
+        self._job = block.job
+        self._timeline = block.job.timeline
+        self._pending: list[Tensor] = []  # the latest losses, which the history lacks
+        self.record = Record(torch.zeros(len(block), self._timeline.epochs, dtype=torch.float64, device="cpu"))
 
-class Checkpointer:
-    """Hands the trainer's state to a ``Saver`` when that is due. ``saved`` is the state to resume from, if any."""
+    @property
+    def finished(self) -> bool:
+        return len(self.record.outputs) == len(self._timeline.eval_steps)
 
-    def __init__(self, saver: Saver | None, device: torch.device, engine: str, passed_over: dict[str, str]) -> None:
-        self._saver = saver
-        reasons = without_quotes(passed_over)
-        self._header = {"layout": _LAYOUT, "engine": engine, "passed_over": reasons, "device": device.type}
-        self.saved: dict[str, Any] = {}
-        # Set once a block has failed to resume: only finished blocks are then worth saving.
-        self.whole_blocks = False
-        choice = saved_choice(saver, device)
-        if saver and saver.state and choice and choice[0] == engine:
-            self.saved = saver.state.unpack(saver.state.tree["trainer"], device)
-            self.whole_blocks = saver.state.tree["whole_blocks"]
-
-    def due(self, *, new_results: bool) -> bool:
-        """Tell whether to save. ``new_results`` says that a block has finished, and the next has only begun."""
-        if self._saver is None or not self._saver.due():
-            return False
-        # A saver may end the call, so without a way back into a block it gets a state only between two.
-        return not self.whole_blocks or new_results or self._saver.stopping
-
-    def save(self, state: dict[str, Any]) -> None:
-        assert self._saver is not None
-        snapshot = Snapshot()
-        snapshot.tree.update(self._header, whole_blocks=self.whole_blocks, trainer=snapshot.pack(state))
-        self._saver.save(snapshot)
-
-    @contextmanager
-    def restoring(self) -> Iterator[None]:
-        try:
-            yield
-        except NotResumable:
-            self.whole_blocks = True
-            warnings.warn(
-                "training changes an object that cannot be saved (only tensors, numbers, text, and lists and dicts "
-                "of them can), so the members that were under way start again",
-                stacklevel=2,
-            )
-            raise
-
-
-# Batch losses are added up this many calls at a time, so that a step costs no more than an append.
-_PENDING = 256
-
-
-class History:
-    """The mean training loss of each epoch, with each batch weighted by its rows."""
-
-    def __init__(self, block: Block) -> None:
-        job = block.job
-        self._timeline = job.timeline
-        self._dtype = torch.promote_types(job.pool.dtype, torch.float32)
-        epochs = -(-job.timeline.steps // job.timeline.steps_per_epoch)
-        self._sums = torch.zeros(len(block), epochs, dtype=torch.float64, device="cpu")
-        self._rows = self._sums.new_zeros(epochs)
-        self._step = 0
-        self._pending: list[Tensor] = []
-
-    def add(self, losses: Tensor) -> None:
-        """Record the next steps' losses, ``(members, steps)``."""
-        self._pending.append(losses)
+    def advance(self) -> None:
+        """Take as many steps as the runner likes, up to the next evaluation or the next chance to stop."""
+        timeline = self._timeline
+        record = self.record
+        rule = self._job.config.stop
+        until = timeline.eval_steps[len(record.outputs)]
+        end_of_epoch = min(timeline.steps, (record.step // timeline.steps_per_epoch + 1) * timeline.steps_per_epoch)
+        if rule is not None:
+            until = min(until, end_of_epoch)
+        if n_steps := min(self.runner.steps_per_call, until - record.step):
+            self._pending.append(self.runner.run(n_steps))
+            record.step += n_steps
         if len(self._pending) == _PENDING:
-            self._flush()
+            self._update_history()
+        if rule is not None and record.step == end_of_epoch:
+            with self._evaluating():
+                self._apply(rule)
+        # Once all members have stopped, one evaluation serves every checkpoint that is left.
+        reached = timeline.steps if len(record.last_steps) == len(self.block) else record.step
+        if due := bisect_right(timeline.eval_steps, reached) - len(record.outputs):
+            with self._evaluating():
+                self._restore_stopped()
+                batches = self._points.in_order(self.runner.eval_batch_size)
+                record.outputs += [torch.cat([part.cpu() for part in self._predict(self._points, batches)], 1)] * due
+                record.train_errors += [self._train_error()] * due
 
-    def _flush(self) -> None:
+    def results(self) -> dict[str, Tensor]:
+        """Return the results on the host. ``outputs`` and ``train_error`` are ``(members, evaluations, ...)``."""
+        self._update_history()
+        record = self.record
+        last_steps = [record.last_steps.get(member, record.step) for member in range(len(self.block))]
+        ends = torch.tensor(last_steps, dtype=torch.float64, device="cpu") / self._timeline.steps_per_epoch
+        history = record.history.where(torch.arange(self._timeline.epochs, device="cpu") < ends[:, None], torch.nan)
+        return {
+            "outputs": torch.stack(record.outputs, 1),
+            "train_error": torch.stack(record.train_errors, 1),
+            "history": history.to(torch.promote_types(self._job.pool.dtype, torch.float32)),
+            "stopped_at": ends,
+        }
+
+    def modules(self) -> list[nn.Module]:
+        """End the training, and return the modules that made its last predictions."""
+        self._swap_averages()
+        return self.runner.modules()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._update_history()
+        averages = [(average.updates, average.values) for average in self.runner.averages]
+        return {"runner": self.runner.state_dict(), "record": vars(self.record), "averages": averages}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.runner.load_state_dict(state["runner"])
+        self.record = Record(**state["record"])
+        for average, (updates, values) in zip(self.runner.averages, state["averages"], strict=True):
+            average.updates = updates
+            for name, tensor in average.values.items():
+                tensor.copy_(values[name])
+        for member in self.record.last_steps:
+            self.runner.stop(member)
+
+    def _update_history(self) -> None:
         if not self._pending:
             return
         timeline = self._timeline
         losses = torch.cat(self._pending, 1).to("cpu", torch.float64)
-        steps = torch.arange(self._step, self._step + losses.shape[1], device="cpu")
-        epochs = steps // timeline.steps_per_epoch
-        rows_left = timeline.size - steps % timeline.steps_per_epoch * timeline.batch_size
-        rows = rows_left.clamp(max=timeline.batch_size).double()
-        self._sums.index_add_(1, epochs, losses * rows)
-        self._rows.index_add_(0, epochs, rows)
-        self._step += losses.shape[1]
         self._pending = []
+        earlier = torch.arange(self.record.step - losses.shape[1], self.record.step, device="cpu")
+        epochs = earlier // timeline.steps_per_epoch
+        rows = (timeline.size - earlier % timeline.steps_per_epoch * timeline.batch_size).clamp(max=timeline.batch_size)
+        # The last epoch may be cut short.
+        epoch_steps = (timeline.steps - epochs * timeline.steps_per_epoch).clamp(max=timeline.steps_per_epoch)
+        epoch_rows = (epoch_steps * timeline.batch_size).clamp(max=timeline.size)
+        self.record.history.index_add_(1, epochs, losses * rows / epoch_rows)
 
-    def means(self, ends: Tensor) -> Tensor:
-        """Return the losses ``(members, epochs)``, with NaN after each member's end, which is in epochs."""
-        self._flush()
-        trained = torch.arange(len(self._rows), device="cpu") < ends[:, None]
-        return (self._sums / self._rows).where(trained, torch.nan).to(self._dtype)
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Give the members their averaged weights for a while, and keep what they draw from acting on training."""
+        self._swap_averages()
+        with seeds.fork_rng(self._job.device):
+            yield
+        self._swap_averages()
 
-    def state_dict(self) -> dict[str, Any]:
-        self._flush()
-        return {"step": self._step, "sums": self._sums, "rows": self._rows}
+    def _swap_averages(self) -> None:
+        for average in self.runner.averages:
+            average.swap()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._step = state["step"]
-        self._sums = state["sums"]
-        self._rows = state["rows"]
-
-
-class Stopper:
-    """Applies a stopping rule after each epoch, and keeps the weights that each member ends with.
-
-    An engine may go on stepping a member that has stopped, so those weights are put back before each evaluation.
-    """
-
-    def __init__(self, rule: EarlyStopping | Interpolation, runner: Runner, block: Block) -> None:
-        self._rule = rule
-        self._runner = runner
-        self._block = block
-        self.stopped: dict[int, int] = {}  # the last step of each member that has stopped
-        self._kept: dict[int, dict[str, Tensor]] = {}
-        self._best = [float("inf")] * len(block)
-        self._epochs_waited = [0] * len(block)
-
-    def after_epoch(self, step: int) -> None:
-        running = [member for member in range(len(self._block)) if member not in self.stopped]
-        if isinstance(self._rule, Interpolation):
-            errors = train_error(self._runner, self._block).tolist()
-            to_keep = to_stop = [member for member in running if errors[member] <= self._rule.error]
+    def _apply(self, rule: EarlyStopping | Interpolation) -> None:
+        """Stop the members that the rule ends after this epoch, and keep the weights that each would end with."""
+        record = self.record
+        running = [member for member in range(len(self.block)) if member not in record.last_steps]
+        if isinstance(rule, Interpolation):
+            errors = self._train_error().tolist()
+            to_keep = to_stop = [member for member in running if errors[member] <= rule.error]
         else:
-            losses = validation_loss(self._runner, self._block).tolist()
-            to_keep = [member for member in running if losses[member] < self._best[member] - self._rule.min_delta]
-            for member in running:
-                self._epochs_waited[member] += 1
-            for member in to_keep:
-                self._best[member] = losses[member]
-                self._epochs_waited[member] = 0
-            to_stop = [member for member in running if self._epochs_waited[member] >= self._rule.patience]
-        if step == self._block.job.timeline.steps:
-            to_stop = running
-        weights = self._runner.weights() if to_keep else []
+            losses = self._validation_loss().tolist()
+            epoch = ceil(record.step / self._timeline.steps_per_epoch)
+            to_keep = [m for m in running if losses[m] < record.best.setdefault(m, (inf, 0))[0] - rule.min_delta]
+            record.best |= {member: (losses[member], epoch) for member in to_keep}
+            to_stop = [member for member in running if epoch - record.best[member][1] >= rule.patience]
+        weights = self.runner.weights() if to_keep else []
         for member in to_keep:
-            self._kept[member] = {name: tensor.detach().clone() for name, tensor in weights[member].items()}
-        for member in to_stop:
-            self.stopped[member] = step
-            self._runner.stop(member)
+            record.final_weights[member] = {name: tensor.detach().clone() for name, tensor in weights[member].items()}
+        for member in running if record.step == self._timeline.steps else to_stop:
+            record.last_steps[member] = record.step
+            self.runner.stop(member)
 
     @torch.no_grad()
-    def restore_stopped(self) -> None:
-        for member, weights in enumerate(self._runner.weights()):
-            if member in self.stopped and member in self._kept:
-                for name, tensor in weights.items():
-                    tensor.copy_(self._kept[member][name])
+    def _restore_stopped(self) -> None:
+        """Put back the final weights of the members that have stopped, as an engine may go on stepping them."""
+        members = self.record.last_steps.keys() & self.record.final_weights.keys()
+        weights = self.runner.weights() if members else []
+        for member in members:
+            for name, tensor in weights[member].items():
+                tensor.copy_(self.record.final_weights[member][name])
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"stopped": self.stopped, "kept": self._kept, "best": self._best, "epochs_waited": self._epochs_waited}
+    def _predict(self, dataset: DeviceDataset, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+        return (widened(self.runner.predict(source, rows)) for source, rows in dataset.read_ahead(batches))
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.stopped = state["stopped"]
-        self._kept = state["kept"]
-        self._best = state["best"]
-        self._epochs_waited = state["epochs_waited"]
-        for member in self.stopped:
-            self._runner.stop(member)
+    def _train_error(self) -> Tensor:
+        """Return the share of wrong labels or the mean squared error; NaN for a member whose outputs are not finite."""
+        job = self._job
+        size = self.runner.eval_batch_size
+        total = torch.zeros(len(self.block), dtype=torch.float64, device=job.device)
+        count = torch.zeros_like(total)
+        predictions = self._predict(job.pool, self.block.rows.split(size, 1))
+        for outputs, labels in zip(predictions, self.block.labels.to(job.device).split(size, 1), strict=True):
+            errors, counts = job.forward.head.errors(outputs, labels)
+            total += errors
+            count += counts
+        return (total / count.clamp(min=1)).cpu()
 
-
-def predict_points(runner: Runner, points: DeviceDataset) -> Tensor:
-    """Return the outputs ``(members, points, ..., outputs)`` on the host."""
-    batches = points.read_ahead(points.in_order(runner.eval_batch_size))
-    return torch.cat([_widen(runner.predict(source, rows)).cpu() for source, rows in batches], 1)
-
-
-def train_error(runner: Runner, block: Block) -> Tensor:
-    """Return the share of wrong labels or the mean squared error; NaN for a member whose outputs are not finite."""
-    job = block.job
-    total = torch.zeros(len(block), dtype=torch.float64, device=job.device)
-    count = torch.zeros_like(total)
-    row_batches = job.pool.read_ahead(block.rows.split(runner.eval_batch_size, 1))
-    label_batches = block.labels.to(job.device).split(runner.eval_batch_size, 1)
-    for (source, rows), labels in zip(row_batches, label_batches, strict=True):
-        outputs = _widen(runner.predict(source, rows))
-        errors, counts = job.forward.head.errors(outputs, labels)
-        total += errors
-        count += counts
-    return (total / count.clamp(min=1)).cpu()
-
-
-def validation_loss(runner: Runner, block: Block) -> Tensor:
-    """Return each member's training loss, in evaluation mode, on its held-out rows."""
-    job = block.job
-    validation = block.job.validation
-    assert validation is not None
-    own = slice(block.members.start, block.members.stop)
-    rows = validation.rows[own].to(job.pool.storage_device)
-    batches = job.pool.read_ahead(rows.split(runner.eval_batch_size, 1))
-    outputs = torch.cat([_widen(runner.predict(source, part)) for source, part in batches], 1)
-    labels = job.forward.head.shape_labels(validation.labels[own].to(job.device), outputs.dtype)
-    counted = validation.counted[own].to(job.device)
-    if job.forward.raw_in_training:  # the user's loss does not take these outputs, so the head's own stands in
-        job = replace(job, config=replace(job.config, loss=None))
-    loss = job.make_loss()
-    with torch.no_grad():
-        if loss.custom is not None:
-            members = zip(outputs, labels, counted, strict=True)
-            return torch.stack([job.make_loss().of_member(z[keep], y[keep]) for z, y, keep in members]).cpu()
-        losses, counts = loss.of_rows(outputs, labels)
-    return (losses.where(counted, 0).sum(1) / counts.where(counted, 0).sum(1)).cpu()
-
-
-def _widen(outputs: Tensor) -> Tensor:
-    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    def _validation_loss(self) -> Tensor:
+        """Return each member's training loss, in evaluation mode, on its held-out rows."""
+        job = self._job
+        assert job.validation is not None
+        rows, labels, counted = map(self.block.part_of, job.validation)
+        batches = rows.to(job.pool.storage_device).split(self.runner.eval_batch_size, 1)
+        outputs = torch.cat([*self._predict(job.pool, batches)], 1)
+        labels = job.forward.head.shape_labels(labels.to(job.device), outputs.dtype)
+        counted = counted.to(job.device)
+        if job.forward.raw_in_training:  # the user's loss does not take these outputs, so the head's own stands in
+            job = replace(job, config=replace(job.config, loss=None))
+        loss = job.make_loss()
+        with torch.no_grad():
+            if loss.custom is not None:
+                members = zip(outputs, labels, counted, strict=True)
+                return torch.stack([job.make_loss().of_member(z[keep], y[keep]) for z, y, keep in members]).cpu()
+            losses, counts = loss.of_rows(outputs, labels)
+        return (losses.where(counted, 0).sum(1) / counts.where(counted, 0).sum(1)).cpu()

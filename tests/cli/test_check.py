@@ -8,7 +8,7 @@ import torch
 import bvd_torch as bvd
 from bvd_torch.cli import check, check_nets
 from bvd_torch.training import selection
-from bvd_torch.training.engines.stacked import StackedRunner
+from bvd_torch.training.engines.lanes import LaneRunner
 
 DENSE, DROPOUT, NORMALIZED, CONVOLUTIONAL, RESIDUAL, TRANSFORMER, RECURRENT = check_nets.CASES
 
@@ -39,7 +39,7 @@ def test_every_engine_agrees_or_says_why_it_is_not_used(checking):
         assert result(out, case, "loop") == result(out, case, "stacked") == "ok"
     assert {result(out, case, "fused") for case in check_nets.CASES} == {"ok"}
     assert result(out, RECURRENT, "stacked").startswith("not used: ")
-    assert result(out, DENSE, "streams") == "not used: it needs CUDA, but the device is cpu"
+    assert result(out, DENSE, "streams") == "not used: the streams engine needs CUDA, but the device is cpu"
 
 
 @pytest.mark.cuda
@@ -50,20 +50,20 @@ def test_on_cuda(checking):
 
 
 def skip_the_last_step(monkeypatch):
-    run = StackedRunner.run
+    run = LaneRunner.run
 
     def lazy(self, n_steps):
-        return run(self, n_steps) if self._batches.step < 7 else torch.zeros(len(self.weights()), n_steps)
+        return run(self, n_steps) if self._step < 7 else torch.zeros(len(self.weights()), n_steps)
 
-    monkeypatch.setattr(StackedRunner, "run", lazy)
+    monkeypatch.setattr(LaneRunner, "run", lazy)
 
 
 def forget_the_state(monkeypatch):
-    monkeypatch.setattr(StackedRunner, "load_state_dict", lambda self, state: None)
+    monkeypatch.setattr(LaneRunner, "load_state_dict", lambda self, state: None)
 
 
 def crash(monkeypatch):
-    monkeypatch.setattr(StackedRunner, "run", lambda self, n_steps: 1 / 0)
+    monkeypatch.setattr(LaneRunner, "run", lambda self, n_steps: 1 / 0)
 
 
 def lose_the_dropout(monkeypatch):

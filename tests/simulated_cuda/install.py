@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use, and it would then keep the patched names
 
-from bvd_torch.training.engines.stacked import StackedRunner
-from bvd_torch.training.engines.streams import StreamsRunner
+from bvd_torch.training.engines.lanes import LaneRunner
 
 from .device import Device, Event, Generator, HostGenerator
 from .graphs import Graph
@@ -26,8 +25,7 @@ def simulated_cuda():
         patch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
         patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
         patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", _group_by_reported_device)
-        for runner in (StackedRunner, StreamsRunner):
-            patch.setattr(runner, "close", _checked_close(runner.close, device))
+        patch.setattr(LaneRunner, "close", _checked_close(LaneRunner.close, device))
         with DeviceTensors(device):
             yield device
         _check_no_graph_lives(device)
@@ -59,6 +57,7 @@ def _cuda_functions(device):
         "Stream": device.pooled_stream,
         "Event": partial(Event, device),
         "stream": device.on_stream,
+        "set_stream": partial(setattr, device, "stream"),
         "current_stream": lambda index=None: device.stream,
         "CUDAGraph": type("CUDAGraph", (Graph,), {"_device": device}),
         "is_current_stream_capturing": lambda: device.capturing is not None,

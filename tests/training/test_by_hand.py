@@ -10,8 +10,7 @@ from torch import nn, optim
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.training.engines import stacked, vmap
-from tests.support import assert_same, blobs, measure, net64, tokens
+from tests.support import assert_same, blobs, measure, net64, small_mlp, tokens
 from tests.training import by_hand, modules, research_code
 from tests.training.research_code import SETTINGS
 
@@ -114,18 +113,21 @@ def test_a_loss_or_augmentation_that_is_an_object_starts_afresh_for_each_member(
     assert torch.equal(*run.outputs) and net.augment.calls == net.loss.__self__.calls == 0
 
 
-def test_an_error_in_an_engine_warns_and_is_raised_if_that_engine_is_named(monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "name", "model"),
+    [(torch, "baddbmm", small_mlp), (torch.func, "vmap", modules.STACKABLE["LayerNorm"])],
+    ids=["in training", "in the trial"],
+)
+def test_an_error_in_an_engine_warns_and_is_raised_if_that_engine_is_named(owner, name, model, monkeypatch):
     def broken(*_, **__):
         return undefined  # noqa: F821
 
-    net = net64(modules.around(lambda: nn.Sequential(nn.LayerNorm(6), nn.Dropout(0.0))))
-    for owner, name in ((stacked, "StackedTensors"), (vmap, "quick_dropout")):
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, broken)
-            with pytest.warns(RuntimeWarning, match="'stacked' failed unexpectedly.*NameError"):
-                assert_same(measure(net), measure(net, engine="loop"), tolerance=0)
-            with pytest.raises(NameError):
-                measure(net, engine="stacked")
+    monkeypatch.setattr(owner, name, broken)
+    net = net64(model)
+    with pytest.warns(RuntimeWarning, match="'stacked' failed unexpectedly.*NameError"):
+        assert_same(measure(net), measure(net, engine="loop"), tolerance=0)
+    with pytest.raises(NameError):
+        measure(net, engine="stacked")
 
 
 @pytest.mark.parametrize("engine", ["auto", "stacked", "loop"])

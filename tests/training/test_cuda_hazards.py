@@ -4,18 +4,20 @@ import gc
 import threading
 import weakref
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import bvd_torch as bvd
-from bvd_torch._utils import seeds
-from bvd_torch.training import batches, selection
-from bvd_torch.training.engines import cuda_graphs
-from bvd_torch.training.engines.streams import StreamsRunner
+from bvd_torch.training import DeviceDataset
+from bvd_torch.training.device_dataset import load_dataset
+from bvd_torch.training.engines import stacked, streams
+from bvd_torch.training.engines.cuda_graphs import on_side_streams, side_stream
 from tests.simulated_cuda import simulated_cuda
-from tests.support import assert_same, measure, net64, small_mlp
+from tests.support import assert_same, blobs, measure, net64, small_mlp
 from tests.training import modules
 
 THREE = bvd.Subsample(3, 27)
@@ -38,26 +40,28 @@ def read_without_waiting(x):
 
 def free_what_another_stream_reads(x):
     y = x + 1
-    with cuda_graphs.SideStream(x.device).use():
+    stream = side_stream(x.device)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
         y.sum()
     del y
     x + 1
 
 
 def destroy_one_of_two_graphs(x):
-    with cuda_graphs.SideStream(x.device).between():
+    with on_side_streams(side_stream(x.device)):
         first, second = record(x.neg_), record(x.neg_)
         del first
         second.replay()
 
 
 def destroy_a_graph_in_a_capture(x):
-    with cuda_graphs.SideStream(x.device).between():
+    with on_side_streams(side_stream(x.device)):
         record(record(x.neg_).reset)
 
 
 def keep_a_graph(x):
-    with cuda_graphs.SideStream(x.device).between():
+    with on_side_streams(side_stream(x.device)):
         return record(x.neg_)
 
 
@@ -84,7 +88,7 @@ def test_the_simulated_device_refuses(simulated):
     with pytest.raises(RuntimeError, match="same device"):
         x + torch.ones(3)
     for read in (x.cpu, x.tolist, x[0].item, x.nonzero, lambda: x[x > 0], lambda: torch.tensor(1.0, device="cuda")):
-        with cuda_graphs.SideStream(x.device).between(), pytest.raises(RuntimeError, match="capture"):
+        with on_side_streams(side_stream(x.device)), pytest.raises(RuntimeError, match="capture"):
             record(read)
 
 
@@ -108,33 +112,28 @@ def without_garbage_collection():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("engine", ["stacked", "streams"])
-def test_a_block_that_runs_out_of_memory_frees_it_at_once(engine, monkeypatch, without_garbage_collection):
-    kind = type(selection.ENGINES[engine])
-    start, capture = kind.start, cuda_graphs.capture
+@pytest.mark.parametrize(("name", "engine"), [("stacked", stacked), ("streams", streams)])
+def test_a_block_that_runs_out_of_memory_frees_it_at_once(name, engine, monkeypatch, without_garbage_collection):
+    start, capture_end = engine.start, torch.cuda.CUDAGraph.capture_end
     memory, sizes, captures = [], [], []
 
-    def noting(self, block):
-        if not block.job.trial:
-            assert not any(storage() for storage in memory)
-            sizes.append(len(block))
-        runner = start(self, block)
-        if not block.job.trial:
-            memory.extend(weakref.ref(t.untyped_storage()) for own in runner.weights() for t in own.values())
+    def noting(block, **options):
+        assert not any(storage() for storage in memory)
+        sizes.append(len(block))
+        runner = start(block, **options)
+        memory.extend(weakref.ref(t.untyped_storage()) for own in runner.weights() for t in own.values())
         return runner
 
-    def running_out(graph, work):
-        def failing():
-            work()
+    def running_out(graph):
+        capture_end(graph)
+        captures.append(sizes[-1])
+        if captures == [4, 4]:
             raise torch.OutOfMemoryError
 
-        captures.extend(sizes[-1:])
-        return capture(graph, failing if captures == [4, 4] else work)
-
-    monkeypatch.setattr(kind, "start", noting)
-    monkeypatch.setattr(cuda_graphs, "capture", running_out)
+    monkeypatch.setattr(engine, "start", noting)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", running_out)
     net = net64(epochs=4)
-    assert_same(measure(net, engine=engine, device="cuda"), measure(net, engine="loop", device="cpu"))
+    assert_same(measure(net, engine=name, device="cuda"), measure(net, engine="loop", device="cpu"))
     assert sizes == [4, 2, 2]
 
 
@@ -161,21 +160,12 @@ def test_each_lane_has_its_own_recurrent_dropout(graphed):
     assert graphed.replays and torch.backends.cudnn.enabled
 
 
-def test_a_stopped_lane_takes_no_more_steps(graphed, monkeypatch):
-    run = StreamsRunner.run
-    losses = []
-
-    def stopping(self, n_steps):
-        losses.append(run(self, n_steps))
-        self.stop(0)
-        return losses[-1]
-
-    monkeypatch.setattr(cuda_graphs, "STEPS_PER_CALL", 3)
-    monkeypatch.setattr(StreamsRunner, "run", stopping)
-    outputs = graphed(net64(), engine="streams").outputs
-    one_epoch, all_epochs = (measure(net64(epochs=n), engine="loop", device="cpu").outputs for n in (1, 3))
-    torch.testing.assert_close(outputs, torch.cat([one_epoch[:1], all_epochs[1:]]))
-    assert losses[-1].isnan().all(1).tolist() == [True, False, False, False]
+def test_a_stopped_lane_takes_no_more_steps(graphed):
+    net = net64(epochs=14, scheduler=None, optimizer=partial(torch.optim.Adam, lr=0.1), stop=bvd.Interpolation())
+    run = graphed(net, engine="streams")
+    assert len(run.stopped_at.unique()) > 1
+    # An epoch has two whole batches and a short one, and the first two of each shape are taken eagerly.
+    assert graphed.replays == sum(2 * epochs - 2 + max(0, epochs - 2) for epochs in run.stopped_at.tolist())
 
 
 @pytest.mark.cuda
@@ -192,25 +182,26 @@ def test_a_loss_that_holds_class_weights_on_the_gpu_is_stacked():
 @pytest.mark.parametrize("engine", ["stacked", "streams"])
 def test_a_pool_too_large_for_the_gpu_stays_on_the_host(simulated, engine):
     simulated.free_bytes = 1000
-    net = net64(block_size=3)
-    run = measure(net, plan=THREE, engine=engine, device="cuda")
-    assert_same(run, measure(net, plan=THREE, engine="loop", device="cpu"))
+    images = blobs((1, 2, 3))
+    assert load_dataset(DeviceDataset(images.x, None), torch.device("cuda", 0), torch.float64).on_host
+    net = net64(augment=bvd.CropFlip(1), block_size=3)
+    run = measure(net, images, THREE, engine, device="cuda")
+    assert_same(run, measure(net, images, THREE, "loop", device="cpu"))
 
 
 @pytest.mark.cuda
 def test_batches_are_shuffled_beside_the_steps_and_in_the_same_order(monkeypatch):
-    stream, threads = seeds.stream, set()
+    threads = []
 
-    class Noting:
-        def __init__(self, *path):
-            self._stream = stream(*path)
-
+    class Noting(np.random.Generator):
         def permuted(self, *arguments, **options):
-            threads.add(threading.current_thread())
-            return self._stream.permuted(*arguments, **options)
+            threads.append(threading.current_thread())
+            return super().permuted(*arguments, **options)
 
-    expected = measure(net64(), engine="loop", device="cpu")
-    monkeypatch.setattr(batches, "_POSITIONS_PER_DRAW", 1)
-    monkeypatch.setattr(seeds, "stream", lambda *path: Noting(*path) if path[1:] == ("order",) else stream(*path))
-    assert_same(measure(net64(), engine="stacked", device="cuda"), expected)
-    assert threads and threading.main_thread() not in threads
+    # So many rows are shuffled one epoch at a time.
+    net, data, plan = net64(batch_size=2100), blobs(pool=4200), bvd.Fixed(3)
+    expected = measure(net, data, plan, "loop", device="cpu")
+    monkeypatch.setattr(np.random, "Generator", Noting)
+    assert_same(measure(net, data, plan, "stacked", device="cuda"), expected)
+    assert len(threads) >= 3 * 3
+    assert threading.main_thread() not in threads

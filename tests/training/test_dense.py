@@ -1,12 +1,12 @@
+"""Dense nets are stacked as batched matrix products, with a backward pass that is written out."""
+
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bvd_torch as bvd
-from bvd_torch.training import Forward, Head
-from bvd_torch.training.engines import dense, stacked
-from bvd_torch.training.losses import Loss
+from bvd_torch.training.engines import dense
 from tests.support import assert_same, blobs, curves, measure, net64
 
 ACTIVATIONS = [kind for kind in dense._ELEMENTWISE if kind not in (nn.Dropout, nn.AlphaDropout, nn.Threshold)]
@@ -23,7 +23,7 @@ class Own(nn.Sequential):
 
 @pytest.fixture(autouse=True)
 def _without_vmap(monkeypatch):
-    monkeypatch.setattr(stacked, "VmapEnsemble", None)
+    monkeypatch.delattr(torch.func, "vmap")
 
 
 def assert_matches(net, data=None):
@@ -98,9 +98,8 @@ def test_a_step_is_a_handful_of_products_and_one_update_whatever_the_members():
 def test_a_confident_nets_slope_is_autograds_without_subnormals():
     logits, labels = (40 * torch.randn(3, 200, 10)).requires_grad_(), torch.randint(10, (3, 200))
     (expected,) = torch.autograd.grad(sum(map(nn.functional.cross_entropy, logits, labels)), logits)
-    losses, grad_output = Loss(
-        None, Forward(Head("logits", 10, True), "float32"), torch.float32, torch.device("cpu")
-    ).with_grad_output(logits.detach(), labels)
+    losses, errors = dense.softmax_errors(logits.detach().mT, labels[:, None])
+    grad_output = errors.mT / 200
     torch.testing.assert_close(losses, torch.stack(list(map(nn.functional.cross_entropy, logits, labels))))
     subnormals = [((g != 0) & (g.abs() < torch.finfo().tiny)).sum() for g in (expected, grad_output)]
     assert subnormals[0] > 0 and subnormals[1] == 0

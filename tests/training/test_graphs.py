@@ -11,7 +11,6 @@ from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
 from bvd_torch.training import selection
-from bvd_torch.training.engines import cuda_graphs
 from tests.support import assert_same, blobs, halving, measure, net64, sgd, small_mlp, tokens
 from tests.training import modules
 
@@ -91,16 +90,17 @@ def test_dropout_differs_between_members_and_repeats(graphed, engine):
 
 @pytest.mark.parametrize("fault", ["wrong", "failed"])
 def test_a_bad_graph_falls_back_with_a_warning_and_loses_nothing(graphed, fault, monkeypatch):
-    capture = cuda_graphs.capture
+    replay = torch.cuda.CUDAGraph.replay
 
-    def faulty(graph, work):
+    def faulty(graph):
         if fault == "failed":
-            raise RuntimeError("capture failed")
-        return capture(graph, lambda: (work(), work())[1])
+            raise RuntimeError("the replay failed")
+        replay(graph)
+        replay(graph)
 
-    monkeypatch.setattr(cuda_graphs, "capture", faulty)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", faulty)
     net = net64(scheduler=None)
-    with pytest.warns(UserWarning, match="without a CUDA graph.*(differed|capture failed)") as caught:
+    with pytest.warns(UserWarning, match="without a CUDA graph.*(differed|replay failed)") as caught:
         run = graphed(net, engine="stacked")
     assert len(caught) == 1
     assert_same(run, loop(net))

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import bvd_torch as bvd
 from bvd_torch.results import storage
-from tests.support import assert_same, close, measure, net64, values
+from tests.support import assert_same, close, measure, net64, small_mlp, values
 from tests.training import by_hand
 
 X = torch.randn(80, 6, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
@@ -167,3 +167,8 @@ def test_custom_and_aggregated_take_a_head():
 def test_refusals(learner, y, message):
     with pytest.raises(ValueError, match=message):
         measure(learner(), data_of(y), PLAN)
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (3, 1, 1)])
+def test_outputs_may_keep_axes_of_length_one(shape):
+    assert_same(measure(net64(lambda: nn.Sequential(small_mlp(), nn.Unflatten(1, shape)))), measure(net64()))

@@ -81,10 +81,12 @@ def test_torchvisions_resnet_is_a_factory():
     from torchvision.models import resnet
 
     def model():
-        return resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], num_classes=3)
+        net = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])
+        net.layer4, net.fc = nn.Identity(), nn.Linear(256, 3)
+        return net
 
     net = bvd.Net(model, steps=1, batch_size=8, optimizer=lambda p: torch.optim.SGD(p, 1e-4))
-    data, plan = blobs((3, 33, 33), points=4), bvd.Subsample(3, 8)
+    data, plan = blobs((3, 17, 17), points=4), bvd.Subsample(3, 8)
     run = measure(net, data, plan)
     assert run.engine == "loop" and "faster alone" in run.passed_over["stacked"]
     assert_same(measure(net, data, plan, "stacked"), run, tolerance=1e-3)

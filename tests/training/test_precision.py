@@ -1,10 +1,15 @@
-"""torch's older and newer switches for TF32, which need no GPU to be set and read."""
+"""bfloat16, and torch's older and newer switches for TF32, which need no GPU to be set and read."""
+
+from dataclasses import replace
 
 import pytest
 import torch
-from torch import backends
+from torch import backends, nn
 
+import bvd_torch as bvd
 from bvd_torch.training.precision import float32_arithmetic
+from tests.support import blobs, measure, small_mlp, tokens
+from tests.training import modules
 
 NEWER = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
 OLDER = (
@@ -66,3 +71,45 @@ def test_a_switch_that_followed_torchs_general_one_still_does(device):
         assert backends.mkldnn.matmul.fp32_precision == "ieee"
     backends.fp32_precision = "ieee"
     assert backends.cuda.matmul.fp32_precision == backends.mkldnn.matmul.fp32_precision == "ieee"
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        (small_mlp, blobs()),
+        (lambda: nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 3)), blobs()),
+        (
+            lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(18, 3)),
+            blobs((2, 5, 4)),
+        ),
+        (modules.Transformer, tokens()),
+    ],
+)
+def test_bfloat16(model, data):
+    net = bvd.Net(model, epochs=2, batch_size=10, optimizer=lambda p: torch.optim.SGD(p, 0.05), precision="bfloat16")
+    run, reference = measure(net, data, keep_modules=True), measure(net, data, engine="loop")
+    exact = measure(replace(net, precision="float32"), data)
+    assert run.engine == "stacked", run.passed_over
+    for outputs in (run.outputs, reference.outputs):
+        assert outputs.dtype == torch.float32 and torch.equal(outputs, outputs.bfloat16().float())
+        assert 1e-4 < (outputs - exact.outputs).abs().max() < 0.05
+    assert next(run.modules[0].parameters()).dtype == torch.float32
+
+
+def test_the_callers_arithmetic_is_overruled_and_restored():
+    seen = set()
+    model = modules.two(middle=lambda self, h: seen.add(torch.backends.mkldnn.matmul.fp32_precision) or h)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        measure(bvd.Net(model, epochs=1, precision="tf32"), engine="loop")
+        assert seen == {"ieee"} and torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+
+
+@pytest.mark.cuda
+def test_bfloat16_is_refused_where_a_gpu_would_emulate_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    with pytest.raises(ValueError, match="would emulate it"):
+        measure(bvd.Net(lambda: nn.Linear(6, 3), epochs=1, precision="bfloat16"), device="cuda")

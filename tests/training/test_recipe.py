@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -215,3 +216,27 @@ PIXELS = bvd.Data.split(IMAGES.x, (IMAGES.x[:, 0] > 0).long(), pool=40)
 def test_refusals(make, data, message):
     with pytest.raises(ValueError, match=message):
         measure(make(), data, PLAN)
+
+
+def test_the_draws_are_exactly_the_crops_and_their_mirror_images():
+    image, setting = torch.randn(2, 5, 4), bvd.CropFlip(padding=1)
+    draws = torch.arange(setting.variants(4, 5)).view(2, 9)
+    found = setting.apply(image.expand(2, 9, -1, -1, -1), draws).flatten(0, 1)
+    crops = [F.pad(image, [1] * 4)[:, y : y + 5, x : x + 4] for y, x in product(range(3), repeat=2)]
+    assert sorted(found.tolist()) == sorted(crop.tolist() for crop in crops + [crop.flip(-1) for crop in crops])
+    assert bvd.CropFlip(1, flip=False).variants(4, 5) == 9
+
+
+@pytest.mark.parametrize("change", [bvd.CropFlip(1), lambda x: x + torch.randn_like(x)])
+def test_augmentation_is_each_members_own_under_every_engine(change):
+    def same_start():
+        torch.manual_seed(0)
+        return dense()
+
+    net = net64(dense, augment=change, block_size=3)
+    assert_same(measure(net, IMAGES, engine="stacked"), measure(net, IMAGES, engine="loop"))
+    twins = net64(same_start, batch_size=60)
+    plain = measure(twins, IMAGES, bvd.Fixed(2)).outputs
+    changed = measure(replace(twins, augment=change), IMAGES, bvd.Fixed(2), keep_modules=True)
+    assert torch.allclose(plain[0], plain[1]) and not torch.allclose(*changed.outputs)
+    torch.testing.assert_close(changed.modules[1](IMAGES.x_eval), changed.outputs[1])

@@ -1,5 +1,6 @@
 """A training that is stopped after every step, and goes on from a file, ends where an unbroken one does."""
 
+# ruff: noqa: F811
 import itertools
 import random
 from functools import partial
@@ -11,48 +12,12 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
-from bvd_torch import measuring
-from bvd_torch.learners import FitContext
-from bvd_torch.results import storage
-from bvd_torch.results.run_file import without_quotes
-from bvd_torch.sweeps.backends.local import SaveTimer
-from bvd_torch.training import Snapshot
-from bvd_torch.training.engines import cuda_graphs
+from bvd_torch.results.storage import without_quotes
 from tests.support import assert_same, blobs, measure, net64
 from tests.training import modules, research_code
+from tests.training.conftest import stopping  # noqa: F401
 
 PLAN = bvd.Subsample(3, 17, stratify=True)
-
-
-class Stopped(BaseException):
-    pass
-
-
-@pytest.fixture
-def stopping(monkeypatch, tmp_path):
-    """Calls a ``measure`` again and again; ``stopping.count`` is how often it was stopped."""
-    path = tmp_path / "state"
-
-    def save(state):
-        storage.save(path, state.tensors, {"state": state.tree})
-        raise Stopped
-
-    def request(**fields):
-        tensors, metadata = storage.load(path) if path.exists() else (None, None)
-        return FitContext(
-            **fields, saver=SaveTimer(metadata and Snapshot(metadata["state"], tensors), 0, lambda: False, save)
-        )
-
-    def run(measure, *arguments, **options):
-        monkeypatch.setattr(measuring, "FitContext", request)
-        for run.count in range(100):
-            try:
-                return measure(*arguments, **options)
-            except Stopped:
-                continue
-        raise AssertionError("it makes no headway")
-
-    return run
 
 
 NORMALISED = modules.around(lambda: nn.Sequential(nn.Tanh(), nn.BatchNorm1d(6), nn.Dropout(0.3)))
@@ -105,12 +70,11 @@ def test_crops_and_flips_in_float32(stopping):
 
 
 @pytest.mark.parametrize("engine", ["stacked", "streams"])
-def test_under_graphs(engine, graphed, stopping, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "STEPS_PER_CALL", 1)
-    net = net64(optimizer=optim.Adam, engine=engine)
+def test_under_graphs(engine, graphed, stopping):
+    net = net64(optimizer=optim.Adam, epochs=10, engine=engine)
     whole = graphed(net, plan=PLAN)
     assert_same(stopping(graphed, net, plan=PLAN), whole)
-    assert stopping.count == 5
+    assert stopping.count == 2  # of 20 steps, a call takes 8
 
 
 def test_state_that_cannot_be_saved_restarts_the_member_with_a_warning(stopping):

@@ -1,6 +1,7 @@
-"""History and stopping rules, against a hand-written loop, under every engine."""
+"""History, checkpoints and stopping rules, against a hand-written loop, under every engine."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -12,10 +13,11 @@ from torch.nn import functional as F
 import bvd_torch as bvd
 from bvd_torch._utils.seeds import derive
 from bvd_torch.cli import main
-from bvd_torch.training.job import hold_out
-from bvd_torch.training.trainer import BlockTraining
+from bvd_torch.training import Saver
+from bvd_torch.training.config import hold_out
 from tests.support import assert_same, blobs, measure, net64
-from tests.training import by_hand
+from tests.training import by_hand, modules
+from tests.training.conftest import with_saver
 
 DATA, PLAN = blobs(), bvd.Subsample(4, 27, label_noise=0.2)
 NET = net64(epochs=14, scheduler=None, optimizer=partial(torch.optim.Adam, lr=0.1))
@@ -76,7 +78,7 @@ def normalised():
 def test_early_stopping_restores_each_members_best_weights(engine, device, settings):
     net = replace(NET, stop=bvd.EarlyStopping(0.3, 2), checkpoints=[2, 13], block_size=3, **settings)
     run = measure(net, DATA, PLAN, engine, device=device, keep_modules=True)
-    training, held = hold_out(PLAN._draw(DATA, 0, range(4)), 0.3, None)
+    training, held = hold_out(PLAN._draw(DATA, 0, range(4)), bvd.EarlyStopping(0.3), None)
     for member, seed in enumerate(training.seeds):
         rows = training.rows[member], held.rows[member]
         assert len(rows[1]) == 8 and sorted(torch.cat(rows).tolist()) == sorted(run.rows[member].tolist())
@@ -104,11 +106,12 @@ def test_interpolation_ends_a_member_at_the_first_epoch_that_fits(engine, device
 
 
 @pytest.mark.parametrize("engine", ["loop", "stacked", "fused"])
-def test_no_step_is_taken_once_all_have_stopped(engine, monkeypatch):
-    calls, advance = [], BlockTraining.advance
-    monkeypatch.setattr(BlockTraining, "advance", lambda self: calls.append(1) or advance(self))
-    run = measure(replace(NET, epochs=10_000, stop=bvd.EarlyStopping(0.3, 1)), DATA, PLAN, engine)
-    assert len(calls) <= 2 * run.stopped_at.sum() < 100
+def test_no_step_is_taken_once_all_have_stopped(engine):
+    calls = []
+    counting = Saver(None, math.inf, lambda: calls.append(1), print)  # it is asked after each call of the runner
+    net = replace(NET, epochs=10_000, stop=bvd.EarlyStopping(0.3, 1))
+    run = measure(with_saver(net, counting), DATA, PLAN, engine)
+    assert 0 < len(calls) <= 2 * run.stopped_at.sum() < 100
 
 
 def test_validation_does_not_disturb_dropout():
@@ -121,7 +124,7 @@ def test_validation_does_not_disturb_dropout():
 
 @pytest.mark.parametrize("clusters", [None, torch.arange(60) // 3])
 def test_no_counted_validation_row_has_a_copy_or_its_cluster_in_training(clusters):
-    training, held = hold_out(bvd.Bootstrap(30)._draw(DATA, 0, range(30)), 0.25, clusters)
+    training, held = hold_out(bvd.Bootstrap(30)._draw(DATA, 0, range(30)), bvd.EarlyStopping(0.25), clusters)
     units = torch.arange(60) if clusters is None else clusters
     for trained, rows, counted in zip(training.rows, held.rows, held.counted, strict=True):
         assert torch.equal(counted, ~torch.isin(units[rows], units[trained])) and counted.any()
@@ -160,9 +163,26 @@ def test_flags_for_a_head_and_a_stopping_rule(tmp_path):
         (lambda: bvd.Interpolation(-1), "error must be"),
         (lambda: replace(NET, stop=bvd.EarlyStopping), "stop must be bvd.EarlyStopping"),
         (lambda: measure(replace(NET, stop=bvd.EarlyStopping(0.99))), "holds out all"),
-        (lambda: hold_out(PLAN._draw(DATA, 0, range(4)), 0.1, torch.arange(60) // 30), "less than one cluster"),
+        (
+            lambda: hold_out(PLAN._draw(DATA, 0, range(4)), bvd.EarlyStopping(0.1), torch.arange(60) // 30),
+            "less than one cluster",
+        ),
     ],
 )
 def test_refusals(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("engine", ["loop", "stacked"])
+def test_a_checkpoint_is_the_run_that_stops_there(engine):
+    always_dropping = modules.two(
+        modules.setting("norm", lambda s: nn.BatchNorm1d(6)), lambda s, h: F.dropout(s.norm(h))
+    )
+    net = net64(always_dropping, engine=engine)
+    run = measure(replace(net, checkpoints=[2, 1]))
+    assert run.epochs == (1, 2, 3)
+    for epoch in run.epochs:
+        assert_same(run.at(epoch), measure(replace(net, epochs=epoch)), tolerance=0)
+    with pytest.raises(ValueError, match=r"checkpoints \[1, 2, 3\], not 5"):
+        run.at(5)

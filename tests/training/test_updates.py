@@ -9,8 +9,8 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
-from bvd_torch.training.engines import updates
-from bvd_torch.training.engines.updates import ELEMENTWISE
+from bvd_torch.training import configure_optimizers
+from bvd_torch.training.engines.updates import ELEMENTWISE, is_joint
 from tests.support import assert_same, curves, measure, net64
 from tests.training.modules import Two
 
@@ -71,14 +71,23 @@ def assert_matches(net, engine="stacked", data=None):
     assert_same(run, measure(net, data, engine="loop"))
 
 
+def takes_one_update(net):
+    return is_joint([configure_optimizers(net, net.model(), seed, torch.device("cpu")) for seed in range(2)])
+
+
+def assert_joint(net):
+    assert takes_one_update(net)
+    assert_matches(net)
+
+
 @pytest.mark.parametrize("optimizer", JOINT)
-def test_elementwise_optimizers_take_one_update(optimizer, monkeypatch):
-    monkeypatch.setattr(updates, "SeparateUpdate", None)
-    assert_matches(net64(optimizer=optimizer))
+def test_elementwise_optimizers_take_one_update(optimizer):
+    assert_joint(net64(optimizer=optimizer))
 
 
 @pytest.mark.parametrize("optimizer", SEPARATE)
 def test_other_optimizers_see_one_member(optimizer):
+    assert not takes_one_update(net64(optimizer=optimizer))
     assert_matches(net64(optimizer=optimizer))
 
 
@@ -94,9 +103,8 @@ def test_other_optimizers_see_one_member(optimizer):
 )
 @pytest.mark.parametrize("each", ["epoch", "step"])
 @pytest.mark.parametrize("optimizer", [partial(optim.SGD, lr=0.05, momentum=0.9), optim.Adam])
-def test_schedules(scheduler, each, optimizer, monkeypatch):
-    monkeypatch.setattr(updates, "SeparateUpdate", None)
-    assert_matches(net64(optimizer=optimizer, scheduler=scheduler, scheduler_step=each))
+def test_schedules(scheduler, each, optimizer):
+    assert_joint(net64(optimizer=optimizer, scheduler=scheduler, scheduler_step=each))
 
 
 @pytest.mark.parametrize(("each", "steps"), [("epoch", 3), ("step", 1)])

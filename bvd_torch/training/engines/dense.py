@@ -1,4 +1,4 @@
-"""The tuned stack: a chain of linear layers and activations as batched matrix products.
+"""The quick way to stack a *dense* net, a chain of linear layers and activations: as batched matrix products.
 
 Activations are laid out ``(members, features, batch)``. The batch is the long axis of a narrow net, so
 this keeps every elementwise kernel and the softmax on whole vectors.
@@ -7,6 +7,7 @@ this keeps every elementwise kernel and the softmax on whole vectors.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +21,9 @@ from ..device_dataset import DeviceDataset
 from ..job import Job
 from ..losses import Loss
 from .fused.describe import chain_of, is_matrix
-from .guards import is_torchs_own
-from .protocol import Gradients
-from .vmap import StackedTensors, quick_dropout
+from .guards import is_torchs_own, refused_by_torch
+from .updates import Gradients
+from .vmap import block_losses, quick_dropout
 
 # These act on each value alone, so the layout means nothing to them.
 _ELEMENTWISE = {
@@ -31,10 +32,11 @@ _ELEMENTWISE = {
     *(nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish, nn.Threshold, nn.Identity, nn.Dropout, nn.AlphaDropout),
 }
 _OVER_FEATURES = {nn.Softmax: F.softmax, nn.LogSoftmax: F.log_softmax, nn.Softmin: F.softmin, nn.GLU: F.glu}
+_NEGLIGIBLE = 1e-20
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The layers in the order they run. A subclass of Sequential is opened if it runs the same way."""
+    """Yield the layers in the order they run. A subclass of Sequential is opened if it runs the same way."""
     methods = ("forward", "__call__", "__iter__", "train")
     if _untouched(module) and all(getattr(type(module), m, None) is getattr(nn.Sequential, m) for m in methods):
         for child in module:  # type: ignore[attr-defined]
@@ -59,7 +61,7 @@ def _supported(layer: nn.Module) -> bool:
 
 
 def is_dense(module: nn.Module, pool: DeviceDataset) -> bool:
-    """Whether ``DenseEnsemble`` computes exactly what this module does on this pool."""
+    """Tell whether ``DenseEnsemble`` computes exactly what this module does on this pool."""
     layers = list(_layers(module))
     plain = all(map(is_torchs_own, {nn.Sequential, *map(type, layers)}))
     flat = isinstance(pool.x, Tensor) and not pool.has_ids and (pool.x.ndim == 2 or type(layers[0]) is nn.Flatten)
@@ -69,7 +71,9 @@ def is_dense(module: nn.Module, pool: DeviceDataset) -> bool:
 
 
 def as_dense(job: Job, module: nn.Module) -> nn.Module | None:
-    """The module if it is dense, or a dense one on its parameters if its ``forward`` runs a chain of them all."""
+    """Return the module if it is dense, or a dense one on its parameters if its ``forward`` is a chain of them all."""
+    if job.forward.head.positions:
+        return None
     if is_dense(module, job.pool):
         return module
     linear = all(type(layer) is nn.Linear for layer in module.modules() if list(layer.parameters(recurse=False)))
@@ -85,20 +89,26 @@ def as_dense(job: Job, module: nn.Module) -> nn.Module | None:
 
 
 class DenseEnsemble:
-    """The backward pass is written out, into buffers that are kept between steps.
+    """Runs the dense ``template``, whose parameters are the first of ``modules``'s, on the stacked ``tensors``.
 
-    That saves autograd's bookkeeping, which is a quarter of a narrow net's step, and the page faults of
-    fresh memory. Activations other than ReLU still get their derivative from autograd.
+    The backward pass is written out, into buffers that are kept between steps. That saves autograd's bookkeeping,
+    which is a quarter of a narrow net's step, and the page faults of fresh memory. Activations other than ReLU still
+    get their derivative from autograd.
     """
 
-    def __init__(self, job: Job, stack: StackedTensors, dense: nn.Module) -> None:
+    def __init__(self, job: Job, template: nn.Module, modules: Sequence[nn.Module], tensors: dict[str, Tensor]) -> None:
+        self._job = job
+        self.template = template
         self._dtype = torch.bfloat16 if job.config.precision == "bfloat16" else job.pool.dtype
         self._model_dtype = job.pool.dtype
         self._dropout = F.dropout if job.trial else quick_dropout
-        names = {id(p): name for name, p in stack.template.named_parameters()}
+        stacked = {
+            id(p): tensors[name] if p.requires_grad else tensors[name].expand(len(modules), *p.shape)
+            for name, p in modules[0].named_parameters()
+        }
         self._layers = [
-            (layer, {key: stack.tensors[names[id(p)]] for key, p in layer.named_parameters()})
-            for layer in _layers(dense)
+            (layer, {key: stacked[id(p)] for key, p in layer.named_parameters()})
+            for layer in _layers(template)
             if type(layer) not in (nn.Flatten, nn.Identity)
         ]
         self._buffers: dict[tuple[str, int, int], Tensor] = {}
@@ -114,7 +124,7 @@ class DenseEnsemble:
     def losses_and_gradients(
         self, x: Inputs, labels: Tensor | MixedLabels, loss: Loss, parameters: Sequence[Tensor]
     ) -> tuple[Tensor, Gradients]:
-        """The gradients are overwritten by the next call."""
+        """Return each member's loss, and gradients that the next call overwrites."""
         h = self._columns(x)
         tape = []
         for depth, (layer, own) in enumerate(self._layers):
@@ -131,11 +141,11 @@ class DenseEnsemble:
 
         wanted = {id(p) for p in parameters}
         found = {}
-        losses, grad_output = loss.with_grad_output(h.to(self._model_dtype).mT, labels)
+        losses, grad_output = self._differentiate(loss, h.to(self._model_dtype).mT, labels)
         g = grad_output.mT.to(self._dtype)
         for depth in reversed(range(len(tape))):
-            (layer, own) = self._layers[depth]
-            (before, after) = tape[depth]
+            layer, own = self._layers[depth]
+            before, after = tape[depth]
             if type(layer) is nn.Linear:
                 weight = own["weight"]
                 bias = own.get("bias")
@@ -154,6 +164,23 @@ class DenseEnsemble:
             if len(found) == len(wanted):
                 break
         return losses, [found[id(p)].to(p.dtype) for p in parameters]
+
+    def _differentiate(self, loss: Loss, outputs: Tensor, labels: Tensor | MixedLabels) -> tuple[Tensor, Tensor]:
+        """Return each member's loss, and its gradient by the outputs in memory of its own."""
+        batch = outputs.shape[1]
+        if loss.name == "cross_entropy" and isinstance(labels, Tensor):
+            losses, errors = softmax_errors(outputs.mT, labels[:, None])
+            return losses, errors.mT.mul_(1 / batch)
+        if loss.name == "squared" and isinstance(labels, Tensor):
+            if labels.is_floating_point():
+                errors = outputs - labels
+            else:
+                errors = outputs.mT.clone().scatter_(1, labels[:, None], -1.0, reduce="add").mT
+            return errors.square().sum((1, 2)) / batch, errors.mul_(2 / batch)
+        with torch.enable_grad(), nullcontext() if loss.custom is None else refused_by_torch():
+            outputs = outputs.detach().requires_grad_()
+            losses = block_losses(self._job, loss, outputs, labels)
+            return losses.detach(), torch.autograd.grad(losses.sum(), outputs)[0].clone()
 
     def _columns(self, x: Inputs) -> Tensor:
         return tensors_in(x)[0].flatten(2).to(self._dtype).mT
@@ -182,3 +209,15 @@ def _linear(own: dict[str, Tensor], h: Tensor, out: Tensor | None = None) -> Ten
     if "bias" in own:
         return torch.baddbmm(own["bias"].unsqueeze(2).to(h.dtype), own["weight"].to(h.dtype), h, out=out)
     return torch.bmm(own["weight"].to(h.dtype), h, out=out)
+
+
+def softmax_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the cross-entropies, and the softmax less the one-hot labels, of logits ``(members, classes, batch)``."""
+    probabilities = logits.softmax(1)
+    # The log of the softmax's denominator, from the one class whose probability cannot underflow.
+    log_partition = logits.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log_()
+    losses = log_partition.sub_(logits.gather(1, labels)).mean((1, 2))
+    if logits.is_cpu and logits.dtype == torch.float32:
+        # A confident net's least probabilities are subnormal, which slows every later product on Intel CPUs.
+        F.threshold(probabilities, _NEGLIGIBLE, 0.0, inplace=True)
+    return losses, probabilities.scatter_(1, labels, -1.0, reduce="add")

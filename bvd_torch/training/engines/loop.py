@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._utils import seeds
 from ...data.features import map_inputs
-from ...identity import owner_of, preserved
+from ...identity import owner_of
 from ..batches import Batches, BatchIndices
 from ..device_dataset import DeviceDataset
 from ..factory import evaluation_mode, tensors_of
@@ -22,21 +21,23 @@ from ..train_state import TrainState
 from .protocol import Prepared, averages_of
 from .updates import ELEMENTWISE
 
+# BatchNorm on a CPU is slower with the channels last if they do not fill a vector.
+_FEWEST_CHANNELS = 16
 
-class LoopEngine:
-    name = "loop"
 
-    def prepare(self, job: Job) -> Prepared:
-        return Prepared(self.name, 1, LoopRunner)
+def prepare(job: Job) -> Prepared:
+    return Prepared("loop", 1, partial(LoopRunner, channels_last=prefers_channels_last(job)))
 
 
 class LoopRunner:
+    """Trains a block of one member."""
+
     steps_per_call = 1
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, channels_last: bool = False) -> None:
         (number,) = block.members
         self._job = job = block.job
-        self._member = member = job.make_member(number)
+        self._member = member = job.make_member(number, channels_last=channels_last)
         self._batches = Batches(block)
         self._loss = job.make_loss()
         # Each batch's summed loss and its rows since the scheduler's last step, for ReduceLROnPlateau.
@@ -113,34 +114,23 @@ class LoopRunner:
         """Do nothing, as it holds only its member."""
 
 
-_FEWEST_CHANNELS = 16
-
-
 def prefers_channels_last(job: Job) -> bool:
-    """Tell whether it is faster, and safe. ``view`` fails on it, so a few rows are tried.
+    """Tell whether a member's own module runs faster with the channels last in memory, and safely.
 
-    It suits a GPU's tensor cores, and a CPU unless a BatchNorm has too few channels to fill a vector.
+    That layout suits a GPU's tensor cores, and a CPU's vectors. ``view`` fails on it, so a few rows are tried.
     """
     layers = list(job.probe_model.modules())
     narrow = any(isinstance(layer, nn.BatchNorm2d) and layer.num_features < _FEWEST_CHANNELS for layer in layers)
     suits = not narrow if job.device.type == "cpu" else job.config.precision != "float32"
     if not suits or job.pool.dtype == torch.float64 or not any(isinstance(layer, nn.Conv2d) for layer in layers):
         return False
-    with preserved(job.config.model, job.config.functions()):
-        return _runs_channels_last(job)
-
-
-def _runs_channels_last(job: Job) -> bool:
     member = job.make_member(0)
-    module = member.module
     if type(member.optimizer) not in ELEMENTWISE:
         return False
     try:
-        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        member.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with _RefuseUnsafeConvolutions():
-            outputs = job.forward(
-                module, job.pool.take(torch.arange(3, device=job.pool.storage_device) % len(job.pool))
-            )
+            outputs = job.forward(member.module, job.pool.first_rows(3))
         outputs.sum().backward()
     except RuntimeError:
         return False
@@ -148,13 +138,13 @@ def _runs_channels_last(job: Job) -> bool:
 
 
 class _RefuseUnsafeConvolutions(TorchFunctionMode):
-    """oneDNN corrupts memory in the backward pass of a strided 1×1 convolution whose channels, laid out last,
-    do not fill a vector: https://github.com/uxlfoundation/oneDNN/issues/6035
+    """Raises for a strided 1×1 convolution on a CPU whose channels do not fill a vector.
+
+    With the channels last, oneDNN corrupts memory in its backward pass:
+    https://github.com/uxlfoundation/oneDNN/issues/6035
     """
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in (torch.conv2d, torch.conv_transpose2d):
             given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})

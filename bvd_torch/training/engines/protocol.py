@@ -1,47 +1,30 @@
-"""What the trainer needs of an engine."""
+"""What the trainer needs of an engine.
+
+An engine is a function ``prepare(job)``. It returns a ``Prepared``, or raises ``UnsupportedByEngine`` for whatever
+it cannot show to give the loop's result.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ..._utils.refusal import UnsupportedByEngine
 from ..device_dataset import DeviceDataset
-from ..job import Block, Job
-
-__all__ = ["Engine", "Gradients", "Prepared", "Runner", "UnsupportedByEngine", "Update"]
-
-# For each trained tensor; None where the loss does not depend on it.
-Gradients = Sequence[Tensor | None]
+from ..job import Block
 
 
-class Update(Protocol):
-    """The optimizers' step for a block. ``parameters`` are the tensors to train."""
+@dataclass(frozen=True)
+class Prepared:
+    """What an engine has learned of a job: how many members to train together, and how to start a block of them."""
 
-    parameters: list[Tensor]
-
-    @property
-    def capturable(self) -> bool:
-        """Whether a CUDA graph may hold ``apply``."""
-
-    def zero_grad(self) -> None:
-        """Clear the gradients before a step's forward pass."""
-
-    def apply(self, gradients: Gradients) -> None:
-        """Clip the gradients, and take the step."""
-
-    def schedule(self, count: int) -> None:
-        """Take the scheduler's step number ``count``."""
-
-    def state(self) -> list[Tensor]:
-        """Return what ``apply`` changes besides the parameters, if it is capturable."""
-
-    def holders(self) -> list[Any]:
-        """Return the optimizers and schedulers whose contents a resumed training needs."""
+    name: str
+    block_size: int
+    start: Callable[[Block], Runner]
+    kind: Hashable = None  # equal for jobs whose steps take the same time, if the engine can tell
 
 
 class Runner(Protocol):
@@ -55,7 +38,7 @@ class Runner(Protocol):
     averages: list[WeightAverage]
 
     def run(self, n_steps: int) -> Tensor:
-        """Take the next steps, the scheduler's too. Returns each batch's loss, ``(members, n_steps)``."""
+        """Take the next steps, the scheduler's too. Return each batch's loss, ``(members, n_steps)``."""
 
     def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
         """Return outputs ``(members, batch, outputs)`` in evaluation mode.
@@ -73,30 +56,13 @@ class Runner(Protocol):
         """Return all that the steps so far have changed, as values that a ``Snapshot`` can pack."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume a runner that was just started. Raises ``NotResumable`` if ``state`` lacks something."""
+        """Resume a runner that was just started. Raise ``NotResumable`` if ``state`` lacks something."""
 
     def modules(self) -> list[nn.Module]:
         """Return the trained modules, on the host and in evaluation mode. It is the last call before ``close``."""
 
     def close(self) -> None:
         """Wait for the device, and free what the block holds."""
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """What an engine has learned of a job: how many members to train together, and how to start a block of them."""
-
-    name: str
-    block_size: int
-    start: Callable[[Block], Runner]
-    kind: Hashable = None  # equal for jobs whose steps take the same time, if the engine can tell
-
-
-class Engine(Protocol):
-    name: str
-
-    def prepare(self, job: Job) -> Prepared:
-        """Examine a job. Raises ``UnsupportedByEngine`` unless the engine is shown to give the loop's result."""
 
 
 class WeightAverage:
@@ -119,7 +85,7 @@ class WeightAverage:
 
     @torch.no_grad()
     def update(self) -> None:
-        """Call it after each step of the optimizer."""
+        """Move the averages, after a step of the optimizer."""
         tensors = self._tensors()
         for name, average in self.values.items():
             average.lerp_(tensors[name], 1 - self.decay if self.updates else 1.0)
@@ -133,14 +99,6 @@ class WeightAverage:
             weights = tensors[name].clone()
             tensors[name].copy_(average)
             average.copy_(weights)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.updates, "values": self.values}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates = state["updates"]
-        for name, average in self.values.items():
-            average.copy_(state["values"][name])
 
 
 def averages_of(decay: float | None, tensors: Callable[[], dict[str, Tensor]]) -> list[WeightAverage]:

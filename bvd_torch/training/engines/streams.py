@@ -6,192 +6,81 @@ take recurrent layers; streams fill it with the module's usual kernels.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..._utils.refusal import UnsupportedByEngine
-from ...data.features import map_inputs
-from .. import job as blocks
-from ..batches import Batches
-from ..device_dataset import DeviceDataset
-from ..errors import refused_by_torch
-from ..factory import evaluation_mode, tensors_of
-from ..job import Block, Job
-from ..train_state import TrainState
-from . import cuda_graphs
-from .guards import MutationGuard, check_plain
-from .protocol import Gradients, Prepared, averages_of
-from .updates import is_joint, make_update
+from ...data.features import Inputs, map_inputs
+from ..augment import MixedLabels
+from ..factory import tensors_of
+from ..forward import Forward
+from ..job import Block, Job, block_size
+from ..losses import Loss
+from .cuda_graphs import on_side_streams, side_stream
+from .guards import check_plain, refused_by_torch
+from .lanes import Lane, LaneRunner
+from .loop import prefers_channels_last
+from .protocol import Prepared
+from .updates import Gradients, is_joint
 
 # torch hands out streams from a pool of 32, and two members on one stream would take turns.
 MOST_MEMBERS = 24
 
 
-class StreamsEngine:
-    name = "streams"
-
-    def prepare(self, job: Job) -> Prepared:
-        if not cuda_graphs.available(job.device):
-            raise UnsupportedByEngine(f"it needs CUDA, but the device is {job.device}")
-        return Prepared(self.name, blocks.block_size(job, MOST_MEMBERS), self.start)
-
-    def start(self, block: Block) -> StreamsRunner:
-        return StreamsRunner(block)
+def prepare(job: Job) -> Prepared:
+    if job.device.type != "cuda":
+        raise UnsupportedByEngine(f"the streams engine needs CUDA, but the device is {job.device}")
+    return Prepared("streams", block_size(job, MOST_MEMBERS), partial(start, channels_last=prefers_channels_last(job)))
 
 
-class StreamsRunner:
-    def __init__(self, block: Block) -> None:
-        self._job = job = block.job
-        self._lanes = lanes = [_Lane(job, number) for number in block.members]
-        self._running = dict(enumerate(lanes))
-        self._step = 0
-        self.steps_per_call = cuda_graphs.STEPS_PER_CALL  # the lanes wait for each other only between calls
-        self._state = TrainState(
-            job=job,
-            tensors=lambda: {
-                f"{position}.{name}": tensor
-                for position, lane in enumerate(lanes)
-                for name, tensor in tensors_of(lane.module).items()
-            },
-            holders=[holder for lane in lanes for holder in lane.update.holders()],
-            generators=[lane.generator for lane in lanes],
-        )
-        self.averages = [average for lane in lanes for average in lane.averages]
-        self.eval_batch_size = job.config.eval_batch_size
-        self._watch()
-
-    def _watch(self) -> None:
-        copies = [copy for lane in self._lanes for copy in lane.copies]
-        self._guard = MutationGuard(self._job, [lane.member for lane in self._lanes], copies)
-        self._first_step = self._step + 1
-
-    def run(self, n_steps: int) -> Tensor:
-        """Take the next steps. A member that has stopped has a loss of NaN."""
-        job = self._job
-        found: dict[int, list[Tensor]] = {position: [] for position in self._running}
-        with self._side_by_side():
-            for _ in range(n_steps):
-                for position, lane in self._running.items():
-                    found[position].append(lane.step(self._guard))
-                self._step += 1
-                # Before a capture would freeze a change, and for what came later.
-                if self._step in (self._first_step, job.timeline.steps):
-                    cuda_graphs.wait(job.device)
-                    self._guard.check()
-        losses = torch.full((len(self._lanes), n_steps), torch.nan, dtype=job.pool.dtype, device=job.device)
-        for position, own in found.items():
-            torch.stack(own, out=losses[position])
-        return losses
-
-    @contextmanager
-    def _side_by_side(self) -> Iterator[None]:
-        """Run the lanes side by side.
-
-        The current stream is idle meanwhile, so tensors can pass to and from it without ``record_stream``.
-        """
-        for lane in self._running.values():
-            lane.stream.follow()
-        try:
-            yield
-        finally:
-            for lane in self._running.values():
-                lane.stream.lead()
-
-    def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
-        rows = rows.expand(len(self._lanes), -1)
-        return torch.stack([lane.predict(dataset, own) for lane, own in zip(self._lanes, rows, strict=True)])
-
-    def weights(self) -> list[dict[str, Tensor]]:
-        return [tensors_of(lane.module) for lane in self._lanes]
-
-    def stop(self, member: int) -> None:
-        self._running.pop(member, None)
-        if not self._running:  # the last step, which is checked, will not come
-            self._guard.check()
-
-    def state_dict(self) -> dict[str, Any]:
-        self._guard.check()
-        return {"step": self._step, "train_state": self._state.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state.load_state_dict(state["train_state"])
-        self._step = state["step"]
-        for lane in self._lanes:
-            lane.batches.seek(self._step)
-        self._watch()
-
-    def modules(self) -> list[nn.Module]:
-        return [lane.module.cpu().eval() for lane in self._lanes]
-
-    def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
+def start(block: Block, channels_last: bool) -> LaneRunner:
+    job = block.job
+    lanes = []
+    generators = []
+    for number in block.members:
+        stream = side_stream(job.device)
+        generators.append(torch.Generator(job.device).manual_seed(job.forward_seed(number)))
+        with on_side_streams(stream):
+            member = job.make_member(number, channels_last=channels_last)
+            module = member.module
+            check_plain(module)
+            lane = Lane(
+                Block(job, range(number, number + 1)),
+                stream,
+                [member],
+                tensors_of(module),
+                _OneMember(job.forward, module),
+                joint=is_joint([member]),
+                around_step=partial(_drawing_from, generators[-1], cudnn=not _has_recurrent_dropout(module)),
+            )
+        lanes.append(lane)
+    return LaneRunner(job, lanes, generators=generators)
 
 
-class _Lane:
-    """One member, with a stream and a generator of its own."""
+@dataclass
+class _OneMember:
+    """An ``Ensemble`` of one module, which is called as the loop calls it."""
 
-    def __init__(self, job: Job, number: int) -> None:
-        self._job = job
-        self.stream = cuda_graphs.SideStream(job.device)
-        self.generator = torch.Generator(job.device).manual_seed(job.forward_seed(number))
-        with self.stream.between():
-            self.member = member = job.make_member(number)
-            self.module = member.module
-            check_plain(self.module)
-            tensors = tensors_of(self.module)
-            self.update = make_update(job, tensors, [member], joint=is_joint([member]), stacked=False)
-            self.batches = Batches(Block(job, range(number, number + 1)))
-            self._backward = _Backward(job, self.module, self.batches, self.update.parameters)
-            self.averages = averages_of(job.config.ema, tensors.copy)
-        self.copies = [("loss", self._backward.loss.custom), ("augment", self.batches.functions)]
-        self._graphed = cuda_graphs.GraphedStep(self._backward, self.update, list(tensors.values()))
-        self._avoids_cudnn = _has_recurrent_dropout(self.module)
+    forward: Forward
+    template: nn.Module
 
-    def step(self, guard: MutationGuard) -> Tensor:
-        with self.stream.use():
-            with guard.allowing_draws() if self.batches.functions else nullcontext():
-                indices = self.batches.next_indices()
-            with _drawing_from(self.generator), _without_cudnn() if self._avoids_cudnn else nullcontext():
-                self.update.zero_grad()
-                self._graphed(*indices)
-                for average in self.averages:
-                    average.update()
-                if self._job.timeline.schedules_after(self.batches.step):
-                    self.update.schedule(self._job.timeline.scheduler_steps(self.batches.step + 1))
-            return self._backward.last_loss.clone()
+    def _call(self, x: Inputs) -> Tensor:
+        return self.forward(self.template, map_inputs(lambda tensor: tensor[0], x))
 
-    def predict(self, dataset: DeviceDataset, rows: Tensor) -> Tensor:
-        with evaluation_mode(self.module):
-            return self._job.forward(self.module, dataset.take(rows))
+    def outputs(self, x: Inputs) -> Tensor:
+        return self._call(x)[None]
 
-    def close(self) -> None:
-        self.stream.finish()
-        self._graphed.close()
-
-
-class _Backward:
-    """A batch's gradients. It is apart from its lane, as a reference cycle would keep a finished block's memory."""
-
-    def __init__(self, job: Job, module: nn.Module, batches: Batches, parameters: list[Tensor]) -> None:
-        self._job = job
-        self._module = module
-        self._batches = batches
-        self._parameters = parameters
-        self.loss = job.make_loss()
-        self.last_loss = torch.zeros((), dtype=job.pool.dtype, device=job.device)
-
-    def __call__(self, *indices: Tensor) -> Gradients:
-        x, labels = self._batches.load(*indices)
-        outputs = self._job.forward(self._module, map_inputs(lambda tensor: tensor[0], x))
-        loss = self.loss.of_member(outputs, labels[0])
-        self.last_loss.copy_(loss.detach())
+    def losses_and_gradients(
+        self, x: Inputs, labels: Tensor | MixedLabels, loss: Loss, parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, Gradients]:
+        value = loss.of_member(self._call(x), labels[0])
         with refused_by_torch():
-            return torch.autograd.grad(loss, self._parameters, allow_unused=True)
+            return value.detach(), torch.autograd.grad(value, parameters, allow_unused=True)
 
 
 def _has_recurrent_dropout(module: nn.Module) -> bool:
@@ -199,26 +88,19 @@ def _has_recurrent_dropout(module: nn.Module) -> bool:
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Turn cuDNN off, as graphs would race for its one state of recurrent dropout, and reseeding frees that.
+def _drawing_from(generator: torch.Generator, *, cudnn: bool) -> Iterator[None]:
+    """Draw from this generator, as graphs that share a generator's state could draw the same dropout.
 
-    torch's own recurrent kernels draw from the lane's generator. ``cudnn.flags`` would reset the TF32 switches.
+    cuDNN keeps one state of its own for recurrent dropout, which graphs would race for and reseeding frees. Without
+    ``cudnn``, torch's own recurrent kernels draw from the generator.
     """
+    default = torch.cuda.default_generators[generator.device.index]
+    state = default.graphsafe_get_state()
     enabled = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = False
+    default.graphsafe_set_state(generator)
+    torch.backends.cudnn.enabled = enabled and cudnn  # cudnn.flags would reset the TF32 switches
     try:
         yield
     finally:
         torch.backends.cudnn.enabled = enabled
-
-
-@contextmanager
-def _drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Draw from this generator, as graphs that share a generator's state could draw the same dropout."""
-    default = torch.cuda.default_generators[generator.device.index]
-    own = default.graphsafe_get_state()
-    default.graphsafe_set_state(generator)
-    try:
-        yield
-    finally:
-        default.graphsafe_set_state(own)
+        default.graphsafe_set_state(state)

@@ -20,17 +20,24 @@ from ...plans import TrainingSets
 from ..device_dataset import DeviceDataset
 from ..job import Block, Job
 from ..precision import float32_arithmetic
+from .guards import check_unchanged, distance, norm
 from .loop import LoopRunner
 from .protocol import Runner
 
+_RECURRENT = (torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu)
+# The functions that drop out within, and which of their arguments is the rate.
+_RATE_POSITIONS = {F.multi_head_attention_forward: 10, F.scaled_dot_product_attention: 4} | dict.fromkeys(_RECURRENT, 5)
+
 
 class TrialRunner(Runner, Protocol):
+    """A runner that can be held to the loop."""
+
     def last_gradients(self) -> dict[str, Tensor | None]:
-        """Of the last step, ``(members, ...)`` by name, before any clipping."""
+        """Return the last step's gradients ``(members, ...)`` by name, before any clipping."""
 
 
 class Mismatch(UnsupportedByEngine):
-    """Values differ, which rounding may explain."""
+    """Values differ from the loop's, which rounding may explain."""
 
 
 def check_against_loop(
@@ -59,11 +66,10 @@ def check_against_loop(
 
 def _trial(job: Job, start: Callable[[Block], TrialRunner]) -> None:
     block = Block(job, range(job.members))
-    with NoDropout(), float32_arithmetic(job.device, "float32"):
+    with _NoDropout(), float32_arithmetic(job.device, "float32"):
         watch = MutationWatch(job.config.functions())
         expected = [_in_the_loop(Block(job, range(member, member + 1))) for member in block.members]
-        if (path := watch.first_change()) is not None:
-            raise UnsupportedByEngine(f"a step changes {path!r}, which is not a parameter or buffer")
+        check_unchanged(watch)
         with closing(start(block)) as runner:
             for step in range(job.timeline.steps):
                 # Each step starts from the loop's weights, as an optimizer may amplify rounding.
@@ -94,7 +100,6 @@ def _trial_job(job: Job, members: int, batch_size: int, short: int, dtype: torch
         pool=DeviceDataset(x, None).on(job.device, dtype),
         sets=sets,
         forward=replace(job.forward, precision="float32"),
-        channels_last=False,
         resumable=False,
         trial=True,
     )
@@ -102,7 +107,7 @@ def _trial_job(job: Job, members: int, batch_size: int, short: int, dtype: torch
 
 @dataclass(frozen=True)
 class _Expected:
-    """One member in the loop, on the host. ``weights`` has those before the first step too."""
+    """What one member does in the loop, on the host. ``weights`` has those before the first step too."""
 
     weights: list[dict[str, Tensor]]
     gradients: list[dict[str, Tensor]]
@@ -135,7 +140,7 @@ def _on_host(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _jittered(weights: dict[str, Tensor], trainable: set[str], seed: int) -> dict[str, Tensor]:
-    """Equal or zero weights would hide a member that reads another's, or a gradient that is lost."""
+    """Add noise, as equal or zero weights would hide a member that reads another's, or a gradient that is lost."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in weights.items():
         if name in trainable:
@@ -148,7 +153,7 @@ def _jittered(weights: dict[str, Tensor], trainable: set[str], seed: int) -> dic
 def _load(runner: Runner, weights: list[dict[str, Tensor]]) -> None:
     for own, given in zip(runner.weights(), weights, strict=True):
         if [(name, t.shape) for name, t in own.items()] != [(name, t.shape) for name, t in given.items()]:
-            raise UnsupportedByEngine("a step adds or reshapes a parameter or buffer")
+            raise UnsupportedByEngine("a training step adds or reshapes a parameter or buffer")
         for name, tensor in own.items():
             tensor.copy_(given[name])
 
@@ -161,10 +166,10 @@ def _compare_step(step: int, losses: Tensor, runner: TrialRunner, expected: list
         _compare(f"loss {when}", losses[position], member.losses[step], floor=1e-2)
         wanted = member.gradients[step]
         # A gradient that should be 0 (a bias before BatchNorm) is all rounding, on the scale of the others.
-        largest = max(map(_norm, wanted.values()), default=0.0)
+        largest = max(map(norm, wanted.values()), default=0.0)
         for name, gradient in gradients.items():
             if (gradient is None) != (name not in wanted):
-                raise Mismatch(f"in a trial, the engine changed whether {name!r} has a gradient")
+                raise Mismatch(f"in a trial, this engine and the loop differ in whether {name!r} has a gradient")
             if gradient is not None:
                 _compare(f"gradient of {name!r} {when}", gradient[position], wanted[name], floor=1e-2 * largest)
         for name, found in _on_host(weights).items():
@@ -178,49 +183,32 @@ def _compare_step(step: int, losses: Tensor, runner: TrialRunner, expected: list
             for earlier in member.gradients[: step + 1]:
                 if name in earlier:
                     sound &= earlier[name].abs() > _tolerance(after) * largest / after.numel() ** 0.5
-            floor = _tolerance(after) * _norm(after)  # a small update is lost in the rounding of the weight
+            floor = _tolerance(after) * norm(after)  # a small update is lost in the rounding of the weight
             _compare(f"update of {name!r} {when}", (found - before)[sound], (after - before)[sound], floor=floor)
 
 
 def _compare(what: str, found: Tensor, expected: Tensor, floor: float = 0.0) -> None:
-    found = found.cpu()
+    """Raise ``Mismatch`` if the two differ by more than rounding, on the scale of ``expected`` or of ``floor``."""
     expected = expected.cpu()
-    if expected.is_floating_point():
-        finite = expected.isfinite()  # a mask may hold -inf, and a probe model may diverge
-        scale = max(_norm(expected[finite]), floor)
-        same = _norm((found - expected)[finite]) <= _tolerance(expected) * scale
-        same = same and not found[~finite].isfinite().any()
-    else:
-        same = torch.equal(found, expected)
-    if not same:
-        raise Mismatch(f"in a trial, the engine changed the {what}")
+    allowed = _tolerance(expected) * max(norm(expected), floor) if expected.is_floating_point() else 0.0
+    if distance(found.cpu(), expected) > allowed:
+        raise Mismatch(f"in a trial, this engine and the loop differ in the {what}")
 
 
 def _tolerance(like: Tensor) -> float:
     return float(3 * torch.finfo(like.dtype).eps ** 0.5)
 
 
-def _norm(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values))
+class _NoDropout(TorchFunctionMode):
+    """Turns dropout off. Each engine draws its masks in its own way, so only what lies around them can be compared."""
 
-
-class NoDropout(TorchFunctionMode):
-    """Each engine draws its masks in its own way, so only what lies around them can be compared."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "dropout" in getattr(func, "__name__", "") and "native" not in func.__name__:
             return args[0] if args else kwargs["input"]
-        position = {F.multi_head_attention_forward: 10, F.scaled_dot_product_attention: 4}.get(func)
-        position = (
-            5
-            if func in (torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu) and isinstance(args[3], bool)
-            else position
-        )
-        if position is not None and len(args) > position:
-            args = (*args[:position], 0.0, *args[position + 1 :])
-        elif position is not None:
-            kwargs = kwargs | {"dropout_p": 0.0}
-        return func(*args, **kwargs)
+        position = _RATE_POSITIONS.get(func)
+        if position is None or (func in _RECURRENT and not isinstance(args[3], bool)):  # packed, with other arguments
+            return func(*args, **kwargs)
+        if len(args) > position:
+            return func(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+        return func(*args, **kwargs | {"dropout_p": 0.0})
