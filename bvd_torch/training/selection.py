@@ -15,7 +15,7 @@ from ..identity import restorer
 from .device_dataset import LazyDataset, wait
 from .engines import loop, stacked, streams
 from .engines.dense import is_dense
-from .engines.fused.engine import FusedEngine, worth_fusing
+from .engines.fused import engine as fused
 from .engines.guards import explain
 from .engines.protocol import Prepared
 from .fit import FitContext, Workload
@@ -25,7 +25,7 @@ from .trainer import saved_choice
 ENGINES: dict[str, Callable[[Job], Prepared]] = {
     "loop": loop.prepare,
     "stacked": stacked.prepare,
-    "fused": FusedEngine().prepare,
+    "fused": fused.prepare,
     "streams": streams.prepare,
 }
 ENGINE_NAMES = ("auto", *ENGINES)
@@ -127,14 +127,14 @@ def workload_of(job: Job, *, cuda: bool, lazy: bool) -> Workload:
 
 def _rank_on_cpu(job: Job, member: Footprint, total_members: int) -> tuple[list[str], dict[str, str]]:
     """Return the order to try, and why any engine is left out. Only settings count, so that a run repeats exactly."""
-    fused = ["fused"] if worth_fusing(job, member, total_members) else []
+    first = ["fused"] if fused.worth_fusing(job, member, total_members) else []
     if is_dense(job.probe_model, job.pool):
-        return [*fused, "stacked"], {}
+        return [*first, "stacked"], {}
     if total_members == 1:
-        return fused, {"stacked": "there is only one member, so there is nothing to stack"}
+        return first, {"stacked": "there is only one member, so there is nothing to stack"}
     if job.config.block_size is None and member.faster_alone:
-        return fused, {"stacked": "on a CPU, a member this large runs faster alone"}
-    return [*fused, "stacked"], {}
+        return first, {"stacked": "on a CPU, a member this large runs faster alone"}
+    return [*first, "stacked"], {}
 
 
 def _rank_on_cuda(choice: Choice, earlier_engine: str | None) -> None:
@@ -166,11 +166,11 @@ def _rank_by_timing(choice: Choice) -> None:
 
 def _put_fused_first_if_faster(choice: Choice) -> None:
     """Time the fused engine, whose one multiprocessor a member loses where members are few and batches large."""
-    if (fused := choice.prepare("fused")) is None:
+    if (prepared := choice.prepare("fused")) is None:
         return
     job = choice.job
     rival = choice.order[0] if choice.order else "loop"
-    key = fused.kind, fused.block_size, job.device, job.config.precision, rival
+    key = prepared.kind, prepared.block_size, job.device, job.config.precision, rival
     if key not in _fused_timings:
         if (ours := _timed(choice, "fused")) is None:
             return

@@ -1,1 +1,0 @@
-from .engines.protocol import WeightAverage, averages_of  # noqa: F401

@@ -1,2 +1,0 @@
-from .device_dataset import free_bytes  # noqa: F401
-from .job import Footprint  # noqa: F401

@@ -1,1 +1,0 @@
-from ..engines.guards import MutationGuard, no_torch_draws  # noqa: F401

@@ -1,1 +1,0 @@
-from ..engines.updates import record_schedule, why_not_joint  # noqa: F401

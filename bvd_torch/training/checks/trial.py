@@ -1,1 +1,0 @@
-from ..engines.trial import Mismatch, check_against_loop  # noqa: F401

@@ -1,1 +1,0 @@
-from .cuda_graphs import sync_debug_mode  # noqa: F401

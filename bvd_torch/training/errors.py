@@ -1,1 +1,0 @@
-from .._utils.refusal import UnsupportedByEngine  # noqa: F401

@@ -1,1 +1,0 @@
-from .device_dataset import dataset_of  # noqa: F401

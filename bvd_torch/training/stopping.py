@@ -1,1 +1,0 @@
-from .config import EarlyStopping, Interpolation  # noqa: F401
