@@ -4,6 +4,8 @@ At a point whose label is tails it errs a little over half the time, yet the vot
 definition that takes that vote's error for the bias is left with a negative variance.
 """
 
+import warnings
+
 import numpy as np
 import pandas as pd
 from common import BIAS, VARIANCE, Experiment, panels
@@ -15,6 +17,7 @@ members = experiment.pick(5000, 100_000, 100_000)
 
 # With an input that tells nothing, a tree is one leaf: the majority of its 11 rows.
 data = bvd.Data(np.zeros((100, 1)), ["heads"] * 51 + ["tails"] * 49, np.zeros((1, 1)), ["tails"])
+warnings.simplefilter("ignore", bvd.MissingClassWarning)  # a few samples of 11 rows are all heads or all tails
 run = bvd.measure(bvd.ID3(), data, bvd.Bootstrap(members, 11))
 definitions = ["kohavi-wolpert", "domingos", "james", "kong-dietterich", "breiman", "webb"]
 table = pd.DataFrame({"definition": name, **run.zero_one(definition=name).as_dict()} for name in definitions)
