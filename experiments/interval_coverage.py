@@ -4,6 +4,7 @@ Each repeat draws new members and new points from a population whose bias and va
 """
 
 import argparse
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -321,10 +322,10 @@ def one_repeat(result: bvd.Decomposition | bvd.Comparison, bias: float, variance
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=1000)
-    parser.add_argument("--cases", default="", help="only those whose name contains this")
+    parser.add_argument("--cases", type=re.compile, default="", help="a regular expression that picks cases by name")
     parser.add_argument("--out", type=Path, default="runs/coverage")
     arguments = parser.parse_args()
-    cases = [(name, repeat, members) for name, repeat, sizes in CASES for members in sizes if arguments.cases in name]
+    cases = [(name, repeat, size) for name, repeat, sizes in CASES if arguments.cases.search(name) for size in sizes]
     rows = []
     for name, repeat, members in tqdm(cases, disable=None):
         draws = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""The scripts at a tiny size."""
+"""The scripts of the gallery, each at its tiny size, with what its table must show even there."""
 
 import runpy
 import shutil
@@ -16,35 +16,12 @@ import bvd_torch as bvd
 # Tiny training sets lack classes, and matplotlib copies tensors in a way that NumPy deprecates.
 pytestmark = pytest.mark.filterwarnings("ignore:.*have no training row", "ignore:__array__ implementation")
 FOLDER = Path(__file__).parents[1] / "experiments"
-# What each table must show even at the tiny size.
-GENERATED = {
-    "kw_majority": lambda t: t.variance[0] > 0.24 and 0.5 < t.loss[0] < 0.55 and t.variance[3] < -0.45,
-    "blog_linear": lambda t: (t.noise == 4).all() and t.bias[5] == pytest.approx((25 / 12) ** 2, rel=0.3),
-    "blog_tradeoff": lambda t: t.bias[1] < t.bias[0] and t.variance[3] > t.variance[2],
-    "blog_interpolation": lambda t: (t.train_error[2:] == 0).all() and t.variance[3] < t.variance[2],
-    "min_norm": lambda t: t.variance[:4].tolist() == pytest.approx(t.theory_variance[:4].tolist(), rel=0.35),
-    "mnist1d_widths": lambda t: t.parameters[1] == 41 * 16 + 17 * 16 + 17 * 10,
-    "conv_double_descent": lambda t: t.train_error[2] > t.train_error[5] == 0 < t.variance[5],
-    "wrong_labels": lambda t: len(t) == 2 and (t.auroc > 0.95).all(),
-    "calibration": lambda t: t.difference[0] > max(t.difference[3], 0),
-}
-PUBLIC = {
-    "kw_table1": lambda t: t[["features", "rows"]].values.tolist() == [[38, 898], [25, 3163]],
-    "kw_figure1": lambda t: (t.uncorrected > t.corrected).all(),
-    "kw_figure2": lambda t: t.train_error[0] == 0 < t.train_error[2],
-    "kw_figure3": lambda t: len(t) == 6 and (t.loss < 0.15).all(),
-    "belkin_features": lambda t: t.loss[:3].idxmax() == 1,
-    "belkin_forest": lambda t: t.train_error[0] > t.train_error[1] == 0 and t.loss[2] < t.loss[1],
-    "mnist_rows": lambda t: (
-        len(suspects := t.dropna(subset="suggested")) and (suspects.suggested != suspects.label).all()
-    ),
-    "recipe_ablation": lambda t: t.difference[0] == pytest.approx(t.difference[1] + t.difference[2], abs=1e-6),
-}
+KW_SIZES = [[38, 898], [25, 3163]]  # the features and rows of anneal and hypothyroid
 
 
 @pytest.fixture
 def run(monkeypatch):
-    """Runs a script, and gives its variables."""
+    """Give a function that runs a script and returns its variables."""
     monkeypatch.syspath_prepend(FOLDER)
 
     def script(name, *arguments):
@@ -55,26 +32,131 @@ def run(monkeypatch):
 
 
 @pytest.fixture
-def tiny(run, tmp_path, request):
-    """Runs a script at its tiny size, and gives its table and its variables."""
+def tiny(run, tmp_path):
+    """Give a function that runs a script at its tiny size, and returns its table and its variables."""
 
-    def script(name):
-        data = [] if name in GENERATED else ["--data", request.getfixturevalue("shared_data")]
-        variables = run(name, "--tiny", "--out", tmp_path, *data)
+    def script(name, data=None):
+        variables = run(name, "--tiny", "--out", tmp_path, *(["--data", data] if data else []))
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         return pd.read_csv(tmp_path / f"{name}.csv"), variables
 
     return script
 
 
-@pytest.mark.filterwarnings("ignore:no row.s influence stands out")  # a tiny size has too few members
-@pytest.mark.parametrize("name", GENERATED | PUBLIC)
-def test_a_script_writes_its_table_and_figure(name, tiny):
-    assert (GENERATED | PUBLIC)[name](tiny(name)[0])
+def test_straight_lines_have_the_bias_of_the_closed_form(tiny):
+    table, _ = tiny("blog_linear")
+    assert (table.noise == 4).all()
+    assert table.bias[5] == pytest.approx((25 / 12) ** 2, rel=0.3)
 
 
-def test_belkins_nets_go_on_from_the_narrower_ones_weights(tiny):
-    table, variables = tiny("belkin_net")
+@pytest.mark.slow
+def test_bias_gives_way_to_variance(tiny):
+    table, _ = tiny("blog_tradeoff")
+    assert table.bias[1] < table.bias[0]
+    assert table.variance[3] > table.variance[2]
+
+
+@pytest.mark.slow
+def test_the_variance_falls_after_interpolation(tiny):
+    table, _ = tiny("blog_interpolation")
+    assert (table.train_error[2:] == 0).all()
+    assert table.variance[3] < table.variance[2]
+
+
+@pytest.mark.slow
+def test_minimum_norm_has_the_variance_of_the_closed_form(tiny):
+    table, _ = tiny("min_norm")
+    assert table.variance[:4].tolist() == pytest.approx(table.theory_variance[:4].tolist(), rel=0.35)
+
+
+@pytest.mark.slow
+def test_mnist1d_has_two_hidden_layers(tiny):
+    table, _ = tiny("mnist1d_widths")
+    assert table.parameters[1] == 41 * 16 + 17 * 16 + 17 * 10
+
+
+@pytest.mark.slow
+def test_the_wider_convolutional_net_interpolates(tiny):
+    table, _ = tiny("conv_double_descent")
+    assert table.train_error[2] > table.train_error[5] == 0
+    assert table.variance[5] > 0
+
+
+@pytest.mark.slow
+def test_both_methods_find_the_wrong_labels(tiny):
+    table, _ = tiny("wrong_labels")
+    assert len(table) == 2
+    assert (table.auroc > 0.95).all()
+
+
+@pytest.mark.slow
+def test_a_temperature_takes_back_what_label_smoothing_costs(tiny):
+    table, _ = tiny("calibration")
+    assert table.difference[0] > max(table.difference[3], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:no row.s influence stands out")  # the tiny size has too few members
+def test_mnists_suspects_get_another_label(tiny, shared_data):
+    table, _ = tiny("mnist_rows", shared_data)
+    suspects = table.dropna(subset="suggested")
+    assert len(suspects) > 0
+    assert (suspects.suggested != suspects.label).all()
+
+
+@pytest.mark.slow
+def test_a_recipes_differences_add_up(tiny, shared_data):
+    table, _ = tiny("recipe_ablation", shared_data)
+    assert table.difference[0] == pytest.approx(table.difference[1] + table.difference[2], abs=1e-6)
+
+
+def test_the_majority_vote_has_a_negative_variance_under_some_definitions(tiny):
+    table, _ = tiny("kw_majority")
+    assert 0.5 < table.loss[0] < 0.55
+    assert table.variance[0] > 0.24
+    assert table.variance[3] < -0.45
+
+
+def test_kohavi_and_wolperts_data_sets_have_the_papers_sizes(tiny, shared_data):
+    table, _ = tiny("kw_table1", shared_data)
+    assert table[["features", "rows"]].values.tolist() == KW_SIZES
+
+
+@pytest.mark.slow
+def test_the_correction_lowers_the_bias(tiny, shared_data):
+    table, _ = tiny("kw_figure1", shared_data)
+    assert (table.uncorrected > table.corrected).all()
+
+
+@pytest.mark.slow
+def test_only_one_neighbour_interpolates(tiny, shared_data):
+    table, _ = tiny("kw_figure2", shared_data)
+    assert table.train_error[0] == 0 < table.train_error[2]
+
+
+@pytest.mark.slow
+def test_trees_and_their_votes_learn(tiny, shared_data):
+    table, _ = tiny("kw_figure3", shared_data)
+    assert len(table) == 6
+    assert (table.loss < 0.15).all()
+
+
+@pytest.mark.slow
+def test_belkins_features_peak_at_the_threshold(tiny, shared_data):
+    table, _ = tiny("belkin_features", shared_data)
+    assert table.loss[:3].idxmax() == 1
+
+
+@pytest.mark.slow
+def test_belkins_forest_improves_on_its_interpolating_tree(tiny, shared_data):
+    table, _ = tiny("belkin_forest", shared_data)
+    assert table.train_error[0] > table.train_error[1] == 0
+    assert table.loss[2] < table.loss[1]
+
+
+@pytest.mark.slow
+def test_belkins_nets_go_on_from_the_narrower_ones_weights(tiny, shared_data):
+    table, variables = tiny("belkin_net", shared_data)
     rows = table.query("decomposition == 'squared'").set_index(["start", "width"])
     assert rows.train_error["fresh", 30] < rows.train_error["fresh", 5] / 2
     run = variables["result"].run(width=5, start="reused")
@@ -87,11 +169,13 @@ def test_belkins_nets_go_on_from_the_narrower_ones_weights(tiny):
         for n in (4, 5)
     )
     likeness = F.cosine_similarity(narrow[:, None], wide, dim=-1)
-    assert likeness.argmax(0).tolist() == [0, 1, 2] and likeness.diag().min() > 0.8
+    assert likeness.argmax(0).tolist() == [0, 1, 2]
+    assert likeness.diag().min() > 0.8
 
 
-def test_yangs_bias_falls_and_the_variance_has_a_peak(tiny):
-    table, variables = tiny("yang")
+@pytest.mark.slow
+def test_yangs_bias_falls_and_the_variance_has_a_peak(tiny, shared_data):
+    table, variables = tiny("yang", shared_data)
     narrow, middle, wide = table.query("decomposition == 'squared'").itertuples()
     assert narrow.bias > middle.bias > wide.bias
     assert narrow.variance < middle.variance > wide.variance
@@ -102,17 +186,20 @@ def test_yangs_bias_falls_and_the_variance_has_a_peak(tiny):
     assert float(variables["loss"](run.outputs[0], run.target)) == pytest.approx(float(expected))
 
 
-def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny):
-    table, variables = tiny("neal")
+@pytest.mark.slow
+def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny, shared_data):
+    table, variables = tiny("neal", shared_data)
     from_seed = table["seed"] + table["sample × seed"]
-    assert table.bias[1] < table.bias[0] and from_seed[1] < from_seed[0] / 2
+    assert table.bias[1] < table.bias[0]
+    assert from_seed[1] < from_seed[0] / 2
     run = variables["sources"].run(width=table.width[1])
     by_sample = torch.stack([run.outputs[(run.rows == rows).all(1)] for rows in run.rows.unique(dim=0)])
     assert from_seed[1] == pytest.approx(float(by_sample.softmax(-1).var(1).sum(-1).mean()), rel=1e-4)
 
 
-def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny):
-    table, variables = tiny("nakkiran")
+@pytest.mark.slow
+def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny, shared_data):
+    table, variables = tiny("nakkiran", shared_data)
     table = table.query("data == 'CIFAR-10' and decomposition == 'zero_one'")
     errors = table.groupby("epoch").train_error.mean()
     assert errors.iloc[-1] < errors.iloc[0]
@@ -123,6 +210,7 @@ def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny):
         assert row.variance == pytest.approx(float((first != second).float().mean()) / 2)
 
 
+@pytest.mark.slow
 def test_without_data_a_script_asks_the_public_homes(run, tmp_path, shared_data, monkeypatch):
     def download(url, path):
         assert url.endswith("thyroid-disease/hypothyroid.data")
@@ -135,16 +223,19 @@ def test_without_data_a_script_asks_the_public_homes(run, tmp_path, shared_data,
     monkeypatch.setattr("urllib.request.urlretrieve", download)
     monkeypatch.setattr(bvd.datasets, "openml", openml)
     run("kw_table1", "--tiny", "--out", tmp_path)
-    assert PUBLIC["kw_table1"](pd.read_csv(tmp_path / "kw_table1.csv"))
+    assert pd.read_csv(tmp_path / "kw_table1.csv")[["features", "rows"]].values.tolist() == KW_SIZES
 
 
+@pytest.mark.slow
 def test_interval_coverage(run, tmp_path):
-    run("interval_coverage", "--repeats", 10, "--cases", "squared", "--out", tmp_path)
+    run("interval_coverage", "--repeats", 10, "--cases", "squared(?!, kernel)|Poisson", "--out", tmp_path)
     table = pd.read_csv(tmp_path / "coverage.csv")
-    assert len(table) == 16 and table[["loss", "bias", "variance"]][:6].mean().min() > 0.8
+    assert len(table) == 15
+    assert table[["loss", "bias", "variance"]][:6].mean().min() > 0.8
 
 
 def test_training_loop(run, capsys):
     run("training_loop", "--epochs", 3, "--members", 3)
     losses = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines()]
-    assert len(losses) == 3 and losses[2] < losses[0]
+    assert len(losses) == 3
+    assert losses[2] < losses[0]
