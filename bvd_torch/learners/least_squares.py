@@ -215,4 +215,4 @@ def _condition(r: Tensor) -> Tensor:
         v = v / v.norm(dim=1, keepdim=True)
         v = torch.linalg.solve_triangular(r, torch.linalg.solve_triangular(r.mT, v, upper=False), upper=True)
     condition: Tensor = v.norm(dim=(1, 2)).sqrt() * r.norm(dim=(1, 2))
-    return condition
+    return condition.where(condition > 0, torch.inf)  # dividing by a norm that overflowed leaves v at 0

@@ -44,6 +44,13 @@ def test_a_nearly_singular_matrix_keeps_its_small_directions(condition, device):
     torch.testing.assert_close(solve(a.to(device), (a @ w).to(device), 0).cpu(), w, rtol=0, atol=1e-14 * condition)
 
 
+def test_a_direction_far_below_rounding_is_dropped_even_where_its_square_overflows():
+    a = torch.eye(20, dtype=torch.float64).repeat(500, 1, 1)
+    a[:, 7, 7] = torch.logspace(-70, -85, 500, dtype=torch.float64)
+    b = a.new_ones(500, 20, 1)
+    np.testing.assert_allclose(solve(a, b, 0), np.linalg.pinv(a.numpy()) @ b.numpy(), atol=1e-12)
+
+
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("degree", [1, 3])
 def test_ridge_and_polynomials_are_scikit_learns(degree, intercept, device):
