@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False)
 class _Points:
-    """The points that every model predicts at.
+    """Every model predicts at these points.
 
     ``batches(device, dtype)`` gives the same ``count`` inputs each time that it is called, and ``run_fields`` turns
     the members' outputs at them into the fields of a run.
@@ -133,6 +133,7 @@ def _borrowing(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _points_of_data(data: Data, batch_size: int) -> _Points:
+    """Return the points of a ``Data``, followed by those of its evaluation sets."""
     if data._out_of_bag:
         raise ValueError(
             "Data.out_of_bag needs each member's training rows, which are not known for models trained elsewhere; "

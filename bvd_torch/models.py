@@ -80,6 +80,8 @@ def resnet18(width: int = 64, channels: int = 3, classes: int = 10) -> nn.Sequen
 
 
 class _Block(nn.Module):
+    """Adds two pre-activated 3×3 convolutions to a shortcut."""
+
     def __init__(self, fan_in: int, fan_out: int, stride: int) -> None:
         super().__init__()
         self.norm1 = nn.BatchNorm2d(fan_in)

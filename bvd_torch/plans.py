@@ -26,7 +26,7 @@ _COUNTS = ("members", "size", "samples", "seeds", "noise_draws")
 
 @dataclass(frozen=True, eq=False)
 class TrainingSets:
-    """The training sets of some of a plan's members, as a learner is given them.
+    """A learner is given these training sets, for some of a plan's members.
 
     Attributes:
         rows, labels: ``(members, size)``, and for values ``(members, size, outputs)``.
@@ -56,7 +56,7 @@ class TrainingSets:
 
 
 class Plan:
-    """The base of all plans, each of which is a frozen dataclass that implements ``_draw``."""
+    """A plan says which rows and labels each member gets. Each is a frozen dataclass that inherits this class."""
 
     members: int
     label_noise: float

@@ -17,6 +17,7 @@ _GO_ON = "what finished is stored, and the same command goes on from there"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return its exit status."""
     arguments = parse(argv)
     advice = f"; {_GO_ON}" * (arguments.command in ("demo", "sweep"))
     earlier = signal.signal(signal.SIGTERM, _terminate)
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 class _Terminated(BaseException):
-    pass
+    """The process received SIGTERM."""
 
 
 def _terminate(*_: Any) -> NoReturn:

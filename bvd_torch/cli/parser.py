@@ -39,6 +39,8 @@ NUMBERS: dict[str, tuple[type, float, Any, str]] = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports wrong usage in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 

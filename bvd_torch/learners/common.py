@@ -23,7 +23,7 @@ _NUDGE = 1e-6
 
 
 class Learner(ABC):
-    """The base of all learners, each of which is a frozen dataclass."""
+    """A learner turns training sets into predictions. Each is a frozen dataclass that inherits this class."""
 
     @abstractmethod
     def _fit(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:

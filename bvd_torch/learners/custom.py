@@ -183,7 +183,7 @@ def _check_not_logits(outputs: Tensor, data: Data) -> None:
 
 
 class BatchFunction(nn.Module):
-    """A function of a batch. The modules that it refers to follow this one's mode, but stay where they are."""
+    """Wraps a function of a batch. The modules that it refers to follow this one's mode, but stay where they are."""
 
     def __init__(self, function: Any) -> None:
         if isinstance(function, type) or not callable(function):
@@ -252,7 +252,7 @@ def _input_type(data: Data) -> torch.dtype:
 class MemberDataset(Dataset[Any]):
     """Gives ``(input, label)`` on the host or, with a ``label_key``, one dict. Each item is a copy.
 
-    As of a ``TensorDataset``, a slice gives a batch, so ``dataset[:]`` is the whole training set.
+    As with a ``TensorDataset``, a slice gives a batch, so ``dataset[:]`` is the whole training set.
     ``rows`` are the member's rows of the pool, and ``targets`` its labels, with any noise.
     """
 

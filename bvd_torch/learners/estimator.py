@@ -23,7 +23,7 @@ from .common import Learner
 
 @dataclass(frozen=True)
 class Estimator(Learner):
-    """A scikit-learn estimator or pipeline, cloned for each member. Every ``random_state`` in it is set anew.
+    """Fits a clone of a scikit-learn estimator or pipeline for each member, with every ``random_state`` set anew.
 
     A classifier's outputs are ``predict_proba`` where it has that and the argmax is what ``predict`` says, and
     otherwise the one-hot prediction.

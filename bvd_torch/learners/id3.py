@@ -22,7 +22,7 @@ _MARGIN = 1e-7
 
 @dataclass(frozen=True)
 class ID3(Learner):
-    """A tree grown by information gain, without pruning, on the CPU. Its outputs are the class shares of a leaf.
+    """Grows a tree by information gain, without pruning, on the CPU. Its outputs are the class shares of a leaf.
 
     A nominal column has a branch for each value, and a numeric one is cut midway between two values. A missing
     value has a branch of its own. A value for which a node has no branch gets that node's classes. Equal gains go to
@@ -57,7 +57,7 @@ class ID3(Learner):
 
 @dataclass(frozen=True)
 class Forest:
-    """Many trees, as arrays with an entry for each node. Tree i has the root i.
+    """A forest holds many trees, as arrays with an entry for each node. Tree i has the root i.
 
     A node tests ``column`` (-1 in a leaf), and its branches are at ``children[first : ...]``, -1 where no row went.
     A nominal column has a branch for a missing value, then one for each level. A numeric one has three: missing,
