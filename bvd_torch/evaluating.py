@@ -25,9 +25,7 @@ from .data.labels import label_array
 from .results import external
 from .results.record import fields_at
 from .results.run import Run
-from .training import dataset_of
-
-_CPU = torch.device("cpu")
+from .training import CPU, dataset_of, floating_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +99,9 @@ def _predict(model: Any, name: str, points: _Points, device: torch.device, advan
             f"{name} must be a torch.nn.Module, not a {type(model).__name__}; for files or state dicts, pass a "
             "generator that builds a module, calls load_state_dict and yields it"
         )
-    dtype = next((own.dtype for own in model.parameters() if own.is_floating_point()), torch.float32)
     parts = []
     with seeds.fork_rng(device), torch.no_grad(), _borrowing(model, device):
-        for batch in points.batches(device, dtype):
+        for batch in points.batches(device, floating_type(model, torch.float32)):
             rows = len(tensors_in(batch)[0])
             part = output_tensor(invoke(model, batch))
             if part.shape[:1] != (rows,) and rows == 1:  # the model squeezed the batch's axis away
@@ -163,8 +160,8 @@ def _points_of_loader(data: Any, batch_size: int) -> _Points:
     inputs: list[Inputs] = []
     labels = []
     held = 0
-    with seeds.fork_rng(_CPU):
-        seeds.seed_everything(0, _CPU)
+    with seeds.fork_rng(CPU):
+        seeds.seed_everything(0, CPU)
         loader, numbers = _in_order(data)
         for batch in loader:
             x, y = _split_batch(batch)

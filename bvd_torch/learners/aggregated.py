@@ -16,6 +16,7 @@ from .._utils.arguments import check_choice, check_int, check_positive
 from ..data import Data
 from ..data.eval_sets import EvalSet
 from ..data.lazy import take_rows
+from ..decompose.spec import predicted_means
 from ..plans import TrainingSets
 from ..training import SCORES, FitContext, Fitted, Head, Workload
 from . import common
@@ -153,7 +154,7 @@ class _Combiner:
         elif self.classifies and self.head.is_binary:
             outputs = torch.cat([1 - outputs, outputs], -1)
         if not self.classifies or self.rule == "average":
-            return self.head.means(outputs).mean(1)
+            return predicted_means(outputs, self.head.name).mean(1)
         top, votes = outputs.max(-1)
         counts = torch.zeros_like(outputs[:, 0]).scatter_add_(2, votes.mT, torch.ones_like(top).mT)
         return (counts / outputs.shape[1]).where(top.isfinite().all(1)[..., None], torch.nan)  # a NaN is no vote

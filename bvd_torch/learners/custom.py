@@ -34,8 +34,9 @@ from ..training import (
     Workload,
     check_values,
     dataset_of,
+    floating_type,
     isolated,
-    outputs_in_batches,
+    predict_rows,
 )
 from .common import Learner
 
@@ -89,14 +90,14 @@ class Custom(Learner):
             (rows,) = member.rows
             with isolated(context.device, None), _blaming(member.numbers[0]):
                 module = self._train(data, member, context.device)
-                dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), _input_type(data))
+                dtype = floating_type(module, _input_type(data))
                 points = dataset_of(data.x_eval, data._normalization, data._sections)
                 points = points.on(context.device, dtype, on_host=True)
                 pool = dataset_of(data.x, data._normalization).on(context.device, dtype, on_host=True)
                 if not outputs:
                     forward, output = self._read_meaning(module, data, pool, rows[: self.batch_size])
-                at_points = torch.cat([*outputs_in_batches(module, forward, points, points.in_order(self.batch_size))])
-                at_rows = torch.cat([*outputs_in_batches(module, forward, pool, iter(rows.split(self.batch_size)))])
+                at_points = predict_rows(module, forward, points, points.in_order(self.batch_size))
+                at_rows = predict_rows(module, forward, pool, rows.split(self.batch_size))
             if self.output is None and not data.classes:
                 _check_not_logits(at_rows, data)
             error, count = forward.head.errors(at_rows[None], forward.head.shape_labels(member.labels, at_rows.dtype))

@@ -16,7 +16,7 @@ from .._utils.arguments import check_int
 from .._utils.processes import exit_with_parent
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import FitContext, Fitted, Workload
+from ..training import CPU, FitContext, Fitted, Workload
 from . import common
 from .common import Learner
 
@@ -55,7 +55,7 @@ class Estimator(Learner):
             raise ValueError(f"the task is {data.task}, but {type(self.estimator).__name__} is a {kind}")
         if self.raw and data._columns is None:
             raise ValueError("raw=True needs data from a table or from data frames, but this holds tensors")
-        with seeds.fork_rng(torch.device("cpu")):
+        with seeds.fork_rng(CPU):
             return common.collect(self._fit_each(data, sets), data, sets, context, engine="scikit-learn")
 
     def _fit_each(self, data: Data, sets: TrainingSets) -> Iterator[tuple[Tensor, Tensor]]:
@@ -75,7 +75,7 @@ class Estimator(Learner):
 
         def calls() -> Iterator[Any]:
             for rows, labels, seed in zip(sets.rows, sets.labels, sets.seeds, strict=True):
-                seeds.seed_everything(seed, torch.device("cpu"))
+                seeds.seed_everything(seed, CPU)
                 yield delayed(fit)(inputs(rows), labels.numpy(), points, seed % 2**32)
 
         # Other processes would each get a copy of a generator that the script holds, and repeat its draws.

@@ -17,6 +17,7 @@ from ..data import Data
 from ..plans import TrainingSets
 from ..results.external import check_options
 from ..training import (
+    CPU,
     ENGINE_NAMES,
     CutMix,
     EarlyStopping,
@@ -155,16 +156,15 @@ class Net(TrainConfig, Learner):
     def _workload(self, data: Data, size: int, cuda: bool) -> Workload:
         """Estimate on the CPU if the model runs there, as this process's GPU need not be the one that trains."""
         try:
-            return estimate_workload(self, data, size, torch.device("cpu"), cuda)
+            return estimate_workload(self, data, size, CPU, cuda)
         except Exception:
             if not (cuda and torch.cuda.is_available()):
                 raise
         return estimate_workload(self, data, size, resolve_device(None), cuda)
 
     def _identity(self, data: Data) -> dict[str, Any]:
-        cpu = torch.device("cpu")
-        with seeds.fork_rng(cpu):
-            module = ModelFactory(self, dataset_of(data.x, data._normalization), cpu).build(0)
+        with seeds.fork_rng(CPU):
+            module = ModelFactory(self, dataset_of(data.x, data._normalization), CPU).build(0)
         own = {name: value for name, value in super()._identity(data).items() if name not in _EXECUTION_OPTIONS}
         if self.steps and self.checkpoints:  # in another unit, so not to be taken for the same epochs
             own["checkpoints"] = {"steps": self.checkpoints}
