@@ -96,7 +96,7 @@ def _predict(model: Any, name: str, points: _Points, device: torch.device, advan
     """Return one model's outputs ``(points, ...)`` on the host."""
     if not isinstance(model, nn.Module):
         raise ValueError(
-            f"{name} must be a torch.nn.Module, not a {type(model).__name__}; for files or state dicts, pass a "
+            f"{name} must be a torch.nn.Module, not {type(model).__name__}; for files or state dicts, pass a "
             "generator that builds a module, calls load_state_dict and yields it"
         )
     parts = []

@@ -75,12 +75,12 @@ def measure(
 def check_setup(learner: Learner, data: Data, plan: Plan, predict_pool: bool = False) -> None:
     """Refuse what is no learner, data or plan, and points or a pool at which the members cannot be judged."""
     for value, name, kind, example in (
-        (learner, "learner", Learner, "bvd.Net(...)"),
-        (data, "data", Data, "bvd.Data(...)"),
-        (plan, "plan", Plan, "bvd.Disjoint(...)"),
+        (learner, "learner", Learner, "bvd.Net(model, epochs=10), bvd.Custom(fit) or bvd.Estimator(sklearn_model)"),
+        (data, "data", Data, "bvd.Data(x, y, x_eval, y_eval)"),
+        (plan, "plan", Plan, "bvd.Disjoint(20)"),
     ):
         if not isinstance(value, kind):
-            found = f"the class {value.__name__} itself" if isinstance(value, type) else f"a {type(value).__name__}"
+            found = f"the class {value.__name__} itself" if isinstance(value, type) else type(value).__name__
             raise ValueError(f"{name} must be something like {example}, not {found}")
     check_points_are_new(data)
     if not predict_pool:

@@ -228,7 +228,7 @@ def test_progress_goes_to_stderr(capsys):
         (lambda: measure(net64(precision="bfloat16")), "needs a float32 model"),
         (lambda: measure(net64(augment=bvd.CropFlip())), "needs images"),
         (lambda: measure(net64(augment=lambda x: x[:2])), "augment must return a batch"),
-        (lambda: bvd.measure(small_mlp(), blobs(), PLAN), "learner must be.*Sequential"),
+        (lambda: bvd.measure(small_mlp(), blobs(), PLAN), "learner must be.*bvd.Estimator.*Sequential"),
         (lambda: measure(bvd.ID3), "learner must be.*the class ID3 itself"),
         (lambda: net64(output="log_rate", loss="squared"), "does not go with output='log_rate'"),
         (lambda: bvd.Net(small_mlp(), epochs=1), "function that returns a new module"),
@@ -237,7 +237,7 @@ def test_progress_goes_to_stderr(capsys):
         (lambda: net64(batch_size=0), "batch_size.*0"),
         (lambda: net64(loss="hinge"), "'hinge'"),
         (lambda: net64(engine="fast"), "'fast'"),
-        (lambda: net64(optimizer="adam"), "function of the parameters"),
+        (lambda: net64(optimizer="adam"), "function of the parameters, such as .*lr=0.01"),
         (lambda: net64(clip_norm=0), "above 0"),
     ],
 )

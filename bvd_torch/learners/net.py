@@ -38,6 +38,12 @@ from .common import Learner
 
 # Every engine does the same computation, so these do not change what a result means.
 _EXECUTION_OPTIONS = ("engine", "block_size")
+# What each option that is a function takes, with an example.
+_FUNCTIONS = {
+    "optimizer": "parameters, such as functools.partial(torch.optim.Adam, lr=0.01)",
+    "param_groups": "module, such as lambda module: module.parameters()",
+    "scheduler": "optimizer, such as bvd.WarmupCosine()",
+}
 # The built-in losses that an output head takes besides its default.
 _OTHER_LOSSES = {
     "logits": ["squared"],
@@ -97,9 +103,9 @@ class Net(TrainConfig, Learner):
         for name in ("epochs", "steps", "batch_size", "block_size"):
             if getattr(self, name) is not None or name == "batch_size":
                 object.__setattr__(self, name, check_int(getattr(self, name), name))
-        for name, argument in (("optimizer", "parameters"), ("param_groups", "module"), ("scheduler", "optimizer")):
+        for name, what in _FUNCTIONS.items():
             if (value := getattr(self, name)) is not None and not callable(value):
-                raise ValueError(f"{name} must be a function of the {argument}, not a {type(value).__name__}")
+                raise ValueError(f"{name} must be a function of the {what}, but is of type {type(value).__name__}")
         self._check_loss()
         if self.clip_norm is not None:
             if not (isinstance(self.clip_norm, Real) and float(self.clip_norm) > 0):
