@@ -2,6 +2,7 @@ import copy
 import pickle
 import random
 from dataclasses import replace
+from functools import wraps
 from itertools import count
 
 import numpy as np
@@ -190,6 +191,11 @@ def test_a_factory_may_draw_from_numpy():
     assert_same(measure(net64(model)), measure(net64(model), engine="loop"))
 
 
+def test_a_decorator_may_supply_a_factorys_arguments():
+    configured = wraps(bvd.models.mlp)(lambda: bvd.models.mlp(6, [5], 3))
+    assert measure(bvd.Net(configured, epochs=1, engine="loop")).parameters == 53
+
+
 def test_members_of_different_sizes_go_to_the_loop():
     widths = count(2)
     run = measure(net64(lambda: bvd.models.mlp(6, [next(widths)], 3)))
@@ -232,6 +238,7 @@ def test_progress_goes_to_stderr(capsys):
         (lambda: measure(bvd.ID3), "learner must be.*the class ID3 itself"),
         (lambda: net64(output="log_rate", loss="squared"), "does not go with output='log_rate'"),
         (lambda: bvd.Net(small_mlp(), epochs=1), "function that returns a new module"),
+        (lambda: bvd.Net(lambda width: None, epochs=1), "needs no arguments.*'width'"),
         (lambda: bvd.Net(small_mlp), "one of epochs and steps"),
         (lambda: bvd.Net(small_mlp, epochs=1, steps=1), "one of epochs and steps"),
         (lambda: net64(batch_size=0), "batch_size.*0"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
@@ -93,11 +94,7 @@ class Net(TrainConfig, Learner):
     """
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, nn.Module) or not callable(self.model):
-            raise ValueError(
-                "model must be a function that returns a new module, such as lambda: MyNet(), not "
-                f"a {type(self.model).__name__}"
-            )
+        self._check_model()
         if (self.epochs is None) == (self.steps is None):
             raise ValueError(f"give one of epochs and steps, not epochs={self.epochs} and steps={self.steps}")
         for name in ("epochs", "steps", "batch_size", "block_size"):
@@ -126,6 +123,17 @@ class Net(TrainConfig, Learner):
         if self.scheduler_step is not None:
             check_choice(self.scheduler_step, "scheduler_step", ("epoch", "step"))
         check_choice(self.engine, "engine", ENGINE_NAMES)
+
+    def _check_model(self) -> None:
+        rule = "model must be a function that returns a new module and needs no arguments, such as lambda: MyNet(64)"
+        if isinstance(self.model, nn.Module) or not callable(self.model):
+            raise ValueError(f"{rule}, not a {type(self.model).__name__}")
+        try:  # a decorator may supply the arguments of the function that it wraps
+            inspect.signature(self.model, follow_wrapped=False).bind()
+        except TypeError as error:
+            raise ValueError(f"{rule}, but calling it fails: {error}") from None
+        except ValueError:  # an extension's function has no signature
+            pass
 
     def _check_recipe(self) -> None:
         if isinstance(self.augment, list | tuple):
