@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import bvd_torch as bvd
 from tests.support import PLAN, blobs, measure, mixed_table, small_mlp
-from tests.sweeps.test_fingerprint import changes, stored
+from tests.sweeps.test_fingerprinting import changes, stored
 
 DATA = blobs()
 
