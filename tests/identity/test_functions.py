@@ -1,4 +1,4 @@
-"""Whose code it is, in each way of installing a package."""
+"""Whose code it is, in each way of installing a package, and which edits change it."""
 
 import argparse
 import importlib
@@ -11,6 +11,7 @@ import torch
 
 import bvd_torch as bvd
 from bvd_torch.identity import is_library_file, is_user_code
+from bvd_torch.identity.functions import code_digest
 
 
 def test_libraries_are_told_from_scripts():
@@ -43,3 +44,15 @@ def test_a_checkout_of_a_framework_is_a_library_but_a_folder_of_its_name_is_not(
     assert is_library_file(str(tmp_path / "src/sklearn/base.py"))
     assert not is_library_file(str(tmp_path / "project/lightning/module.py"))
     assert not is_library_file(str(tmp_path / "torch/train.py"))
+
+
+@pytest.mark.parametrize("edit", ["# A comment.\n    class", "class"])
+def test_a_comment_or_docstring_of_a_class_in_a_function_is_no_change(edit):
+    """From Python 3.13, the body of a class holds its line number."""
+
+    def digest(text):
+        return code_digest(compile(text, "train.py", "exec").co_consts[0])
+
+    plain = "def model():\n    class Model:\n        gain = 2\n    return Model"
+    assert digest(plain.replace("class", edit).replace("gain", '"Doc."\n        gain')) == digest(plain)
+    assert digest(plain.replace("2", "3")) != digest(plain)

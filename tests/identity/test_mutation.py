@@ -101,7 +101,8 @@ def test_a_change_is_noticed_and_undone(make):
         inside = [function(), function()]
         assert watch.first_change().startswith("f")
     assert watch.first_change() is None
-    assert [function(), function()] == inside and inside[0] != inside[1]
+    assert [function(), function()] == inside
+    assert inside[0] != inside[1]
 
 
 @pytest.mark.parametrize("iterator", [itertools.count(), iter([1, 2]), (1 for _ in range(3)), itertools.cycle([1, 2])])

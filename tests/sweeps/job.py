@@ -1,7 +1,9 @@
 """A small sweep with every kind of state, for the tests that run it in other processes."""
 
+import itertools
 import multiprocessing
 import os
+import signal
 import time
 from contextlib import contextmanager
 from functools import cache, partial
@@ -53,6 +55,13 @@ def sweep(out=None, *, log=None, at_step=(0, 0), engine="loop", **options):
     with one_thread(), register_optimizer_step_post_hook(note):
         grid = {"width": [2, 3]}
         return bvd.sweep(partial(setup, engine=engine), grid, out=out, device="cpu", progress=False, **options)
+
+
+def sweep_until_sync(out, count):
+    """Take SIGKILL at that call of ``fsync``, which comes before the renaming of each file, and after it."""
+    calls = itertools.count(1)
+    os.fsync = lambda _: next(calls) == count and os.kill(os.getpid(), signal.SIGKILL)
+    sweep(out, save_every=0)
 
 
 def forkserver():

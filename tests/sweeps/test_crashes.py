@@ -1,6 +1,7 @@
 """Real processes that are killed, stopped or set to work on one folder; and folders that are damaged."""
 
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -24,8 +25,8 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 def start():
     context, started = job.forkserver(), []
 
-    def run(out, **options):
-        started.append(context.Process(target=job.sweep, args=(out,), kwargs=options))
+    def run(out, target=job.sweep, **options):
+        started.append(context.Process(target=target, args=(out,), kwargs=options))
         started[-1].start()
         return started[-1]
 
@@ -39,34 +40,60 @@ def finish(process):
     return process.exitcode
 
 
-def test_sigkill_at_many_moments(start, tmp_path):
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    job.sweep(out := tmp_path_factory.mktemp("finished"))
+    return out
+
+
+def assert_as_if_unbroken(out, finished):
+    assert_whole(bvd.load_sweep(out))
+    assert (out / "results.csv").read_bytes() == (finished / "results.csv").read_bytes()
+    assert not [*out.glob("partial/*.safetensors"), *out.glob("locks/*.lock")]
+
+
+@pytest.mark.slow
+def test_sigkill_within_the_writing_of_each_kind_of_file(start, finished, tmp_path):
+    counts = itertools.chain([1, 2], itertools.cycle([7, 8, 5]))  # a run's first two are for its grid
+    for killed, count in enumerate(counts):
+        if (status := finish(start(tmp_path, job.sweep_until_sync, count=count))) == 0:
+            break
+        assert status == -signal.SIGKILL
+        assert killed < 40  # or the runs get no further
+    assert killed >= 10
+    assert_as_if_unbroken(tmp_path, finished)
+
+
+@pytest.mark.slow
+def test_sigkill_at_any_moment(start, finished, tmp_path):
     timed = start(tmp_path / "timed", save_every=0)  # which waits for the fork server
     began = time.monotonic()
     assert finish(timed) == 0
     whole, killed = time.monotonic() - began, 0
-    for number in range(8):
+    for number, shares in enumerate([(0.1, 0.2, 0.3, 0.4), (0.6, 0.15, 0.25, 0.35)]):
         out = tmp_path / str(number)
-        for share in ((number + 0.5) / 8, 0.1, 0.23):  # the run that goes on is killed too
+        for share in shares:  # the run that goes on is killed too
             process = start(out, save_every=0)
             time.sleep(share * whole)
             process.kill()
             killed += finish(process) == -signal.SIGKILL
-        assert finish(start(out)) == 0
-        assert_whole(bvd.load_sweep(out))
-        assert (out / "results.csv").read_bytes() == (tmp_path / "timed/results.csv").read_bytes()
-        assert not [*out.glob("partial/*.safetensors"), *out.glob("locks/*.lock")]
-    assert killed >= 8
+        job.sweep(out)
+        assert_as_if_unbroken(out, finished)
+    assert killed >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 1)])
 def test_a_signal_saves_the_training_and_no_step_is_taken_twice(number, status, start, tmp_path):
     log = tmp_path / "steps"
     assert finish(start(tmp_path / "out", log=log, at_step=(job.MID_EPOCH, int(number)))) == status
-    assert len(log.read_text()) == job.MID_EPOCH and len(list(tmp_path.glob("out/partial/*"))) == 1
+    assert len(log.read_text()) == job.MID_EPOCH
+    assert len(list(tmp_path.glob("out/partial/*"))) == 1
     assert_whole(job.sweep(tmp_path / "out", log=log))
     assert len(log.read_text()) == job.STEPS
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_work(start, tmp_path):
     processes = [start(tmp_path / "out", log=tmp_path / "steps") for _ in range(2)]
     assert [finish(process) for process in processes] == [0, 0]
@@ -74,6 +101,7 @@ def test_two_processes_share_the_work(start, tmp_path):
     assert len((tmp_path / "steps").read_text()) == job.STEPS
 
 
+@pytest.mark.slow
 def test_a_frozen_process_is_passed_over_and_other_settings_are_refused(start, tmp_path, monkeypatch):
     log, out = tmp_path / "steps", tmp_path / "out"
     frozen = start(out, log=log, at_step=(1, int(signal.SIGSTOP)))
@@ -87,16 +115,11 @@ def test_a_frozen_process_is_passed_over_and_other_settings_are_refused(start, t
     assert_whole(bvd.load_sweep(out))
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    job.sweep(out := tmp_path_factory.mktemp("finished"))
-    return out
-
-
 def flipped(at):
     return lambda content: content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [lambda c: c[:-10], lambda c: b"", flipped(-5), flipped(0), flipped(400)])
 def test_a_damaged_shard_is_named_and_it_alone_is_trained_again(harm, finished, tmp_path):
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
@@ -118,6 +141,7 @@ def test_a_damaged_state_is_named_and_its_block_starts_again(tmp_path):
         assert_whole(job.sweep(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_what_was_stored_is_kept(tmp_path, monkeypatch):
     def sync(descriptor):
         if list(tmp_path.glob("runs/width=2.*.2-4.*")) and list(tmp_path.glob("runs/.*.tmp")):

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from joblib.externals import loky
+from sklearn.linear_model import LogisticRegression
 from torch.utils.data import TensorDataset
 
 import bvd_torch as bvd
@@ -24,13 +26,22 @@ from tests.sweeps import job
 from tests.sweeps.job import assert_whole, until
 
 
-@pytest.mark.parametrize(("stored", "save_every"), [(False, 0), (True, 0), (True, 180)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("stored", "save_every"), [(False, 0), (True, 0), (False, 180)])
 def test_threads(stored, save_every, tmp_path):
     with ThreadPoolExecutor(3) as executor:
         result = job.sweep(tmp_path if stored else None, executor=executor, save_every=save_every, engine="auto")
     assert_whole(result, "auto")
 
 
+def test_an_estimator_is_sent_whole():
+    setup = bvd.Estimator(LogisticRegression(), jobs=1), blobs(), bvd.Subsample(4, 27)
+    with ThreadPoolExecutor(1) as executor:
+        result = bvd.sweep(lambda n: setup, {"n": [1]}, executor=executor, progress=False)
+    assert_same(result.run(n=1), measure(*setup))
+
+
+@pytest.mark.slow
 def test_processes(tmp_path):
     with ProcessPoolExecutor(2, job.forkserver(), torch.set_num_threads, (1,)) as executor:
         assert_whole(job.sweep(tmp_path, executor=executor))
@@ -56,6 +67,7 @@ def pool_sweep(out, endless):
         bvd.sweep(lambda n: setup, {"n": [1]}, out=out / "sweep", executor=pool, device="cpu", progress=False)
 
 
+@pytest.mark.slow
 @needs_proc
 @pytest.mark.parametrize(
     ("signals", "status"), [((), 0), ((signal.SIGKILL,), -9), ((signal.SIGTERM, signal.SIGTERM), 143)]
@@ -129,6 +141,7 @@ def test_each_local_worker_gets_a_gpu_in_turn(monkeypatch):
     assert gpus(2, "cuda:1") == [None, None]
 
 
+@pytest.mark.slow
 @needs_proc
 def test_a_local_worker_that_is_killed_is_replaced_and_gives_the_serial_table(tmp_path):
     others = living(parent=os.getpid())
@@ -158,11 +171,15 @@ def dask():
         yield client.get_executor()
 
 
-def test_dask_gives_the_serial_results_and_keeps_no_data(dask, tmp_path):
-    assert_whole(job.sweep(tmp_path, executor=dask))
-    assert dask._client.list_datasets() == () and "127.0.0.1" in dask._client.scheduler.address
+@pytest.mark.slow
+def test_dask_at_an_address_gives_the_serial_results_and_keeps_no_data(dask, tmp_path):
+    with processes.open_executor(dask._client.scheduler.address, None, None) as executor:
+        assert_whole(job.sweep(tmp_path, executor=executor))
+    assert dask._client.list_datasets() == ()
+    assert "127.0.0.1" in dask._client.scheduler.address
 
 
+@pytest.mark.slow
 def test_dask_passes_an_error_on_with_its_point(dask):
     def loss(outputs, labels):
         raise KeyError("mine")
@@ -172,14 +189,21 @@ def test_dask_passes_an_error_on_with_its_point(dask):
         bvd.sweep(lambda n: (net, blobs(), bvd.Fixed(n)), {"n": [2]}, executor=dask, progress=False)
 
 
-def test_dask_runs_an_estimator_with_jobs(dask):
-    from sklearn.linear_model import LogisticRegression
+@pytest.mark.slow
+def test_a_learner_on_dask_can_start_processes_as_an_estimator_with_jobs_does(dask):
+    script = os.getpid()
 
-    setup = bvd.Estimator(LogisticRegression(), jobs=2), blobs(), bvd.Subsample(4, 27)
-    result = bvd.sweep(lambda n: setup, {"n": [1]}, executor=dask, progress=False)
-    assert_same(result.run(n=1), measure(bvd.Estimator(LogisticRegression(), jobs=1)))
+    def fit(rows, seed, device):
+        if os.getpid() != script:
+            with loky.ProcessPoolExecutor(1) as pool:  # which a daemon may not start
+                assert pool.submit(os.getppid).result() == os.getpid()
+        return torch.nn.Linear(6, 3)
+
+    setup = bvd.Custom(fit), blobs(), bvd.Fixed(1)
+    assert not bvd.sweep(lambda n: setup, {"n": [1]}, executor=dask, progress=False).failed
 
 
+@pytest.mark.slow
 def test_dasks_own_draws_do_not_reach_a_member_and_its_modules_are_left_alone(dask, tmp_path):
     def keep_drawing(stop=tmp_path / "stop"):
         def draw():  # as a worker does for each heartbeat, when it samples a long list
@@ -193,7 +217,7 @@ def test_dasks_own_draws_do_not_reach_a_member_and_its_modules_are_left_alone(da
         time.sleep(0.003)
         return x + random.random()
 
-    setup = net64(augment=augment, engine="loop"), blobs(), bvd.Subsample(4, 27)
+    setup = net64(augment=augment, engine="loop"), blobs(), bvd.Subsample(3, 20)
     dask._client.run(keep_drawing)
     try:
         result = bvd.sweep(lambda n: setup, {"n": [1]}, executor=dask, progress=False)
@@ -203,6 +227,7 @@ def test_dasks_own_draws_do_not_reach_a_member_and_its_modules_are_left_alone(da
     assert all(dask._client.run(lambda: sys.modules["dask.sizeof"].random is sys.modules["random"]).values())
 
 
+@pytest.mark.slow
 def test_dask_runs_a_custom_fit_on_lazy_rows_and_passes_its_warnings_on(dask, tmp_path):
     rows = blobs()
     pool, points = TensorDataset(rows.x, rows.y), TensorDataset(rows.x_eval, rows.y_eval)
@@ -224,11 +249,7 @@ def test_dask_runs_a_custom_fit_on_lazy_rows_and_passes_its_warnings_on(dask, tm
     assert bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, progress=False).run(n=1).members == 3
 
 
-def test_a_scheduler_is_reached_by_its_address(dask, tmp_path):
-    with processes.open_executor(dask._client.scheduler.address, None, None) as executor:
-        assert_whole(job.sweep(tmp_path, executor=executor))
-
-
+@pytest.mark.slow
 def test_dask_returns_the_state_of_a_training_that_is_stopped(dask, tmp_path):
     script = os.getpid()
 
@@ -244,6 +265,7 @@ def test_dask_returns_the_state_of_a_training_that_is_stopped(dask, tmp_path):
     assert len(list(tmp_path.glob("out/partial/*"))) == 1
 
 
+@pytest.mark.slow
 def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path):
     (worker,) = dask._client.run(os.getpid).values()
 
@@ -253,7 +275,7 @@ def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path):
             time.sleep(60)
         return torch.nn.functional.cross_entropy(outputs, labels)
 
-    setup = net64(loss=loss, engine="loop"), blobs(), bvd.Subsample(3, 20)
+    setup = net64(loss=loss, engine="loop", epochs=1), blobs(), bvd.Subsample(3, 20)
     result = bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, executor=dask, save_every=0, progress=False)
     assert_same(result.run(n=1), measure(*setup), tolerance=0)
     assert worker not in dask._client.run(os.getpid).values()

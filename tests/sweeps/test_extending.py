@@ -11,9 +11,10 @@ from torch import nn
 import bvd_torch as bvd
 from tests.support import PLAN, assert_same, blobs, measure, net64
 from tests.sweeps import job
-from tests.sweeps.test_sweep import contents, trained  # noqa: F401
+from tests.sweeps.support import contents
 
 DATA = blobs()
+PAIR = bvd.Subsample(2, 20)
 FOG = {"fog": (DATA.x_eval + 1, DATA.y_eval)}
 
 
@@ -32,9 +33,11 @@ class Model(nn.Module):
         return self.layers(x.float() + self.shift) + 0.01 * self.steps
 
 
-def sweep(out, data=DATA, plan=PLAN, model=Model, settings=(), **options):
+def sweep(out, data=DATA, plan=PLAN, model=Model, checkpoints=(), **options):
+    settings = {"checkpoints": checkpoints, "engine": "loop"}  # no other engine takes ``Model``
+
     def setup(width):
-        return bvd.Net(lambda: model(width), epochs=2, batch_size=10, block_size=2, **dict(settings)), data, plan
+        return bvd.Net(lambda: model(width), epochs=2, batch_size=10, block_size=2, **settings), data, plan
 
     return bvd.sweep(setup, {"width": [4]}, out=out, progress=False, **options).run(width=4)
 
@@ -44,6 +47,7 @@ def assert_repeats_outputs(run, x=DATA.x_eval):
         torch.testing.assert_close(torch.stack([module(x.float()) for module in run.modules]), run.outputs)
 
 
+@pytest.mark.slow
 def test_a_saved_run_has_its_weights_and_runs_no_code(tmp_path):
     measure(bvd.Net(Model, epochs=2), keep_modules=True).save(tmp_path / "run")
     assert_repeats_outputs(bvd.Run.load(tmp_path / "run", model=Model))
@@ -54,6 +58,7 @@ def test_a_saved_run_has_its_weights_and_runs_no_code(tmp_path):
             bvd.Run.load(tmp_path / "run", model=model).modules[0]
 
 
+@pytest.mark.slow
 def test_loading_leaves_a_shared_layer_alone(tmp_path):
     backbone = nn.BatchNorm1d(6).requires_grad_(False)
 
@@ -65,6 +70,7 @@ def test_loading_leaves_a_shared_layer_alone(tmp_path):
     assert not backbone.running_mean.any()
 
 
+@pytest.mark.slow
 def test_weights_are_read_when_needed_and_checked_then(tmp_path):
     sweep(tmp_path, keep_modules=True)
     path = next(tmp_path.glob("runs/*.2-4.*"))
@@ -78,14 +84,16 @@ def test_weights_are_read_when_needed_and_checked_then(tmp_path):
         assert_repeats_outputs(sweep(tmp_path, keep_modules=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_workers_return_weights(is_stored, tmp_path):
     with ThreadPoolExecutor(1) as executor:
-        run = sweep(tmp_path if is_stored else None, keep_modules=True, executor=executor, save_every=0)
+        run = sweep(tmp_path if is_stored else None, keep_modules=True, executor=executor, save_every=0, plan=PAIR)
     assert_repeats_outputs(run)
     torch.testing.assert_close(run.predict(DATA.x_eval), run.outputs)
 
 
+@pytest.mark.slow
 def test_the_weights_of_finished_blocks_survive_a_stop(tmp_path):
     def interrupt(module, inputs, output):
         if module.steps == 5 and next(tmp_path.glob("grids/*"), None) and next(stops, False):
@@ -96,14 +104,15 @@ def test_the_weights_of_finished_blocks_survive_a_stop(tmp_path):
         lambda module, *rest: interrupt(module, *rest) if isinstance(module, Model) else None
     )
     with handle, pytest.raises(KeyboardInterrupt):
-        sweep(tmp_path, keep_modules=True, settings={"engine": "loop"})
+        sweep(tmp_path, keep_modules=True)
     assert list(tmp_path.glob("partial/*"))
-    assert_repeats_outputs(sweep(tmp_path, keep_modules=True, settings={"engine": "loop"}))
+    assert_repeats_outputs(sweep(tmp_path, keep_modules=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoints", [(), (1,)])
-def test_a_new_evaluation_set_is_only_predicted(checkpoints, tmp_path, trained):  # noqa: F811
-    options = {"settings": {"checkpoints": checkpoints}, "keep_modules": True}
+def test_a_new_evaluation_set_is_only_predicted(checkpoints, tmp_path, trained):
+    options = {"checkpoints": checkpoints, "keep_modules": True}
     more = DATA.with_eval_sets(FOG)
     expected = sweep(None, more, bvd.Subsample(6, 27), **options).on("fog").outputs
     sweep(tmp_path, **options)
@@ -131,6 +140,7 @@ def test_an_added_set_is_never_stale_and_is_predicted_again_if_damaged(tmp_path)
     assert torch.equal(sweep(tmp_path, DATA.with_eval_sets(FOG)).on("fog").outputs, first.outputs)
 
 
+@pytest.mark.slow
 def test_a_module_whose_weights_are_not_all_of_it_does_not_predict_anew(tmp_path):
     class Annealed(nn.Linear):
         scale = 1.0
@@ -144,6 +154,12 @@ def test_a_module_whose_weights_are_not_all_of_it_does_not_predict_anew(tmp_path
         sweep(tmp_path, DATA.with_eval_sets(FOG), model=lambda _: Annealed(6, 3))
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    sweep(out := tmp_path_factory.mktemp("plain"))
+    return out
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -152,14 +168,14 @@ def test_a_module_whose_weights_are_not_all_of_it_does_not_predict_anew(tmp_path
         ({"predict_pool": True}, "without predictions at the pool"),
     ],
 )
-def test_what_only_training_could_add_is_refused(change, message, tmp_path):
-    sweep(tmp_path)
-    before = contents(tmp_path)
+def test_what_only_training_could_add_is_refused(change, message, plain):
+    before = contents(plain)
     with pytest.raises(ValueError, match=message):
-        sweep(tmp_path, **change)
-    assert contents(tmp_path) == before
+        sweep(plain, **change)
+    assert contents(plain) == before
 
 
+@pytest.mark.slow
 def test_the_scores_of_the_pool_are_stored_and_joined(tmp_path):
     plan = bvd.Disjoint(8)
     sweep(tmp_path, plan=plan, predict_pool=True)
@@ -167,7 +183,8 @@ def test_the_scores_of_the_pool_are_stored_and_joined(tmp_path):
     assert bvd.load_sweep(tmp_path).run(width=4).by_row().equals(expected)
 
 
-def test_more_samples_and_seeds_extend_a_crossed_sweep(tmp_path, trained):  # noqa: F811
+@pytest.mark.slow
+def test_more_samples_and_seeds_extend_a_crossed_sweep(tmp_path, trained):
     net = net64(lambda: job.model(4), engine="loop")
 
     def crossed(samples, seeds):
@@ -184,7 +201,7 @@ def test_more_samples_and_seeds_extend_a_crossed_sweep(tmp_path, trained):  # no
     assert loaded.settings["plan"]["samples"] == 3
 
 
-def test_more_rows_extend_a_sweep_of_indices(tmp_path, trained):  # noqa: F811
+def test_more_rows_extend_a_sweep_of_indices(tmp_path, trained):
     rows = torch.arange(60).view(4, 15)
     sweep(tmp_path, plan=bvd.Indices(rows[:2]))
     assert torch.equal(sweep(tmp_path, plan=bvd.Indices(rows)).rows, rows)

@@ -15,7 +15,7 @@ from torch import nn
 import bvd_torch as bvd
 from bvd_torch.sweeps.locks import TaskLocks
 from tests.support import PLAN, blobs, net64
-from tests.sweeps.test_sweep import DATA, contents, sweep
+from tests.sweeps.support import DATA, contents, sweep
 
 
 def quick(out, values, learner=lambda a: bvd.LeastSquares(), plan=PLAN, data=DATA, **options):
@@ -32,7 +32,8 @@ def test_the_same_experiment_keeps_its_results_and_is_remembered(tmp_path):
     assert contents(tmp_path / "runs") == before
     quick(tmp_path, [1, 2, 3], plan=bvd.Subsample(6, 27), version=2)
     extended = bvd.load_sweep(tmp_path).run(a=2)
-    assert extended.members == 6 and torch.equal(extended.outputs[:4], first.outputs)
+    assert extended.members == 6
+    assert torch.equal(extended.outputs[:4], first.outputs)
     with pytest.raises(ValueError, match="is now 3"):
         quick(tmp_path, [1, 2], version=3)
 
@@ -65,7 +66,8 @@ def test_an_error_in_a_custom_fit_names_the_member_and_costs_only_its_grid_point
 
     with pytest.warns(UserWarning, match=r"a=0 failed: member 0: fit raised ZeroDivisionError.*test_folder\.py, line"):
         result = quick(tmp_path if stored else None, [0, 1], learner)
-    assert [point for point, _ in result.failed] == [{"a": 0}] and result.run(a=1).members == 4
+    assert [point for point, _ in result.failed] == [{"a": 0}]
+    assert result.run(a=1).members == 4
 
 
 def test_a_folder_that_is_moved_during_a_sweep_is_named_and_can_be_resumed(tmp_path):
@@ -130,7 +132,8 @@ def test_no_open_file_is_removed_or_replaced_as_windows_forbids_it(tmp_path, mon
     for name in ("unlink", "replace"):
         monkeypatch.setattr(Path, name, refusing(getattr(Path, name)))
     quick(tmp_path, [1, 2])
-    assert violations == [] and not list(tmp_path.glob("locks/*.*"))
+    assert violations == []
+    assert not list(tmp_path.glob("locks/*.*"))
 
 
 @pytest.mark.parametrize("error", [NotImplementedError(), OSError(errno.ENOLCK, "No locks available")])

@@ -94,6 +94,7 @@ def people():
     return frame.assign(ill=np.where(row % 7 > 3, "yes", "no"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [[], ["--keep", "ward"]])
 def test_a_table_leaves_only_the_columns_that_are_kept(keep, tmp_path):
     (folder := tmp_path / TOKEN).mkdir()
@@ -110,6 +111,7 @@ def test_a_table_leaves_only_the_columns_that_are_kept(keep, tmp_path):
             run.by("ward")
 
 
+@pytest.mark.slow
 def test_no_text_that_enters_through_python_is_stored(tmp_path, monkeypatch):
     frame = people().set_index("name")
     x = frame.drop(columns=["ill", "family"])

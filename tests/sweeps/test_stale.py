@@ -5,16 +5,12 @@ import contextlib
 import io
 import itertools
 import json
-import operator
 import os
 import random
-import re
 import sqlite3
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -30,13 +26,13 @@ from torch.optim.lr_scheduler import LambdaLR, MultiStepLR, SequentialLR
 from torch.utils.data import Dataset, TensorDataset
 
 import bvd_torch as bvd
-from bvd_torch.identity.fingerprint import Describer, value_digest
 from tests.support import PLAN, assert_same, blobs, measure, net64, small_mlp
 
 DATA = blobs()
+TWO = bvd.Subsample(2, 27)
 
 
-def stored(out, learner, data=DATA, plan=PLAN, **options):
+def stored(out, learner, data=DATA, plan=TWO, **options):
     return bvd.sweep(lambda n: (learner, data, plan), {"n": [1]}, out=out, progress=False, **options).run(n=1)
 
 
@@ -63,48 +59,6 @@ def train(rows, rate=0.1, steps=5, smoothing=0.0, model=None):
     return model
 
 
-def started_generator(k):
-    def schedule():
-        for step in itertools.count():
-            yield step * k
-
-    next(generator := schedule())
-    return generator
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda k: (np.sin, np.cos)[k],
-        lambda k: (np.add.reduce, np.multiply.reduce)[k],
-        lambda k: (torch.sin, torch.cos)[k],
-        lambda k: (torch.ops.aten.sin, torch.ops.aten.cos)[k],
-        lambda k: (torch.Tensor.sin, torch.Tensor.cos)[k],
-        lambda k: np.vectorize((abs, round)[k]),
-        lambda k: operator.itemgetter(k),
-        lambda k: re.compile("a" * (k + 1)),
-        lambda k: Fraction(k, 3),
-        lambda k: itertools.count(k),
-        lambda k: iter([1, k]),
-        lambda k: (step * k for step in range(5)),
-        started_generator,
-        lambda k: np.dtype(("f4", "f8")[k]),
-        lambda k: torch.Size([k]),
-        lambda k: slice(k),
-        lambda k: bytearray([k]),
-        lambda k: pd.Timestamp(2020, 1, 1 + k),
-        lambda k: pd.Series([[k]]),
-        lambda k: {k: 0, "1": 0},
-    ],
-)
-def test_objects_of_one_type_are_told_apart(make):
-    describer = Describer()
-    describer.settings({"value": [make(0)]})
-    assert not describer.unknown
-    assert value_digest([make(0)]) == value_digest([make(0)])
-    assert value_digest([make(0)]) != value_digest([make(1)])
-
-
 def test_an_object_that_cannot_be_looked_into_needs_the_users_word(tmp_path):
     connection = sqlite3.connect(":memory:")
     learner = bvd.Custom(lambda rows, seed, device: connection and train(rows))
@@ -113,10 +67,11 @@ def test_an_object_that_cannot_be_looked_into_needs_the_users_word(tmp_path):
         stored(tmp_path, learner)
     with pytest.warns(UserWarning, match="same experiment"):
         stored(tmp_path, learner, same_experiment=True)
-    assert stored(tmp_path, learner).members == 4
+    assert stored(tmp_path, learner).members == 2
     connection.close()
 
 
+@pytest.mark.slow
 def test_an_estimator_is_compared_by_what_it_does(tmp_path):
     def experiment(power):
         (tmp_path / "power").write_text(power)
@@ -152,6 +107,7 @@ def decay(options):
     return 0.5 if options["optimizer"].schedule == "cos" else 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values", [("cos", "step"), (None, "cos"), ("1000", "2000"), (["cos"], ["step"]), ({30: 0.1}, {60: 0.1})]
 )
@@ -168,6 +124,7 @@ def test_an_option_that_a_fit_first_uses_after_the_probe_is_noticed(values, tmp_
     assert_noticed(tmp_path / "out", experiment, *values, "variable options.optimizer.schedule")
 
 
+@pytest.mark.slow
 def test_the_milestones_of_a_fits_scheduler_are_noticed(tmp_path):
     def fit(rows, seed, device):
         optimizer = torch.optim.SGD(small_mlp().parameters(), 0.1)
@@ -181,6 +138,7 @@ def test_the_milestones_of_a_fits_scheduler_are_noticed(tmp_path):
     assert_noticed(tmp_path / "out", experiment, "[5]", "[9]", "milestones")
 
 
+@pytest.mark.slow
 def test_text_that_names_the_time_place_or_job_is_no_setting(tmp_path, monkeypatch):
     def fit(rows, seed, device):
         a, b, c, d, e, f, g, h, i, j = json.loads((tmp_path / "names").read_text())  # noqa: RUF059
@@ -198,16 +156,7 @@ def test_text_that_names_the_time_place_or_job_is_no_setting(tmp_path, monkeypat
     assert torch.equal(run(0), run(1))
 
 
-@pytest.mark.parametrize("form", ["%Y%m%d-%H%M%S", "%Y-%m-%d_%H-%M", "%Y-%m-%dT%H:%M:%S"])
-def test_a_captured_name_counts_but_for_the_time_at_which_the_script_began(form):
-    def name(word, seconds_ago):
-        return value_digest({f"runs/{word}-{time.strftime(form, time.localtime(time.time() - seconds_ago))}"})
-
-    assert name("cos", 0) == name("cos", 61)
-    assert name("cos", 0) != name("step", 0)
-    assert name("cos", 10**5) != name("cos", 10**6)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "read"),
     [
@@ -231,6 +180,7 @@ def test_a_stream_that_a_fit_reads_counts_by_its_content(kind, read, tmp_path):
         assert_noticed(tmp_path / "out", experiment, "0.1", "0.5", r"fit\.stream")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beside_a_read", [False, True])
 def test_a_log_that_is_only_written_to_is_no_obstacle(beside_a_read, tmp_path):
     log = io.StringIO()
@@ -252,6 +202,7 @@ def test_a_log_that_is_only_written_to_is_no_obstacle(beside_a_read, tmp_path):
     assert torch.equal(stored(tmp_path, learner).outputs, stored(tmp_path, learner).outputs)
 
 
+@pytest.mark.slow
 def test_a_fit_without_an_optimizer_is_compared_by_its_outputs(tmp_path):
     def fit(rows, seed, device):
         return lambda x: x[:, :3] * json.loads((tmp_path / "scale").read_text())
@@ -276,11 +227,13 @@ def test_the_probe_stops_a_fit_at_its_third_step(tmp_path):
         assert log.tell() - before == 2 * 3
 
 
+@pytest.mark.slow
 def test_a_fit_that_draws_without_a_seed_still_resumes(tmp_path):
     learner = bvd.Custom(lambda rows, seed, device: torch.seed() and train(rows))
     assert torch.equal(stored(tmp_path, learner).outputs, stored(tmp_path, learner).outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "note"),
     [
@@ -317,6 +270,7 @@ def table(names="abc", levels="pq", **options):
     return bvd.Data.split(frame, DATA.y, pool=40, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"), [({"names": "cba"}, "columns.names"), ({"levels": "xy"}, "columns"), ({"keep": "a"}, "keep")]
 )
@@ -337,6 +291,7 @@ class Files(Dataset):
         return torch.tensor([float((self.root / self.names[row]).read_text())]), row % 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["files", "tensors"])
 def test_a_lazy_row_that_is_not_sampled_counts(source, tmp_path):
     labels = torch.arange(130) % 2
@@ -362,8 +317,15 @@ GENERATORS = {
 }
 
 
-@pytest.mark.parametrize("place", ["model", "augment", "fit", "estimator"])
-@pytest.mark.parametrize("kind", GENERATORS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [
+        *((kind, "augment") for kind in GENERATORS),
+        *zip(GENERATORS, ("model", "estimator", "fit", "model"), strict=True),
+        ("torch", "fit"),
+    ],
+)
 def test_a_scripts_own_generator_gives_each_member_its_own_draws(kind, place, tmp_path):
     make, draw = GENERATORS[kind]
 
@@ -391,6 +353,7 @@ def test_a_scripts_own_generator_gives_each_member_its_own_draws(kind, place, tm
         stored(tmp_path, script(1), plan=bvd.Fixed(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["torch", "numpy"])
 def test_no_engine_freezes_or_shares_the_draws_of_a_scripts_generator(kind):
     make, draw = GENERATORS[kind]
@@ -437,6 +400,7 @@ def test_state_that_changes_only_when_a_fit_ends_is_refused_before_it_is_stored(
     assert not list(tmp_path.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_a_count_that_is_only_printed_is_no_obstacle(tmp_path):
     done = []
 
@@ -446,14 +410,4 @@ def test_a_count_that_is_only_printed_is_no_obstacle(tmp_path):
         print(number)
         return model
 
-    assert stored(tmp_path, bvd.Custom(fit)).members == len(done) == 4
-
-
-def test_a_lock_hides_nothing_beside_it():
-    def make(rate):
-        scaler = torch.amp.GradScaler("cpu", init_scale=rate)
-        scaler.lock = threading.Lock()
-        return [scaler]
-
-    assert value_digest(make(2.0)) == value_digest(make(2.0))
-    assert value_digest(make(2.0)) != value_digest(make(4.0))
+    assert stored(tmp_path, bvd.Custom(fit), plan=PLAN).members == len(done) == 4

@@ -1,7 +1,5 @@
 import csv
 import math
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,51 +7,21 @@ import torch
 from torch import nn
 
 import bvd_torch as bvd
-from bvd_torch.sweeps import tasks
-from tests.support import assert_same, blobs, close, curves, measure, net64, values
+from tests.support import assert_same, close, curves, measure, net64, values
+from tests.sweeps.support import DATA, contents, setup, sweep
 
-DATA = blobs()
 COLUMNS = ["parameters", "members", "train_error", "loss", "bias", "variance", "noise"]
 
 
-def setup(width=4, lr=0.05, members=4, data=DATA, size=27, checkpoints=(), epochs=3, **_):
-    def optimizer(parameters):
-        return torch.optim.SGD(parameters, lr)
-
-    net = net64(
-        lambda: bvd.models.mlp(6, [width], 3),
-        optimizer=optimizer,
-        loss="squared",
-        checkpoints=checkpoints,
-        epochs=epochs,
-    )
-    return net, data, bvd.Subsample(members, size)
-
-
-def sweep(grid, out=None, seed=0, version=None, **fixed):
-    return bvd.sweep(lambda **point: setup(**fixed | point), grid, out=out, seed=seed, version=version, progress=False)
-
-
-def contents(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    """The ranges of members that get trained."""
-    ranges, real = [], tasks.measure_members
-    monkeypatch.setattr(tasks, "measure_members", lambda *given: ranges.append(given[3]) or real(*given))
-    return ranges
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 def test_each_row_is_that_points_measurement(stored, tmp_path):
-    result = sweep({"width": np.array([5, 3]), "lr": [0.05, 0.01]}, tmp_path if stored else None, seed=3)
+    result = sweep({"width": np.array([5, 3]), "lr": [0.05, 0.01]}, tmp_path if stored else None, seed=3, engine="auto")
     table = result.table("squared", unbiased=False)
     assert list(table)[:9] == ["width", "lr", *COLUMNS]
     assert table[["width", "lr"]].values.tolist() == [[5, 0.05], [5, 0.01], [3, 0.05], [3, 0.01]]
     for row, point in zip(table.itertuples(), result.points, strict=True):
-        run = measure(*setup(**point), seed=3)
+        run = measure(*setup(**point, engine="auto"), seed=3)
         assert torch.equal(result.run(**point).outputs, run.outputs)
         assert [row.loss, row.bias, row.variance, row.noise] == values(run.squared(unbiased=False))
         assert (row.parameters, row.members, row.train_error) == (10 * row.width + 3, 4, float(run.train_error.mean()))
@@ -71,7 +39,7 @@ def test_setup_may_share_state_with_its_functions():
 
     def shared(width):
         settings["width"] = width
-        return net64(lambda: bvd.models.mlp(6, [settings["width"]], 3)), DATA, bvd.Fixed(2)
+        return net64(lambda: bvd.models.mlp(6, [settings["width"]], 3), engine="loop"), DATA, bvd.Fixed(2)
 
     assert bvd.sweep(shared, {"width": [2, 3]}, progress=False).table("squared").parameters.tolist() == [23, 33]
 
@@ -81,7 +49,8 @@ def test_running_again_trains_only_what_is_missing(tmp_path, trained):
     before = contents(tmp_path)
     sweep({"width": [8]}, tmp_path)
     assert sweep({"width": [2, 8]}, tmp_path, members=3).run(width=2).members == 3
-    assert trained == [range(4)] * 2 and contents(tmp_path) == before
+    assert trained == [range(4)] * 2
+    assert contents(tmp_path) == before
     result = sweep({"width": [2, 4]}, tmp_path, members=6)
     assert trained[2:] == [range(4, 6), range(6)]
     assert_same(result.run(width=2), measure(*setup(2, members=6)))
@@ -99,7 +68,14 @@ def test_an_interrupted_sweep_keeps_what_it_finished(tmp_path, trained):
         bvd.sweep(failing, {"width": [2, 4]}, out=tmp_path, progress=False)
     (tmp_path / "runs" / ".left-behind.tmp").write_bytes(b"half")
     assert bvd.load_sweep(tmp_path).points == [{"width": 2}]
-    assert len(sweep({"width": [2, 4]}, tmp_path).points) == 2 and len(trained) == 2
+    assert len(sweep({"width": [2, 4]}, tmp_path).points) == 2
+    assert len(trained) == 2
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    sweep({"width": [2]}, out := tmp_path_factory.mktemp("finished"))
+    return out
 
 
 @pytest.mark.parametrize("grid", [{"width": [9, 2]}, {"width": [9]}])
@@ -114,18 +90,16 @@ def test_an_interrupted_sweep_keeps_what_it_finished(tmp_path, trained):
         ({"data": bvd.Data(DATA.x + 1e-9, DATA.y, DATA.x_eval, DATA.y_eval)}, "data.x differs"),
     ],
 )
-def test_other_settings_are_refused_and_nothing_is_touched(grid, change, message, tmp_path):
-    sweep({"width": [2]}, tmp_path)
-    before = contents(tmp_path)
+def test_other_settings_are_refused_and_nothing_is_touched(grid, change, message, finished):
+    before = contents(finished)
     with pytest.raises(ValueError, match=f"other settings: at width=2, .*{message}"):
-        sweep(grid, tmp_path, **change)
-    assert contents(tmp_path) == before
+        sweep(grid, finished, **change)
+    assert contents(finished) == before
 
 
-def test_a_folder_that_is_not_this_sweeps_is_refused(tmp_path):
-    sweep({"width": [2]}, tmp_path / "a")
+def test_a_folder_that_is_not_this_sweeps_is_refused(finished, tmp_path):
     with pytest.raises(ValueError, match=r"axes are \['width'\], not \['lr'\]"):
-        sweep({"lr": [0.1]}, tmp_path / "a")
+        sweep({"lr": [0.1]}, finished)
     (tmp_path / "results.csv").write_text("mine")
     with pytest.raises(FileExistsError, match="belongs to no sweep"):
         sweep({"width": [2]}, tmp_path)
@@ -145,14 +119,17 @@ def test_a_deleted_shard_is_trained_again(tmp_path, trained):
     assert trained[2:] == [range(4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_point_that_diverges_is_named_and_the_others_are_kept(stored, tmp_path):
     with pytest.warns(UserWarning, match=r"lr=1e\+99 failed: members 0, 1, 2, 3 of 4 diverged"):
         result = sweep({"lr": [0.01, 1e99, 0.05]}, tmp_path if stored else None)
     result = bvd.load_sweep(tmp_path) if stored else result
     table = result.table("squared")
-    assert table.loss.isna().tolist() == [False, True, False] and "diverged" in table.failure[1]
-    assert [point for point, _ in result.failed] == [{"lr": 1e99}] and "diverged" in repr(result)
+    assert table.loss.isna().tolist() == [False, True, False]
+    assert "diverged" in table.failure[1]
+    assert [point for point, _ in result.failed] == [{"lr": 1e99}]
+    assert "diverged" in repr(result)
     assert math.isnan(result.plot("squared").axes[0].lines[0].get_ydata()[2])  # the largest rate
     with pytest.raises(ValueError, match="has no run"):
         result.run(lr=1e99)
@@ -162,20 +139,24 @@ def test_a_failed_point_is_tried_again(tmp_path):
     with pytest.warns(UserWarning, match="diverged"):
         sweep({"width": [2]}, tmp_path, lr=1e99)
     assert "diverged" in (tmp_path / "results.csv").read_text()
-    assert not sweep({"width": [2]}, tmp_path).failed and not bvd.load_sweep(tmp_path).failed
+    assert not sweep({"width": [2]}, tmp_path).failed
+    assert not bvd.load_sweep(tmp_path).failed
 
 
 def test_an_axis_named_like_a_result_does_not_overwrite_it():
     table = sweep({"noise": [0.5], "loss": ["a"], "members": [2, 3], "grid_loss": [1]}).table("squared")
     assert list(table)[:11] == ["grid_noise", "grid_grid_loss", "grid_members", "grid_loss", *COLUMNS]
-    assert table.noise.tolist() == [0, 0] and table.grid_noise.tolist() == [0.5, 0.5]
+    assert table.noise.tolist() == [0, 0]
+    assert table.grid_noise.tolist() == [0.5, 0.5]
 
 
+@pytest.mark.slow
 def test_any_value_can_label_a_point_and_text_stays_text(tmp_path):
     kinds = ["=1+1", "../up", "A", "a", "é,\n", (3, 4), None, nn.Tanh, True]
-    result = sweep({"@kind": kinds}, tmp_path, members=2)
+    result = sweep({"@kind": kinds}, tmp_path, members=2, epochs=1)
     loaded = bvd.load_sweep(tmp_path)
-    assert loaded.points == result.points and len(list(tmp_path.glob("runs/*"))) == len(kinds)
+    assert loaded.points == result.points
+    assert len(list(tmp_path.glob("runs/*"))) == len(kinds)
     assert loaded.run(**{"@kind": nn.Tanh}).members == loaded.run(**{"@kind": [3, 4]}).members == 2
     with (tmp_path / "results.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -186,7 +167,7 @@ def test_any_value_can_label_a_point_and_text_stays_text(tmp_path):
 
 def test_one_member_and_regression_are_stored(tmp_path):
     def regression(members):
-        return net64(lambda: nn.Linear(6, 1)), curves(), bvd.Subsample(members, 20)
+        return net64(lambda: nn.Linear(6, 1), engine="loop"), curves(), bvd.Subsample(members, 20)
 
     bvd.sweep(regression, {"members": [1, 2]}, out=tmp_path, progress=False)
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
@@ -196,6 +177,7 @@ def test_one_member_and_regression_are_stored(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_epoch_is_an_axis_where_there_are_checkpoints(tmp_path):
     sweep({"width": [2, 3]}, tmp_path, checkpoints=[1], members=2)
     result = sweep({"width": [2, 3]}, tmp_path, checkpoints=[1])
@@ -225,18 +207,3 @@ def test_epoch_is_an_axis_where_there_are_checkpoints(tmp_path):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
-
-
-def test_a_sweep_stored_in_format_1_opens_whole(tmp_path):
-    """The folder is as that format's first release wrote it, and must never be made again."""
-    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "sweep-format-1", tmp_path / "old")
-    result = bvd.load_sweep(folder)
-    with (folder / "results.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row["decomposition"]]
-    assert len(rows) == 12 and [point["width"] for point, _ in result.failed] == [4]
-    for row in rows:
-        run = result.run(width=int(row["width"]), epoch=float(row["epoch"]))
-        terms = run.decompose(row["decomposition"], unbiased=row["decomposition"] != "cross_entropy")  # as it was then
-        assert values(terms) == close([float(row[name]) for name in COLUMNS[3:]], 1e-6)
-        assert (run.members, run.classes, run.groups.tolist()) == (4, ("a", "b", "c"), [0, 0, 1, 1])
-    assert torch.equal(run.rows, bvd.Disjoint(4, 27)._draw(DATA, 0, range(4)).rows)

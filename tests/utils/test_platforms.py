@@ -55,6 +55,7 @@ def test_every_new_tensor_names_its_device():
     assert [(name, call.lineno) for name, call in calls if not {"device", None} & {k.arg for k in call.keywords}] == []
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_a_sweep_resumes_when_the_default_device_is_a_gpu(tmp_path):
     tensors = blobs()
