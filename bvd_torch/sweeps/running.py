@@ -235,7 +235,8 @@ class _Dispatcher:
     def _train_here(self, task: Task, experiment: Experiment, resume: Resume, device: torch.device) -> None:
         def on_pause(paused: Paused) -> None:
             self._record(task, paused)
-            self._stop.raise_if_received()
+            if self._stop.poll():
+                self._stop.raise_if_received()
 
         on_progress = partial(self._advance, task)
         result = train(

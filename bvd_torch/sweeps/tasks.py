@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from ..learners import FitContext, MemberError, Workload
 from ..measuring import DivergenceError, measure_members, run_bytes
 from ..plans import rows_each
 from ..results.run import Run
-from ..training import Snapshot
+from ..training import Saver, Snapshot
 from .fingerprinting import explain_carried_state, refusing_carried_state
 from .grid import Experiment, GridPoint, show
 
@@ -107,30 +106,6 @@ def cut_into_tasks(
     ]
 
 
-@dataclass
-class SaveTimer:
-    """A ``Saver`` that is due after every ``seconds`` of training, and when ``is_stopping`` says so."""
-
-    state: Snapshot | None
-    seconds: float
-    is_stopping: Callable[[], bool]
-    on_save: Callable[[Snapshot], None]
-    _deadline: float | None = None
-
-    @property
-    def stopping(self) -> bool:
-        return self.is_stopping()
-
-    def due(self) -> bool:
-        if self._deadline is None:
-            self._deadline = time.monotonic() + self.seconds
-        return self.stopping or time.monotonic() >= self._deadline
-
-    def save(self, state: Snapshot) -> None:
-        self.on_save(state)
-        self._deadline = None
-
-
 def train(
     task: Task,
     experiment: Experiment,
@@ -151,7 +126,7 @@ def train(
 
     saver = None
     if task.save_every is not None:
-        saver = SaveTimer(resume.state, task.save_every, is_stopping, lambda state: on_pause(Paused(state, progress)))
+        saver = Saver(resume.state, task.save_every, is_stopping, lambda state: on_pause(Paused(state, progress)))
     context = FitContext(
         device=device,
         advance=advance,

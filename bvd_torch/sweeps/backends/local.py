@@ -1,3 +1,0 @@
-"""The old place of ``SaveTimer``."""
-
-from ..tasks import SaveTimer as SaveTimer
