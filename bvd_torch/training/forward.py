@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -82,10 +82,6 @@ class Head:
         """Return where a label is not ``ignore_index``."""
         return torch.ones_like(labels, dtype=torch.bool) if self.ignore_index is None else labels != self.ignore_index
 
-    def means(self, outputs: Tensor) -> Tensor:
-        """Return the expected labels that outputs predict."""
-        return predicted_means(outputs, self.name)
-
     def errors(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return each member's summed error, and the number that this is averaged over.
 
@@ -98,7 +94,7 @@ class Head:
         elif self.is_binary:
             errors = ((outputs > (0 if self.name == "binary_logits" else 0.5)) != (labels > 0.5)) & counted
         else:
-            errors = (self.means(outputs.double()) - labels).square().where(counted, 0).sum(-1)
+            errors = (predicted_means(outputs.double(), self.name) - labels).square().where(counted, 0).sum(-1)
             counted = counted.any(-1)
         flat = outputs.flatten(1)
         finite = flat.amax(1).isfinite() & flat.amin(1).isfinite()
@@ -203,6 +199,8 @@ class Forward:
             hint = "; if y holds counts or other values, give Data task='regression'"
         elif head.classifies and head.positions:
             hint = "; Data takes num_classes and ignore_index"
+        elif head.name == "values" and self.outputs == 1 and not head.classifies:
+            hint = "; float labels mean regression, so for classes give integers, or give Data task='classification'"
         return ValueError(
             f"{need}, so for {batch} rows the model must return shape {wanted}, but it returns "
             f"{tuple(output.shape)}{hint}"
@@ -216,12 +214,6 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 def widened(outputs: Tensor) -> Tensor:
     """Return the outputs in at least float32."""
     return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-
-
-def outputs_in_batches(
-    module: nn.Module, forward: Forward, dataset: DeviceDataset, batches: Iterator[Tensor]
-) -> Iterator[Tensor]:
-    yield predict_rows(module, forward, dataset, batches)
 
 
 def predict_rows(module: nn.Module, forward: Forward, dataset: DeviceDataset, batches: Iterable[Tensor]) -> Tensor:

@@ -45,9 +45,9 @@ class Loss:
             self.custom = own_copy(loss)
             if isinstance(self.custom, nn.Module):  # it may hold class weights
                 self.custom.to(device, dtype)
-        # torch's losses need the classes second, wherever the model has them.
-        second = _torch_settings(loss, F.cross_entropy) or _torch_settings(loss, F.nll_loss)
-        self._class_dim = 1 if second else forward.class_dim or -1
+        self.is_over_classes = bool(_torch_settings(loss, F.cross_entropy) or _torch_settings(loss, F.nll_loss))
+        # Those losses of torch's need the classes second, wherever the model has them.
+        self._class_dim = 1 if self.is_over_classes else forward.class_dim or -1
 
     @property
     def name(self) -> str | None:

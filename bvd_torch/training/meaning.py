@@ -88,17 +88,31 @@ def check_outputs(job: Job, data: Data) -> str:
         # A built-in loss depends on the meaning, as a declared head does.
         declared = config.output is not None or not callable(config.loss)
         name = check_values(head, declared, outputs, predict, module.parameters())
-    if not callable(config.loss) or config.output == "values" or job.forward.raw_in_training:
+    if not callable(config.loss) or job.forward.raw_in_training:
         return name
     labels = _some_labels(job, data)
     if not head.classifies:
-        _check_loss_of_values(job, labels)
+        if config.output != "values":
+            _check_loss_of_values(job, labels)
         return name
     log_probabilities = outputs.logsumexp(-1).abs().max() < 1e-2  # these are logits, whatever the loss
+    outputs = outputs[torch.arange(len(labels), device=job.device) % len(outputs)]
+    if str(getattr(config.loss, "__module__", "")).startswith("torch.nn."):
+        _check_takes_classes(job, outputs, labels)
     if config.output is not None or log_probabilities:
         return name
-    outputs = outputs[torch.arange(len(labels), device=job.device) % len(outputs)]
     return SCORES if _ignores_constants(job, outputs, labels) is False else name
+
+
+def _check_takes_classes(job: Job, outputs: Tensor, labels: Tensor) -> None:
+    """Refuse a loss of torch's that needs other labels than class numbers."""
+    try:
+        _call_loss(job, outputs, labels)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"the loss cannot take outputs of shape {tuple(outputs.shape)} and class numbers of shape "
+            f"{tuple(labels.shape)}: {error}. For the squared error against one-hot labels, give loss='squared'"
+        ) from error
 
 
 def _check_loss_of_values(job: Job, labels: Tensor) -> None:
@@ -107,10 +121,11 @@ def _check_loss_of_values(job: Job, labels: Tensor) -> None:
     if head.name == "gaussian":
         return
     distributions = head.outputs > 1 and bool(((labels.sum(-1) - 1).abs() < 1e-3).all())
-    if distributions and _ignores_constants(job, labels, labels):
+    one_class = head.outputs == 1 and job.make_loss().is_over_classes
+    if one_class or (distributions and _ignores_constants(job, labels, labels)):
         raise ValueError(
-            "the loss takes logits over classes, but y holds floats, which mean regression; for one-hot rows, give "
-            "Data y.argmax(1)"
+            "the loss takes logits over classes, but the task is regression, as y holds floats; for "
+            "class numbers give Data task='classification', and for one-hot rows y.argmax(1)"
         )
     own = "values" if head.name == "probabilities" else head.name
     names = ["values"]
@@ -185,10 +200,15 @@ def _ignores_constants(job: Job, outputs: Tensor, labels: Tensor) -> bool | None
 
 
 def _loss_at(job: Job, outputs: Tensor, labels: Tensor) -> float:
-    """Call a fresh copy of the loss. An error gives NaN: training raises it again if it is one there too."""
+    """Return the loss, or NaN if it raises an error. Training raises that again if it is one there too."""
+    try:
+        return _call_loss(job, outputs, labels)
+    except Exception:
+        return math.nan
+
+
+def _call_loss(job: Job, outputs: Tensor, labels: Tensor) -> float:
+    """Call a fresh copy of the loss, and leave no trace of that."""
     with preserved(job.config.loss), warnings.catch_warnings(action="ignore"), torch.no_grad():
         seeds.seed_everything(0, job.device)
-        try:
-            return float(job.make_loss().of_member(outputs.clone(), labels.clone()))
-        except Exception:
-            return math.nan
+        return float(job.make_loss().of_member(outputs.clone(), labels.clone()))

@@ -46,6 +46,8 @@ def _warmup_cosine(warm: int, steps: int, step: int) -> float:
 
 def takes_steps(scheduler: Callable[..., Any]) -> bool:
     """Tell whether the function needs the number of steps after the optimizer. Refuse one that needs anything else."""
+    if scheduler is WarmupCosine:
+        raise ValueError("scheduler must be an instance, such as bvd.WarmupCosine(), not the class")
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     parameters = inspect.signature(scheduler).parameters.values()
     needed = [p.name for p in parameters if p.kind in positional and p.default is p.empty]

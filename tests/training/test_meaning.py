@@ -207,3 +207,17 @@ def test_a_frozen_part_in_evaluation_mode_stays_so(engine):
     training = net64(lambda: nn.Sequential(*backbone(), nn.Linear(6, 3)))
     arriving = replace(training, model=lambda: nn.Sequential(*training.model().eval()))
     assert torch.equal(*(measure(net, DATA, PLAN, engine).outputs for net in (training, arriving)))
+
+
+@pytest.mark.parametrize(
+    ("net", "data", "message"),
+    [
+        (net64(lambda: nn.Linear(6, 1), loss=nn.CrossEntropyLoss()), curves(), "logits over classes.*task="),
+        (net64(), bvd.Data.split(DATA.x, DATA.y.double(), pool=40), "float labels mean regression"),
+        (net64(loss=nn.MSELoss()), DATA, r"outputs of shape \(10, 3\) and class numbers.*loss='squared'"),
+        (net64(loss=F.binary_cross_entropy_with_logits, output="values"), DATA, "the loss cannot take"),
+    ],
+)
+def test_a_loss_or_model_for_the_other_task_is_refused_with_the_remedy(net, data, message):
+    with pytest.raises(ValueError, match=message):
+        measure(net, data, PLAN)

@@ -78,3 +78,8 @@ def test_a_scheduler_may_take_its_number_of_steps(unit, length):
     assert torch.equal(outputs(lambda optimizer, steps: schedulers.CosineAnnealingLR(optimizer, steps), unit), expected)
     with pytest.raises(ValueError, match=r"needs \(optimizer, gamma\)"):
         outputs(schedulers.ExponentialLR)
+
+
+def test_the_class_of_the_built_in_schedule_is_refused():
+    with pytest.raises(ValueError, match=r"such as bvd.WarmupCosine\(\), not the class"):
+        net64(scheduler=bvd.WarmupCosine)

@@ -47,8 +47,8 @@ def refused_by_torch() -> Iterator[None]:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         in_torch = str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
         if in_torch or isinstance(error, RuntimeError | IndexError):  # the errors of torch's C++ code
-            reason = f"torch cannot run the module or the loss as this engine needs: {explain(error)}"
-            raise UnsupportedByEngine(reason) from error
+            cause = str(error).strip().partition(". ")[0]  # the rest asks for a report to torch
+            raise UnsupportedByEngine(f"torch cannot run the module or the loss in this engine: {cause}") from error
         raise
 
 
