@@ -87,4 +87,5 @@ def lose_the_dropout(monkeypatch):
 def test_a_fault_is_named_and_fails_the_command(checking, monkeypatch, fault, case, message):
     fault(monkeypatch)
     found = result(checking([case], ["stacked"], status=1), case, "stacked")
-    assert found.startswith("FAILED") and message in found
+    assert found.startswith("FAILED")
+    assert message in found

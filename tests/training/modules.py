@@ -138,7 +138,8 @@ class Named(Bag):
     """Takes keywords and returns an object with logits, as Hugging Face models do."""
 
     def forward(self, ids, mask):
-        assert ids.dtype == torch.int64 and mask.dtype == torch.bool
+        assert ids.dtype == torch.int64
+        assert mask.dtype == torch.bool
         return SimpleNamespace(logits=self.last((self.table(ids) * mask[..., None]).sum(1)))
 
 

@@ -110,7 +110,8 @@ def test_a_loss_or_augmentation_that_is_an_object_starts_afresh_for_each_member(
 
     net = net64(augment=Growing(), loss=research_code.WarmUpLoss().__call__, batch_size=60)
     run = measure(replace(net, model=lambda: torch.manual_seed(0) and net.model()), DATA, bvd.Fixed(2))
-    assert torch.equal(*run.outputs) and net.augment.calls == net.loss.__self__.calls == 0
+    assert torch.equal(*run.outputs)
+    assert net.augment.calls == net.loss.__self__.calls == 0
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,8 @@ def test_the_users_own_error_reaches_them_as_it_is(engine, rows):
 def test_compiled_modules_train(compile):
     plain = net64()
     run = measure(replace(plain, model=lambda: compile(plain.model())))
-    assert run.engine == "loop" and "is compiled" in run.passed_over["stacked"]
+    assert run.engine == "loop"
+    assert "is compiled" in run.passed_over["stacked"]
     assert_same(run, measure(plain))
 
 

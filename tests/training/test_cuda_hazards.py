@@ -79,8 +79,10 @@ def test_the_simulated_device_reports(mistake, hazard):
     real = torch.cuda.CUDAGraph, torch.Generator
     with simulated_cuda() as device:
         _kept = mistake(torch.ones(3, device="cuda"))
-    assert len(device.hazards) == 1 and hazard in device.hazards[0]
-    assert (torch.cuda.CUDAGraph, torch.Generator) == real and not torch.cuda.is_available()
+    assert len(device.hazards) == 1
+    assert hazard in device.hazards[0]
+    assert (torch.cuda.CUDAGraph, torch.Generator) == real
+    assert not torch.cuda.is_available()
 
 
 def test_the_simulated_device_refuses(simulated):
@@ -140,7 +142,8 @@ def test_a_block_that_runs_out_of_memory_frees_it_at_once(name, engine, monkeypa
 @pytest.mark.filterwarnings("ignore:training goes on without a CUDA graph")
 def test_a_host_read_is_found_before_any_capture(simulated):
     measure(net64(modules.UNSTACKABLE["data-dependent branch"][0]), plan=THREE, engine="streams", device="cuda")
-    assert not simulated.failed_captures and not simulated.sync_debug_mode
+    assert not simulated.failed_captures
+    assert not simulated.sync_debug_mode
 
 
 class DeepRecurrent(nn.Module):
@@ -157,7 +160,8 @@ def test_each_lane_has_its_own_recurrent_dropout(graphed):
     net = net64(DeepRecurrent, epochs=4, batch_size=60, engine="streams")
     together = graphed(net, plan=bvd.Fixed(3))
     assert_same(graphed(replace(net, block_size=1), plan=bvd.Fixed(3)), together)
-    assert graphed.replays and torch.backends.cudnn.enabled
+    assert graphed.replays
+    assert torch.backends.cudnn.enabled
 
 
 def test_a_stopped_lane_takes_no_more_steps(graphed):

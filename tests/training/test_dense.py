@@ -102,5 +102,6 @@ def test_a_confident_nets_slope_is_autograds_without_subnormals():
     grad_output = errors.mT / 200
     torch.testing.assert_close(losses, torch.stack(list(map(nn.functional.cross_entropy, logits, labels))))
     subnormals = [((g != 0) & (g.abs() < torch.finfo().tiny)).sum() for g in (expected, grad_output)]
-    assert subnormals[0] > 0 and subnormals[1] == 0
+    assert subnormals[0] > 0
+    assert subnormals[1] == 0
     torch.testing.assert_close(grad_output, expected, rtol=1e-4, atol=1e-8)

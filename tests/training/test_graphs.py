@@ -50,7 +50,8 @@ def test_replays_give_the_loops_result_in_float64(graphed, engine, model, settin
 def test_a_schedule_acts_inside_a_graph(graphed, engine, optimizer, schedule):
     net = bvd.Net(small_mlp, epochs=5, batch_size=10, optimizer=optimizer, **schedule)
     assert_same(graphed(net, engine=engine), loop(net), tolerance=1e-4)
-    assert graphed.replays and (loop(net).outputs - loop(replace(net, scheduler=None)).outputs).abs().max() > 1e-2
+    assert graphed.replays
+    assert (loop(net).outputs - loop(replace(net, scheduler=None)).outputs).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,8 @@ def test_streams_take_what_stacking_cannot(graphed, model, data, settings):
 def test_what_a_graph_would_freeze_goes_to_the_loop(graphed, name):
     model, reason = modules.UNSTACKABLE[name]
     run = graphed(net64(model))
-    assert run.engine == "loop" and reason in run.passed_over["streams"]
+    assert run.engine == "loop"
+    assert reason in run.passed_over["streams"]
     assert_same(run, loop(net64(model)))
 
 
@@ -110,7 +112,8 @@ def test_a_step_that_reads_a_value_trains_without_a_graph(graphed):
     net = net64(modules.UNSTACKABLE["data-dependent branch"][0])
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert_same(graphed(net, engine="streams"), loop(net))
-    assert not graphed.replays and "without a CUDA graph" in str(caught[0].message)
+    assert not graphed.replays
+    assert "without a CUDA graph" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("winner", ["stacked", "streams", "loop"])
@@ -127,7 +130,8 @@ def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monk
     run = graphed(net)
     assert run.engine == winner
     slower = dict.fromkeys({"stacked", "streams"} - {winner}, f"timed at 2.00 times {winner!r}")
-    assert run.passed_over == slower | {"fused": run.passed_over["fused"]} and "BatchNorm" in run.passed_over["fused"]
+    assert run.passed_over == slower | {"fused": run.passed_over["fused"]}
+    assert "BatchNorm" in run.passed_over["fused"]
     assert_same(run, loop(net))
 
 
@@ -141,7 +145,8 @@ def test_more_members_keep_the_stored_engine(tmp_path):
 
     sweep(2, "streams")
     run = sweep(4, "auto")
-    assert run.engine == "streams" and "stored members" in run.passed_over["stacked"]
+    assert run.engine == "streams"
+    assert "stored members" in run.passed_over["stacked"]
     assert_same(run, loop(net64()))
 
 
@@ -153,4 +158,5 @@ def test_precisions_on_cuda(precision, engine):
     data, before = blobs((1, 9, 9)), (torch.cuda.get_rng_state(), torch.backends.cuda.matmul.fp32_precision)
     run = measure(replace(net, precision=precision), data, engine=engine, device="cuda")
     torch.testing.assert_close(run.outputs, loop(net, data).outputs, rtol=0, atol=0.05)
-    assert torch.equal(torch.cuda.get_rng_state(), before[0]) and torch.backends.cuda.matmul.fp32_precision == before[1]
+    assert torch.equal(torch.cuda.get_rng_state(), before[0])
+    assert torch.backends.cuda.matmul.fp32_precision == before[1]

@@ -67,7 +67,8 @@ def test_a_head_sets_the_loss_the_error_and_the_decomposition(output, y, width, 
 
     run.save(tmp_path / "run")
     loaded = bvd.Run.load(tmp_path / "run")
-    assert loaded.output == output and storage.read_metadata(tmp_path / "run")["format"] == 3
+    assert loaded.output == output
+    assert storage.read_metadata(tmp_path / "run")["format"] == 3
     assert [values(loaded.decompose(name)) for name in run.losses] == [values(run.decompose(n)) for n in run.losses]
 
 
@@ -132,7 +133,8 @@ def test_label_noise_leaves_ignored_labels_alone():
     y = TAGS.where(X < 1, -100)
     run = measure(net64(tagger, epochs=1), data_of(y), bvd.Fixed(20, label_noise=0.3))
     counted = y[:60] != -100
-    assert (run.labels[:, ~counted] == -100).all() and run.labels[:, counted].min() == 0
+    assert (run.labels[:, ~counted] == -100).all()
+    assert run.labels[:, counted].min() == 0
     assert float((run.labels != y[:60])[:, counted].double().mean()) == close(0.3, 0.03)
 
 

@@ -105,7 +105,8 @@ for members in (4, 36):
 """
     few, many = map(int, python(PEAK + code).split())
     # 32 more members would hold 0.42 GB of weights alone; the allowance is for the allocator's slack.
-    assert many < 4e9 and many - few < 0.2e9
+    assert many < 4e9
+    assert many - few < 0.2e9
 
 
 @pytest.mark.parametrize("engine", ["loop", "stacked", "fused"])

@@ -22,7 +22,9 @@ def assert_stacks(net, data=None):
 
 def assert_refused(net, reason, data=None):
     run = measure(net, data)
-    assert run.engine == "loop" and reason in run.passed_over["stacked"] and reason in repr(run)
+    assert run.engine == "loop"
+    assert reason in run.passed_over["stacked"]
+    assert reason in repr(run)
     assert_same(run, measure(net, data, engine="loop"), tolerance=0)
     with pytest.raises(ValueError, match=f"'stacked' cannot train this net: .*{re.escape(reason)}"):
         measure(net, data, engine="stacked")
@@ -88,7 +90,8 @@ def test_torchvisions_resnet_is_a_factory():
     net = bvd.Net(model, steps=1, batch_size=8, optimizer=lambda p: torch.optim.SGD(p, 1e-4))
     data, plan = blobs((3, 17, 17), points=4), bvd.Subsample(3, 8)
     run = measure(net, data, plan)
-    assert run.engine == "loop" and "faster alone" in run.passed_over["stacked"]
+    assert run.engine == "loop"
+    assert "faster alone" in run.passed_over["stacked"]
     assert_same(measure(net, data, plan, "stacked"), run, tolerance=1e-3)
 
 

@@ -91,7 +91,8 @@ def test_bfloat16(model, data):
     exact = measure(replace(net, precision="float32"), data)
     assert run.engine == "stacked", run.passed_over
     for outputs in (run.outputs, reference.outputs):
-        assert outputs.dtype == torch.float32 and torch.equal(outputs, outputs.bfloat16().float())
+        assert outputs.dtype == torch.float32
+        assert torch.equal(outputs, outputs.bfloat16().float())
         assert 1e-4 < (outputs - exact.outputs).abs().max() < 0.05
     assert next(run.modules[0].parameters()).dtype == torch.float32
 
@@ -103,7 +104,8 @@ def test_the_callers_arithmetic_is_overruled_and_restored():
     torch.backends.mkldnn.matmul.fp32_precision = "bf16"
     try:
         measure(bvd.Net(model, epochs=1, precision="tf32"), engine="loop")
-        assert seen == {"ieee"} and torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+        assert seen == {"ieee"}
+        assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
     finally:
         torch.backends.mkldnn.matmul.fp32_precision = before
 

@@ -238,5 +238,6 @@ def test_augmentation_is_each_members_own_under_every_engine(change):
     twins = net64(same_start, batch_size=60)
     plain = measure(twins, IMAGES, bvd.Fixed(2)).outputs
     changed = measure(replace(twins, augment=change), IMAGES, bvd.Fixed(2), keep_modules=True)
-    assert torch.allclose(plain[0], plain[1]) and not torch.allclose(*changed.outputs)
+    assert torch.allclose(plain[0], plain[1])
+    assert not torch.allclose(*changed.outputs)
     torch.testing.assert_close(changed.modules[1](IMAGES.x_eval), changed.outputs[1])

@@ -137,7 +137,8 @@ def test_attributes_that_training_leaves_alone_are_not_stored(stopping, tmp_path
 def test_history_and_early_stopping_resume(engine, stopping):
     net = net64(epochs=8, scheduler=None, stop=bvd.EarlyStopping(0.3, 1), checkpoints=[0, 2], engine=engine)
     whole, broken = measure(net, plan=PLAN), stopping(measure, net, plan=PLAN)
-    assert stopping.count > 2 and whole.stopped_at.min() < 8
+    assert stopping.count > 2
+    assert whole.stopped_at.min() < 8
     assert_same(broken, whole, tolerance=0)
     torch.testing.assert_close(
         (broken.history, broken.stopped_at), (whole.history, whole.stopped_at), rtol=0, atol=0, equal_nan=True

@@ -40,12 +40,16 @@ def test_history_is_each_epochs_mean_loss_and_epoch_0_the_untrained_net(engine, 
         same(run.history[member].tolist(), losses)
         by_hand.seed_all(derive(seed, "weights"))
         same(run.at(0).outputs[member], NET.model()(DATA.x_eval))
-    assert run.epochs == (0, 2, 3) and run.stopped_at.tolist() == [3] * 4 and run.at(2).history.shape == (4, 2)
+    assert run.epochs == (0, 2, 3)
+    assert run.stopped_at.tolist() == [3] * 4
+    assert run.at(2).history.shape == (4, 2)
 
 
 def test_history_of_a_part_of_an_epoch_and_of_many_steps():
     run = measure(replace(NET, epochs=None, steps=301), DATA, bvd.Subsample(3, 27), "stacked")
-    assert run.history.shape == (3, 101) and run.history.isfinite().all() and run.stopped_at[0] == 301 / 3
+    assert run.history.shape == (3, 101)
+    assert run.history.isfinite().all()
+    assert run.stopped_at[0] == 301 / 3
     same(run.history[:, :2], measure(replace(NET, epochs=2), DATA, bvd.Subsample(3, 27)).history)
 
 
@@ -81,7 +85,8 @@ def test_early_stopping_restores_each_members_best_weights(engine, device, setti
     training, held = hold_out(PLAN._draw(DATA, 0, range(4)), bvd.EarlyStopping(0.3), None)
     for member, seed in enumerate(training.seeds):
         rows = training.rows[member], held.rows[member]
-        assert len(rows[1]) == 8 and sorted(torch.cat(rows).tolist()) == sorted(run.rows[member].tolist())
+        assert len(rows[1]) == 8
+        assert sorted(torch.cat(rows).tolist()) == sorted(run.rows[member].tolist())
         outputs, epochs = stopped_early(
             net, DATA.x[rows[0]], training.labels[member], DATA.x[rows[1]], held.labels[member], seed
         )
@@ -127,7 +132,8 @@ def test_no_counted_validation_row_has_a_copy_or_its_cluster_in_training(cluster
     training, held = hold_out(bvd.Bootstrap(30)._draw(DATA, 0, range(30)), bvd.EarlyStopping(0.25), clusters)
     units = torch.arange(60) if clusters is None else clusters
     for trained, rows, counted in zip(training.rows, held.rows, held.counted, strict=True):
-        assert torch.equal(counted, ~torch.isin(units[rows], units[trained])) and counted.any()
+        assert torch.equal(counted, ~torch.isin(units[rows], units[trained]))
+        assert counted.any()
     assert not held.counted.all()
 
 
@@ -151,7 +157,8 @@ def test_flags_for_a_head_and_a_stopping_rule(tmp_path):
     flags += " --checkpoints 0 --output gaussian --stop early --patience 3"
     assert main(["sweep", "--data", str(tmp_path / "t.csv"), "--out", str(tmp_path / "out"), *flags.split()]) == 0
     run = bvd.load_sweep(tmp_path / "out").run(width=4)
-    assert run.output == "gaussian" and run.stopped_at.min() < 60
+    assert run.output == "gaussian"
+    assert run.stopped_at.min() < 60
     assert run.gaussian_nll().loss < run.at(0).gaussian_nll().loss < 10
 
 

@@ -26,7 +26,8 @@ def sgd():
 def test_tensor_slots():
     layer, other = nn.BatchNorm1d(2), torch.ones(2)
     parameters, buffers = compat.tensor_slots(layer)
-    assert list(parameters) == ["weight", "bias"] and buffers["running_var"] is layer.running_var
+    assert list(parameters) == ["weight", "bias"]
+    assert buffers["running_var"] is layer.running_var
     parameters["weight"] = other
     assert layer.weight is other
 
@@ -61,7 +62,9 @@ def test_module_attributes():
     for module in (first, second):
         module.register_forward_hook(nothing)
     found = compat.module_attributes(first)
-    assert found["scale"] == 2 and found["layer"] is first.layer and nothing in found.values()
+    assert found["scale"] == 2
+    assert found["layer"] is first.layer
+    assert nothing in found.values()
     assert found.keys() == compat.module_attributes(second).keys()
     assert compat.module_attributes(torch.jit.script(Scaled()))["scale"] == 2
     assert "layer" in compat.module_attributes(torch.jit.trace(Scaled(), torch.ones(1)))
@@ -144,7 +147,8 @@ def test_write_count():
 def test_outside_vmap():
     stacked, seen = torch.ones(3, 2, requires_grad=True), []
     torch.func.vmap(lambda row: seen.append(compat.outside_vmap(row)) or row)(stacked)
-    assert seen[0].shape == (3, 2) and seen[0].requires_grad
+    assert seen[0].shape == (3, 2)
+    assert seen[0].requires_grad
 
 
 def test_tensors_within():
