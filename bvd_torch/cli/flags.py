@@ -68,7 +68,7 @@ def _find_loader(source: str) -> tuple[Callable[..., Data], tuple[str, ...]]:
         return partial(datasets.openml, int(name[7:])), (*_OF_OPENML, "root")
     path = Path(source).expanduser()
     if not path.is_file():
-        known = ", ".join([*_GENERATED, *_DOWNLOADED, "openml:ID"])
+        known = ", ".join([*_GENERATED, *_DOWNLOADED, "openml:ID"]).replace("_", "-")
         raise ValueError(f"--data must be one of {known} or a file, but there is no file {path}")
     if path.suffix.lower() == ".npz":
         return partial(datasets.npz, path), _OF_ARRAYS
@@ -150,8 +150,11 @@ def _make_net(flags: Namespace, data: Data, model: Callable[..., nn.Module]) -> 
         if head.name == "values":
             loss = partial(_standard_loss, spread)
     if flags.label_smoothing:
-        if head.name != "logits" or loss == "squared" or flags.label_smoothing > 1:
-            raise ValueError("--label-smoothing must be at most 1, and applies to the cross-entropy of logits")
+        if flags.label_smoothing > 1:
+            raise ValueError(f"--label-smoothing must be at most 1, not {flags.label_smoothing}")
+        if head.name != "logits" or loss == "squared":
+            other = "--train-loss squared" if loss == "squared" else f"a model that outputs {head.name}"
+            raise ValueError(f"--label-smoothing applies to the cross-entropy of logits, not to {other}")
         loss = nn.CrossEntropyLoss(label_smoothing=flags.label_smoothing)
     if flags.mixup and flags.cutmix:
         raise ValueError("give one of --mixup and --cutmix, not both")

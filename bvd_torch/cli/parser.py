@@ -234,6 +234,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_device(command("check", "compare every engine with the plain loop on this machine", "--device cuda"))
 
     parser.epilog = "\n".join(["examples:", *examples])
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:  # argparse would point to the help of bvd, and not to the command's
+        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")
     arguments.given = {word.partition("=")[0] for word in (sys.argv[1:] if argv is None else argv)}
     return arguments

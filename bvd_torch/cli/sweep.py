@@ -13,6 +13,7 @@ from typing import Any
 from .._utils.arguments import resolve_device
 from ..plans import rows_each
 from ..sweeps import Sweep, open_executor, sweep
+from ..sweeps.grid import show
 from .flags import load_data, load_model, make_setup
 from .parser import NUMBERS
 from .report import write_report
@@ -57,7 +58,7 @@ def run(arguments: Namespace) -> int:
         write_report(result, out, out / "report")
         _print_engines(result)
     if result.failed:
-        raise ValueError("; ".join(f"{point} failed: {reason}" for point, reason in result.failed))
+        raise ValueError("; ".join(f"{show(point)} failed: {reason}" for point, reason in result.failed))
     return 0
 
 

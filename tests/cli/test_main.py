@@ -27,6 +27,12 @@ def test_wrong_usage_is_one_line(arguments, capsys):
     assert capsys.readouterr().err.count("\n") == 1
 
 
+def test_an_unknown_flag_points_to_its_commands_help(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["demo", "--widths", "2"])
+    assert "--widths 2 (see bvd demo --help)" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
 def test_a_signal_says_how_to_go_on(name, status, tmp_path, capsys):
     (tmp_path / "net.py").write_text(f"import signal\nsignal.raise_signal(signal.{name})")

@@ -124,7 +124,7 @@ def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported_wit
     flags = "--model a.py:tower --width 8 --optimizer sgd --train-loss squared --lr 0.01,1e30"
     out, err = bvd_command(f"sweep {SMALL} {flags}", 1)
     assert "±" in out
-    assert "1e+30" in err.splitlines()[-1]
+    assert "width=8, lr=1e+30 failed" in err.splitlines()[-1]
     assert "diverged" in err.splitlines()[-1]
     assert "Engine 'loop' trained 1 of 2 grid point(s)" in err
     assert "\n  not 'stacked': " in err
