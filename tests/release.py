@@ -109,3 +109,14 @@ def crossed(out, members=2, **options):
         return net, data(6), bvd.Crossed(20, samples=2, seeds=members)
 
     return bvd.sweep(setup, {"width": [2, 3]}, out=out, device="cpu", progress=False, **options)
+
+
+def built_in(out, **options):
+    """It holds no code of a user's, so its fingerprints are the same under every version of Python."""
+    rows = data(6)
+    rows = rows.with_eval_sets({"shifted": (rows.x_eval + 1, rows.y_eval)})
+    setups = {
+        "knn": (bvd.KNN(3), rows, bvd.Indices(torch.arange(30).view(2, 15))),
+        "ridge": (bvd.LeastSquares(ridge=0.5), rows, bvd.Disjoint(2, label_noise=0.1)),
+    }
+    return bvd.sweep(lambda kind: setups[kind], {"kind": [*setups]}, out=out, device="cpu", progress=False, **options)

@@ -128,6 +128,7 @@ def test_a_new_evaluation_set_is_only_predicted(checkpoints, tmp_path, trained):
     assert sweep(tmp_path, **options).eval_sets == ()
 
 
+@pytest.mark.slow
 def test_an_added_set_is_never_stale_and_is_predicted_again_if_damaged(tmp_path):
     sweep(tmp_path, keep_modules=True)
     first = sweep(tmp_path, DATA.with_eval_sets(FOG)).on("fog")

@@ -73,6 +73,11 @@ def test_it_resumes_on_the_users_word_and_extends_to_the_sweep_that_a_new_folder
         torch.testing.assert_close(ours.outputs, theirs.outputs, rtol=1e-3, atol=1e-3)
 
 
+def test_a_folder_of_format_3_resumes_without_the_users_word(tmp_path, trained):
+    assert not release.built_in(shutil.copytree(FIXTURES / "sweep-format-3", tmp_path / "stored")).failed
+    assert not trained
+
+
 @pytest.mark.parametrize("change", [{"seed": 1}, {"first_row": 1}])
 def test_other_members_are_never_joined_to_an_older_folder(change, tmp_path):
     folder = shutil.copytree(FIXTURES / "release-37f47ee/estimator", tmp_path / "stored")

@@ -80,6 +80,7 @@ def test_an_estimator_is_compared_by_what_it_does(tmp_path):
     assert_noticed(tmp_path / "out", experiment, "1", "2", "the output of a probe member")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "values", "named"),
     [
