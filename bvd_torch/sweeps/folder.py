@@ -124,7 +124,7 @@ class Folder:
         )
         found: list[_Failure | Shard] = [*failures, *(shards[0] for shards in self.shards.values())]
         if len(names := {tuple(sorted(record.grid_point)) for record in found}) > 1:
-            raise ValueError(f"{self.path} mixes sweeps over different axes: {sorted(names)}")
+            raise ValueError(f"{self.path} mixes sweeps over different axes, {sorted(names)}; give each its own folder")
         return found
 
     def entries(self) -> list[Entry]:

@@ -122,15 +122,21 @@ def naming(grid_point: GridPoint) -> Iterator[None]:
 def _read_grid(grid: Any, setup: Setup) -> list[GridPoint]:
     """List the grid points: every combination of a mapping's values, or the settings in a list."""
     if isinstance(grid, Mapping) and grid:
-        axes = [_read_axis(name, values) for name, values in grid.items()]
+        axes = [_read_axis(_check_name(name), values) for name, values in grid.items()]
         return [dict(zip(grid, values, strict=True)) for values in product(*axes)]
     if not (isinstance(grid, Sequence) and all(isinstance(point, Mapping) for point in grid) and any(grid)):
         raise ValueError(
             "grid must map at least one name to its values, as {'width': [2, 4]} does, or list settings, as "
             f"[{{'width': 2}}, {{'width': 4}}] does, not {grid!r:.200}"
         )
-    names = dict.fromkeys(name for point in grid for name in point)
+    names = dict.fromkeys(_check_name(name) for point in grid for name in point)
     return [{name: point[name] if name in point else _default(setup, name, point) for name in names} for point in grid]
+
+
+def _check_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise ValueError(f"the names of a grid must be strings, not {name!r}")
+    return name
 
 
 def _read_axis(name: str, given: Any) -> list[Any]:
@@ -156,9 +162,6 @@ def _by_key(points: Iterable[GridPoint], what: str) -> dict[str, GridPoint]:
     """Index grid points by their keys, and refuse any that come twice."""
     found = {}
     for point in points:
-        for name in point:
-            if not isinstance(name, str):
-                raise ValueError(f"the names of a grid must be strings, not {name!r}")
         if (point_key := key(stored_point(point))) in found:
             raise ValueError(f"{what} must differ, but {show(stored_point(point))} comes twice")
         found[point_key] = point

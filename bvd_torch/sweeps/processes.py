@@ -118,12 +118,15 @@ class _Children:
             pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
             child.stdin.flush()
             result, error = pickle.load(child.stdout)
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):  # it was killed for its memory, say
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             _end(child)
             if not self._closed:
                 self._idle.put(self._start(self._living.pop(child)))
             if self._closed or attempts == 1:
-                raise ChildProcessError(f"a worker's training process died, status {child.returncode}") from None
+                raise ChildProcessError(
+                    f"a worker's training process died, with status {child.returncode}; if it was killed for its "
+                    "memory, use fewer workers or a smaller block_size"
+                ) from None
             return self.call(function, *arguments, attempts=attempts - 1)
         self._idle.put(child)
         if error is not None:

@@ -101,9 +101,7 @@ def sweep(
         stop.raise_if_received()
         if error is not None:
             raise error
-        entries = failures | store.finish(
-            [point_key for point_key in experiments.grid_points if point_key not in failures]
-        )
+        entries = failures | store.finish(experiments.grid_points.keys() - failures.keys())
         if folder is not None:
             _write_table(folder, executor if tasks else None)
 
@@ -271,7 +269,7 @@ class _Dispatcher:
         self._advance(task, 1.0)
 
     def _show(self, task: Task) -> None:
-        self._bar.label(f"{task} ({self._tasks_done} of {len(self._progress)} done)")
+        self._bar.label(f"{task} ({self._tasks_done} of {len(self._progress)} tasks done)")
 
     def _advance(self, task: Task, progress: float) -> None:
         # Small tasks take longer than their operations suggest, so a fifth of the bar is shared out equally.

@@ -166,7 +166,7 @@ def load_run(
             raise ValueError(f"{which} are missing; run the sweep again")
         if shard not in runs:
             if not shard.belongs_with(shards[0]):
-                raise ValueError(f"{which} in {shard.path} have other settings")
+                raise ValueError(f"{which} in {shard.path} have other settings than the rest; move that file away")
             runs[shard] = _load_shard(shard, eval_sets)
         parts.append((runs[shard], slice(piece.offset, piece.offset + len(piece.members))))
     return join_members(parts, levels)
