@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .decompose.accumulators import Reader
-from .decompose.compute import evaluate
+from .decompose.call import evaluate
 from .decompose.spec import get_loss
 from .decompose.terms import TERMS
 

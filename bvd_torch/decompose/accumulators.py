@@ -14,9 +14,19 @@ import torch
 from torch import Tensor
 
 from . import inputs
-from .call import TARGETS, Call, Shared, cluster_numbers, read_call
+from .call import (
+    TARGETS,
+    Call,
+    Shared,
+    cluster_numbers,
+    compute,
+    evaluate,
+    fill,
+    prepare,
+    read_call,
+    retry_without_zero_weights,
+)
 from .classwise import squared_norm
-from .compute import compute, evaluate, fill, prepare, retry_without_zero_weights
 from .prepared import Kind, Points, Prepared, check_overflow, complete
 from .spec import get_loss
 from .stats import jackknife

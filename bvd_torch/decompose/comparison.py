@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import display, inputs
+from . import inputs
 from .stats.errors import MemberErrors, Sample, estimate_terms
 from .stats.intervals import TOO_NARROW, Estimate, Estimated, PValues, show_interval
 from .stats.jackknife import NAMES, NoErrorBar, member_sums, weighted_deviations
-from .terms import Decomposition
+from .terms import Decomposition, html_table
 
 _UNPAIRED = "only the points are paired, as the members differ in number or in grouping"
 _NO_PREDICTIONS = "the error bars can be up to 1.4 times too wide, as a result no longer has its predictions"
@@ -91,7 +91,7 @@ class Comparison(Estimated):
         return "\n".join([title, *lines, *(f"Note: {note}." for note in notes)])
 
     def _repr_html_(self) -> str:
-        return display.html_table(*self._table())
+        return html_table(*self._table())
 
 
 def compare(a: Decomposition, b: Decomposition) -> Comparison:

@@ -1,14 +1,15 @@
-"""What every decomposition returns."""
+"""What every decomposition returns, and how a notebook shows it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from html import escape
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import display
 from .prepared import FRESH, Kind, Points, Prepared, Terms
 from .stats.errors import OVER_POINTS, MemberErrors, Sample, estimate_terms
 from .stats.intervals import TOO_NARROW, Estimate, Estimated, show_interval
@@ -161,7 +162,7 @@ class Decomposition(PointTerms, Estimated):
             for row in rows[1:]:
                 row += [f"{getattr(errors, row[0]):.2g}", show_interval(getattr(intervals, row[0]))]
             notes += [TOO_NARROW] * errors.too_narrow
-        return display.html_table(f"{self._kind.title} loss", rows, notes)
+        return html_table(f"{self._kind.title} loss", rows, notes)
 
 
 def select_points(terms: Decomposition, index: Tensor) -> Decomposition:
@@ -206,3 +207,17 @@ def average(
         _points=points,
         _jackknife=Jackknife(source),
     )
+
+
+def html_table(title: str, rows: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
+    """Lay out a table for a notebook. The first of ``rows`` is the header."""
+
+    def line(cells: Sequence[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    caption = f"<caption>{escape(title)}</caption>" if title else ""
+    body = "".join(line(row, "td") for row in rows[1:])
+    table = f"<table>{caption}<thead>{line(rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
+    remarks = "".join(f"<li>{escape(note)}</li>" for note in notes)
+    # These classes keep a notebook from reading text between dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{table}{f"<ul>{remarks}</ul>" if remarks else ""}</div>'

@@ -11,8 +11,7 @@ import torch
 import bvd_torch as bvd
 from bvd_torch._utils.choices import LOSSES
 from bvd_torch.cli import main
-from bvd_torch.decompose.call import Shared, read_call
-from bvd_torch.decompose.compute import compute
+from bvd_torch.decompose.call import Shared, compute, read_call
 from bvd_torch.decompose.prepared import Kind, Prepared
 from bvd_torch.decompose.spec import LossSpec, register
 from bvd_torch.decompose.stats.groups import group_members

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import classwise, inputs
-from ..call import Call, Shared, read_call
-from ..compute import compute
+from ..call import Call, Shared, compute, read_call
 from ..prepared import Prepared, Terms
 from ..spec import FromRun, LossSpec, Predictions, class_zero, register
 from ..terms import Decomposition

@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import classwise, inputs
-from ..call import Call, Shared, read_call
+from ..call import Call, Shared, compute, read_call
 from ..classwise import one_hot, squared_norm
-from ..compute import compute
 from ..prepared import Kind, MomentFormula, Prepared, Terms
 from ..spec import FromRun, LossSpec, Predictions, register
 from ..stats.groups import Groups, Moments, group_members

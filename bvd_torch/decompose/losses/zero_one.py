@@ -12,9 +12,8 @@ from torch import Tensor
 from ..._utils.arguments import check_choice
 from ..._utils.choices import DEFINITIONS
 from .. import inputs
-from ..call import Call, Shared, read_call
+from ..call import Call, Shared, compute, read_call
 from ..classwise import one_hot, squared_norm
-from ..compute import compute
 from ..prepared import Kind, MomentFormula, Prepared, Terms
 from ..spec import FromRun, LossSpec, Predictions, class_zero, register
 from ..stats.groups import Moments, group_members
