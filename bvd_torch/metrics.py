@@ -23,7 +23,7 @@ __all__ = ["BiasVariance"]
 
 
 class BiasVariance(Metric):
-    """This metric gives ``loss``, ``bias``, ``variance`` and ``noise`` over all the batches, and over all ranks.
+    """Track ``loss``, ``bias``, ``variance`` and ``noise`` over all the batches, and over all ranks.
 
     It runs ``PointAccumulator``'s formula, but keeps only sums, so it has no error bars. Ranks must hold the same
     members and different points.

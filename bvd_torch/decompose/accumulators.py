@@ -64,17 +64,21 @@ class Reader:
         spec = get_loss(self.settings["decomposition"])
         piece = {name: value for name, value in piece.items() if value is not None}
         if unknown := [name for name in piece if name != "target" and name not in self._keywords]:
-            raise ValueError(f"{spec.name} takes no {unknown[0]}")
+            raise ValueError(f"{spec.name} takes no argument {unknown[0]!r}")
         arguments = self._options | piece
-        option, converts = spec.conversion or ("", True)
-        if not first and not converts and arguments.get(option) is None:
-            arguments[option] = True
+        if not first and spec.conversion is not None:
+            option, converting = spec.conversion
+            if converting is False and arguments.get(option) is None:
+                arguments[option] = True
         shared = {field.name: arguments.pop(field.name) for field in fields(Shared) if field.name in arguments}
         return read_call(spec, predictions, Shared(**shared), **arguments)
 
 
 class _Accumulator(ABC):
-    """An accumulator keeps a record of each piece, and totals that pieces add up to. Both are plain values."""
+    """An accumulator keeps a record of each piece, and totals that the pieces add up to.
+
+    Both hold only tensors and plain values, so they are its state as they stand, and merging is one more update.
+    """
 
     def __init__(self, reader: Reader, truth: dict[str, Tensor], **settings: Any) -> None:
         self._reader = reader
@@ -146,7 +150,7 @@ def _on_host(value: Any) -> Any:
 
 
 class PointAccumulator(_Accumulator):
-    """This gives what ``decomposition`` would on all the batches together, with every error bar.
+    """Accumulate batches of points, to give what ``decomposition`` would on all of them, with every error bar.
 
     It keeps a few numbers for each point and each member, and no predictions or gradients. ``options`` go to
     the function. ``error_bars=False`` leaves out the error bars over members, which are most of an update's
@@ -182,6 +186,7 @@ class PointAccumulator(_Accumulator):
             "kind of target": {"terms": sorted(terms), "noise known": prepared.kind.noise is not None},
         }
         self._check_layout(layout)
+        # Beside these facts, a batch's record has a column for each term and for each of the points' tensors.
         piece: dict[str, Any] = {"layout": layout, "kind": vars(prepared.kind), "shape": list(points.shape)}
         piece |= terms | replace(points, clusters=points.clusters if named else None).detach().columns()
         if prepared.vote_range is not None:
@@ -265,7 +270,7 @@ class PointAccumulator(_Accumulator):
 
 
 class MemberAccumulator(_Accumulator):
-    """This gives what ``decomposition`` would on all the members together.
+    """Accumulate members one at a time, to give what ``decomposition`` would on all of them.
 
     For hard votes it keeps each member's votes ``(points,)``. For cross-entropy and the other Bregman losses it keeps
     each member's outputs, which the jackknife needs. It then has every error bar. For squared loss, soft votes and a
@@ -287,19 +292,15 @@ class MemberAccumulator(_Accumulator):
         if (clusters := options.pop("clusters", None)) is not None:
             truth["clusters"] = cluster_numbers(clusters, validate=True)
         reader = Reader("MemberAccumulator", decomposition, options, without=("groups",))
-        self._text = get_loss(decomposition).text and (inputs.is_text(target) or inputs.is_text(truth["repeats"]))
-        tensors = {
-            key: inputs.as_tensor(inputs.number_text(value) if self._text else value, key).detach().clone()
-            for key, value in truth.items()
-            if value is not None
-        }
-        super().__init__(reader, tensors)
+        texts = [key for key in ("target", "repeats") if get_loss(decomposition).text and inputs.is_text(truth[key])]
+        truth |= {key: inputs.number_text(truth[key]) for key in texts}
+        self._text = bool(texts)
+        given = {key: inputs.as_tensor(value, key) for key, value in truth.items() if value is not None}
+        super().__init__(reader, {key: values.detach().clone() for key, values in given.items()})
 
     @torch.no_grad()
     def update(self, predictions: Any, *, group: Any = None, mask: Any = None) -> None:
         """Add one member's ``(points, ...)``, with its row of the mask. A member that is refused changes nothing."""
-        if self._text and not inputs.is_text(predictions):
-            raise ValueError("votes and labels must be all text or all numbers, but only the labels are text")
         predictions = inputs.number_text(predictions) if self._text else predictions
         member = inputs.as_tensor(predictions, "predictions").detach()[None]
         if member.device.type == "mps":  # it has no float64, in which the running means are kept

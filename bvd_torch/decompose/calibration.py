@@ -71,7 +71,7 @@ def _moments(shifted: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Reliability:
-    """One model's predictions, in bins of equal width by the probability of its most probable class.
+    """One model's predictions are sorted into bins of equal width by the probability of its most probable class.
 
     Attributes:
         shares, confidence, accuracy: ``(bins,)``. Each bin's share of the points, and the sums of that probability and
@@ -88,11 +88,12 @@ class Reliability:
 
     @property
     def error(self) -> Tensor:
+        """This is the expected calibration error."""
         return (self.accuracy - self.confidence).abs().sum()
 
     @property
     def largest_bias(self) -> Tensor:
-        """How much chance adds to the error of a model that is perfectly calibrated. It adds less to any other's."""
+        """Chance adds this much to the error of a model that is perfectly calibrated, and less to any other's."""
         return math.sqrt(2 / math.pi) * self.noise.sum()
 
 

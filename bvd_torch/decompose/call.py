@@ -23,7 +23,7 @@ from .stats.groups import group_members
 from .terms import Decomposition, average
 
 T = TypeVar("T")
-_COMPILED = "a result of compiled code keeps no predictions; use over='points', or call it outside"
+_COMPILED = "a result of compiled code keeps no predictions; use over='points', or call it outside torch.compile"
 TARGETS = ("target", "repeats", "member_targets")
 
 
@@ -43,7 +43,7 @@ class Shared:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Call:
-    """A call of a tensor function has its points along one axis.
+    """This is a call of a tensor function, with its points along one axis.
 
     Attributes:
         predictions: ``(members, points[, outputs])``.
@@ -261,6 +261,7 @@ class Layout:
 
 
 def layout_of(predictions: Tensor, class_dim: Any) -> Layout:
+    """Tell the axes of points from that of classes or outputs."""
     shape = tuple(predictions.shape)
     if len(shape) < 2:
         raise ValueError(f"predictions must be (members, points) or (members, points, outputs), but have shape {shape}")
@@ -308,8 +309,9 @@ def _ignore(
     if neutral is None or width == 1:
         if shared.validate and width > 1 and (at := inputs.first_where(ignored.any(1) & ~ignored.all(1))):
             raise ValueError(
-                f"here ignore_index must mark a whole point, but it marks only some of the {width} targets of "
-                f"point {at[0]}; for a label at each pixel or token, with no axis of classes, pass class_dim=None"
+                f"under this loss and these options ignore_index must mark a whole point, but it marks only some of "
+                f"the {width} targets of point {at[0]}; for a label at each pixel or token, with no axis of classes, "
+                "pass class_dim=None"
             )
         return predictions, target, ~ignored.any(1)
     neutral_target, *outputs = neutral
@@ -331,7 +333,8 @@ def _weights(shared: Shared, layout: Layout, predictions: Tensor) -> Tensor | No
 
 def cluster_numbers(clusters: Any, validate: bool) -> Tensor:
     """Turn clusters into whole numbers that name them alike in every batch and process."""
-    values = inputs.as_tensor(inputs.number_text(clusters, "clusters"), "clusters")
+    clusters = inputs.number_text(clusters, "clusters") if inputs.is_text(clusters) else clusters
+    values = inputs.as_tensor(clusters, "clusters")
     if validate:
         inputs.check_finite(values, "clusters")
         inputs.check_whole(values, "clusters must be whole numbers or text")

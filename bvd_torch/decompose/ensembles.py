@@ -29,6 +29,7 @@ def any_members(members: int) -> Tensor:
 
 
 def differing_only_in(crossing: Crossing, factor: int) -> Tensor:
+    """Return rows of the members that share every factor but one."""
     grid = torch.arange(prod(crossing.levels), device="cpu").view(crossing.levels)
     return grid.movedim(factor, -1).reshape(-1, crossing.levels[factor])
 
@@ -76,7 +77,7 @@ def with_mean_probabilities(running_losses: RunningLosses, binary: bool) -> Runn
 
 @dataclass(frozen=True, eq=False)
 class Gains:
-    """For each k from 1, the mean loss of an ensemble's k members less the loss of the ensemble.
+    """A gain is the mean loss of an ensemble's k members less the loss of the ensemble, for each k from 1.
 
     ``at_points`` is ``(k, points)``, and NaN where k members cannot be found. ``spread`` is ``(k,)``: the variance,
     over the ensembles that were tried, of their mean loss.

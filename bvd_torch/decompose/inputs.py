@@ -60,10 +60,8 @@ def is_text(values: Any) -> bool:
     return any(isinstance(value, str) for value in array.flat) if array.dtype == object else array.dtype.kind in "UT"
 
 
-def number_text(texts: Any, name: str = "votes and labels") -> Any:
-    """Hash each text to 52 bits, so that batches and processes number a class alike. Numbers stay as they are."""
-    if not is_text(texts):
-        return texts
+def number_text(texts: Any, name: str = "votes and labels") -> np.ndarray:
+    """Hash each text to 52 bits, so that batches and processes number a class alike without a shared list."""
     values = np.asarray(texts, dtype=object)
     for at, value in np.ndenumerate(values):
         if not isinstance(value, str):
@@ -95,15 +93,19 @@ class NotFinite(ValueError):
         return f"predictions must be finite, but those of {name_members(self.args[0])} hold NaN or infinity"
 
 
+def finite_members(outputs: Tensor) -> Tensor:
+    """Tell for each member whether all its outputs are finite, with no temporary of their size."""
+    return outputs.flatten(1).amax(1).isfinite() & outputs.flatten(1).amin(1).isfinite()
+
+
 def check_members_finite(predictions: Tensor, *, logits: bool = False) -> None:
     """Refuse NaN and infinity by member. A logit may be -inf, which rules out its class."""
     values = predictions.detach()
     if not values.is_floating_point() or (is_finite(values.amax()) and is_finite(values.amin())):
         return
-    values = (values.amax(-1) if logits else values).flatten(1)
-    bad = ~(values.amax(1).isfinite() & values.amin(1).isfinite())
-    if bad.any():
-        raise NotFinite(bad.nonzero().flatten().tolist())
+    finite = finite_members(values.amax(-1) if logits else values)
+    if not finite.all():
+        raise NotFinite((~finite).nonzero().flatten().tolist())
 
 
 def check_whole(values: Tensor, rule: str) -> None:

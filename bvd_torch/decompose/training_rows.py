@@ -87,7 +87,7 @@ def memorisation(scores: Tensor, seen: Tensor, unseen: Tensor, *, accuracy: bool
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """The pairs that were found, each field ``(pairs,)``."""
+    """These are the influential pairs of a row and a point. Each field is ``(pairs,)``."""
 
     row: Tensor
     point: Tensor
@@ -98,7 +98,7 @@ class Pairs:
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """``included`` is boolean ``(members, rows)``. Without ``groups``, members draw their rows independently."""
+    """The members have ``included`` these rows, ``(members, rows)``: independently, unless they have ``groups``."""
 
     included: Tensor
     groups: Partition | None = None
@@ -190,6 +190,7 @@ def influential_pairs(design: Design, scores: Tensor, visible: Tensor | None, ra
 
 
 def _z_of(p_value: float) -> float:
+    """Return the normal score that has this two-sided p-value."""
     return -float(torch.special.ndtri(torch.tensor(p_value / 2, dtype=torch.float64, device="cpu")))
 
 

@@ -58,7 +58,9 @@ def estimate_error(predictions: Any, target: Any, unlabelled: Any, decomposition
 
 
 def _read(predictions: Any) -> Tensor:
-    return inputs.as_tensor(inputs.number_text(predictions), "predictions")
+    return inputs.as_tensor(
+        inputs.number_text(predictions) if inputs.is_text(predictions) else predictions, "predictions"
+    )
 
 
 def _choose(predictions: Tensor, class_dim: int | None, decomposition: Any) -> LossSpec:

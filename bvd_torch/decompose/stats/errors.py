@@ -196,7 +196,7 @@ def estimate_terms(
 ) -> dict[str, Estimate]:
     """Estimate each term with its error. Those that are not ``varying`` hold by definition, or were stated."""
     if over == "pool" and not any(part.cuts for part in members):
-        raise NoErrorBar("only an unbiased estimate from several groups, such as Disjoint's cuts, has a pool's part")
+        raise NoErrorBar("over='pool' needs an unbiased estimate from several groups, such as Disjoint's cuts")
     errors, degrees, pools = _combine(sample, members, over).tolist()
     sizes = sample.sizes.tolist()
     if kind.bregman and not sample.difference and sizes[_VARIANCE] <= 4 * sample.rounding * sizes[0]:

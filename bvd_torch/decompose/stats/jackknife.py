@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,7 +53,7 @@ class MemberSums:
     design: str
     cuts: tuple[int, ...]
 
-    def add(self, **sums: Any) -> MemberSums:
+    def add(self, **sums: Tensor) -> MemberSums:
         return replace(self, **{name: getattr(self, name) + more.cpu().double() for name, more in sums.items()})
 
     def __add__(self, other: MemberSums) -> MemberSums:
@@ -218,7 +217,7 @@ class Jackknife:
         if self._sums is None:
             prepared = self.intact_inputs(terms, weights)
             if prepared is None:
-                raise NoErrorBar("the input was overwritten; ask for error bars before changing it")
+                raise NoErrorBar("the input was overwritten after the call; ask for error bars before changing it")
             self._sums = member_sums(prepared, weights, clusters)
         if isinstance(self._sums, str):
             raise NoErrorBar(self._sums)
