@@ -59,17 +59,10 @@ class BiasVariance(Metric):
         self.add_state("settings", torch.tensor(checksum, device=self.device), dist_reduce_fx="max")
 
     @torch.no_grad()
-    def update(
-        self,
-        preds: Tensor,
-        target: Tensor,
-        weights: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> None:
+    def update(self, preds: Tensor, target: Tensor, weights: Tensor | None = None, mask: Tensor | None = None) -> None:
         """Add all members' predictions ``(members, batch, ...)``. The other arguments are as for the function."""
-        _, points, terms = evaluate(
-            self._reader.read(preds, first=self._first, target=target, weights=weights, mask=mask)
-        )
+        call = self._reader.read(preds, first=self._first, target=target, weights=weights, mask=mask)
+        _, points, terms = evaluate(call)
         self._first = False
         values = torch.stack([terms[name] for name in TERMS])
         net = points.net_weights(values.device)

@@ -188,8 +188,10 @@ def prepare(call: Call) -> tuple[Prepared, Points]:
     """Have the loss check a filled call, and leave out the points at which the mask leaves too few members."""
     prepared = call.spec.prepare(call, **call.options)
     points = replace(call.points, target=None if call.target_name == "member_targets" else prepared.target)
-    if call.mask is None or (counted := call.counted()) is None:
+    if call.mask is None:
         return prepared, points
+    counted = call.counted()
+    assert counted is not None
     groups = replace(prepared.groups, mask=call.mask | ~counted)
     members = call.mask.sum(0)
     enough = (members >= min(2, groups.members)) & (groups.degrees(members) > 0)
@@ -290,7 +292,10 @@ def _points_first(name: str, target: Tensor, predictions: Tensor) -> Tensor:
         layout = "(points,) or (points, outputs)" if name == "target" else "(points, labels)"
         raise ValueError(f"{name} must be {layout}, but has shape {tuple(target.shape)}")
     if len(target) != shape[1]:
-        raise ValueError(f"{name} has {len(target)} points but predictions have {shape[1]} (shape {shape})")
+        raise ValueError(
+            f"{name} has {len(target)} points but predictions have {shape[1]} (shape {shape}); predictions must be "
+            "(members, points, ...)"
+        )
     return target
 
 

@@ -170,9 +170,10 @@ def check_logits(scores: Tensor, advice: str) -> None:
 
 def count_classes(scores: Tensor) -> int:
     if scores.ndim != 3 or scores.shape[2] < 2:
+        advice = "give a single logit z as the two columns (0, z)"
         raise ValueError(
             f"scores must be (members, points, classes) with at least 2 classes, but have shape "
-            f"{tuple(scores.shape)}; give a single logit z as the two columns (0, z)"
+            f"{tuple(scores.shape)}; {advice if scores.is_floating_point() else 'for votes, use plain zero_one'}"
         )
     return scores.shape[2]
 

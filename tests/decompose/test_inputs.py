@@ -1,3 +1,5 @@
+"""What the tensor functions accept, and how they refuse the rest."""
+
 import dataclasses
 
 import numpy as np
@@ -67,6 +69,8 @@ def test_bad_input_names_the_rule_and_the_value(function, predictions, target, o
         (lambda: bvd.zero_one(SCORES, member_targets=[[0] * 4] * 3, definition="webb"), "not for 'webb'"),
         (lambda: bvd.cross_entropy(spoilt(torch.nan), LABELS), "member 2 hold NaN"),
         (lambda: bvd.cross_entropy(SCORES, [0, 1, 2, 0]), "holds 2 at point 2"),
+        (lambda: bvd.cross_entropy([[0, 1], [1, 1]], [0, 1]), "for votes, use plain zero_one"),
+        (lambda: bvd.zero_one(SCORES[0], LABELS), r"predictions must be \(members, points, ...\)"),
         (lambda: bvd.variance(SCORES), "name the decomposition"),
         (lambda: bvd.variance(SCORES, "zero_one", definition="james"), "depends on the labels"),
         (lambda: bvd.estimate_error(SCORES, LABELS, SCORES[:2], "zero_one"), "same members"),
@@ -85,7 +89,8 @@ def test_misread_input_is_refused(call, message):
 def test_types(given, kept):
     h = (torch.randn(300, 40) * 300).to(given)
     terms = bvd.squared(h, torch.zeros(40, dtype=given))
-    assert terms.variance.dtype == kept and terms.variance.shape == ()
+    assert terms.variance.dtype == kept
+    assert terms.variance.shape == ()
     assert float(terms.variance) == pytest.approx(float(h.double().var(0).mean()), rel=1e-5)
 
 
@@ -102,8 +107,12 @@ def test_the_result_is_immutable_and_says_what_the_bias_includes():
     terms = bvd.squared(h, torch.zeros(4))
     with pytest.raises(dataclasses.FrozenInstanceError):
         terms.bias = 0
-    assert "includes the noise" in str(terms) and "includes" not in str(bvd.squared(h, torch.zeros(4), noise=0))
+    assert "includes the noise" in str(terms)
+    assert "includes" not in str(bvd.squared(h, torch.zeros(4), noise=0))
     assert list(terms.as_dict("val/")) == ["val/loss", "val/bias", "val/variance", "val/noise"]
     light = terms.detach()
-    assert terms.bias.requires_grad and not light.bias.requires_grad and not light.per_point.bias.requires_grad
-    assert light.as_dict() == terms.as_dict() and float(terms.covariance) == 0
+    assert terms.bias.requires_grad
+    assert not light.bias.requires_grad
+    assert not light.per_point.bias.requires_grad
+    assert light.as_dict() == terms.as_dict()
+    assert float(terms.covariance) == 0
