@@ -1,5 +1,6 @@
 """The four losses that share the Bregman formula, against torch's distributions."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,9 +11,7 @@ from torch.nn import functional as F
 
 import bvd_torch as bvd
 from bvd_torch.decompose.stats.groups import Crossing
-from tests.decompose.test_compare import pseudo_values, standard_error, two_way
-from tests.decompose.test_error_bars import pool_part
-from tests.decompose.test_training_loop import through_a_file
+from tests.decompose.support import pool_part, pseudo_values, standard_error, through_a_file, two_way
 from tests.support import close, values
 
 DRAWS = torch.Generator().manual_seed(0)
@@ -182,26 +181,33 @@ def test_one_logit_is_two_classes_and_probabilities_reveal_the_noise():
     terms = bvd.binary_cross_entropy(z, f)
     assert values(terms) == close(values(bvd.cross_entropy(torch.stack([0 * z, z], -1), torch.stack([1 - f, f], -1))))
     assert float(terms.loss) == close(float(F.binary_cross_entropy_with_logits(z, f.expand_as(z))))
-    assert terms.noise_known and not bvd.binary_cross_entropy(z, f.round()).noise_known
+    assert terms.noise_known
+    assert not bvd.binary_cross_entropy(z, f.round()).noise_known
+
+
+def unchecked(name, unbiased, outputs):
+    found = getattr(bvd, name)(outputs, TARGETS[name][:2].to(outputs.device), unbiased=unbiased, validate=False)
+    return found.loss, found.bias, found.variance
+
+
+@pytest.mark.slow
+@each_loss
+def test_unchecked_calls_compile_whole_and_read_no_value(name):
+    small = OUTPUTS[:3, :2].clone().requires_grad_()
+    for unbiased in (False, True):
+        assert unchecked(name, unbiased, small.to("meta"))[0].is_meta
+    terms = partial(unchecked, name, True)
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(terms, fullgraph=True, backend="eager")(small), terms(small))
 
 
 @each_loss
 @pytest.mark.parametrize("unbiased", [False, True])
-def test_gradients_compilation_and_streaming(name, unbiased):
-    function = getattr(bvd, name)
+def test_gradients_and_streaming(name, unbiased):
     y = TARGETS[name]
-    expected = function(OUTPUTS, y, unbiased=unbiased)
-
-    def terms(outputs):
-        found = function(outputs, y[:2].to(outputs.device), unbiased=unbiased, validate=False)
-        return found.loss, found.bias, found.variance
-
+    expected = getattr(bvd, name)(OUTPUTS, y, unbiased=unbiased)
     small = OUTPUTS[:3, :2].clone().requires_grad_()
-    assert torch.autograd.gradcheck(terms, small, fast_mode=True)
-    assert terms(small.to("meta"))[0].is_meta
-    if unbiased:
-        torch.compiler.reset()
-        torch.testing.assert_close(torch.compile(terms, fullgraph=True, backend="eager")(small), terms(small))
+    assert torch.autograd.gradcheck(partial(unchecked, name, unbiased), small, fast_mode=True)
 
     points = bvd.PointAccumulator(name, unbiased=unbiased)
     for batch in torch.arange(7).split(4):
@@ -225,7 +231,8 @@ def test_gradients_compilation_and_streaming(name, unbiased):
 def test_float32_keeps_the_digits_of_a_small_variance(name, outputs, target):
     terms = getattr(bvd, name)(outputs.float(), target)
     exact = getattr(bvd, name)(outputs.float().double(), target)
-    assert terms.variance.dtype == torch.float32 and values(terms) == pytest.approx(values(exact), rel=1e-4, abs=0)
+    assert terms.variance.dtype == torch.float32
+    assert values(terms) == pytest.approx(values(exact), rel=1e-4, abs=0)
 
 
 def test_a_class_that_every_member_rules_out_changes_nothing():

@@ -28,7 +28,8 @@ def test_a_nan_never_passes_as_a_vote(classes):
     scores = torch.rand(3, 5, classes)
     scores[1, 2, classes // 2] = torch.nan
     top, indices = classwise.first_max(scores)
-    assert top.isnan().nonzero().tolist() == [[1, 2]] and 0 <= indices[1, 2] < classes
+    assert top.isnan().nonzero().tolist() == [[1, 2]]
+    assert 0 <= indices[1, 2] < classes
     assert bvd.zero_one(scores, torch.zeros(5, dtype=torch.long), validate=False).loss.isnan()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,35 +10,21 @@ import torch
 from scipy import stats
 
 import bvd_torch as bvd
+from bvd_torch.decompose.prepared import _CPU_ELEMENTS
 from bvd_torch.decompose.stats.intervals import holm
-from tests.decompose.test_error_bars import CALLS, LABELS, SCORES, TRUTH, per_point, pool_part
+from tests.decompose.support import (
+    CALLS,
+    LABELS,
+    OTHER,
+    SCORES,
+    TRUTH,
+    everything,
+    pool_part,
+    pseudo_values,
+    standard_error,
+    two_way,
+)
 from tests.support import close, values
-
-OTHER = (SCORES.log() + torch.tensor(np.random.default_rng(1).normal(size=SCORES.shape))).softmax(-1)
-
-
-def pseudo_values(call, scores, groups=None):
-    """``(units, terms, points)``, by calling the function again without each unit."""
-    units = np.arange(len(scores)) if groups is None else np.array(groups)
-    without = [
-        per_point(call(scores[units != unit], groups=None if groups is None else units[units != unit]))
-        for unit in set(units)
-    ]
-    return per_point(call(scores, groups=groups)) + (len(without) - 1) * (np.mean(without, 0) - without)
-
-
-def two_way(table):
-    """The variance of a table's mean by its rows, by its columns, and by their interaction."""
-    units, _, points = table.shape
-    rows = table.mean(2, keepdims=True)
-    columns = table.mean(0, keepdims=True)
-    residuals = table - rows - columns + table.mean((0, 2), keepdims=True)
-    interaction = (residuals**2).sum((0, 2)) / ((units - 1) * (points - 1) * units * points)
-    return rows[..., 0].var(0, ddof=1) / units, columns[0].var(1, ddof=1) / points, interaction
-
-
-def standard_error(members, points, interaction):
-    return np.max([members + points - interaction, members, points], 0) ** 0.5
 
 
 @pytest.mark.parametrize("groups", [None, [0, 0, 0, 1, 1, 2, 2, 3, 3]])
@@ -62,7 +49,8 @@ def test_unequal_members_pair_the_points_alone():
     members, _, interaction = np.add(two_way(a), two_way(b))
     points = (b.mean(0) - a.mean(0)).var(1, ddof=1) / 12
     assert values(found.stderr) == close(standard_error(members, points, interaction), 1e-9)
-    assert not found.paired_members and "only the points are paired" in str(found)
+    assert not found.paired_members
+    assert "only the points are paired" in str(found)
     assert not bvd.compare(call(SCORES), call(OTHER, groups=[0, 1, 2] * 3)).paired_members
 
 
@@ -102,7 +90,8 @@ def test_accumulated_results_compare_with_error_bars_that_are_no_narrower():
 
 def test_too_few_members_give_the_difference_and_a_reason():
     found = bvd.compare(bvd.squared(SCORES[:2], TRUTH), bvd.squared(OTHER[:2], TRUTH))
-    assert "at least 3 members" in str(found) and found.p_values(over="points").loss < 1
+    assert "at least 3 members" in str(found)
+    assert found.p_values(over="points").loss < 1
     with pytest.raises(ValueError, match="at least 3 members"):
         found.interval()
 
@@ -126,6 +115,20 @@ def test_too_few_members_give_the_difference_and_a_reason():
 def test_other_points_and_losses_are_refused(other, message):
     with pytest.raises(ValueError, match=message):
         bvd.compare(bvd.zero_one(SCORES, LABELS), other())
+
+
+def test_masks_that_share_only_points_of_weight_zero_are_refused():
+    a, b = (np.tile(np.isin(np.arange(12), seen), (9, 1)) for seen in ([0, 1, 2], [2, 3, 4]))
+    call = partial(bvd.squared, SCORES, TRUTH, weights=np.arange(12) != 2)
+    with pytest.raises(ValueError, match="no point in common"):
+        bvd.compare(call(mask=a), call(mask=b))
+
+
+def test_a_difference_is_the_same_in_slices_of_points():
+    index = np.tile(np.arange(12), 1 + _CPU_ELEMENTS // (8 * 12 * 27))
+    copies = bvd.compare(*(bvd.squared(h[:, index], TRUTH[index], clusters=index) for h in (SCORES, OTHER)))
+    expected = bvd.compare(bvd.squared(SCORES, TRUTH), bvd.squared(OTHER, TRUTH))
+    assert everything(copies) == close(everything(expected), 1e-9)
 
 
 def test_several_targets_are_compared_by_value():

@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax, rel_entr, softmax
 
 import bvd_torch as bvd
-from tests.decompose.test_zero_one import paper
+from tests.decompose.support import OTHERS, paper
 from tests.support import close, values
-
-OTHERS = ["domingos", "james", "kong-dietterich", "breiman", "webb"]
 
 
 def by_the_table(definition, p, f):
@@ -91,7 +89,8 @@ def test_cross_entropy_against_scipy(scale):
         rel_entr(centre, np.exp(log_q)).sum(-1).mean(),
     ]
     terms = values(bvd.cross_entropy(logits, f, unbiased=False))
-    assert terms[:3] == close(expected, 1e-10) and terms[0] == close(sum(terms[1:]), 1e-10)
+    assert terms[:3] == close(expected, 1e-10)
+    assert terms[0] == close(sum(terms[1:]), 1e-10)
     labels = f.argmax(1)
     assert values(bvd.cross_entropy(logits, labels)) == close(values(bvd.cross_entropy(logits, np.eye(4)[labels])))
 
@@ -104,7 +103,8 @@ def test_cross_entropy_of_extreme_and_masked_logits():
     logits = torch.randn(5, 7, 4, dtype=torch.float64)
     logits[..., 3] = -torch.inf
     masked, plain = bvd.cross_entropy(logits, labels), bvd.cross_entropy(logits[..., :3], labels)
-    assert values(masked) == close(values(plain)) and values(masked.stderr) == close(values(plain.stderr))
+    assert values(masked) == close(values(plain))
+    assert values(masked.stderr) == close(values(plain.stderr))
 
 
 def test_repeats_are_unbiased_over_every_ensemble_and_set_of_labels():

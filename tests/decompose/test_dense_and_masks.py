@@ -9,11 +9,21 @@ from scipy import stats
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.decompose import prepared
 from bvd_torch.decompose.stats.groups import Crossing
-from tests.decompose.test_compare import OTHER, pseudo_values, standard_error, two_way
-from tests.decompose.test_error_bars import CALLS, LABELS, PAIRED, SCORES, TRUTH
-from tests.decompose.test_training_loop import split, through_a_file
+from tests.decompose.support import (
+    CALLS,
+    LABELS,
+    OTHER,
+    PAIRED,
+    SCORES,
+    TRUTH,
+    everything,
+    pseudo_values,
+    split,
+    standard_error,
+    through_a_file,
+    two_way,
+)
 from tests.support import close, values
 
 DRAWS = torch.Generator().manual_seed(0)
@@ -28,10 +38,6 @@ LOSSES = {
     "squared": {"from_logits": True},
     "cross_entropy": {"unbiased": True},
 }
-
-
-def everything(terms):
-    return values(terms) + values(terms.stderr)
 
 
 def selected(name, clusters=ITEMS):
@@ -63,10 +69,12 @@ def test_accumulators_take_dense_outputs(name):
     for member in LOGITS:
         members.update(member)
     found = members.compute()
-    assert values(found) == close(values(selected(name))) and found.per_point.bias.shape == PIXELS.shape
+    assert values(found) == close(values(selected(name)))
+    assert found.per_point.bias.shape == PIXELS.shape
     assert values(found.standard_errors(over="points")) == close(values(selected(name).standard_errors(over="points")))
 
 
+@pytest.mark.slow
 def test_dense_cross_entropy_has_torchs_loss_and_gradient_and_reads_no_value():
     logits = LOGITS.clone().requires_grad_()
     call = partial(bvd.cross_entropy, class_dim=2, ignore_index=-100, validate=False)
@@ -116,8 +124,7 @@ def test_every_kind_of_target_can_be_dense():
 
 
 @pytest.mark.parametrize("name", ["votes", "squared", "cross-entropy"])
-def test_clusters_take_the_place_of_points_in_the_recipe(name, monkeypatch):
-    monkeypatch.setattr(prepared, "_CPU_ELEMENTS", 2000)
+def test_clusters_take_the_place_of_points_in_the_recipe(name):
     clusters = np.arange(12) % 4
     call = partial(CALLS[name], clusters=clusters)
     table = pseudo_values(call, SCORES).reshape(9, 4, 3, 4).mean(2)
@@ -163,7 +170,8 @@ def test_a_mask_gives_each_point_its_own_members(name, groups):
     call = CALLS.get(name) or partial(bvd.cross_entropy, target=LABELS, from_logits=False)
     hidden = SCORES.where(MASK[..., None], torch.nan)
     terms = call(hidden, mask=MASK, groups=groups)
-    assert values(terms) == close(point_by_point(call, MASK, groups)) and terms.left_out == 0
+    assert values(terms) == close(point_by_point(call, MASK, groups))
+    assert terms.left_out == 0
     if "paired" not in name:
         members = bvd.MemberAccumulator(call.func, **call.keywords)
         for number, (member, visible) in enumerate(zip(hidden, MASK, strict=True)):
@@ -185,7 +193,8 @@ def test_points_with_fewer_than_two_members_are_left_out_and_counted():
     mask[:, 2] = torch.arange(9) < 2
     terms = bvd.zero_one(SCORES, LABELS, mask=mask)
     assert everything(terms) == close(everything(bvd.zero_one(SCORES[:, 2:], LABELS[2:], mask=mask[:, 2:])))
-    assert terms.left_out == 2 and "2 points with too few members left out" in str(terms)
+    assert terms.left_out == 2
+    assert "2 points with too few members left out" in str(terms)
     other = bvd.zero_one(OTHER, LABELS, mask=MASK)
     assert values(bvd.compare(terms, other)) == close(np.subtract(values(other), values(terms)))
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bvd_torch as bvd
-from tests.decompose.test_definitions import OTHERS
-from tests.decompose.test_error_bars import LABELS, SCORES, TRUTH
+from tests.decompose.support import LABELS, OTHERS, SCORES, TRUTH
 from tests.support import close, values
 
 
@@ -26,7 +25,8 @@ def test_zero_one_intervals_are_in_range_and_have_a_width(seed, error_rate, defi
     votes = (torch.rand(3, 15, generator=draws) < error_rate).long()
     found = bvd.zero_one(votes, [0] * 15, definition=definition).interval(over=over)
     signed = definition in ("domingos", "james", "kong-dietterich")
-    assert 0 <= found.loss[0] < found.loss[1] <= 1 and 0 <= found.bias[0] < found.bias[1] <= 1
+    assert 0 <= found.loss[0] < found.loss[1] <= 1
+    assert 0 <= found.bias[0] < found.bias[1] <= 1
     assert -signed <= found.variance[0] < found.variance[1] <= (0.5 if definition == "kohavi-wolpert" else 1)
 
 
@@ -44,11 +44,14 @@ def test_no_errors_give_the_exact_binomial_limit_and_one_error_no_less():
 def test_unbounded_terms_have_intervals_of_some_width_from_zero_up():
     y = torch.randn(30)
     off = bvd.squared((y + 2).expand(5, 30), y, noise=0.5).interval()
-    assert off.bias[0] < 3.9 and off.bias[1] > 4.1 and off.variance[0] == 0 < off.variance[1] < 1
+    assert off.bias[0] < 3.9
+    assert off.bias[1] > 4.1
+    assert off.variance[0] == 0 < off.variance[1] < 1
     assert off.noise == close((0.5, 0.5))
     assert bvd.squared(y.expand(5, 30), y).interval().loss == (0, math.inf)
     equal = bvd.cross_entropy(SCORES[:1].log().float().expand(5, 12, 3), LABELS).interval()
-    assert equal.variance[0] == 0 and equal.variance[1] > 0.1
+    assert equal.variance[0] == 0
+    assert equal.variance[1] > 0.1
     negative = bvd.squared(torch.tensor([[-1.0], [0.0], [1.0]]) * y, 0 * y)
     assert negative.bias < 0 == negative.interval().bias[0] < negative.interval().bias[1]
     assert bvd.gaussian_nll(torch.randn(5, 30, 2) / 100 - torch.tensor([0, 6]), 0 * y).interval().loss[1] < 0
@@ -157,12 +160,17 @@ def test_accumulators_judge_labels_against_all_the_votes():
 def test_a_notebook_shows_error_bars_or_the_reason_for_none():
     terms = bvd.squared(SCORES, TRUTH)
     page = terms._repr_html_()
-    assert f"<td>{terms.stderr.bias:.2g}</td>" in page and "includes the noise" in page
+    assert f"<td>{terms.stderr.bias:.2g}</td>" in page
+    assert "includes the noise" in page
     assert "at least 3 members" in bvd.squared(SCORES[:2], TRUTH)._repr_html_()
     comparison = bvd.compare(terms, bvd.squared(SCORES / 2, TRUTH))
     assert f"<td>{comparison.p_value.variance:.2g}</td>" in comparison._repr_html_()
 
 
-def test_printing_computes_no_error_bars(monkeypatch):
-    monkeypatch.setattr(bvd.Decomposition, "_sample", None)
-    assert repr(bvd.squared(SCORES, TRUTH)).startswith("squared loss")
+def test_printing_computes_no_error_bars():
+    scores = SCORES.clone()
+    terms = bvd.squared(scores, TRUTH)
+    assert repr(terms).startswith("squared loss")
+    scores.zero_()
+    with pytest.raises(ValueError, match="overwritten"):  # error bars that were made would have been kept
+        terms.interval()

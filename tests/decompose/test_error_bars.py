@@ -1,4 +1,5 @@
-import gc
+"""Standard errors and intervals, against a jackknife that calls the function again."""
+
 import weakref
 from functools import partial
 
@@ -8,60 +9,27 @@ import torch
 from scipy import stats
 
 import bvd_torch as bvd
-from bvd_torch.decompose import prepared
-from tests.decompose.test_definitions import OTHERS
-from tests.support import TERMS, close, values
-
-DRAWS = np.random.default_rng(0)
-SCORES = torch.tensor(DRAWS.normal(size=(9, 12, 3))).softmax(-1)
-LABELS, TRUTH = DRAWS.integers(3, size=12), DRAWS.dirichlet(np.ones(3), 12)
-REPEATS, PAIRED = DRAWS.integers(3, size=(12, 4)), DRAWS.integers(3, size=(9, 12))
-
-CALLS = {
-    "votes": partial(bvd.zero_one, target=LABELS),
-    "plug-in votes": partial(bvd.zero_one, target=TRUTH, unbiased=False),
-    "soft": partial(bvd.zero_one, target=TRUTH, soft=True),
-    "soft james": partial(bvd.zero_one, target=TRUTH, soft=True, definition="james"),
-    "squared": partial(bvd.squared, target=TRUTH, noise=np.linspace(0, 1, 12)),
-    "plug-in squared": partial(bvd.squared, target=LABELS, unbiased=False),
-    "squared repeats": partial(bvd.squared, repeats=REPEATS),
-    "cross-entropy": partial(bvd.cross_entropy, target=TRUTH, from_logits=False, unbiased=False),
-    "paired votes": partial(bvd.zero_one, member_targets=PAIRED),
-    "paired soft": partial(bvd.zero_one, member_targets=PAIRED, soft=True),
-    "paired squared": partial(bvd.squared, member_targets=PAIRED),
-} | {name: partial(bvd.zero_one, repeats=REPEATS, definition=name) for name in OTHERS}
-
-
-def per_point(terms):
-    return np.array([getattr(terms.per_point, name).numpy() for name in TERMS])
-
-
-def pool_part(result, groups):
-    """What the pool adds to the squared standard errors. test_pool.py checks it."""
-    if groups is None or "plug-in" in str(result):
-        return 0
-    return np.square(values(result.standard_errors(over="pool")))
-
-
-def mean_squares(call, groups):
-    """The two-way table of pseudo-values, made by calling the function again without each unit."""
-    units = np.arange(9) if groups is None else np.array(groups)
-    whole, count = per_point(call(SCORES, groups=groups)), len(set(units))
-    without = []
-    for kept in (units != unit for unit in set(units)):
-        own = {"member_targets": PAIRED[kept]} if "member_targets" in call.keywords else {}
-        without.append(per_point(call(SCORES[kept], groups=None if groups is None else units[kept], **own)))
-    pseudo = whole + (count - 1) * (np.mean(without, 0) - without)  # (units, terms, points)
-    rows, columns, grand = pseudo.mean(2, keepdims=True), pseudo.mean(0, keepdims=True), whole.mean(1)[:, None]
-    interaction = ((pseudo - rows - columns + grand) ** 2).sum((0, 2)) / ((count - 1) * 11)
-    return np.array([12 * rows[..., 0].var(0, ddof=1), count * columns[0].var(1, ddof=1), interaction]) / (count * 12)
+from bvd_torch.decompose.prepared import _CPU_ELEMENTS
+from tests.decompose.support import (
+    CALLS,
+    GROUPS,
+    LABELS,
+    PAIRED,
+    SCORES,
+    TRUTH,
+    everything,
+    pool_part,
+    pseudo_values,
+    split,
+    two_way,
+)
+from tests.support import close, values
 
 
 @pytest.mark.parametrize("groups", [None, [0, 0, 0, 1, 1, 2, 2, 2, 3]])
 @pytest.mark.parametrize("name", CALLS)
-def test_standard_errors_are_the_jackknifes_two_way_mean_squares(name, groups, monkeypatch):
-    members, points, interaction = mean_squares(CALLS[name], groups)
-    monkeypatch.setattr(prepared, "_CPU_ELEMENTS", 2000)
+def test_standard_errors_are_the_jackknifes_two_way_mean_squares(name, groups):
+    members, points, interaction = two_way(pseudo_values(CALLS[name], SCORES, groups))
     terms = CALLS[name](SCORES, groups=groups)
     assert values(terms.standard_errors(over="members")) == close(members**0.5, 1e-9)
     assert values(terms.standard_errors(over="points")) == close(points**0.5, 1e-9)
@@ -69,8 +37,22 @@ def test_standard_errors_are_the_jackknifes_two_way_mean_squares(name, groups, m
     assert values(terms.stderr) == close((given_pool + pool_part(terms, groups)) ** 0.5, 1e-9)
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_error_bars_are_the_same_in_slices_of_points(name):
+    """Copies of the points, too many for one slice, change nothing over members, and nothing at all as clusters."""
+    index = np.tile(np.arange(12), 1 + _CPU_ELEMENTS // (8 * 12 * 27))
+    truth, options = split(CALLS[name])
+    truth = {key: value[:, index] if value is PAIRED else value[index] for key, value in truth.items()}
+    copies = partial(CALLS[name].func, SCORES[:, index], **truth, **options)
+    expected = CALLS[name](SCORES).standard_errors(over="members")
+    assert values(copies().standard_errors(over="members")) == close(values(expected), 1e-9)
+    assert everything(copies(groups=GROUPS, clusters=index)) == close(
+        everything(CALLS[name](SCORES, groups=GROUPS)), 1e-9
+    )
+
+
 def test_intervals_are_students_with_a_log_scale_for_loss_and_variance():
-    parts = mean_squares(CALLS["squared"], None)
+    parts = np.array(two_way(pseudo_values(CALLS["squared"], SCORES)))
     terms = CALLS["squared"](SCORES)
     errors = np.array(values(terms.stderr))
     reach = errors * stats.t.ppf(0.95, np.maximum(errors**4 / (parts**2 / [[8], [11], [88]]).sum(0), 8))
@@ -103,7 +85,8 @@ def test_a_dominant_member_is_flagged():
     assert not bvd.squared(h, torch.zeros(50)).interval().too_narrow
     h[3] *= 10
     terms = bvd.squared(h, torch.zeros(50))
-    assert terms.stderr.too_narrow and "too narrow" in str(terms.interval())
+    assert terms.stderr.too_narrow
+    assert "too narrow" in str(terms.interval())
 
 
 @pytest.mark.parametrize(
@@ -137,5 +120,5 @@ def test_detach_keeps_no_input_alive():
     h = torch.randn(4, 6, requires_grad=True)
     memory, light = weakref.ref(h.untyped_storage()), bvd.squared(h, torch.zeros(6)).detach()
     del h
-    gc.collect()
-    assert memory() is None and light.standard_errors(over="points").bias > 0
+    assert memory() is None
+    assert light.standard_errors(over="points").bias > 0

@@ -1,3 +1,5 @@
+"""Squared loss, against NumPy, closed forms and every possible ensemble."""
+
 from itertools import permutations, product
 
 import numpy as np

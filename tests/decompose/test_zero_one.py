@@ -1,3 +1,5 @@
+"""Kohavi and Wolpert's decomposition, against the paper and against every possible ensemble."""
+
 from itertools import product
 from math import prod
 
@@ -9,14 +11,9 @@ from hypothesis import strategies as st
 from torch.nn.functional import one_hot
 
 import bvd_torch as bvd
-from bvd_torch.decompose import prepared
+from bvd_torch.decompose.prepared import _CPU_ELEMENTS
+from tests.decompose.support import paper
 from tests.support import PEAK, close, needs_proc, values
-
-
-def paper(p, f):
-    """Kohavi and Wolpert's terms at one point, from the two distributions."""
-    p, f = np.asarray(p, float), np.asarray(f, float)
-    return np.array([1 - p @ f, ((f - p) ** 2).sum() / 2, (1 - p @ p) / 2, (1 - f @ f) / 2])
 
 
 def test_exact_answers():
@@ -65,15 +62,26 @@ def test_plug_in_terms_are_the_papers(members, points, classes, seed):
 
 @pytest.mark.parametrize("groups", [None, [0, 1, 0, 1, 2, 0]])
 @pytest.mark.parametrize("unbiased", [True, False])
-def test_votes_scores_one_hot_and_half_the_squared_loss_agree(groups, unbiased, monkeypatch):
+def test_votes_scores_one_hot_and_half_the_squared_loss_agree(groups, unbiased):
     scores, labels = torch.randn(6, 50, 4, dtype=torch.float64), torch.randint(4, (50,))
     votes, options = scores.argmax(-1), {"groups": groups, "unbiased": unbiased}
     expected = close([term / 2 for term in values(bvd.squared(one_hot(votes).double(), labels, **options))])
-    monkeypatch.setattr(prepared, "_CPU_ELEMENTS", 70)
     assert values(bvd.zero_one(scores, labels, **options)) == expected
     assert values(bvd.zero_one(votes, labels, **options)) == expected
     assert values(bvd.zero_one(votes, labels, validate=False, **options)) == expected
     assert values(bvd.zero_one(one_hot(votes).double(), labels, soft=True, **options)) == expected
+
+
+@pytest.mark.parametrize("groups", [None, [0, 1, 0, 1, 2, 0]])
+def test_terms_are_the_same_in_slices_of_points(groups):
+    scores, labels = torch.randn(6, 50, 4, dtype=torch.float64), torch.randint(4, (50,))
+    index = torch.arange(1 + _CPU_ELEMENTS // 24) % 50
+    for predictions, soft in ((scores, False), (scores.argmax(-1), False), (scores.softmax(-1), True)):
+        expected = bvd.zero_one(predictions, labels, soft=soft, groups=groups).per_point
+        found = bvd.zero_one(predictions[:, index], labels[index], soft=soft, groups=groups).per_point
+        torch.testing.assert_close(
+            vars(found), {name: None if own is None else own[index] for name, own in vars(expected).items()}
+        )
 
 
 @pytest.mark.parametrize("names", [["cat", "dog"], ["0", "1"], [-1, 1], [3, 10**12], [False, True], [0.0, 1.0]])
@@ -98,6 +106,7 @@ def test_nan_is_no_vote_even_unchecked():
     assert bvd.zero_one(scores, [0] * 4, validate=False).per_point.loss.isnan().tolist() == [False, False, True, False]
 
 
+@pytest.mark.slow
 @needs_proc
 def test_many_classes_need_little_memory(python):
     code = """
@@ -108,4 +117,5 @@ for points, classes in ((100_000, 1000), (1_000_000, 50_000)):
     print(peak())
 """
     small, large = map(int, python(PEAK + code).split())
-    assert small < 1e9 and large < 3e9
+    assert small < 1e9
+    assert large < 3e9
