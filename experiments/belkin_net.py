@@ -33,7 +33,7 @@ def fresh(width: int) -> nn.Module:
 
 
 def widened(width: int, narrower: dict[str, torch.Tensor]) -> nn.Module:
-    """The narrower net's units, beside new ones whose weights are normal with variance 0.01."""
+    """Build a net of the narrower one's units, beside new ones whose weights are normal with variance 0.01."""
     net = fresh(width)
     for name, tensor in net.state_dict().items():
         tensor.normal_(std=0.1)
@@ -47,7 +47,7 @@ def learner(model: Callable[[], nn.Module]) -> bvd.Net:
 
 
 def fit(width: int, dataset: Dataset, seed: int, device: torch.device) -> nn.Module:
-    """One member at one width. It leaves its weights for the next width."""
+    """Train one member at one width, and save its weights for the next width."""
     place = reused.index(width)
     if place == 0:
         model = partial(fresh, width)

@@ -23,7 +23,7 @@ def net(width: int) -> tuple[bvd.Net, bvd.Data, bvd.Disjoint]:
 
 
 def forest(trees: int) -> tuple[bvd.Estimator, bvd.Data, bvd.Disjoint]:
-    """Without the bootstrap, every tree fits every row."""
+    """Set up a forest without the bootstrap, so that every tree fits every row."""
     return bvd.Estimator(RandomForestClassifier(trees, bootstrap=False), jobs=1), data, plan
 
 

@@ -1,6 +1,7 @@
 """What the scripts share: their flags, their three sizes, their data and their output."""
 
 import argparse
+import math
 import shutil
 import sys
 import tempfile
@@ -77,7 +78,7 @@ class Experiment:
         print(f"Wrote {stem}.csv and {stem}.png in {time.perf_counter() - self._start:.0f} s", file=sys.stderr)
 
     def uci(self) -> dict[str, bvd.Data]:
-        """The nine data sets, each with a pool of twice a member's rows; two of them at the tiny size."""
+        """Load the nine data sets, or two at the tiny size, each with a pool of twice a member's rows."""
         return {name: self._uci(name) for name in self.pick(["anneal", "hypothyroid"], list(UCI), list(UCI))}
 
     def _uci(self, name: str) -> bvd.Data:
@@ -93,7 +94,7 @@ class Experiment:
             return bvd.datasets.table(path, 0, header=False, **options)
 
     def mnist(self, normalize: tuple[float, float] = (0, 1)) -> bvd.Data:
-        """By default with pixels from 0 to 1."""
+        """Load MNIST, by default with pixels from 0 to 1."""
         with tempfile.TemporaryDirectory() as folder:  # torchvision unpacks beside the archives, which may be read-only
             if self._data is not None:
                 raw = Path(folder, "MNIST", "raw")
@@ -104,7 +105,7 @@ class Experiment:
         return self._cut(data, 1000, 100, normalize) if self._size == "tiny" else data
 
     def cifar10(self) -> bvd.Data:
-        """Below the full size, the first 6,500 training and 2,000 test images."""
+        """Load CIFAR-10; the default size takes the first 6,500 training and 2,000 test images."""
         subset = self._data and self._data / "cifar10-subset.npz"
         if self._size != "full" and subset and subset.exists():
             data = bvd.datasets.npz(subset)
@@ -126,13 +127,13 @@ def panels(columns: int, rows: int = 1, *, width: float = 5.0, height: float = 3
 
 
 def legend_below(figure: Figure) -> None:
-    """One legend for all panels."""
+    """Draw one legend for all panels."""
     keys = {label: handle for ax in figure.axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
     figure.legend(keys.values(), keys, loc="outside lower center", ncols=len(keys), frameon=False)
 
 
 def both_losses(result: bvd.Sweep, title: str, **options: Any) -> tuple[pd.DataFrame, Figure]:
-    """The table and the figure of a sweep over one axis, under squared and zero-one loss."""
+    """Make the table and the figure of a sweep over one axis, under squared and zero-one loss."""
     figure, axes = panels(2, height=4.1)
     for ax, name in zip(axes, ("squared", "zero_one"), strict=True):
         result.plot(name, ax=ax, legend=False, **options)
@@ -146,14 +147,14 @@ def both_tables(result: bvd.Sweep) -> pd.DataFrame:
 
 
 def stack(column: str, tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    """Tables below each other, told apart by a first column."""
+    """Put tables below each other, told apart by a first column."""
     return pd.concat(tables, names=[column]).reset_index(column).reset_index(drop=True)
 
 
 def bars(table: pd.DataFrame, x: str, title: str) -> Figure:
-    """A panel for each data set, with the variance stacked on the bias and the loss's standard error."""
+    """Draw a panel for each data set, with the variance stacked on the bias and the loss's standard error."""
     sets = table.groupby("data", sort=False)
-    figure, axes = panels(3, -(-len(sets) // 3), width=3.2, height=2.4)
+    figure, axes = panels(3, math.ceil(len(sets) / 3), width=3.2, height=2.4)
     for ax, (name, rows) in zip(axes, sets, strict=False):
         places = rows[x].astype(str)
         ax.bar(places, rows.bias, color=BIAS, label="bias")

@@ -20,7 +20,7 @@ PACKAGES = ["asyncio", "email", "logging", "unittest"]
 
 
 def sentences() -> dict[str, str]:
-    """The first paragraph of each docstring, with its package."""
+    """Map the first paragraph of each docstring to its package."""
     found = {}
     for package in PACKAGES:
         for file in sorted(Path(sysconfig.get_path("stdlib"), package).glob("*.py")):

@@ -25,7 +25,7 @@ Repeat = tuple[bvd.Decomposition | bvd.Comparison, float, float]
 
 
 def least_squares(draws: np.random.Generator, members: int, n: int, d: int) -> Repeat:
-    """Minimum-norm least squares on n rows of d normal features, with ‖β‖ = 1 and label noise of deviation ½."""
+    """Fit minimum-norm least squares on n rows of d normal features, with ‖β‖ = 1 and label noise of deviation ½."""
     beta = np.ones(d) / d**0.5
     x = draws.normal(size=(members, n, d))
     points = draws.normal(size=(d, POINTS))
@@ -81,7 +81,7 @@ def log_rates(draws: np.random.Generator, members: int) -> Repeat:
 
 
 def shrinkage(draws: np.random.Generator, members: int, factor: float, shared: bool = True, fewer: int = 0) -> Repeat:
-    """Least squares on 20 rows of 60 features, against the same times ``factor``. Seeds add noise to both.
+    """Compare least squares on 20 rows of 60 features with the same times ``factor``. Seeds add noise to both.
 
     ``shared`` gives both the same training sets. The second has ``fewer`` members.
     """
@@ -106,7 +106,7 @@ def shrinkage(draws: np.random.Generator, members: int, factor: float, shared: b
 
 
 def two_classifiers(draws: np.random.Generator, members: int, strength: float) -> Repeat:
-    """``linear_classifier`` against one of another strength, whose members share 80% of their noise with it."""
+    """Compare ``linear_classifier`` with one of another strength, whose members share 80% of its noise."""
     d = 20
     slant = 0.6
     points = draws.normal(size=(d, POINTS))
@@ -134,12 +134,12 @@ def images(draws: np.random.Generator, members: int, count: int, loss: str) -> R
 
 
 def _half_samples(draws: np.random.Generator, members: int) -> np.ndarray:
-    """``(members, rows)``: true where a member trains on a row of the pool."""
+    """Draw each member's half of the pool, as a mask ``(members, rows)``."""
     return draws.permuted(np.tile(np.arange(POINTS) < POINTS // 2, (members, 1)), axis=1)
 
 
 def out_of_bag_ridge(draws: np.random.Generator, members: int) -> Repeat:
-    """Ridge on halves of a new pool. The truth is that pool's, at fresh points, from 1,000 more members."""
+    """Fit ridge on halves of a new pool. The truth is that pool's, at fresh points, from 1,000 more members."""
     d = 10
     beta = np.ones(d) / d**0.5
     x = draws.normal(size=(POINTS, d))
@@ -152,7 +152,7 @@ def out_of_bag_ridge(draws: np.random.Generator, members: int) -> Repeat:
 
 
 def out_of_bag_neighbour(draws: np.random.Generator, members: int) -> Repeat:
-    """The nearest neighbour in halves of a new pool on a line. The truth is that pool's, on a fine grid."""
+    """Take the nearest neighbour in halves of a new pool on a line. The truth is that pool's, on a fine grid."""
     x = draws.random(POINTS)
     y = draws.random(POINTS) < x
     used = _half_samples(draws, members)
@@ -165,7 +165,7 @@ def out_of_bag_neighbour(draws: np.random.Generator, members: int) -> Repeat:
 
 @cache
 def _chance_of_being_nearest() -> np.ndarray:
-    """That the j-th nearest row of the pool is the nearest of a member's half."""
+    """Return the chance that the j-th nearest row of the pool is the nearest of a member's half."""
     return -np.diff(hypergeom.pmf(0, POINTS, np.arange(31), POINTS // 2))
 
 
@@ -226,7 +226,7 @@ FRESH = {
 
 @cache
 def _fresh_truth(problem: Problem) -> tuple[float, float]:
-    """The bias and variance of 20,000 members that share no row, at 200,000 points in all."""
+    """Estimate the bias and variance of 20,000 members that share no row, at 200,000 points in all."""
     draws = np.random.default_rng(1)
     found = []
     for _ in range(200):
@@ -238,13 +238,13 @@ def _fresh_truth(problem: Problem) -> tuple[float, float]:
 
 
 def _cuts(draws: np.random.Generator, members: int, parts: int, rows: int) -> np.ndarray:
-    """Each member's rows under ``Disjoint``."""
+    """Draw each member's rows as under ``Disjoint``."""
     cuts = draws.permuted(np.tile(np.arange(parts * rows), (members // parts + 1, 1)), axis=1)
     return cuts.reshape(-1, rows)[:members]
 
 
 def fresh_pool(draws: np.random.Generator, members: int, problem: Problem, other: Problem | None = None) -> Repeat:
-    """Disjoint halves of a new pool. With an ``other`` learner, what that differs by."""
+    """Fit disjoint halves of a new pool. With an ``other`` learner, compare the two."""
     x, y = problem.draw(draws, (2 * problem.rows,))
     points, labels = problem.draw(draws, (POINTS,))
     rows = _cuts(draws, members, 2, problem.rows)
@@ -259,7 +259,7 @@ def fresh_pool(draws: np.random.Generator, members: int, problem: Problem, other
 
 
 def fresh_threshold(draws: np.random.Generator, members: int, n: int = 20, d: int = 18) -> Repeat:
-    """``least_squares`` on disjoint halves of a new pool."""
+    """Fit ``least_squares`` on disjoint halves of a new pool."""
     x = draws.normal(size=(2 * n, d))
     noise = 0.5 * draws.normal(size=2 * n)
     rows = _cuts(draws, members, 2, n)
@@ -268,7 +268,7 @@ def fresh_threshold(draws: np.random.Generator, members: int, n: int = 20, d: in
 
 
 def fresh_out_of_bag(draws: np.random.Generator, members: int, problem: Problem) -> Repeat:
-    """Disjoint thirds of a new pool, evaluated at its own rows."""
+    """Fit disjoint thirds of a new pool, and evaluate at its own rows."""
     x, y = problem.draw(draws, (3 * problem.rows,))
     rows = _cuts(draws, members, 3, problem.rows)
     unseen = (rows[..., None] != np.arange(len(y))).all(1)
@@ -308,7 +308,7 @@ CASES: list[tuple[str, Callable[[np.random.Generator, int], Repeat], tuple[int, 
 
 
 def one_repeat(result: bvd.Decomposition | bvd.Comparison, bias: float, variance: float) -> dict[str, float]:
-    """A difference is significant at 5% where its interval lacks 0, so with no difference that is a miss."""
+    """Note whether each interval holds the truth. Where a true difference is 0, a miss is a false positive."""
     intervals = result.interval()
     row: dict[str, float] = {}
     for term, truth in zip(TERMS, (bias + variance, bias, variance), strict=True):

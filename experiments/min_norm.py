@@ -19,7 +19,7 @@ counts = experiment.pick([10, 80], *[[4, 8, 14, 20, 26, 31, 35, 40, 45, 50, 58, 
 
 @cache
 def population(features: int, rows: int) -> bvd.Data:
-    """With fresh rows for every member."""
+    """Draw a pool with fresh rows for every member."""
     draws = np.random.default_rng([features, rows])
     weights = np.ones(features) / features**0.5
     x = draws.normal(size=(members * rows, features))
@@ -35,7 +35,7 @@ def setup(
 
 
 def theory(features: int = fixed, rows: int = fixed) -> tuple[float, float]:
-    """The bias and the variance, which is infinite within one of the threshold."""
+    """Return the closed form's bias and its variance, which is infinite within one of the threshold."""
     seen = min(1, rows / features)
     gap = abs(features - rows) - 1
     return (1 - seen) ** 2, seen * (1 - seen) + noise * min(features, rows) / gap if gap > 0 else np.inf
