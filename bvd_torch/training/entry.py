@@ -1,8 +1,7 @@
-"""``train``: check a job, put it on its device, and run it under the engine that suits it."""
+"""``train``: make a job, refuse it if its parts do not fit together, and run it under the engine that suits it."""
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,8 +28,10 @@ from .meaning import check_outputs, fit_layout_to_loss
 from .precision import isolated
 from .readable import describe_member
 from .schedules import WarmupCosine, resolve_schedule
-from .selection import choose_engine, workload_of
-from .trainer import Trainer
+from .selection import train_under_best_engine, workload_of
+
+# A transform may act only now and then, so it is tried under this many seeds.
+_TRANSFORM_TRIALS = 8
 
 
 def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
@@ -48,7 +49,7 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
             built = describe_member(job)
         if isinstance(config.scheduler, WarmupCosine):  # that says more than the LambdaLR which it builds
             del built["scheduler"]
-        trainer = _train_with_fallback(job, points, context)
+        trainer = train_under_best_engine(job, points, context)
     outputs = trainer.results["outputs"]
     errors = trainer.results["train_error"]
     epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
@@ -78,28 +79,6 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         modules=modules or None,
         predict=predictor if modules else None,
     )
-
-
-def _train_with_fallback(job: Job, points: DeviceDataset, context: FitContext) -> Trainer:
-    """Try the engines in turn, and return the trainer that finished.
-
-    An error of the user's is raised by the loop as it is. One that the loop does not repeat was the engine's own.
-    """
-    choice = choose_engine(job, context)
-    for engine in choice:
-        try:
-            trainer = Trainer(engine, job, points, context, choice.passed_over).fit()
-            break
-        except Exception as error:
-            choice.note_failure(engine.name, error)
-    for failed in choice.unexpected:
-        warnings.warn(
-            f"engine {failed!r} failed unexpectedly ({choice.passed_over[failed]}), so {engine.name!r} trained the "
-            f"members. The results are sound. Please report it, with the traceback that engine={failed!r} gives",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return trainer
 
 
 def estimate_workload(config: TrainConfig, data: Data, size: int, device: torch.device, cuda: bool) -> Workload:
@@ -136,9 +115,6 @@ def make_job(config: TrainConfig, data: Data, pool: DeviceDataset, sets: Trainin
     config = resolve_schedule(config, partial(factory.build, sets.seeds[0]), sets.rows.shape[1])
     job = replace(job, config=config, forward=replace(forward, raw_in_training=_differs_in_training(job)))
     return replace(job, forward=fit_layout_to_loss(job, data, tuple(output_tensor(output).shape[1:])))
-
-
-_TRANSFORM_TRIALS = 8
 
 
 def _check_settings(job: Job) -> None:
@@ -185,7 +161,7 @@ def _is_torchvisions(transform: object) -> bool:
 
 
 def _try_transform(job: Job, transform: Any, placed: list[Any]) -> None:
-    """Refuse one that clips normalised images, or that resizes them before others are ``placed`` by their size."""
+    """Refuse a transform that clips normalised images, or resizes them before others are ``placed`` by their size."""
     for seed in range(_TRANSFORM_TRIALS):
         images = job.pool.sample(job.sets.rows[0, :4], job.device, job.pool.dtype)
         if not isinstance(images, Tensor):

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterator
+import warnings
+from collections.abc import Callable, Hashable
 from contextlib import closing
 from dataclasses import replace
+from math import inf
+from typing import TypeVar
 
 import torch
 
 from .._utils import torch_compat
 from .._utils.refusal import UnsupportedByEngine
 from ..identity import restorer
-from .device_dataset import LazyDataset, wait
+from .device_dataset import DeviceDataset, LazyDataset, wait
 from .engines import loop, stacked, streams
 from .engines.dense import is_dense
 from .engines.fused import engine as fused
@@ -20,7 +23,9 @@ from .engines.guards import explain
 from .engines.protocol import Prepared
 from .fit import FitContext, Workload
 from .job import Block, Footprint, Job, footprint
-from .trainer import saved_choice
+from .trainer import Trainer, saved_choice
+
+Result = TypeVar("Result")
 
 ENGINES: dict[str, Callable[[Job], Prepared]] = {
     "loop": loop.prepare,
@@ -44,85 +49,81 @@ _WORTH_A_TASK = 1e11
 _fused_timings: dict[Hashable, float] = {}
 
 
-class Choice:
-    """The engines to try for a job, in order. Iterating prepares each, and passes over those that cannot be.
+def train_under_best_engine(job: Job, points: DeviceDataset, context: FitContext) -> Trainer:
+    """Try the engines in turn, and return the trainer that finished.
 
-    Trials, timings and abandoned attempts leave no trace in the user's objects.
+    An error of the user's is raised by the loop as it is. One that the loop does not repeat was the engine's own.
     """
+    attempts = _Attempts(job)
+
+    def train(engine: Prepared) -> Trainer:
+        attempts.passed_over.pop(engine.name, None)
+        return Trainer(engine, job, points, context, attempts.passed_over).fit()
+
+    for name in _rank(attempts, context):
+        if trainer := attempts.run(name, train):
+            break
+    assert trainer is not None  # the last engine raises its error
+    for failed in attempts.unexpected:
+        warnings.warn(
+            f"engine {failed!r} failed unexpectedly ({attempts.passed_over[failed]}), so {name!r} trained the "
+            f"members. The results are sound. Please report it, with the traceback that engine={failed!r} gives",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return trainer
+
+
+class _Attempts:
+    """Tries engines on a job. Trials, timings and abandoned attempts leave no trace in the user's objects."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._restore = restorer(job.config.model, job.config.functions())
-        self.order: list[str] = []
         self.passed_over: dict[str, str] = {}  # why each faster engine does not train the job
         self.unexpected: list[str] = []  # the engines that failed without refusing
+        self._restore = restorer(job.config.model, job.config.functions())
         self._prepared: dict[str, Prepared] = {}
 
-    def __iter__(self) -> Iterator[Prepared]:
-        for name in self.order:
-            if (prepared := self.prepare(name)) is not None:
-                self.passed_over.pop(name, None)
-                self._restore()
-                yield prepared
+    def run(self, name: str, work: Callable[[Prepared], Result]) -> Result | None:
+        """Do some work with an engine. If that fails, note why and return None, or raise if no other may step in."""
+        self._restore()
+        try:
+            return work(self._prepared.get(name) or self._prepare(name))
+        except Exception as error:
+            refused = isinstance(error, UnsupportedByEngine)
+            if self.job.config.engine != "auto" and refused:
+                raise ValueError(f"engine {name!r} cannot train this net: {explain(error)}. Use 'auto'") from error
+            if self.job.config.engine != "auto" or name == "loop":
+                raise
+            self.passed_over[name] = explain(error)
+            if not refused and not isinstance(error, torch.OutOfMemoryError):
+                self.unexpected.append(name)
+            return None
 
-    def prepare(self, name: str) -> Prepared | None:
-        """Prepare an engine once, or note why it cannot be."""
-        if name not in self._prepared:
+    def _prepare(self, name: str) -> Prepared:
+        if isinstance(self.job.pool, LazyDataset) and name != "loop":
+            raise UnsupportedByEngine("only the loop trains on lazy data, which is not in memory")
+        try:
+            self._prepared[name] = ENGINES[name](self.job)
+        finally:
             self._restore()
-            try:
-                self._prepared[name] = ENGINES[name](self.job)
-            except Exception as error:
-                self._restore()
-                self.note_failure(name, error)
-        return self._prepared.get(name)
-
-    def note_failure(self, name: str, error: Exception) -> None:
-        """Note why an engine failed, or raise if no other may take its place."""
-        named = self.job.config.engine != "auto"
-        if named and isinstance(error, UnsupportedByEngine):
-            raise ValueError(f"engine {name!r} cannot train this net: {explain(error)}. Use engine='auto'") from error
-        if named or name == "loop":
-            raise error
-        self.passed_over[name] = explain(error)
-        if not isinstance(error, UnsupportedByEngine | torch.OutOfMemoryError):
-            self.unexpected.append(name)
+        return self._prepared[name]
 
 
-def choose_engine(job: Job, context: FitContext) -> Choice:
-    """Rank the engines for a job. Under ``"auto"`` the last is the loop, which takes anything."""
-    choice = Choice(job)
-    if isinstance(job.pool, LazyDataset) and job.config.engine != "loop":
-        for name in ("stacked", "fused", "streams") if job.config.engine == "auto" else [job.config.engine]:
-            choice.note_failure(name, UnsupportedByEngine("only the loop trains on lazy data, which is not in memory"))
-    elif job.config.engine != "auto":
-        choice.order = [job.config.engine]
-        return choice
+def _rank(attempts: _Attempts, context: FitContext) -> list[str]:
+    """Return the engines to try, in order. Under ``"auto"`` the last is the loop, which takes anything."""
+    job = attempts.job
+    if job.config.engine != "auto":
+        return [job.config.engine]
+    if isinstance(job.pool, LazyDataset):
+        order = ["stacked", "fused", "streams"]  # each says why it cannot
     elif saved := saved_choice(context):
-        choice.order, choice.passed_over = [saved[0]], saved[1]
+        order, attempts.passed_over = [saved[0]], saved[1]
     elif job.device.type == "cuda":
-        _rank_on_cuda(choice, context.earlier_engine)
+        order = _rank_on_cuda(attempts, context.earlier_engine)
     else:
-        members = context.total_members or job.members
-        choice.order, choice.passed_over = _rank_on_cpu(job, footprint(job), members)
-    if "loop" not in choice.order:
-        choice.order.append("loop")
-    return choice
-
-
-def workload_of(job: Job, *, cuda: bool, lazy: bool) -> Workload:
-    """Estimate one member's cost, and how many members the likely engine trains together."""
-    config = job.config
-    member = footprint(job)
-    cost = job.timeline.steps * member.operations(job.timeline.batch_size)
-    if config.block_size is not None or lazy:
-        return Workload(config.block_size or 1, cost)
-    if cuda:
-        return Workload(member.gpu_block(_GPU_BYTES), cost)
-    order, _ = _rank_on_cpu(job, member, total_members=2 * torch.get_num_threads())
-    block = member.cpu_block if config.engine == "stacked" or "stacked" in order else 1
-    if config.engine == "fused" or (config.engine == "auto" and "fused" in order):
-        block += -block % torch.get_num_threads()  # a member for each thread
-    return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
+        order, attempts.passed_over = _rank_on_cpu(job, footprint(job), context.total_members or job.members)
+    return [*order, "loop"]
 
 
 def _rank_on_cpu(job: Job, member: Footprint, total_members: int) -> tuple[list[str], dict[str, str]]:
@@ -137,57 +138,45 @@ def _rank_on_cpu(job: Job, member: Footprint, total_members: int) -> tuple[list[
     return [*first, "stacked"], {}
 
 
-def _rank_on_cuda(choice: Choice, earlier_engine: str | None) -> None:
+def _rank_on_cuda(attempts: _Attempts, earlier_engine: str | None) -> list[str]:
     """Rank by timing where the job repays that, unless stored members have decided it."""
-    job = choice.job
-    choice.order = ["stacked", "streams"]
+    job = attempts.job
+    order = ["stacked", "streams"]
     if earlier_engine is not None:
-        choice.passed_over = dict.fromkeys(choice.order, f"the stored members were trained by {earlier_engine!r}")
-        choice.order = [earlier_engine]
-        return
+        attempts.passed_over = dict.fromkeys(order, f"the stored members were trained by {earlier_engine!r}")
+        return [earlier_engine]
     worth_timing = job.timeline.steps >= WORTH_TIMING * TIMED_STEPS
     if worth_timing and not is_dense(job.probe_model, job.pool):
-        _rank_by_timing(choice)
+        seconds = {name: taken for name in (*order, "loop") if (taken := _timed(attempts, name)) is not None}
+        ranked = sorted(seconds, key=seconds.__getitem__)
+        for name in ranked[1:]:
+            if name != "loop":
+                attempts.passed_over[name] = f"timed at {seconds[name] / seconds[ranked[0]]:.2f} times {ranked[0]!r}"
+        order = ranked[: ranked.index("loop")]
     elif any(map(torch_compat.is_convolution, job.probe_model.modules())):
-        choice.order.reverse()
-        choice.passed_over["stacked"] = "stacked convolutions are often slower, and the job is too short to time"
-    if worth_timing:
-        _put_fused_first_if_faster(choice)
+        order.reverse()
+        attempts.passed_over["stacked"] = "stacked convolutions are often slower, and the job is too short to time"
+    if worth_timing and _fused_is_faster(attempts, rival=order[0] if order else "loop"):
+        return ["fused", *order]
+    return order
 
 
-def _rank_by_timing(choice: Choice) -> None:
-    seconds = {name: taken for name in (*choice.order, "loop") if (taken := _timed(choice, name)) is not None}
-    ranked = sorted(seconds, key=seconds.__getitem__)
-    for name in ranked[1:]:
-        if name != "loop":
-            choice.passed_over[name] = f"timed at {seconds[name] / seconds[ranked[0]]:.2f} times {ranked[0]!r}"
-    choice.order = ranked[: ranked.index("loop")]
-
-
-def _put_fused_first_if_faster(choice: Choice) -> None:
-    """Time the fused engine, whose one multiprocessor a member loses where members are few and batches large."""
-    if (prepared := choice.prepare("fused")) is None:
-        return
-    job = choice.job
-    rival = choice.order[0] if choice.order else "loop"
-    key = prepared.kind, prepared.block_size, job.device, job.config.precision, rival
+def _fused_is_faster(attempts: _Attempts, rival: str) -> bool:
+    """Time the fused engine, which loses with few members and large batches, as each has one multiprocessor."""
+    if (prepared := attempts.run("fused", lambda engine: engine)) is None:
+        return False
+    key = prepared.kind, prepared.block_size, attempts.job.device, attempts.job.config.precision, rival
     if key not in _fused_timings:
-        if (ours := _timed(choice, "fused")) is None:
-            return
-        _fused_timings[key] = ours / (_timed(choice, rival) or float("inf"))
-    if _fused_timings[key] < 1:
-        choice.order.insert(0, "fused")
-    else:
-        choice.passed_over["fused"] = f"timed at {_fused_timings[key]:.2f} times {rival!r}"
+        if (ours := _timed(attempts, "fused")) is None:
+            return False
+        _fused_timings[key] = ours / (_timed(attempts, rival) or inf)
+    if _fused_timings[key] >= 1:
+        attempts.passed_over["fused"] = f"timed at {_fused_timings[key]:.2f} times {rival!r}"
+    return _fused_timings[key] < 1
 
 
-def _timed(choice: Choice, name: str) -> float | None:
-    prepared = choice.prepare(name)
-    try:
-        return None if prepared is None else time_step(prepared, choice.job)
-    except Exception as error:
-        choice.note_failure(name, error)
-        return None
+def _timed(attempts: _Attempts, name: str) -> float | None:
+    return attempts.run(name, lambda engine: time_step(engine, attempts.job))
 
 
 def time_step(engine: Prepared, job: Job) -> float:
@@ -205,3 +194,19 @@ def time_step(engine: Prepared, job: Job) -> float:
         runner.run(steps)
         wait(job.device)
         return (time.perf_counter() - start) / (len(block) * steps)
+
+
+def workload_of(job: Job, *, cuda: bool, lazy: bool) -> Workload:
+    """Estimate one member's cost, and how many members the likely engine trains together."""
+    config = job.config
+    member = footprint(job)
+    cost = job.timeline.steps * member.operations(job.timeline.batch_size)
+    if config.block_size is not None or lazy:
+        return Workload(config.block_size or 1, cost)
+    if cuda:
+        return Workload(member.gpu_block(_GPU_BYTES), cost)
+    order, _ = _rank_on_cpu(job, member, total_members=2 * torch.get_num_threads())
+    block = member.cpu_block if config.engine == "stacked" or "stacked" in order else 1
+    if config.engine == "fused" or (config.engine == "auto" and "fused" in order):
+        block += -block % torch.get_num_threads()  # a member for each thread
+    return Workload(block * max(1, int(_WORTH_A_TASK / (block * cost))), cost)
