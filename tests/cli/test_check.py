@@ -32,6 +32,7 @@ def result(out, case, engine):
     return re.search(rf"^{case.name} +{engine} .*?(ok$|not used.*|FAILED.*)", out, re.MULTILINE)[1]
 
 
+@pytest.mark.slow
 def test_every_engine_agrees_or_says_why_it_is_not_used(checking):
     out = checking(check_nets.CASES, selection.ENGINES)
     assert f"torch {torch.__version__}" in out
@@ -42,6 +43,7 @@ def test_every_engine_agrees_or_says_why_it_is_not_used(checking):
     assert result(out, DENSE, "streams") == "not used: the streams engine needs CUDA, but the device is cpu"
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_on_cuda(checking):
     out = checking([DROPOUT], ["stacked", "streams"], "cuda")

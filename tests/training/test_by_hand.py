@@ -50,6 +50,7 @@ HOOKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_combinations(seed):
     draws = random.Random(seed)
@@ -141,6 +142,7 @@ def test_the_users_own_error_reaches_them_as_it_is(engine, rows):
         measure(net64(loss=loss), engine=engine)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     "compile",
@@ -155,6 +157,7 @@ def test_compiled_modules_train(compile):
     assert_same(run, measure(plain))
 
 
+@pytest.mark.slow
 def test_a_compiled_module_takes_a_dict_as_keywords():
     data, plain = tokens(), net64(modules.Named)
     x, x_eval = ({"ids": ids, "mask": ids > 1} for ids in (data.x, data.x_eval))
@@ -164,6 +167,7 @@ def test_a_compiled_module_takes_a_dict_as_keywords():
         assert_same(measure(compiled, data), measure(plain, data))
 
 
+@pytest.mark.slow
 def test_batch_norm_and_a_last_batch_of_one_row():
     net = net64(modules.around(lambda: nn.Sequential(nn.Tanh(), nn.BatchNorm1d(6))), batch_size=13)
     with pytest.raises(ValueError, match=r"27 rows in batches of 13 leave a batch of one row.*drop_last=True"):

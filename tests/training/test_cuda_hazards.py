@@ -94,6 +94,7 @@ def test_the_simulated_device_refuses(simulated):
             record(read)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["stacked", "streams"])
 def test_a_schedule_of_momentum_replaces_all_graphs_at_once(graphed, engine):
     class LateMomentum(torch.optim.lr_scheduler.LRScheduler):
@@ -113,6 +114,7 @@ def without_garbage_collection():
     gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize(("name", "engine"), [("stacked", stacked), ("streams", streams)])
 def test_a_block_that_runs_out_of_memory_frees_it_at_once(name, engine, monkeypatch, without_garbage_collection):
@@ -156,6 +158,7 @@ class DeepRecurrent(nn.Module):
         return self.layers(x.view(-1, 2, 3))[0][:, -1]
 
 
+@pytest.mark.slow
 def test_each_lane_has_its_own_recurrent_dropout(graphed):
     net = net64(DeepRecurrent, epochs=4, batch_size=60, engine="streams")
     together = graphed(net, plan=bvd.Fixed(3))
@@ -172,6 +175,7 @@ def test_a_stopped_lane_takes_no_more_steps(graphed):
     assert graphed.replays == sum(2 * epochs - 2 + max(0, epochs - 2) for epochs in run.stopped_at.tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_a_loss_that_holds_class_weights_on_the_gpu_is_stacked():
     def net(device):

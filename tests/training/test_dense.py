@@ -30,6 +30,7 @@ def assert_matches(net, data=None):
     assert_same(measure(net, data, engine="stacked"), measure(net, data, engine="loop"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(activation):
     assert_matches(net64(lambda: bvd.models.mlp(6, [4, 4], 3, activation=activation)))

@@ -11,12 +11,14 @@ from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
 from bvd_torch.training import selection
-from tests.support import assert_same, blobs, halving, measure, net64, sgd, small_mlp, tokens
+from tests.support import PLAN, assert_same, blobs, halving, measure, net64, sgd, small_mlp, tokens
 from tests.training import modules
 
+THREE = bvd.Subsample(3, 27)
 
-def loop(net, data=None):
-    return measure(net, data, engine="loop", device="cpu")
+
+def loop(net, data=None, plan=PLAN):
+    return measure(net, data, plan, engine="loop", device="cpu")
 
 
 # After a tanh: a bias right before BatchNorm has a gradient of pure rounding, which Adafactor would scale up.
@@ -24,7 +26,7 @@ BATCH_NORM = modules.around(lambda: torch.nn.Sequential(torch.nn.Tanh(), torch.n
 ONE_CYCLE = {"scheduler": partial(schedulers.OneCycleLR, max_lr=0.1, total_steps=15), "scheduler_step": "step"}
 
 
-@pytest.mark.parametrize("engine", ["stacked", "streams"])
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [small_mlp, BATCH_NORM])
 @pytest.mark.parametrize(
     "settings",
@@ -37,23 +39,29 @@ ONE_CYCLE = {"scheduler": partial(schedulers.OneCycleLR, max_lr=0.1, total_steps
         ONE_CYCLE,
     ],
 )
-def test_replays_give_the_loops_result_in_float64(graphed, engine, model, settings):
+def test_replays_give_the_loops_result_in_float64(graphed, model, settings):
     net = net64(model, epochs=5, **settings)
-    assert_same(graphed(net, engine=engine), loop(net))
-    # Of 15 steps, each of the two batch shapes takes its first two eagerly.
-    assert graphed.replays == 11 * (4 if engine == "streams" else 1)
+    expected = loop(net, plan=THREE)
+    for engine, lanes in (("stacked", 1), ("streams", 3)):
+        graphed.replays = 0
+        assert_same(graphed(net, plan=THREE, engine=engine), expected)
+        assert graphed.replays == 11 * lanes  # of 15 steps, each of the two batch shapes takes its first two eagerly
 
 
-@pytest.mark.parametrize("engine", ["stacked", "streams"])
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [sgd, partial(optim.Adam, lr=0.02)])
 @pytest.mark.parametrize("schedule", [{"scheduler": halving}, ONE_CYCLE])
-def test_a_schedule_acts_inside_a_graph(graphed, engine, optimizer, schedule):
+def test_a_schedule_acts_inside_a_graph(graphed, optimizer, schedule):
     net = bvd.Net(small_mlp, epochs=5, batch_size=10, optimizer=optimizer, **schedule)
-    assert_same(graphed(net, engine=engine), loop(net), tolerance=1e-4)
-    assert graphed.replays
-    assert (loop(net).outputs - loop(replace(net, scheduler=None)).outputs).abs().max() > 1e-2
+    expected = loop(net, plan=THREE)
+    assert (expected.outputs - loop(replace(net, scheduler=None), plan=THREE).outputs).abs().max() > 1e-2
+    for engine in ("stacked", "streams"):
+        graphed.replays = 0
+        assert_same(graphed(net, plan=THREE, engine=engine), expected, tolerance=1e-4)
+        assert graphed.replays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "data", "settings"),
     [
@@ -69,6 +77,7 @@ def test_streams_take_what_stacking_cannot(graphed, model, data, settings):
     assert graphed.replays
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:training goes on without a CUDA graph")
 @pytest.mark.parametrize("name", ["reassigned buffer", "step counter", "late change", "Python's generator"])
 def test_what_a_graph_would_freeze_goes_to_the_loop(graphed, name):
@@ -116,6 +125,7 @@ def test_a_step_that_reads_a_value_trains_without_a_graph(graphed):
     assert "without a CUDA graph" in str(caught[0].message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("winner", ["stacked", "streams", "loop"])
 def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monkeypatch):
     real = selection.time_step
@@ -135,6 +145,7 @@ def test_a_long_job_takes_the_engine_that_is_timed_fastest(graphed, winner, monk
     assert_same(run, loop(net))
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 def test_more_members_keep_the_stored_engine(tmp_path):
     def sweep(members, engine):
@@ -150,13 +161,16 @@ def test_more_members_keep_the_stored_engine(tmp_path):
     assert_same(run, loop(net64()))
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
-@pytest.mark.parametrize("engine", ["loop", "stacked", "streams"])
-def test_precisions_on_cuda(precision, engine):
+def test_precisions_on_cuda(precision):
     net = bvd.Net(lambda: bvd.models.cnn(4, 1, 3), epochs=4, batch_size=27, optimizer=partial(optim.SGD, lr=1e-3))
-    data, before = blobs((1, 9, 9)), (torch.cuda.get_rng_state(), torch.backends.cuda.matmul.fp32_precision)
-    run = measure(replace(net, precision=precision), data, engine=engine, device="cuda")
-    torch.testing.assert_close(run.outputs, loop(net, data).outputs, rtol=0, atol=0.05)
-    assert torch.equal(torch.cuda.get_rng_state(), before[0])
-    assert torch.backends.cuda.matmul.fp32_precision == before[1]
+    data, plan = blobs((1, 9, 9)), bvd.Subsample(2, 27)
+    expected = loop(net, data, plan).outputs
+    draws, switch = torch.cuda.get_rng_state(), torch.backends.cuda.matmul.fp32_precision
+    for engine in ("loop", "stacked", "streams"):
+        run = measure(replace(net, precision=precision), data, plan, engine, device="cuda")
+        torch.testing.assert_close(run.outputs, expected, rtol=0, atol=0.05)
+        assert torch.equal(torch.cuda.get_rng_state(), draws)
+        assert torch.backends.cuda.matmul.fp32_precision == switch

@@ -109,7 +109,7 @@ for members in (4, 36):
     assert many - few < 0.2e9
 
 
-@pytest.mark.parametrize("engine", ["loop", "stacked", "fused"])
+@pytest.mark.parametrize("engine", ["loop", "stacked", pytest.param("fused", marks=pytest.mark.slow)])
 def test_a_finished_block_is_freed_without_the_garbage_collector(engine):
     """It runs by the count of objects and not their size, so cycles would keep gigabytes of weights."""
 

@@ -30,17 +30,20 @@ def assert_refused(net, reason, data=None):
         measure(net, data, engine="stacked")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", modules.STACKABLE)
 def test_stackable(name):
     assert_stacks(net64(modules.STACKABLE[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", modules.UNSTACKABLE)
 def test_unstackable(name):
     model, reason = modules.UNSTACKABLE[name]
     assert_refused(net64(model), reason)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [modules.Bag, lambda: modules.Bag(padding_idx=0), modules.Transformer, modules.Causal, modules.Padded]
 )
@@ -54,6 +57,7 @@ def test_special_embeddings(option):
     assert_refused(net, "an embedding uses", tokens())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [7, -1])
 def test_a_rare_token_id_out_of_range_fails_as_in_the_loop(bad):
     """The id is in one row of member 1 alone, where vmap would read a neighbour's table."""
@@ -74,11 +78,13 @@ def test_dict_inputs_and_logits_fields(model):
     assert_stacks(net64(model), bvd.Data(x, data.y, x_eval, data.y_eval))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [bvd.models.cnn, bvd.models.resnet18])
 def test_image_models(make):
     assert_stacks(net64(lambda: make(2, 1, 3), epochs=2, block_size=4), blobs((1, 12, 12)))
 
 
+@pytest.mark.slow
 def test_torchvisions_resnet_is_a_factory():
     from torchvision.models import resnet
 
@@ -88,13 +94,14 @@ def test_torchvisions_resnet_is_a_factory():
         return net
 
     net = bvd.Net(model, steps=1, batch_size=8, optimizer=lambda p: torch.optim.SGD(p, 1e-4))
-    data, plan = blobs((3, 17, 17), points=4), bvd.Subsample(3, 8)
+    data, plan = blobs((3, 17, 17), points=4), bvd.Subsample(3, 8, stratify=True)
     run = measure(net, data, plan)
     assert run.engine == "loop"
     assert "faster alone" in run.passed_over["stacked"]
     assert_same(measure(net, data, plan, "stacked"), run, tolerance=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "data"),
     [
@@ -114,6 +121,7 @@ def test_dropout_is_stacked_repeats_and_differs_between_members(model, data):
     assert_same(measure(net, data, plan), run, tolerance=0)
 
 
+@pytest.mark.slow
 def test_dropout_keeps_its_expectation():
     """A linear loss makes the mean update that of the net without dropout."""
 

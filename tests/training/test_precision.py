@@ -73,6 +73,7 @@ def test_a_switch_that_followed_torchs_general_one_still_does(device):
     assert backends.cuda.matmul.fp32_precision == backends.mkldnn.matmul.fp32_precision == "ieee"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "data"),
     [

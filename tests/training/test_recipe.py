@@ -137,6 +137,7 @@ def test_a_recipe_trains_as_by_hand(settings, model, engine):
     assert_as_by_hand(net, IMAGES, measure(net, IMAGES, PLAN, engine, keep_modules=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "name"), [(conv, "all"), (dense, "mixup"), (dense, "all")])
 def test_the_fused_engine_trains_it_so_too(model, name):
     net = recipe(model, **RECIPES[name])
@@ -148,6 +149,7 @@ def test_mixup_of_a_regression():
     assert_as_by_hand(net, curves(2), measure(net, curves(2), PLAN, keep_modules=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["stacked", "streams"])
 def test_the_recipe_in_cuda_graphs(engine, graphed):
     net = recipe(conv, **ALL | {"steps": 18})

@@ -32,6 +32,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 def test_bit_for_bit(settings, engine, stopping):
@@ -43,6 +44,7 @@ def test_bit_for_bit(settings, engine, stopping):
     assert_same(broken, whole, tolerance=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -60,6 +62,7 @@ def test_what_only_the_loop_takes(settings, stopping):
     assert broken.passed_over == without_quotes(whole.passed_over)
 
 
+@pytest.mark.slow
 def test_crops_and_flips_in_float32(stopping):
     data, net = (
         blobs((1, 8, 8)),
@@ -97,6 +100,7 @@ def test_a_schedule_in_a_python_generator_restarts_the_member(stopping):
         assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
 @pytest.mark.parametrize("name", ["its own zero_grad", "keeps a gradient"])
 def test_gradients_that_an_optimizer_keeps_are_saved(name, engine, stopping):
@@ -133,6 +137,7 @@ def test_attributes_that_training_leaves_alone_are_not_stored(stopping, tmp_path
     assert b"not-a-real-secret" not in (tmp_path / "state").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["loop", "stacked", "fused"])
 def test_history_and_early_stopping_resume(engine, stopping):
     net = net64(epochs=8, scheduler=None, stop=bvd.EarlyStopping(0.3, 1), checkpoints=[0, 2], engine=engine)

@@ -31,6 +31,7 @@ def outputs(scheduler, unit=None):
     return measure(net, plan=PLAN, engine="stacked").outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheduler", "unit"),
     [

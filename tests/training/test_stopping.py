@@ -24,7 +24,7 @@ NET = net64(epochs=14, scheduler=None, optimizer=partial(torch.optim.Adam, lr=0.
 ENGINES = [
     ("loop", "cpu"),
     ("stacked", "cpu"),
-    ("fused", "cpu"),
+    pytest.param("fused", "cpu", marks=pytest.mark.slow),
     pytest.param("streams", "cuda", marks=pytest.mark.cuda),
 ]
 same = partial(torch.testing.assert_close, rtol=0, atol=1e-8, equal_nan=True)
@@ -74,7 +74,9 @@ def normalised():
 @pytest.mark.parametrize(
     ("engine", "device", "settings"),
     [
-        *(("loop", "cpu", {}), ("stacked", "cpu", {}), ("fused", "cpu", {})),
+        ("loop", "cpu", {}),
+        ("stacked", "cpu", {}),
+        pytest.param("fused", "cpu", {}, marks=pytest.mark.slow),
         ("stacked", "cpu", {"model": net64(normalised).model, "loss": nn.CrossEntropyLoss(label_smoothing=0.1)}),
         pytest.param("streams", "cuda", {}, marks=pytest.mark.cuda),
     ],
@@ -98,6 +100,7 @@ def test_early_stopping_restores_each_members_best_weights(engine, device, setti
     assert len(run.stopped_at.unique()) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "device"), ENGINES)
 def test_interpolation_ends_a_member_at_the_first_epoch_that_fits(engine, device):
     plan = bvd.Subsample(4, 27)
@@ -110,7 +113,7 @@ def test_interpolation_ends_a_member_at_the_first_epoch_that_fits(engine, device
     assert len(run.stopped_at.unique()) > 1
 
 
-@pytest.mark.parametrize("engine", ["loop", "stacked", "fused"])
+@pytest.mark.parametrize("engine", ["loop", "stacked", pytest.param("fused", marks=pytest.mark.slow)])
 def test_no_step_is_taken_once_all_have_stopped(engine):
     calls = []
     counting = Saver(None, math.inf, lambda: calls.append(1), print)  # it is asked after each call of the runner
@@ -150,6 +153,7 @@ def test_a_stored_sweep_keeps_history_and_refuses_another_rule(tmp_path):
         sweep(4, patience=3)
 
 
+@pytest.mark.slow
 def test_flags_for_a_head_and_a_stopping_rule(tmp_path):
     rows = [f"{row % 7},{1000.5 + 300 * (row % 7) + 40 * (row % 4)}" for row in range(60)]
     (tmp_path / "t.csv").write_text("\n".join(["rooms,price", *rows]))

@@ -69,6 +69,7 @@ def assert_matches(net, engine="stacked", data=None):
     run = measure(net, data)
     assert run.engine == engine, run.passed_over
     assert_same(run, measure(net, data, engine="loop"))
+    return run
 
 
 def takes_one_update(net):
@@ -80,6 +81,7 @@ def assert_joint(net):
     assert_matches(net)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", JOINT)
 def test_elementwise_optimizers_take_one_update(optimizer):
     assert_joint(net64(optimizer=optimizer))
@@ -91,6 +93,7 @@ def test_other_optimizers_see_one_member(optimizer):
     assert_matches(net64(optimizer=optimizer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheduler",
     [
@@ -115,6 +118,7 @@ def test_the_scheduler_steps_when_asked(each, steps):
     assert_same(measure(net64(scheduler=stop, scheduler_step=each)), measure(net64(epochs=None, steps=steps)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -124,12 +128,13 @@ def test_the_scheduler_steps_when_asked(each, steps):
     ],
 )
 def test_what_couples_members_goes_to_the_loop(settings):
-    assert_matches(net64(**settings), "loop")
-    assert not torch.allclose(measure(net64(**settings)).outputs, measure(net64(scheduler=None)).outputs)
+    run = assert_matches(net64(**settings), "loop")
+    assert not torch.allclose(run.outputs, measure(net64(scheduler=None)).outputs)
     with pytest.raises(ValueError, match="'stacked' cannot train this net"):
         measure(net64(**settings), engine="stacked")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Two, lambda: bvd.models.mlp(6, [5], 3)])
 @pytest.mark.parametrize(
     "settings",
@@ -150,8 +155,8 @@ def test_what_couples_members_goes_to_the_loop(settings):
     ],
 )
 def test_clipping_losses_and_groups(model, settings):
-    assert_matches(net64(model, **settings))
-    assert not torch.allclose(measure(net64(model, **settings)).outputs, measure(net64(model)).outputs)
+    run = assert_matches(net64(model, **settings))
+    assert not torch.allclose(run.outputs, measure(net64(model), engine="loop").outputs)
 
 
 def test_a_custom_regression_loss_gets_labels_shaped_like_its_outputs():
