@@ -59,6 +59,7 @@ class Batches:
         self._read_ahead = _read_ahead(block, step) if isinstance(self._job.pool, LazyDataset) else None
 
     def next_indices(self) -> BatchIndices:
+        """Draw the next step's indices, for ``load``."""
         positions, *draws = next(self._upcoming)
         self.step += 1
         if not self._gathers_early:
@@ -93,7 +94,8 @@ class Batches:
             if is_built_in(augmentation):
                 x = augmentation.apply(x, draws.pop(0))
             else:
-                x = self._call(augmentation, x, ("augment", self.step - 1, *[called] * (called > 0)))
+                purpose = ("augment", self.step - 1, called) if called else ("augment", self.step - 1)
+                x = self._call(augmentation, x, purpose)
                 called += 1
         return x
 
@@ -144,9 +146,8 @@ def augmentation_streams(job: Job) -> list[tuple[str, int]]:
     built_in = [augmentation for augmentation in job.config.augmentations if is_built_in(augmentation)]
     purposes = [augmentation.purpose for augmentation in built_in]
     size = tensors_in(job.pool.x)[0].shape[-2:]
-    return [
-        (own.purpose + "+" * purposes[:at].count(own.purpose), own.variants(*size)) for at, own in enumerate(built_in)
-    ]
+    names = [purpose + "+" * purposes[:at].count(purpose) for at, purpose in enumerate(purposes)]  # repeats get a +
+    return [(name, augmentation.variants(*size)) for name, augmentation in zip(names, built_in, strict=True)]
 
 
 def _variants(block: Block, purpose: str, choices: int) -> Iterator[Tensor]:
@@ -200,4 +201,5 @@ def _one_ahead(draw: Callable[[], np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def _outline(x: Inputs) -> object:
+    """Return what an augmentation must leave as it is: the rows, and a dict's keys."""
     return {name: len(tensor) for name, tensor in x.items()} if isinstance(x, dict) else x.shape[:1]

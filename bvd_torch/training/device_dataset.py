@@ -50,7 +50,7 @@ class DeviceDataset:
 
     def on(self, device: torch.device, dtype: torch.dtype, *, on_host: bool = False) -> DeviceDataset:
         """Return these rows, to give batches on ``device`` for a model of type ``dtype``."""
-        x = map_inputs(lambda t: t.to(CPU) if on_host else t.to(device, _stored(t, dtype)).contiguous(), self.x)
+        x = map_inputs(lambda t: t.to(CPU) if on_host else t.to(device, _stored_type(t, dtype)).contiguous(), self.x)
         affine = None
         if self.normalization is not None:
             mean, std = (
@@ -106,7 +106,7 @@ def _is_ids(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() and tensor.dtype not in (torch.uint8, torch.bool)
 
 
-def _stored(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
+def _stored_type(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if tensor.is_floating_point() else tensor.dtype
 
 
@@ -155,7 +155,7 @@ def free_bytes(device: torch.device) -> int | None:
 def load_dataset(dataset: DeviceDataset, device: torch.device, dtype: torch.dtype) -> DeviceDataset:
     """Put the rows on the device, unless they would take over half of what is free."""
     free = free_bytes(device)
-    size = sum(tensor.numel() * _stored(tensor, dtype).itemsize for tensor in tensors_in(dataset.x))
+    size = sum(tensor.numel() * _stored_type(tensor, dtype).itemsize for tensor in tensors_in(dataset.x))
     return dataset.on(device, dtype, on_host=free is not None and size > free / 2)
 
 

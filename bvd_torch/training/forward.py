@@ -136,7 +136,7 @@ class Forward:
         head = Head.of(head_name, data, output_tensor(output).numel() // batch)
         forward = cls(head, precision, class_dim)
         dense = forward.read(output, batch).ndim > 2 and head.outputs > 1
-        return cls(head, precision, forward.find_class_dim(output, batch)) if dense else forward
+        return cls(head, precision, forward._find_class_dim(output, batch)) if dense else forward
 
     @property
     def outputs(self) -> int:
@@ -159,7 +159,7 @@ class Forward:
         output = output_tensor(output)
         shape = (batch, *self.head.positions, self.outputs)
         if self.head.positions and self.outputs > 1:
-            return output.movedim(self.find_class_dim(output, batch), -1)
+            return output.movedim(self._find_class_dim(output, batch), -1)
         if output.shape == shape:
             return output
         # A language model may keep an axis for its last token, and a convolutional head its 1×1 image.
@@ -167,7 +167,7 @@ class Forward:
             return output.reshape(shape)
         raise self._wrong_shape(output, batch, str(shape))
 
-    def find_class_dim(self, output: Any, batch: int) -> int:
+    def _find_class_dim(self, output: Any, batch: int) -> int:
         """Find the axis of the classes.
 
         Convolutions put the classes after the batch, and sequence models last. A shape that fits both is refused.

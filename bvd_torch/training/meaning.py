@@ -38,7 +38,7 @@ def check_values(
     if not outputs.isfinite().all():
         return head.name  # that is reported as a divergence
     if head.name == "probabilities" and not (normalised if head.classifies else within_unit):
-        rule = "lie from 0 to 1" + " and sum to 1" * head.classifies
+        rule = "lie from 0 to 1 and sum to 1" if head.classifies else "lie from 0 to 1"
         raise ValueError(
             f"output='probabilities' needs outputs that {rule}, but the model's lie from {outputs.min():.3g} to "
             f"{outputs.max():.3g}; for logits, give output={'logits' if head.classifies else 'binary_logits'!r}"
@@ -130,7 +130,7 @@ def _check_loss_of_values(job: Job, labels: Tensor) -> None:
     own = "values" if head.name == "probabilities" else head.name
     names = ["values"]
     if (labels >= 0).all():
-        names += ["log_rate", *["binary_logits"] * bool((labels <= 1).all())]
+        names += ["log_rate", "binary_logits"] if (labels <= 1).all() else ["log_rate"]
     losses = {name: _loss_at(job, _perfect(name, labels), labels) for name in names}
     best = min(names, key=lambda name: (math.isnan(losses[name]), losses[name], name != own))
     if best != own and not math.isnan(losses[best]) and (best == "values" or own == "values"):
@@ -138,8 +138,10 @@ def _check_loss_of_values(job: Job, labels: Tensor) -> None:
             f"the loss is least where the outputs are the labels' {best.replace('_', ' ')}, but they would be taken "
             f"as {head.name.replace('_', ' ')}, which gives wrong terms; give Net output={best!r}"
         )
+    if head.name != "values":
+        return
     transforms = {"logarithms": labels.log1p(), "standard scores": (labels - labels.mean(0)) / labels.std(0)}
-    for name, outputs in transforms.items() if head.name == "values" else ():
+    for name, outputs in transforms.items():
         if 0 <= _loss_at(job, outputs, labels) < 0.1 * losses["values"]:
             raise ValueError(
                 f"the loss is least where the outputs are the labels' {name}, but they would be compared with the "

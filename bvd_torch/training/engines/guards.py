@@ -2,6 +2,7 @@
 
 Each check raises ``UnsupportedByEngine``, whose message the user reads in ``Run.passed_over``. A stored run leaves
 out what that message quotes and all after a colon, so the user's own names stand in quotes.
+``distance`` is the measure by which a trial, and the check of a CUDA graph, compare two results.
 """
 
 from __future__ import annotations
