@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from ._utils import limits, seeds
 from ._utils.arguments import check_int, resolve_device
@@ -16,9 +15,9 @@ from .data import Data
 from .data.eval_sets import EvalSet
 from .data.labels import absent_classes
 from .data.out_of_bag import check_points_are_new, out_of_bag_mask
-from .decompose.inputs import name_members
+from .decompose.inputs import finite_members, name_members
 from .identity import generators_in
-from .learners import FitContext, Fitted, Learner
+from .learners import FitContext, Learner
 from .plans import DEFAULT_PLAN, Bootstrap, Plan, plan_settings, rows_each
 from .results.external import provenance
 from .results.record import Pool, fields_at
@@ -170,7 +169,9 @@ def measure_members(
         },
         provenance=provenance(context.device),
     )
-    sound = _finite_members(fitted)
+    sound = finite_members(fitted.outputs) & fitted.train_error.isfinite()
+    if fitted.checkpoints is not None:
+        sound &= fitted.checkpoints.train_error.isfinite().all(1)
     if diverged := tuple(member for member, ok in zip(members, sound.tolist(), strict=True) if not ok):
         raise DivergenceError(
             f"{name_members(diverged)} of {plan.members} diverged: outputs must be finite, but hold NaN or "
@@ -182,12 +183,3 @@ def measure_members(
         return run
     at_pool = run.outputs if data._out_of_bag else fitted.outputs[:, -len(data.y) :]
     return replace(run, _pool=scored_pool(run, at_pool, plan._shared_labels(data, seed), data._pool_origin.packed))
-
-
-def _finite_members(fitted: Fitted) -> Tensor:
-    """Mark the members whose outputs and training errors are all finite."""
-    flat = fitted.outputs.flatten(1)
-    finite = flat.amax(1).isfinite() & flat.amin(1).isfinite() & fitted.train_error.isfinite()
-    if fitted.checkpoints is not None:
-        finite &= fitted.checkpoints.train_error.isfinite().all(1)
-    return finite
