@@ -26,6 +26,7 @@ def files(bvd_command, tmp_path):
     return table
 
 
+@pytest.mark.slow
 def test_a_table_with_clusters_and_a_further_file(bvd_command, files):
     flags = "--data t.csv --target kind --nominal zip --clusters patient --out-of-bag --eval-set b=b.csv --members 9"
     out, _ = bvd_command(f"{SWEEP} {flags} --keep patient")
@@ -38,6 +39,7 @@ def test_a_table_with_clusters_and_a_further_file(bvd_command, files):
     assert pd.read_csv("b.csv", sep=";").patient[worst.row].tolist() == worst.patient.tolist()
 
 
+@pytest.mark.slow
 def test_arrays_with_given_rows_and_a_further_file(bvd_command, files):
     bvd_command(f"{SWEEP} --data a.npz --out-of-bag --clusters site --indices rows.npy --eval-set fog=fog.npz")
     run = bvd.load_sweep("out").run(width=3)
@@ -46,6 +48,7 @@ def test_arrays_with_given_rows_and_a_further_file(bvd_command, files):
     assert run.clusters.tolist() == (np.arange(60) // 3).tolist()
 
 
+@pytest.mark.slow
 def test_stratify(bvd_command, files):
     bvd_command(f"{SWEEP} --data a.npz --pool 40 --members 5 --stratify")
     labels = bvd.load_sweep("out").run(width=3).labels.sort().values

@@ -47,6 +47,7 @@ def test_flags_give_what_the_library_does_and_a_list_is_an_axis(bvd_command):
     assert torch.__version__ in page
 
 
+@pytest.mark.slow
 def test_the_suspect_rows_of_a_users_table(bvd_command):
     x = np.random.default_rng(0).normal(size=90)
     x += 3 * np.sign(x)

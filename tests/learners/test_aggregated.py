@@ -5,6 +5,7 @@ import bvd_torch as bvd
 from tests.support import assert_same, blobs, measure, net64
 
 
+@pytest.mark.slow
 def test_copies_draw_without_replacement_from_their_members_rows():
     # Each row's value is its own one-hot vector, so the mean over a copy's rows shows which they are.
     data = bvd.Data(torch.zeros(10, 1), torch.eye(10).double(), torch.zeros(1, 1), torch.zeros(1, 10))
@@ -29,6 +30,7 @@ def test_copies_on_all_rows_vote_as_one():
     assert_same(voted, alone)
 
 
+@pytest.mark.slow
 def test_kept_copies_give_each_members_outputs_at_every_checkpoint_across_blocks():
     data = blobs()
     plan = bvd.Subsample(3, 27)

@@ -19,6 +19,7 @@ LEARNERS = {
 
 
 @pytest.mark.parametrize("make", LEARNERS.values(), ids=LEARNERS)
+@pytest.mark.slow
 def test_a_stored_sweep_is_extended_and_knows_its_learner(make, tmp_path):
     def sweep(n, members):
         grid = {"size": [27]}

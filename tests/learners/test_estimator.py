@@ -110,6 +110,7 @@ def test_xgboost_when_members_lack_a_class(labels, options):
 @pytest.mark.parametrize("labels", LABELS)
 @pytest.mark.parametrize("kind", [LogisticRegression, FromZero])
 @lacking_classes
+@pytest.mark.slow
 def test_class_weight_names_the_users_labels(kind, labels):
     found = outputs(make_pipeline(kind(class_weight={labels[1]: 5.0})), labels)
     expected = by_hand(lambda x, y, own: LogisticRegression().fit(x, y, sample_weight=np.where(own == 1, 5.0, 1.0)))

@@ -76,6 +76,7 @@ def arc_cosine_kernel(a, b):
     ("features", "kernel"),
     [(bvd.RandomFourier(20_000, scale=0.4), gaussian_kernel), (bvd.RandomReLU(20_000), arc_cosine_kernel)],
 )
+@pytest.mark.slow
 def test_many_random_features_tend_to_their_kernel(features, kernel, device):
     data = curves()
     run = measure(bvd.LeastSquares(0.5, features), data, bvd.Fixed(2), device=device)
