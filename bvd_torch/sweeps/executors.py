@@ -18,7 +18,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -72,13 +72,13 @@ class _Request:
 class Workers:
     """An executor's workers. They get only as many tasks as they can run, so that those start in the order given."""
 
-    def __init__(self, executor: Executor, device: object) -> None:
+    def __init__(self, executor: Any, device: object) -> None:
         if not callable(getattr(executor, "submit", None)) or hasattr(executor, "get_executor"):
             raise ValueError(
                 "executor must be a concurrent.futures.Executor, such as a Dask client's get_executor(), not "
                 f"{type(executor).__name__}"
             )
-        self._executor: Any = executor
+        self._executor = executor
         self._count: int = getattr(executor, "_max_workers", os.cpu_count() or 1)
         # Dask's executor has no public way to its client.
         self._dask: Any = vars(executor)["_client"] if type(executor).__module__.startswith("distributed.") else None
@@ -93,7 +93,7 @@ class Workers:
         self.running: dict[Future[bytes | None], _Request] = {}
         sender = pickle.dumps(self._sender)
         if self._dask is not None:
-            greetings = [self._executor.submit(processes.greet_on_dask, sender, pure=False)]
+            greetings = [executor.submit(processes.greet_on_dask, sender, pure=False)]
         elif isinstance(executor, ProcessPoolExecutor):  # all its workers, or an idle one would outlive a killed sweep
             greetings = [executor.submit(greet, sender, 0.05) for _ in range(self._count)]
         else:
