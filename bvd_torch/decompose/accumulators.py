@@ -175,9 +175,8 @@ class PointAccumulator(_Accumulator):
         """
         if unknown := set(batch) - set(_PER_BATCH):
             raise ValueError(f"update takes {', '.join(_PER_BATCH)}, not {sorted(unknown)}")
-        prepared, points, terms = evaluate(
-            self._reader.read(predictions, first=not self._pieces, target=target, **batch)
-        )
+        call = self._reader.read(predictions, first=not self._pieces, target=target, **batch)
+        prepared, points, terms = evaluate(call)
         named = batch.get("clusters") is not None
         layout = {
             "members": len(prepared.predictions),
@@ -321,7 +320,8 @@ class MemberAccumulator(_Accumulator):
             return
         values = prepared.from_moments.values(replace(prepared, dtype=torch.float64))[0]
         count = values.new_ones(len(values)) if points.counted is None else points.counted.double()
-        self._add([piece], {group: [count, values.where(count[:, None] > 0, 0), torch.zeros_like(count)]})
+        total = values.clone() if points.counted is None else values.where(points.counted[:, None], 0)
+        self._add([piece], {group: [count, total, torch.zeros_like(count)]})
 
     def _check_layout(self, layout: tuple[int, ...]) -> None:
         if self._pieces and layout != self._pieces[0]["layout"]:

@@ -86,14 +86,11 @@ class Family(ABC):
         outputs = outputs.to(inputs.widest_dtype(outputs) if self.float64 else dtype)
         return self.natural(outputs if self.link is None else self.link(outputs), target)
 
-    def _own_partition(self, theta: Tensor) -> Tensor:
-        return theta.new_zeros(theta.shape[:2]) if self.normalized else self.log_partition(theta)
-
     def _formula(self, part: Prepared) -> Terms:
         groups = part.groups
         theta = self._theta(part.predictions, part.target, part.dtype)
         center = groups.mean(theta)
-        own = self._own_partition(theta)
+        own = theta.new_zeros(theta.shape[:2]) if self.normalized else self.log_partition(theta)
         variance = -self.log_partition(center) if self.normalized else groups.mean(own) - self.log_partition(center)
         terms = self.terms(center, variance, part.target)
         if groups.unbiased:
@@ -103,12 +100,13 @@ class Family(ABC):
         return {name: values.to(part.dtype) for name, values in terms.items()}
 
     def _theta_and_partition(self, part: Prepared) -> Tensor:
-        """Return each member's θ and then its A(θ), whose means give the plug-in estimate."""
+        """Return each member's θ and then, unless it is 0, its A(θ). Their means give the plug-in estimate."""
         theta = self._theta(part.predictions, part.target, part.dtype)
-        return torch.cat([theta, self._own_partition(theta)[..., None]], -1)
+        return theta if self.normalized else torch.cat([theta, self.log_partition(theta)[..., None]], -1)
 
     def _terms_of_means(self, part: Prepared, moments: Moments) -> Terms:
-        center, mean_partition = moments.mean[:, :-1], moments.mean[:, -1]
+        mean = moments.mean
+        center, mean_partition = (mean, 0) if self.normalized else (mean[:, :-1], mean[:, -1])
         return self.terms(center, mean_partition - self.log_partition(center), part.target)
 
 
