@@ -66,6 +66,11 @@ def test_text_votes_accumulate():
     assert values(accumulator.compute()) == close([2 / 3, 1 / 3, 1 / 3, 0])
 
 
+def test_text_labels_do_not_let_weights_be_text():
+    with pytest.raises(ValueError, match="weights must hold numbers"):
+        bvd.MemberAccumulator("zero_one", ["cat", "dog"], weights=["1", "2"])
+
+
 def test_a_large_offset_costs_float32_no_digits_when_streamed():
     h, target = (1e6 + torch.randn(20, 200, dtype=torch.float64)).float(), torch.full((200,), 1e6)
     members, points = bvd.MemberAccumulator("squared", target), bvd.PointAccumulator("squared")

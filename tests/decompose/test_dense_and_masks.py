@@ -224,6 +224,7 @@ def test_a_crossing_leaves_out_each_level_of_each_factor(name):
         (lambda: bvd.zero_one(SCORES, LABELS, clusters=[np.nan] * 12), "clusters must be finite"),
         (lambda: bvd.zero_one(SCORES, LABELS, clusters=[7] * 12).stderr, "at least 2 points or clusters"),
         (lambda: bvd.cross_entropy(SCORES, [[0, 1, -1]] * 12, ignore_index=-1), "only some of the 3 targets"),
+        (lambda: bvd.squared(SCORES, [[0, 1, -1]] * 12, ignore_index=-1, from_logits=np.True_), "only some of the 3"),
         (lambda: bvd.squared(SCORES, LABELS, ignore_index=0.5), "whole number"),
     ],
 )

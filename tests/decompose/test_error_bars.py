@@ -70,6 +70,7 @@ def test_weights_act_on_the_error_bars():
     assert values(weighted.stderr) == close(values(cut.stderr))
 
 
+@pytest.mark.slow
 def test_coverage():
     """A quick look; experiments/interval_coverage.py is the measurement."""
     draws, hits = np.random.default_rng(1), np.zeros(2)

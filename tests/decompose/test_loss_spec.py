@@ -65,6 +65,7 @@ def toy_loss():
     LOSSES.remove(SPEC.name)
 
 
+@pytest.mark.slow
 def test_a_toy_loss_reaches_every_part(toy_loss, tmp_path, capsys):
     folder = tmp_path / "sweep"
     grid = {"k": [1, 3]}

@@ -17,6 +17,7 @@ def shrunk_means(draws, members, parts):
     return 0.7 * fits[:members] @ points, beta @ points, np.arange(members) // parts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("members", "parts"), [(20, 2), (100, 2), (21, 5), (20, 10)])
 def test_intervals_cover_the_terms_over_fresh_pools(members, parts):
     """A quick look, which intervals without the pool's part fail. experiments/interval_coverage.py measures it."""

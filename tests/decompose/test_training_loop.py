@@ -55,17 +55,33 @@ def test_unchecked_calls_never_wait_for_a_gpu(function):
     assert values(terms) + values(terms.stderr) == close(values(expected) + values(expected.stderr))
 
 
+# Each case runs in a fork, which starts a new peak and need not import torch again.
+MEMORY = """
+import multiprocessing, torch, bvd_torch as bvd
+bvd.zero_one
+
+def of_scores(classes):
+    scores = torch.full((50, 2_000_000 // classes, classes), 1 / classes)
+    labels, before = torch.zeros(scores.shape[1], dtype=torch.long), peak()
+    bvd.zero_one(scores, labels), bvd.zero_one(scores, labels, soft=True)
+    bvd.cross_entropy(scores, labels, from_logits=True)
+    bvd.squared(scores, labels), bvd.squared(scores, labels, from_logits=True)
+    return (peak() - before) / scores.nbytes
+
+def of_votes(classes):
+    votes, labels = torch.randint(classes, (50, 200_000)), torch.randint(classes, (200_000,))
+    before = peak()
+    assert abs(bvd.zero_one(votes, labels).variance - (1 - 1 / classes) / 2) < 1e-4
+    return (peak() - before) / votes.nbytes
+
+with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    print(max(pool.map(of_scores, [10, 1000], 1)), max(pool.map(of_votes, [1000, 50_000], 1)))
+"""
+
+
 @pytest.mark.slow
 @needs_proc
-@pytest.mark.parametrize("classes", [10, 1000])
-def test_scores_need_less_than_half_their_size_again(classes, python):
-    code = f"""
-import torch, bvd_torch as bvd
-scores = torch.full((50, 2_000_000 // {classes}, {classes}), 1 / {classes})
-labels, before = torch.zeros(scores.shape[1], dtype=torch.long), peak()
-bvd.zero_one(scores, labels), bvd.zero_one(scores, labels, soft=True)
-bvd.cross_entropy(scores, labels, from_logits=True)
-bvd.squared(scores, labels), bvd.squared(scores, labels, from_logits=True)
-print((peak() - before) / scores.nbytes)
-"""
-    assert float(python(PEAK + code)) < 0.5
+def test_scores_and_votes_for_many_classes_need_little_more_memory(python):
+    of_scores, of_votes = map(float, python(PEAK + MEMORY).split())
+    assert of_scores < 0.5
+    assert of_votes < 1

@@ -13,7 +13,7 @@ from torch.nn.functional import one_hot
 import bvd_torch as bvd
 from bvd_torch.decompose.prepared import _CPU_ELEMENTS
 from tests.decompose.support import paper
-from tests.support import PEAK, close, needs_proc, values
+from tests.support import close, values
 
 
 def test_exact_answers():
@@ -104,18 +104,3 @@ def test_nan_is_no_vote_even_unchecked():
     scores = torch.randn(3, 4, 2)
     scores[1, 2, 0] = torch.nan
     assert bvd.zero_one(scores, [0] * 4, validate=False).per_point.loss.isnan().tolist() == [False, False, True, False]
-
-
-@pytest.mark.slow
-@needs_proc
-def test_many_classes_need_little_memory(python):
-    code = """
-import torch, bvd_torch as bvd
-for points, classes in ((100_000, 1000), (1_000_000, 50_000)):
-    terms = bvd.zero_one(torch.randint(classes, (50, points)), torch.randint(classes, (points,)))
-    assert abs(terms.variance - (1 - 1 / classes) / 2) < 1e-4
-    print(peak())
-"""
-    small, large = map(int, python(PEAK + code).split())
-    assert small < 1e9
-    assert large < 3e9
