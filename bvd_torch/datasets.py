@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,17 @@ import numpy as np
 import torch
 
 from ._utils import seeds
-from ._utils.arguments import check_int
-from .data.data import Data
-from .data.features import standardise
+from ._utils.arguments import check_choice, check_int
+from .data import Data
+from .data.cells import MISSING
+from .data.eval_sets import check_names
 from .data.io.arrays import read_npz
-from .data.io.tables import openml, table
+from .data.io.delimited import TextOptions
+from .data.io.formats import read_openml, read_sheet, suffix_of
+from .data.io.selection import Names, Selection, check_no_pool, listed
+from .data.io.sheet import POSITION
 
 __all__ = ["cifar10", "cifar100", "digits", "fashion_mnist", "mnist", "mnist1d", "npz", "openml", "table"]
-
 
 StrPath = str | os.PathLike[str]
 
@@ -29,8 +33,7 @@ def digits(*, pool: int = 1000, seed: int = 0) -> Data:
     from sklearn.datasets import load_digits
 
     raw = Data.split(*load_digits(return_X_y=True), pool=pool, seed=seed)
-    x, x_eval = standardise(raw.x.numpy(), raw.x_eval.numpy())
-    return Data(x, raw.y, x_eval, raw.y_eval)
+    return _standardised(raw.x.numpy(), raw.y, raw.x_eval.numpy(), raw.y_eval)
 
 
 def mnist1d(*, pool: int = 20_000, points: int = 12_000, seed: int = 42) -> Data:
@@ -45,8 +48,13 @@ def mnist1d(*, pool: int = 20_000, points: int = 12_000, seed: int = 42) -> Data
     settings.seed = check_int(seed, "seed", least=0)
     with seeds.fork_rng(torch.device("cpu")):
         made = make_dataset(settings)
-    x, x_eval = standardise(made["x"][:pool], made["x"][pool:total])
-    return Data(x, made["y"][:pool], x_eval, made["y"][pool:total])
+    return _standardised(made["x"][:pool], made["y"][:pool], made["x"][pool:total], made["y"][pool:total])
+
+
+def _standardised(x: np.ndarray, y: Any, x_eval: np.ndarray, y_eval: Any) -> Data:
+    """Make data of float32 inputs, with the pool's one mean and deviation removed."""
+    pool, points = (((rows - x.mean()) / x.std()).astype(np.float32) for rows in (x, x_eval))
+    return Data(pool, y, points, y_eval)
 
 
 def mnist(root: StrPath, *, normalize: Any = "pool") -> Data:
@@ -121,10 +129,89 @@ def npz(
         return Data(
             arrays["x"], arrays["y"], arrays["x_eval"], arrays["y_eval"], eval_clusters=eval_clusters, **options
         )
+    check_no_pool(pool, out_of_bag)
     if out_of_bag:
-        if pool is not None:
-            raise ValueError(f"pool={pool} cannot apply with out_of_bag, which puts every row in the pool")
         return Data.out_of_bag(arrays["x"], arrays["y"], **options)
     if pool is None:
         raise ValueError(f"{path} has no x_eval and y_eval, so pass pool= (--pool), the number of rows to train on")
     return Data.split(arrays["x"], arrays["y"], pool=pool, seed=seed, **options)
+
+
+def table(
+    path: StrPath,
+    target: Names | None = None,
+    *,
+    pool: int | None = None,
+    seed: int = 0,
+    task: str | None = None,
+    nominal: Names = (),
+    numeric: Names = (),
+    drop: Names = (),
+    keep: Names = (),
+    drop_unlabelled: bool = False,
+    clusters: str | int | None = None,
+    out_of_bag: bool = False,
+    eval_sets: Mapping[str, StrPath] | None = None,
+    totals: bool | None = None,
+    missing: str | Sequence[str] = MISSING,
+    header: bool | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | int | None = None,
+) -> Data:
+    """Read a CSV, TSV or ARFF file, gzipped or not, or a Parquet or Excel file. ``describe()`` says how it was read.
+
+    Args:
+        target: the column to predict, by name or by position from 0 (-1 is the last); several for a regression
+            with several outputs. In ARFF it is the last by default.
+        pool: the rows to draw training sets from, chosen by ``seed``; by default two thirds. The rest are the points.
+        task: by default words and a few whole numbers are classes, and other numbers are regression.
+        nominal: columns to take as nominal whatever they hold, or ``"all"``.
+        numeric: columns to take as numbers, without their unit, as in ``181 mm``.
+        drop: columns to leave out of the inputs. A run in memory still has them, in ``Run.columns``.
+        keep: columns to store with a run. By default a stored run holds none of the table's cells.
+        drop_unlabelled: leave out the rows without a target, which are otherwise refused.
+        clusters: the column, such as a patient's id, that says which rows belong together. It is no input.
+        out_of_bag: in place of a split, put all rows in the pool, as ``Data.out_of_bag`` does.
+        eval_sets: by name, further files with the same columns to evaluate at; see ``Run.on``.
+        missing: the cells that mean a missing value, in any letter case. An empty one always does.
+        totals: whether the table has a row of totals, which is left out; for where the file does not show it.
+        header, separator, decimal, encoding, sheet: for where the file does not show them.
+    """
+    if decimal is not None:
+        check_choice(decimal, "decimal", (".", ","))
+    options = TextOptions(header, separator, decimal, encoding, ("", *map(str, listed(missing))))
+    if target is None and suffix_of(Path(path)) == ".arff":
+        target = -1
+    named = next((name for name in listed(target) if isinstance(name, str) and not POSITION.fullmatch(name)), None)
+    selection = Selection(target, nominal, numeric, drop, keep, clusters, drop_unlabelled, totals, options.missing)
+    found = read_sheet(Path(path).expanduser(), named, options, sheet)
+    data = selection.as_data(found, pool=pool, seed=seed, task=task, out_of_bag=out_of_bag)
+    for name, other in check_names(eval_sets or {}).items():
+        data = selection.with_eval_set(data, name, read_sheet(Path(other).expanduser(), named, options, sheet))
+    return data
+
+
+def openml(
+    id: int,
+    *,
+    target: Names | None = None,
+    pool: int | None = None,
+    seed: int = 0,
+    task: str | None = None,
+    nominal: Names = (),
+    numeric: Names = (),
+    drop: Names = (),
+    keep: Names = (),
+    drop_unlabelled: bool = False,
+    clusters: str | int | None = None,
+    out_of_bag: bool = False,
+    totals: bool | None = None,
+    root: StrPath | None = None,
+) -> Data:
+    """Download the data set with this number on OpenML into ``root``, by scikit-learn. See ``table``."""
+    found, default_targets = read_openml(check_int(id, "id"), None if root is None else os.fspath(root))
+    target = default_targets if target is None else target
+    selection = Selection(target, nominal, numeric, drop, keep, clusters, drop_unlabelled, totals)
+    return selection.as_data(found, pool=pool, seed=seed, task=task, out_of_bag=out_of_bag)

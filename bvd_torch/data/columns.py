@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from .._utils import limits
-from .cells import Reading, UnusableColumn, read_column, refuse_columns
-
-_FEW_LEVELS = 16  # up to which comparing with each is quicker than a search
+from .cells import Reading, UnusableColumn, check_not_row_numbers, read_column, refuse_columns
+from .features import check_not_empty
 
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """``pool`` and ``points`` are float64 ``(rows, columns)``, with NaN where a value is missing.
+    """A table's values at the ``pool`` and the ``points``: float64 ``(rows, columns)``, with NaN where one is missing.
 
     A nominal column holds positions in its ``levels``; a numeric one has None there. ``encoding`` stands in for a
     pool that is no longer at hand.
@@ -29,6 +28,18 @@ class Columns:
     pool: np.ndarray
     points: np.ndarray
     encoding: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def gather(cls, names: Sequence[Any], columns: Iterable[Any], pool: np.ndarray, points: np.ndarray) -> Columns:
+        """Gather the rows ``pool`` and ``points`` of columns that ``read_column`` gave."""
+        rows = np.concatenate([pool, points])
+        values = np.empty((len(rows), len(names)), order="F")
+        levels = []
+        for position, column in enumerate(columns):
+            nominal = not isinstance(column, np.ndarray)
+            values[:, position] = (positions_of(column) if nominal else column)[rows]
+            levels.append(tuple(column.categories) if nominal else None)
+        return cls(tuple(names), tuple(levels), values[: len(pool)], values[len(pool) :])
 
     @classmethod
     def encoded_as(cls, encoding: list[dict[str, Any]]) -> Columns:
@@ -42,23 +53,25 @@ class Columns:
         return np.array([levels is not None for levels in self.levels])
 
     def as_frame(self, values: np.ndarray) -> Any:
+        """Turn rows like those of ``pool`` back into a data frame of numbers and text."""
         columns = [
-            column if levels is None else np.array([*levels, np.nan], object)[np.nan_to_num(column, nan=-1).astype(int)]
+            column if levels is None else np.array([*levels, np.nan], object)[_codes_of(column)]
             for column, levels in zip(values.T, self.levels, strict=True)
         ]
         return join_columns(columns, list(self.names)).copy()
 
 
+def positions_of(categorical: Any) -> np.ndarray:
+    """Return each cell's position among the categories, or NaN where it is missing."""
+    return np.where(categorical.codes < 0, np.nan, categorical.codes)
+
+
+def _codes_of(positions: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(positions), -1, positions).astype(int)
+
+
 def is_frame(values: Any) -> bool:
     return hasattr(values, "iloc") and hasattr(values, "columns")
-
-
-def typed(frame: Any) -> Any:
-    """Return the frame with each column as float64 or as categories."""
-    if not frame.shape[1]:
-        raise ValueError(f"x has no columns (shape {frame.shape})")
-    columns = _read_each((column for _, column in frame.items()), frame.columns, len(frame))
-    return join_columns(list(columns), frame.columns)
 
 
 def join_columns(columns: list[Any], names: Any) -> Any:
@@ -70,25 +83,16 @@ def join_columns(columns: list[Any], names: Any) -> Any:
     return frame
 
 
-def _read_each(columns: Iterable[Any], names: Iterable[Any], pool: int) -> Iterator[Any]:
-    """Read each column, whose rows from ``pool`` on are those of ``x_eval``. Unusable ones are refused together."""
-    reading = Reading(
-        lambda row: f"row {row}" if row < pool else f"row {row - pool} of x_eval",
-        declare="convert it with .astype('category')",
-        drop="drop it",
-        mark_missing="replace it by NaN",
-    )
-    errors = {}
-    for column, name in zip(columns, names, strict=True):
-        try:
-            yield read_column(column, name, reading)
-        except UnusableColumn as error:
-            errors[name] = error
-    if errors:
-        raise refuse_columns(list(errors.values()), f"To go on without: .drop(columns={list(errors)})")
+def read_frame(x: Any) -> Any:
+    """Read each column of a data frame as float64 or as categories."""
+    check_not_empty(x.shape, "x")
+    columns = list(_read_each((column for _, column in x.items()), len(x)))
+    _check_no_row_numbers(x)
+    return join_columns(columns, x.columns)
 
 
 def read_frames(x: Any, x_eval: Any) -> Columns:
+    """Read the pool's frame and the points' as one, so that each column is numeric in both or nominal in both."""
     import pandas as pd
 
     if not (is_frame(x) and is_frame(x_eval)):
@@ -96,35 +100,44 @@ def read_frames(x: Any, x_eval: Any) -> Columns:
             "x and x_eval must both be data frames or neither, as only frames are scaled, but they are "
             f"{type(x).__name__} and {type(x_eval).__name__}"
         )
-    for frame, name, role in ((x, "x", "pool"), (x_eval, "x_eval", "points")):
-        if not len(frame):
-            raise ValueError(f"{name} has no rows (shape {frame.shape}), so there is no {role} to use")
+    check_not_empty(x.shape, "x")
+    check_not_empty(x_eval.shape, "x_eval")
     if list(x.columns) != list(x_eval.columns):
         if differing := set(x.columns) ^ set(x_eval.columns):
             raise ValueError(f"x and x_eval must have the same columns, but only one has {sorted(map(str, differing))}")
         if not (x.columns.is_unique and x_eval.columns.is_unique):
             raise ValueError("x and x_eval order their columns differently, and repeated names cannot be matched")
         x_eval = x_eval[list(x.columns)]
-    if not x.shape[1]:
-        raise ValueError(f"x has no columns (shape {x.shape})")
 
     def join(pool: Any, points: Any) -> Any:
         whole = pd.concat([pool, points], ignore_index=True)
         return whole.astype("category") if "category" in (pool.dtype.name, points.dtype.name) else whole
 
     joined = (join(pool, points) for (_, pool), (_, points) in zip(x.items(), x_eval.items(), strict=True))
-    return gather(x.columns, _read_each(joined, x.columns, len(x)), np.arange(len(x) + len(x_eval)), len(x))
+    table = Columns.gather(x.columns, _read_each(joined, len(x)), np.arange(len(x)), len(x) + np.arange(len(x_eval)))
+    _check_no_row_numbers(*[x] if x is x_eval else [x, x_eval])
+    return table
 
 
-def gather(names: Sequence[Any], columns: Iterable[Any], rows: np.ndarray, pool: int) -> Columns:
-    """Gather what ``read_column`` gives. The first ``pool`` of ``rows`` are the pool, and the rest are the points."""
-    values = np.empty((len(rows), len(names)), order="F")
-    levels = []
-    for position, column in enumerate(columns):
-        nominal = not isinstance(column, np.ndarray)
-        values[:, position] = (np.where(column.codes < 0, np.nan, column.codes) if nominal else column)[rows]
-        levels.append(tuple(column.categories) if nominal else None)
-    return Columns(tuple(names), tuple(levels), values[:pool], values[pool:])
+def _read_each(columns: Iterable[Any], pool: int) -> Iterator[Any]:
+    """Read each column, whose rows from ``pool`` on are those of ``x_eval``. Unusable ones are refused together."""
+    reading = Reading(lambda row: f"row {row}" if row < pool else f"row {row - pool} of x_eval")
+    errors = {}
+    for column in columns:
+        try:
+            yield read_column(column, reading)
+        except UnusableColumn as error:
+            errors[column.name] = error
+    if errors:
+        raise refuse_columns(list(errors.values()), f"To go on without: .drop(columns={list(errors)})")
+
+
+def _check_no_row_numbers(*frames: Any) -> None:
+    """Refuse a column of integers that only numbers the rows of these data frames, unless it is the only input."""
+    for position, (name, dtype) in enumerate(frames[0].dtypes.items()):
+        if dtype.kind in "iu" and frames[0].shape[1] > 1:
+            values = [frame.iloc[:, position].to_numpy(float, na_value=np.nan) for frame in frames]
+            check_not_row_numbers(np.concatenate(values), name, "convert it with .astype(float)")
 
 
 def fit_encoding(columns: Columns) -> list[dict[str, Any]]:
@@ -161,13 +174,9 @@ def encode(columns: Columns) -> tuple[Tensor, Tensor]:
     for position, (own, out) in enumerate(zip(encoding, np.split(inputs, np.cumsum(widths)[:-1], axis=1), strict=True)):
         column = np.concatenate([columns.pool[:, position], columns.points[:, position]])
         if (known := columns.levels[position]) is not None:
-            codes = {level: code for code, level in enumerate(known)}
-            levels = np.array([codes[level] for level in own["levels"]])
-            if len(levels) <= _FEW_LEVELS:
-                out[:, : len(levels)] = (levels[:, None] == column).T
-            else:
-                present = np.flatnonzero(np.isin(column, levels))
-                out[present, np.searchsorted(levels, column[present])] = 1
+            places = {level: place for place, level in enumerate(own["levels"])}
+            hot = np.array([*(places.get(level, -1) for level in known), -1])[_codes_of(column)]
+            out[np.flatnonzero(hot >= 0), hot[hot >= 0]] = 1
         elif own["std"]:
             scaled = (column - own["mean"]) / own["std"]
             out[:, 0] = scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)

@@ -5,20 +5,19 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import columns, features, labels
-from .cells import check_not_row_numbers
-from .columns import Columns
-from .eval_sets import EvalSet, Preprocessing, check_names, join, match_rows, read_eval_set
-from .labels import LabelReader, check_class_numbers, check_shape, read_class_numbers
-from .lazy import LazyRows, collect, count_rows, example_of, layout, open_lazily, read_datasets
-from .origin import Origin, origin_of
+from . import features
+from .columns import Columns, encode, is_frame, read_frame, read_frames
+from .eval_sets import EvalSet, Preprocessing, check_names
+from .features import count_rows
+from .labels import LabelReader, read_like
+from .lazy import collect, concatenate, example_of, layout, match_rows, open_lazily, read_rows, take_rows
+from .origin import Origin
 from .splitting import check_clusters_apart, read_clusters, split_rows
 
 _NAMES_SHOWN = 40
@@ -94,40 +93,32 @@ class Data:
         features.check_one_input(x, y)
         table = None
         origin = pool_origin = Origin()
-        if columns.is_frame(x) or columns.is_frame(x_eval):
-            table = columns.read_frames(x, x_eval)
-            origin, pool_origin = origin_of(x_eval), origin_of(x)
-            _check_no_row_numbers(*[x] if x is x_eval else [x, x_eval[x.columns] if x.columns.is_unique else x_eval])
-            x, x_eval = columns.encode(table)
-        if not isinstance(x, LazyRows):
-            x = features.read_columns(x, "x")
+        if is_frame(x) or is_frame(x_eval):
+            table = read_frames(x, x_eval)
+            origin, pool_origin = Origin.of(x_eval), Origin.of(x)
+            x, x_eval = encode(table)
+        origin = origin.keeping(keep)
+        x = read_rows(x, "x")
         x_eval = match_rows(x, x_eval, "x_eval")
         pool = count_rows(x)
         points = count_rows(x_eval)
-        reader = LabelReader.of(y, task, ignore_index, num_classes, beside_frame=table is not None)
-        targets = reader.combine(reader.read(y, "y", pool), reader.read(y_eval, "y_eval", points), expected, noise)
+        reader = LabelReader(y, task, ignore_index, num_classes, beside_frame=table is not None)
         vars(self).update(
+            reader.fields(reader.read(y, "y", pool), reader.read(y_eval, "y_eval", points), expected, noise),
             x=x,
-            y=targets.y,
             x_eval=x_eval,
-            y_eval=targets.y_eval,
-            task=reader.task,
-            classes=targets.classes,
-            expected=targets.expected,
-            noise=targets.noise,
-            ignore_index=targets.ignore_index,
             eval_sets={},
             clusters=read_clusters(clusters, "clusters", pool),
             eval_clusters=read_clusters(eval_clusters, "eval_clusters", points),
             _normalization=features.read_normalization(normalize, example_of(x)),
             _columns=table,
-            _origin=origin.keeping(keep),
-            _pool_origin=replace(pool_origin, keep=origin.keeping(keep).keep),
+            _origin=origin,
+            _pool_origin=replace(pool_origin, keep=origin.keep),
         )
         if clusters is not None and eval_clusters is not None:
             check_clusters_apart(clusters, eval_clusters)
         if eval_sets is not None:
-            self._add_eval_sets(eval_sets)
+            vars(self).update(vars(self.with_eval_sets(eval_sets)))
 
     @classmethod
     def split(
@@ -149,39 +140,9 @@ class Data:
 
         With ``clusters``, one for each row, no cluster is divided, and the pool has about ``pool`` rows.
         """
-        # Reading the whole first lets an error name the row as the caller numbers it.
-        frame = x if columns.is_frame(x) else None
-        features.check_one_input(x, y)
-        x = features.read_columns(x, "x") if frame is None else columns.typed(x)
-        if frame is not None:
-            _check_no_row_numbers(frame)
-        rows = features.count_rows(x) if frame is None else len(x)
-        reader = LabelReader.of(y, task, ignore_index, num_classes, beside_frame=frame is not None)
-        y = reader.read(y, "y", rows)
-        y = y if isinstance(y, Tensor) else np.array(y, dtype=object)
-
-        def take(part: np.ndarray) -> Any:
-            return features.map_inputs(lambda tensor: tensor[part], x) if frame is None else x.iloc[part]
-
-        numbers = read_clusters(clusters, "clusters", rows)
-        first, rest = split_rows(rows, pool, seed, numbers)
-        data = cls(
-            take(first),
-            y[first],
-            take(rest),
-            y[rest],
-            task=reader.task,
-            normalize=normalize,
-            clusters=None if numbers is None else numbers[first],
-            eval_clusters=None if numbers is None else numbers[rest],
-            ignore_index=ignore_index,
-            num_classes=num_classes,
-        )
-        pool_origin, origin = (
-            Origin(torch.from_numpy(part)) if frame is None else origin_of(frame, part) for part in (first, rest)
-        )
-        data = data._with(_origin=origin.keeping(keep), _pool_origin=pool_origin.keeping(keep))
-        return data.with_eval_sets(eval_sets or {})
+        x, origin = _read_whole(x, y, keep)
+        reader = LabelReader(y, task, ignore_index, num_classes, beside_frame=is_frame(x))
+        return cls._divide(x, y, origin, reader, clusters, (pool, seed), normalize).with_eval_sets(eval_sets or {})
 
     @classmethod
     def out_of_bag(
@@ -201,25 +162,46 @@ class Data:
 
         With ``clusters``, a member is not evaluated on any cluster that it has a row of.
         """
-        if columns.is_frame(x):
-            columns.typed(x)  # an identifier shows only while each row is there once
-        data = cls(
-            x,
-            y,
-            x,
-            y,
-            task=task,
-            normalize=normalize,
-            clusters=clusters,
-            eval_sets=eval_sets,
-            ignore_index=ignore_index,
-            num_classes=num_classes,
-            keep=keep,
-        )
-        origin = replace(data._origin, row_numbers=torch.arange(len(data.y), device="cpu"))
-        return data._with(
-            x_eval=data.x, eval_clusters=data.clusters, _origin=origin, _pool_origin=origin, _out_of_bag=True
-        )
+        x, origin = _read_whole(x, y, keep)
+        reader = LabelReader(y, task, ignore_index, num_classes, beside_frame=is_frame(x))
+        return cls._divide(x, y, origin, reader, clusters, None, normalize).with_eval_sets(eval_sets or {})
+
+    @classmethod
+    def _divide(
+        cls,
+        x: Any,
+        y: Any,
+        origin: Origin,
+        reader: LabelReader,
+        clusters: Any,
+        split: tuple[int, int] | None,
+        normalize: Any = None,
+    ) -> Data:
+        """Make the pool and the points from one set of rows, by a ``split`` ``(pool, seed)`` or else out of bag.
+
+        ``x`` is read already: it is tensors, or a data frame of float64 and categories.
+        """
+        rows = count_rows(x)
+        y = reader.read(y, "y", rows)
+        y = y if isinstance(y, Tensor) else np.fromiter(y, object)
+        clusters = read_clusters(clusters, "clusters", rows)
+        pool, points = [np.arange(rows)] * 2 if split is None else split_rows(rows, *split, clusters)
+        table = None
+        x_eval = x
+        if is_frame(x):
+            table = Columns.gather(x.columns, (column.values for _, column in x.items()), pool, points)
+            x, x_eval = encode(table)
+        elif split is not None:
+            x, x_eval = take_rows(x, pool), take_rows(x, points)
+        options = {"normalize": normalize, **reader.options}
+        if split is None:
+            data = cls(x, y, x, y, clusters=clusters, **options)
+            data = data._with(x_eval=data.x, eval_clusters=data.clusters, _out_of_bag=True)
+            return data._with(_columns=table, _origin=origin, _pool_origin=origin)
+        if clusters is not None:
+            options |= {"clusters": clusters[pool], "eval_clusters": clusters[points]}
+        data = cls(x, y[pool], x_eval, y[points], **options)
+        return data._with(_columns=table, _origin=origin.take(points), _pool_origin=origin.take(pool))
 
     @classmethod
     def from_torch(
@@ -253,14 +235,19 @@ class Data:
             raise ValueError(f"with lazy=True, normalize must be (mean, std), not {normalize!r}")
         if not lazy and not (num_workers is None and y is None and y_eval is None):
             raise ValueError("num_workers, y and y_eval apply only with lazy=True")
-        read = partial(open_lazily, workers=num_workers, labels=(y, y_eval)) if lazy else collect
-        pool, points, others = read_datasets(train_dataset, eval_dataset, check_names(eval_sets or {}), read)
+        sets = {
+            name: given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+            for name, given in check_names(eval_sets or {}).items()
+        }
+        datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
+        datasets |= {f"eval_sets[{name!r}]": dataset for name, (dataset, _) in sets.items()}
+        pool, points, *others = open_lazily(datasets, num_workers, (y, y_eval)) if lazy else collect(datasets)
         return cls(
             *pool,
             *points,
             task=task,
             normalize=normalize,
-            eval_sets=others,
+            eval_sets={name: (*pair, sets[name][1]) for name, pair in zip(sets, others, strict=True)},
             clusters=clusters,
             eval_clusters=eval_clusters,
             ignore_index=ignore_index,
@@ -270,50 +257,52 @@ class Data:
     def with_eval_sets(self, eval_sets: Mapping[str, Any]) -> Data:
         """Return a copy with these evaluation sets too, for data from ``bvd.datasets``."""
         data = self._with()
-        data._add_eval_sets(eval_sets)
+        for name, given in check_names(eval_sets).items():
+            data = data._with_eval_set(name, given)
         return data
 
-    def _add_eval_sets(self, eval_sets: Mapping[str, Any]) -> None:
-        for name, given in check_names(eval_sets).items():
-            own, table = read_eval_set(name, given, self._preprocessing, self._read_further_labels)
-            own = replace(own, origin=replace(own.origin, keep=self._origin.keep))
-            vars(self).update(eval_sets={**self.eval_sets, name: own})
-            if self._columns is not None and table is not None:
-                vars(self).update(_columns=replace(self._columns, levels=table.levels))
-
-    def _read_further_labels(self, y: Any, name: str) -> Tensor:
-        if not self.classes or self._is_plain:
-            return labels.read_like(y, name, self.y_eval, self.classes)
-        numbers = read_class_numbers(y, name)
-        check_shape(numbers, name, self.y)
-        check_class_numbers(numbers, name, len(self.classes), self.ignore_index)
-        return numbers
+    def _with_eval_set(self, name: str, given: Any, origin: Origin | None = None) -> Data:
+        what = f"eval_sets[{name!r}]"
+        if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+            raise ValueError(f"{what} must be (x, y) or (x, y, clusters), not a {type(given).__name__}")
+        if self._columns is not None and not is_frame(given[0]):
+            raise ValueError(
+                f"x of {what} must be a data frame, as the pool is a table, not a {type(given[0]).__name__}"
+            )
+        x, table = self._preprocessing.read(given[0], f"x of {what}")
+        y = read_like(given[1], f"y of {what}", self.y_eval, self.classes, self.ignore_index)
+        if len(y) != count_rows(x):
+            raise ValueError(f"{what} has {count_rows(x)} rows of x but {len(y)} of y")
+        clusters = read_clusters(given[2], f"the clusters of {what}", len(y)) if len(given) == 3 else None
+        if self._columns is None or table is None:
+            return self._with(eval_sets={**self.eval_sets, name: EvalSet(x, y, clusters)})
+        own = EvalSet(x, y, clusters, table.points, replace(origin or Origin.of(given[0]), keep=self._origin.keep))
+        return self._with(eval_sets={**self.eval_sets, name: own}, _columns=replace(self._columns, levels=table.levels))
 
     @property
     def _is_plain(self) -> bool:
-        """Whether each row has one class or one vector of values, which counts."""
+        """Whether each row has one class or one vector of values, and no label is ignored."""
         return self.y.ndim <= (1 if self.classes else 2) and self.ignore_index is None
 
     @property
     def outputs(self) -> int:
-        """How many outputs a model for this data has; with dense targets, at each position."""
+        """The number of outputs that a model for this data has; with dense targets, at each position."""
         if self.classes:
             return len(self.classes)
         return self.y.shape[1] if self.y.ndim == 2 else 1
 
     @property
     def inputs(self) -> int:
-        """How many values a row of ``x`` has, after any encoding."""
+        """The number of values in a row of ``x``, after any encoding."""
         return sum(tensor[0].numel() for tensor in features.tensors_in(example_of(self.x)))
 
     @property
     def columns(self) -> dict[Any, str] | None:
-        """For a table, whether each input column is ``"numeric"`` or ``"nominal"``."""
+        """The kind of each input column of a table, ``"numeric"`` or ``"nominal"``. It is None for other data."""
         if self._columns is None:
             return None
-        return {
-            n: "nominal" if k else "numeric" for n, k in zip(self._columns.names, self._columns.nominal, strict=True)
-        }
+        pairs = zip(self._columns.names, self._columns.nominal, strict=True)
+        return {name: "nominal" if nominal else "numeric" for name, nominal in pairs}
 
     def describe(self) -> str:
         """Say what was understood, so that a misreading shows: the rows, the columns, the task and the classes."""
@@ -364,16 +353,16 @@ class Data:
         return Preprocessing(one_row, self._columns, self._origin.frame)
 
     def _also_at(self, sets: Sequence[EvalSet]) -> Data:
-        """Return a copy for a learner, whose points are followed by those of ``sets``."""
+        """Return a copy whose points are followed by those of ``sets``, so that a learner predicts at all of them."""
         if not sets:
             return self
-        joined = join([self._points, *sets])
+        joined = [self._points, *sets]
         table = self._columns
-        if table is not None and joined.table_values is not None:
-            table = replace(table, points=joined.table_values)
+        if table is not None:
+            table = replace(table, points=np.concatenate([own.table_values for own in joined]))
         return self._with(
-            x_eval=joined.x,
-            y_eval=joined.y,
+            x_eval=concatenate([own.x for own in joined]),
+            y_eval=torch.cat([own.y for own in joined]),
             _columns=table,
             _sections=(*(self._sections or [len(self.y_eval)]), *(len(own.y) for own in sets)),
         )
@@ -385,7 +374,7 @@ class Data:
         return other
 
     def __repr__(self) -> str:
-        """Describe it in one line, but for a table, whose reading is worth a look."""
+        """Describe the data in one line, or a table in full, as its reading is worth a look."""
         if self._columns is not None:
             return "Data({})".format(self.describe().replace("\n", "\n     "))
         what = f"{self.outputs} classes" if self.classes else f"{self.outputs} output(s)"
@@ -397,9 +386,10 @@ def _listing(what: str, names: list[str]) -> str:
     return f"{len(names):,} {what}{': ' if names else ''}{', '.join(names[:_NAMES_SHOWN])}{more}"
 
 
-def _check_no_row_numbers(*frames: Any) -> None:
-    """Refuse a column of integers that only numbers the rows of these data frames, unless it is the only input."""
-    for position, (name, dtype) in enumerate(frames[0].dtypes.items()):
-        if dtype.kind in "iu" and frames[0].shape[1] > 1:
-            values = [frame.iloc[:, position].to_numpy(float, na_value=np.nan) for frame in frames]
-            check_not_row_numbers(np.concatenate(values), name, "convert it with .astype(float)")
+def _read_whole(x: Any, y: Any, keep: Any) -> tuple[Any, Origin]:
+    """Read the inputs before they are divided, so that an error names a row as the caller numbers it."""
+    features.check_one_input(x, y)
+    if is_frame(x):
+        return read_frame(x), Origin.of(x).keeping(keep)
+    x = read_rows(x, "x")
+    return x, Origin.of(x).keeping(keep)

@@ -1,31 +1,26 @@
-"""Further inputs and sets of points, checked against the pool and prepared as it was.
-
-A learner is handed all the points joined, and its outputs are cut apart again.
-"""
+"""Further inputs and sets of points, checked against the pool and prepared as it was."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from . import columns, features, lazy
-from .cells import Reading, as_number, read_column
-from .columns import Columns
-from .lazy import LazyRows, example_of
-from .origin import Origin, origin_of
-from .splitting import read_clusters
+from .cells import MISSING, Reading, as_number, read_column
+from .columns import Columns, encode, is_frame, positions_of
+from .features import check_not_empty
+from .lazy import match_rows
+from .origin import Origin
 
 MAIN = "main"  # the name of x_eval and y_eval among the sets
 
 
 @dataclass(frozen=True, eq=False)
 class EvalSet:
-    """Points with their labels, as on ``Data``. ``table_values`` are a table's before their encoding."""
+    """A set of points with their labels, as on ``Data``. ``table_values`` are a table's before their encoding."""
 
     x: Any
     y: Tensor
@@ -43,91 +38,45 @@ def check_names(eval_sets: Any) -> Mapping[str, Any]:
     return eval_sets
 
 
-def read_eval_set(
-    name: str, given: Any, preprocessing: Preprocessing, read_labels: Callable[[Any, str], Tensor]
-) -> tuple[EvalSet, Columns | None]:
-    """Return the set, and the table with any nominal levels that only this set has."""
-    what = f"eval_sets[{name!r}]"
-    if not isinstance(given, tuple | list) or len(given) not in (2, 3):
-        raise ValueError(f"{what} must be (x, y) or (x, y, clusters), not a {type(given).__name__}")
-    if preprocessing.table is not None and not columns.is_frame(given[0]):
-        raise ValueError(f"x of {what} must be a data frame, as the pool is a table, not a {type(given[0]).__name__}")
-    x, table = preprocessing.read(given[0], f"x of {what}")
-    rows = lazy.count_rows(x)
-    y = read_labels(given[1], f"y of {what}")
-    if len(y) != rows:
-        raise ValueError(f"{what} has {rows} rows of x but {len(y)} of y")
-    clusters = read_clusters(given[2], f"the clusters of {what}", rows) if len(given) == 3 else None
-    if table is None:
-        return EvalSet(x, y, clusters), None
-    return EvalSet(x, y, clusters, table.points, origin_of(given[0])), table
-
-
-def join(sets: Sequence[EvalSet]) -> EvalSet:
-    tables = [own.table_values for own in sets if own.table_values is not None]
-    return EvalSet(
-        x=lazy.concatenate([own.x for own in sets]),
-        y=torch.cat([own.y for own in sets]),
-        table_values=np.concatenate(tables) if tables else None,
-    )
-
-
-def match_rows(pool: Any, x: Any, name: str) -> Any:
-    """Read ``x`` as inputs like the pool's."""
-    if isinstance(x, LazyRows):
-        return replace(x, example=features.match_inputs(example_of(pool), x.example, name))
-    return features.match_inputs(example_of(pool), features.read_columns(x, name), name)
-
-
 @dataclass(frozen=True, eq=False)
 class Preprocessing:
-    """``pool`` needs only one row. ``raw_points`` are the table's points as they were read."""
+    """What new inputs must match: one row of the ``pool`` and, for a ``table``, its points as they were read."""
 
     pool: Any
     table: Columns | None
     raw_points: Any
 
     def read(self, x: Any, name: str) -> tuple[Any, Columns | None]:
-        """Return the inputs, and for a data frame the table with its rows as the points."""
-        if not columns.is_frame(x):
+        """Return the inputs, and for a data frame the table with its rows as the points and with any new levels."""
+        if not is_frame(x):
             return match_rows(self.pool, x, name), None
         if self.table is None:
             raise ValueError(f"{name} is a data frame, but the pool is none; pass an array like the pool")
-        table = _read_frame(x, name, self.table, self.raw_points)
-        return columns.encode(table)[1], table
+        check_not_empty(x.shape, name)
+        reading = Reading(
+            lambda row: f"row {row} of {name}", declare="make it so in the pool too", drop="drop it from the pool too"
+        )
+        values = np.empty((len(x), len(self.table.names)), order="F")
+        levels = list(self.table.levels)
+        for place, column in enumerate(_matching_columns(x, name, self.table.names)):
+            if (known := levels[place]) is not None:
+                values[:, place], levels[place] = _nominal(column, known, reading)
+            elif column.dtype.kind in "mM":
+                values[:, place] = _seconds(column, self.raw_points[column.name], self.table.points[:, place])
+            else:
+                values[:, place] = _numeric(column, name, reading)
+        table = replace(self.table, levels=tuple(levels), points=values)
+        return encode(table)[1], table
 
     def then(self, predict: Callable[[Any], Tensor], x: Any) -> Tensor:
-        if self.table is not None and not (columns.is_frame(x) or isinstance(x, Tensor)):
+        """Prepare ``x``, and predict at it. The tensor of a table's inputs counts as encoded."""
+        if self.table is not None and not (is_frame(x) or isinstance(x, Tensor)):
             raise ValueError(f"x must be a data frame, as the pool is a table, not a {type(x).__name__}")
         return predict(self.read(x, "the x to predict at")[0])
 
 
-def _read_frame(x: Any, name: str, table: Columns, raw_points: Any) -> Columns:
-    if not len(x):
-        raise ValueError(f"{name} has no rows (shape {x.shape})")
-    reading = Reading(
-        lambda row: f"row {row} of {name}",
-        declare="make it so in the pool too",
-        drop="drop it from the pool too",
-        mark_missing="replace it by NaN",
-    )
-    values = np.empty((len(x), len(table.names)), order="F")
-    levels = list(table.levels)
-    for place, column in enumerate(_matching_columns(x, name, table.names)):
-        if (known := levels[place]) is not None:
-            values[:, place], levels[place] = _nominal(column, known, reading)
-        elif column.dtype.kind in "mM":
-            values[:, place] = _seconds(column, raw_points[column.name], table.points[:, place])
-        else:
-            values[:, place] = _numeric(column, name, reading)
-    return replace(table, levels=tuple(levels), points=values)
-
-
 def _matching_columns(frame: Any, name: str, names: tuple[Any, ...]) -> list[Any]:
-    """Find the pool's columns in a frame.
-
-    They come in the pool's order, and others, such as the target, are ignored.
-    """
+    """Find the pool's columns in a frame, in the pool's order. Others, such as the target, are ignored."""
     if tuple(frame.columns) == names:
         return [column for _, column in frame.items()]
     for wanted in names:
@@ -137,32 +86,27 @@ def _matching_columns(frame: Any, name: str, names: tuple[Any, ...]) -> list[Any
 
 
 def _nominal(column: Any, known: tuple[str, ...], reading: Reading) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Return positions in the known levels, after which any new ones are put."""
+    """Return the cells' positions among the levels, and the levels: the known ones, and then any new ones."""
     # What the pool has as a level, such as "NA", is no mark of a missing value.
     taken = {level.casefold() for level in known}
-    reading = replace(reading, missing=[mark for mark in reading.missing if mark.casefold() not in taken])
-    read = read_column(column, column.name, reading, nominal=True)
+    reading = replace(reading, missing=[mark for mark in MISSING if mark.casefold() not in taken])
+    read = read_column(column, reading, nominal=True)
     levels = tuple(dict.fromkeys([*known, *read.categories]))
-    _check_not_respelt(known, levels[len(known) :], column.name)
-    codes = read.set_categories(levels).codes
-    return np.where(codes < 0, np.nan, codes), levels
+    # A known level in another spelling, such as 1 for 01, would be encoded as one that was never seen.
+    spellings = {_meaning(level): level for level in known}
+    for level in levels[len(known) :]:
+        if (spelling := spellings.get(_meaning(level))) is not None:
+            raise ValueError(f"column {column.name!r} holds {level!r}, which the pool spells {spelling!r}")
+    return positions_of(read.set_categories(levels)), levels
 
 
-def _check_not_respelt(known: tuple[str, ...], new: tuple[str, ...], name: object) -> None:
-    """Refuse a known level in another spelling, such as 1 for 01, which would be encoded as one never seen."""
-
-    def meaning(level: str) -> object:
-        number = as_number(level)
-        return level.casefold() if number is None else number
-
-    spellings = {meaning(level): level for level in known}
-    for level in new:
-        if meaning(level) in spellings:
-            raise ValueError(f"column {name!r} holds {level!r}, which the pool spells {spellings[meaning(level)]!r}")
+def _meaning(level: str) -> str | float:
+    number = as_number(level)
+    return level.casefold() if number is None else number
 
 
 def _numeric(column: Any, name: str, reading: Reading) -> np.ndarray:
-    read = read_column(column.astype(object) if column.dtype == "category" else column, column.name, reading)
+    read = read_column(column.astype(object) if column.dtype == "category" else column, reading)
     if not isinstance(read, np.ndarray):
         raise ValueError(f"column {column.name!r} is numeric in the pool, but in {name} holds {read.categories[0]!r}")
     return read

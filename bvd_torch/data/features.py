@@ -1,9 +1,9 @@
-"""Inputs: reading them, and the scaling that is fitted on the pool."""
+"""Inputs in memory, a tensor or a dict of them: reading and checking them, and the normalisation of pixels."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ def tensors_in(x: Inputs) -> list[Tensor]:
     return list(x.values()) if isinstance(x, dict) else [x]
 
 
-def count_rows(x: Inputs) -> int:
+def count_rows(x: Any) -> int:
     return len(tensors_in(x)[0])
 
 
@@ -36,36 +36,27 @@ def layout(x: Inputs) -> str:
     return f"{x.dtype} of shape {tuple(x.shape)}"
 
 
-def concatenate(parts: Sequence[Any]) -> Inputs:
-    """Join the rows of all parts, on the first's device."""
-    if isinstance(parts[0], dict):
-        return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
-    return _concatenate(parts)
+def read_inputs(values: Any, name: str) -> Inputs:
+    """Read rows as one tensor, or as a dict of tensors that have equally many."""
+    if not isinstance(values, Mapping):
+        return _read_tensor(values, name)
+    x = {key: _read_tensor(part, f"{name}[{key!r}]") for key, part in values.items()}
+    if len({len(part) for part in x.values()}) != 1 or not all(isinstance(key, str) for key in x):
+        raise ValueError(f"{name} must map names to tensors with equally many rows, but is {layout(x)}")
+    return x
 
 
-def _concatenate(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat([part.to(parts[0].device) for part in parts])
+def _read_tensor(values: Any, name: str) -> Tensor:
+    check_dense_numbers(values, name)
+    rows = as_tensor(values, name).detach()
+    check_not_empty(rows.shape, name)
+    check_finite(rows, name, "row")
+    return rows[:, None] if rows.ndim == 1 and rows.is_floating_point() else rows
 
 
-def match_inputs(pool: Inputs, points: Inputs, name: str) -> Inputs:
-    """Return ``points``, once they are seen to be like the pool, with any keys in its order."""
-    if isinstance(pool, Tensor) and isinstance(points, Tensor):
-        _check_alike(pool, points, "x", name)
-        return points
-    if not (isinstance(pool, dict) and isinstance(points, dict) and pool.keys() == points.keys()):
-        raise ValueError(f"x and {name} must hold the same inputs, but are {layout(pool)} and {layout(points)}")
-    for key in pool:
-        _check_alike(pool[key], points[key], f"x[{key!r}]", name)
-    return {key: points[key] for key in pool}
-
-
-def _check_alike(pool: Tensor, points: Tensor, pool_name: str, name: str) -> None:
-    if pool.shape[1:] != points.shape[1:]:
-        raise ValueError(
-            f"a row of {pool_name} has shape {tuple(pool.shape[1:])} but one of {name} {tuple(points.shape[1:])}"
-        )
-    if _kind(pool) != _kind(points):
-        raise ValueError(f"{pool_name} and {name} must be of one kind, but are {pool.dtype} and {points.dtype}")
+def check_not_empty(shape: tuple[int, ...], name: str) -> None:
+    if not shape or 0 in shape:
+        raise ValueError(f"{name} has no {'columns' if shape and shape[0] else 'rows'} (shape {tuple(shape)})")
 
 
 def check_one_input(x: Any, y: Any) -> None:
@@ -76,28 +67,6 @@ def check_one_input(x: Any, y: Any) -> None:
             f"x is a {type(x).__name__} of {len(x)} inputs; give them as a dict, whose keys are the names of the "
             "arguments of the model's forward"
         )
-
-
-def read_columns(values: Any, name: str) -> Inputs:
-    """Read rows as one tensor, or as a dict of tensors with equally many."""
-    if not isinstance(values, Mapping):
-        return read_rows(values, name)
-    columns = {key: read_rows(column, f"{name}[{key!r}]") for key, column in values.items()}
-    if len({len(column) for column in columns.values()}) != 1 or not all(isinstance(key, str) for key in columns):
-        raise ValueError(f"{name} must map names to tensors with equally many rows, but is {layout(columns)}")
-    return columns
-
-
-def read_rows(values: Any, name: str) -> Tensor:
-    check_dense_numbers(values, name)
-    rows = as_tensor(values, name).detach()
-    if rows.ndim == 0 or len(rows) == 0:
-        role = "pool" if name == "x" or name.startswith("x[") else "points"
-        raise ValueError(f"{name} has no rows (shape {tuple(rows.shape)}), so there is no {role} to use")
-    if rows.numel() == 0:
-        raise ValueError(f"{name} has no columns (shape {tuple(rows.shape)})")
-    check_finite(rows, name, "row")
-    return rows[:, None] if rows.ndim == 1 and rows.is_floating_point() else rows
 
 
 def check_not_sparse(values: Any, name: str) -> None:
@@ -126,18 +95,33 @@ def check_dense_numbers(values: Any, name: str) -> None:
         )
 
 
+def match_inputs(pool: Inputs, points: Inputs, name: str) -> Inputs:
+    """Check that ``points`` have the pool's shapes and kinds, and return them with any keys in its order."""
+    if isinstance(pool, Tensor) and isinstance(points, Tensor):
+        _check_alike(pool, points, "x", name)
+        return points
+    if not (isinstance(pool, dict) and isinstance(points, dict) and pool.keys() == points.keys()):
+        raise ValueError(f"x and {name} must hold the same inputs, but are {layout(pool)} and {layout(points)}")
+    for key in pool:
+        _check_alike(pool[key], points[key], f"x[{key!r}]", name)
+    return {key: points[key] for key in pool}
+
+
+def _check_alike(pool: Tensor, points: Tensor, pool_name: str, name: str) -> None:
+    if pool.shape[1:] != points.shape[1:]:
+        like_labels = name == "x_eval" and points[0].numel() == 1
+        raise ValueError(
+            f"a row of {pool_name} has shape {tuple(pool.shape[1:])} but one of {name} {tuple(points.shape[1:])}"
+            + ("; the order of the arguments is x, y, x_eval, y_eval" if like_labels else "")
+        )
+    if _kind(pool) != _kind(points):
+        raise ValueError(f"{pool_name} and {name} must be of one kind, but are {pool.dtype} and {points.dtype}")
+
+
 def _kind(rows: Tensor) -> str:
     if rows.is_floating_point() or rows.dtype == torch.bool:
         return "numbers"
     return "pixels" if rows.dtype == torch.uint8 else "ids"
-
-
-def standardise(pool: np.ndarray, points: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Return both as float32, with the pool's one mean and deviation removed."""
-    mean = pool.mean()
-    deviation = pool.std()
-    scaled = [torch.from_numpy(((rows - mean) / deviation).astype(np.float32, order="C")) for rows in (pool, points)]
-    return scaled[0], scaled[1]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .columns import is_frame
+from .features import count_rows
+
 
 @dataclass(frozen=True, eq=False)
 class Origin:
@@ -24,16 +27,31 @@ class Origin:
     frame: Any = None
     keep: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, x: Any) -> Origin:
+        """Number the rows of ``x``. A data frame is kept, with an index other than 0, 1, 2, ... as a column."""
+        numbers = torch.arange(count_rows(x), device="cpu")
+        if not is_frame(x):
+            return cls(numbers)
+        import pandas as pd
+
+        return cls(numbers, x.reset_index(drop=x.index.equals(pd.RangeIndex(len(x))), allow_duplicates=True))
+
+    def take(self, rows: np.ndarray) -> Origin:
+        assert self.row_numbers is not None
+        frame = None if self.frame is None else self.frame.iloc[rows].reset_index(drop=True)
+        return Origin(self.row_numbers[rows], frame, self.keep)
+
     def keeping(self, names: Any) -> Origin:
         """Return a copy that stores the columns of these names, which must exist."""
-        names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-        if names and self.frame is None:
-            raise ValueError("keep names the columns of a table to store, but x is no data frame")
-        known = [] if self.frame is None else _distinct(self.frame.columns)
-        for name in map(str, names):
-            if name not in known:
+        names = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        keep = tuple(dict.fromkeys(map(str, names)))
+        if keep and self.frame is None:
+            raise ValueError(f"keep={list(keep)} names the columns of a table to store, but x is no data frame")
+        for name in keep:
+            if name not in (known := _distinct(self.frame.columns)):
                 raise ValueError(f"keep names the column {name!r}, but the table has {known!r:.300}")
-        return replace(self, keep=tuple(dict.fromkeys(map(str, names))))
+        return replace(self, keep=keep)
 
     @property
     def kept(self) -> Any:
@@ -52,15 +70,6 @@ class Origin:
         columns = pd.DataFrame(dict(zip(names, (_storable(column) for _, column in self.frame.items()), strict=True)))
         columns.attrs = {"keep": [name for name in self.keep if name in names]}
         return _pack(columns)
-
-
-def origin_of(frame: Any, rows: np.ndarray | None = None) -> Origin:
-    """Note some ``rows`` of a frame, or all. An index other than 0, 1, 2, ... becomes a column too."""
-    import pandas as pd
-
-    rows = np.arange(len(frame)) if rows is None else rows
-    counted = frame.index.equals(pd.RangeIndex(len(frame)))
-    return Origin(torch.from_numpy(rows), frame.iloc[rows].reset_index(drop=counted, allow_duplicates=True))
 
 
 def unpack_columns(packed: Tensor) -> Any:
@@ -99,6 +108,7 @@ def _storable(column: Any) -> Any:
 
 
 def _distinct(names: Any) -> list[str]:
+    """Spell the names as text, with underscores after those that repeat."""
     found: dict[str, None] = {}
     for name in map(str, names):
         while name in found:

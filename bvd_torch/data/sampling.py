@@ -1,4 +1,4 @@
-"""Training sets that the caller gives, or that keep the pool's class proportions or its clusters."""
+"""What members train on: rows that the caller gives or that are drawn by class and by cluster, and noisy labels."""
 
 from __future__ import annotations
 
@@ -32,45 +32,15 @@ def read_indices(rows: Any) -> Tensor:
     return indices.to("cpu", torch.int64, copy=True)
 
 
-class Stratum:
-    """Rows of the pool that are drawn a cluster at a time. Without clusters, each row is one."""
-
-    def __init__(self, rows: np.ndarray, clusters: np.ndarray) -> None:
-        self.rows = rows
-        self._clusters = np.unique(clusters[rows], return_inverse=True)[1]
-        self.sizes = np.bincount(self._clusters)
-        self._unit = np.gcd.reduce(self.sizes)
-        self._largest = self.sizes.max()
-
-    def rows_used(self, counts: np.ndarray) -> int:
-        """Bound the rows that disjoint parts of these sizes use up. The rest of a cut cluster goes to no part."""
-        with_rest = np.ceil(counts / self._unit) * self._unit + self._largest - self._unit
-        return int(with_rest[:-1].sum() + counts[-1])
-
-    def draw(self, counts: np.ndarray, stream: np.random.Generator, *, replace: bool) -> np.ndarray:
-        """Draw the last of consecutive parts with ``counts`` rows each. Its last cluster is cut short to fit."""
-        # Shuffled within each cluster, so that a cut one gives a random part of its rows.
-        grouped = self.rows[np.lexsort((stream.random(len(self.rows)), self._clusters))]
-        clusters = len(self.sizes)
-        order = stream.integers(clusters, size=counts[-1]) if replace else stream.permutation(clusters)
-        ends = self.sizes[order].cumsum()
-        start = 0
-        for count in counts[:-1]:
-            start = ends[np.searchsorted(ends, start + count)] if count else start
-        positions = np.arange(start, start + counts[-1])
-        turn = np.searchsorted(ends, positions, side="right")
-        return grouped[self.sizes.cumsum()[order[turn]] - (ends[turn] - positions)]
-
-
 class Sampler:
-    """Draws sets of rows, stratified by class if asked, and by cluster if the data has clusters."""
+    """A source of sets of rows, which are stratified by class if asked, and hold whole clusters if there are any."""
 
     def __init__(self, data: Data, stratify: bool) -> None:
         self._data = data
         self._pool = len(data.y)
         clusters = np.arange(self._pool) if data.clusters is None else data.clusters.numpy()
         strata = _classes(data, clusters) if stratify else np.zeros(self._pool, int)
-        self._strata = [Stratum(np.flatnonzero(strata == number), clusters) for number in np.unique(strata)]
+        self._strata = [_Stratum(np.flatnonzero(strata == number), clusters) for number in np.unique(strata)]
 
     def counts(self, size: int, parts: int = 1) -> np.ndarray:
         """Return how many rows of each stratum each of ``parts`` disjoint sets gets, ``(parts, strata)``."""
@@ -79,7 +49,13 @@ class Sampler:
             raise ValueError(f"size={size} holds no whole cluster, as it is below the smallest one's {smallest} rows")
         counts = self._deal(size, parts)
         if not counts.all():
-            raise ValueError(self._too_small(self._strata[counts.sum(0).argmin()], size))
+            rarest = self._strata[counts.sum(0).argmin()].rows
+            assert self._data.classes is not None
+            raise ValueError(
+                f"the class {self._data.classes[int(self._data.y[rarest[0]])]!r} is too small to stratify: it has "
+                f"{len(rarest)} of the pool's {self._pool} rows, which is less than one in size={size}; use a size of "
+                f"at least {math.ceil(self._pool / len(rarest))}"
+            )
         return counts
 
     def count_parts(self, size: int) -> int:
@@ -115,16 +91,9 @@ class Sampler:
         rows = [stratum.draw(own, own_stream, replace=replace) for stratum, own, own_stream in parts]
         return stream.permutation(np.concatenate(rows))
 
-    def _too_small(self, stratum: Stratum, size: int) -> str:
-        assert self._data.classes is not None
-        name = self._data.classes[int(self._data.y[stratum.rows[0]])]
-        return (
-            f"the class {name!r} is too small to stratify: it has {len(stratum.rows)} of the pool's {self._pool} rows, "
-            f"which is less than one in size={size}; use a size of at least {math.ceil(self._pool / len(stratum.rows))}"
-        )
-
 
 def _classes(data: Data, clusters: np.ndarray) -> np.ndarray:
+    """Return each row's class, or refuse data that cannot be stratified."""
     if data.classes is None or not data._is_plain:
         raise ValueError(
             f"stratify=True needs one class for each row, but the task is {data.task} and y has shape "
@@ -138,6 +107,36 @@ def _classes(data: Data, clusters: np.ndarray) -> np.ndarray:
             f"row {mixed.argmax()} of the pool has several"
         )
     return labels
+
+
+class _Stratum:
+    """A part of the pool whose rows are drawn a cluster at a time. Without clusters, each row is one."""
+
+    def __init__(self, rows: np.ndarray, clusters: np.ndarray) -> None:
+        self.rows = rows
+        self._clusters = np.unique(clusters[rows], return_inverse=True)[1]
+        self.sizes = np.bincount(self._clusters)
+        self._unit = np.gcd.reduce(self.sizes)
+        self._largest = self.sizes.max()
+
+    def rows_used(self, counts: np.ndarray) -> int:
+        """Bound the rows that disjoint parts of these sizes use up. The rest of a cut cluster goes to no part."""
+        with_rest = np.ceil(counts / self._unit) * self._unit + self._largest - self._unit
+        return int(with_rest[:-1].sum() + counts[-1])
+
+    def draw(self, counts: np.ndarray, stream: np.random.Generator, *, replace: bool) -> np.ndarray:
+        """Draw the last of consecutive parts with ``counts`` rows each. Its last cluster is cut short to fit."""
+        # Shuffled within each cluster, so that a cut one gives a random part of its rows.
+        grouped = self.rows[np.lexsort((stream.random(len(self.rows)), self._clusters))]
+        clusters = len(self.sizes)
+        order = stream.integers(clusters, size=counts[-1]) if replace else stream.permutation(clusters)
+        ends = self.sizes[order].cumsum()
+        start = 0
+        for count in counts[:-1]:
+            start = ends[np.searchsorted(ends, start + count)] if count else start
+        positions = np.arange(start, start + counts[-1])
+        turn = np.searchsorted(ends, positions, side="right")
+        return grouped[self.sizes.cumsum()[order[turn]] - (ends[turn] - positions)]
 
 
 def noisy_labels(data: Data, rows: Tensor, noise: float, seed: int, draws: Sequence[int | str]) -> Tensor:

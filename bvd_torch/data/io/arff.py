@@ -1,4 +1,4 @@
-"""ARFF, by the rules of Weka's own reader."""
+"""Reading ARFF files by the rules of Weka's own reader."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._utils import limits
 from ..columns import join_columns
-from .delimited import read_text
+from .delimited import read_chunks
 from .sheet import Sheet
 
 # Commas separate tokens just as white space does. A quoted token keeps its quotes until it is used.
@@ -26,8 +26,7 @@ _ESCAPE = re.compile(r"\\([0-3][0-7]{2}|[0-7]{1,2}|u[0-9a-fA-F]{4}|.)")
 _CONTROLS = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 _NUMERIC = ("numeric", "real", "integer")
 
-Lines = Iterator[tuple[int, str]]
-# A run of letters has its own entry, or else that of its letter.
+# The directives of strptime for Java's pattern letters. A run of letters has its own entry, or else that of its letter.
 _DIRECTIVES = {
     "yy": "%y",
     "y": "%Y",
@@ -60,8 +59,7 @@ class _Attribute:
 
 
 def read_arff(path: Path, encoding: str | None) -> Sheet:
-    text = read_text(path, encoding).split("\n")
-    lines = enumerate(text, 1)
+    lines = enumerate("".join(read_chunks(path, encoding)).split("\n"), 1)
     attributes = _read_header(lines, path)
     body = [(number, line) for number, line in lines if line.strip()[:1] not in ("", "%")]
     limits.check_cells(len(attributes) * len(body), limits.TEXT_CELLS, path)  # sparse rows are filled in
@@ -69,7 +67,7 @@ def read_arff(path: Path, encoding: str | None) -> Sheet:
     columns = [_convert(cells[:, at], attribute, numbers, path) for at, attribute in enumerate(attributes)]
     frame = join_columns(columns, [attribute.name for attribute in attributes])
     declared = {at: attribute.kind for at, attribute in enumerate(attributes)}
-    return Sheet(str(path), frame, numbers.__getitem__, declared=declared)
+    return Sheet(str(path), frame, numbers, declared=declared)
 
 
 def _tokenize(line: str, percent: bool = False) -> list[str]:
@@ -90,7 +88,7 @@ def _unquote(token: str) -> str:
     return _ESCAPE.sub(unescape, token[1:].removesuffix(token[0])) if token[0] in "'\"" else token
 
 
-def _read_header(lines: Lines, path: Path) -> list[_Attribute]:
+def _read_header(lines: Iterator[tuple[int, str]], path: Path) -> list[_Attribute]:
     """Read the attributes, up to and including ``@data``."""
     attributes: list[_Attribute] = []
     depth = 0  # within the declarations of a relational attribute
@@ -118,13 +116,13 @@ def _read_header(lines: Lines, path: Path) -> list[_Attribute]:
 
 def _read_attribute(tokens: list[str], where: str) -> _Attribute:
     """Read one declaration. What follows the type, such as a range or a weight, is ignored."""
-    kind = _unquote(tokens[1]).lower() if len(tokens) > 1 else None
+    name, kind = (_unquote(tokens[0]), _unquote(tokens[1]).lower()) if len(tokens) > 1 else ("", "")
     if kind == "{" and "}" in tokens:
-        return _Attribute(_unquote(tokens[0]), "nominal", tuple(map(_unquote, tokens[2 : tokens.index("}")])))
+        return _Attribute(name, "nominal", tuple(map(_unquote, tokens[2 : tokens.index("}")])))
     if kind == "date" and tokens[2:3] not in ([], ["{"]):
-        return _Attribute(_unquote(tokens[0]), kind, date_format=_unquote(tokens[2]))
+        return _Attribute(name, kind, date_format=_unquote(tokens[2]))
     if kind in (*_NUMERIC, "string", "date", "relational"):
-        return _Attribute(_unquote(tokens[0]), kind)
+        return _Attribute(name, kind)
     raise ValueError(
         f"{where} must declare a name, quoted if it has spaces, and then numeric, real, integer, string, date, "
         f"relational or {{values}} on one line, but has {' '.join(tokens)[:60]!r}"
@@ -196,12 +194,9 @@ def _convert(tokens: np.ndarray, attribute: _Attribute, lines: Sequence[int], pa
 
 
 def _read_value(token: str, attribute: _Attribute, levels: set[str]) -> Any:
-    """Read one cell.
-
-    What a sparse row leaves out is 0: the first of the nominal values, and the start of 1970 for a date.
-    """
+    """Read one cell. What a sparse row leaves out is 0: the first nominal value, or the start of 1970 for a date."""
     if attribute.kind == "date":
-        return parse_date(_unquote(token), attribute.date_format) if token else np.datetime64(0, "us")
+        return _parse_date(_unquote(token), attribute.date_format) if token else np.datetime64(0, "us")
     text = _unquote(token) if token else next(iter(attribute.levels), "0")
     if attribute.kind == "nominal" and text not in levels:
         raise ValueError(f"is not among its declared values {list(attribute.levels[:10])}; ? is a missing value")
@@ -219,14 +214,14 @@ def _as_float(text: str) -> float | None:
         return None
 
 
-def parse_date(text: str, pattern: str) -> datetime:
+def _parse_date(text: str, pattern: str) -> datetime:
     """Parse a date in a pattern of Java's, as UTC where it has an offset. The ``ValueError`` reads on from "which"."""
     directives = _translate(pattern)
     try:
         date = datetime.strptime(text, directives)
     except (ValueError, re.error) as error:
         if left_over := _LEFT_OVER.fullmatch(str(error)):  # Java ignores what follows a date
-            return parse_date(text.removesuffix(left_over[1]), pattern)
+            return _parse_date(text.removesuffix(left_over[1]), pattern)
         raise ValueError(f"is not a date in the format {pattern!r}") from None
     if "%y" in directives:  # Java puts a year of two digits within 80 years before today and 20 after
         latest = datetime.now().year + 20

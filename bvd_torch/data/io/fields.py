@@ -1,15 +1,15 @@
-"""The columns of a text file or the arrays of a binary one, by name."""
+"""The fields of a file of predictions or labels, which are its columns or its arrays, and the ids among them."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..cells import MISSING, as_number, as_text, is_id_name, words_of
+from ..cells import MISSING, are_whole, as_number, as_numbers, distinct_texts, is_id_name, words_of
 from . import arrays
 from .delimited import TextOptions, read_delimited
 from .sheet import NO_HEADER, Sheet
@@ -17,15 +17,22 @@ from .totals import remove_totals
 
 ROW_NAMES = "(row names)"
 _TEXT = (".csv", ".tsv", ".txt")
+_POSITIONS = {"index", "idx", "row", "point"}  # names of ids that may only count a file's own rows
+_BY_POSITION = "--no-id matches rows by position"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Fields:
-    """``sheet`` is None for a binary file."""
+    """A file's columns or arrays by name. ``sheet`` is None for a binary file.
+
+    ``find_ids`` sets the names of its ``ids``, and ``match_rows`` the ``order`` that puts its rows as the target's.
+    """
 
     path: Path
     by_name: dict[str, np.ndarray]
     sheet: Sheet | None = None
+    ids: list[str] = field(default_factory=list)
+    order: np.ndarray | None = None
 
     @property
     def has_names(self) -> bool:
@@ -50,14 +57,12 @@ class Fields:
             return self.by_name[names[0]]
         columns = [self.by_name[name] for name in names]
         read = [_read_numbers(column, self.sheet.decimal) for column in columns]
-        numbers = np.stack([numbers for numbers, _ in read], axis=1)
-        words = np.stack([words for _, words in read], axis=1)
+        numbers, words = (np.stack(parts, axis=1) for parts in zip(*read, strict=True))
         self._refuse(names, np.isnan(numbers) & ~words, "every cell needs a value")
         if words.mean() > 0.5:
             return np.stack([as_texts(column) for column in columns], axis=1)
         self._refuse(names, words, "the cells are numbers")
-        whole = (numbers == numbers.round()).all() and np.abs(numbers).max() < 2**53
-        return numbers.astype(np.int64) if whole else numbers
+        return numbers.astype(np.int64) if are_whole(numbers) else numbers
 
     def _refuse(self, names: Sequence[str], wrong: np.ndarray, rule: str) -> None:
         if wrong.any() and self.sheet is not None:
@@ -65,6 +70,14 @@ class Fields:
             cell = self.by_name[names[column]][row]
             found = repr(cell) if isinstance(cell, str) and cell else "none"
             raise ValueError(f"{rule}, but {self.sheet.where(row)} has {found} in column {names[column]!r}")
+
+    def in_order(self, values: np.ndarray, axis: int = 0) -> np.ndarray:
+        """Put values of this file's rows, which lie along ``axis``, in the order of the target's."""
+        if self.order is None:
+            return values
+        if values.shape[axis : axis + 1] != self.order.shape:
+            raise ValueError(f"{self.path} has {len(self.order):,} ids, but its predictions have shape {values.shape}")
+        return values.take(self.order, axis)
 
 
 def is_text(path: Path) -> bool:
@@ -92,77 +105,73 @@ def read_fields(path: Path, name: str | None, options: TextOptions, totals: bool
 
 
 def as_texts(values: np.ndarray) -> np.ndarray:
-    """Spell values as text, so that 7, 7.0 and "7" are all "7"."""
-    import pandas as pd
-
-    codes, distinct = pd.factorize(values.astype(str) if values.dtype.kind == "S" else values)
-    return np.array([*map(as_text, distinct.tolist()), ""], dtype=object)[codes]
+    """Spell values as text, so that 7, 7.0 and "7" are all "7", and a missing one is ""."""
+    codes, texts = distinct_texts(values.astype(str) if values.dtype.kind == "S" else values, ())
+    return np.array([text or "" for text in texts], dtype=object)[codes]
 
 
 def _read_numbers(column: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """Return a column's numbers, with NaN where a cell is missing or a word, and which cells are words."""
-    import pandas as pd
-
     if column.dtype != object:
         return column, np.zeros(len(column), bool)
-    codes, distinct = pd.factorize(column)
-    absent = {mark.casefold() for mark in MISSING}
-    numbers = [np.nan if text.casefold() in absent else as_number(text, decimal) for text in distinct]
-    return np.array(numbers, dtype=float)[codes], np.array([number is None for number in numbers])[codes]
+    codes, texts = distinct_texts(column, MISSING)
+    numbers, is_word = as_numbers(texts, decimal)
+    return numbers[codes], is_word[codes]
 
 
-_BY_POSITION = "--no-id matches rows by position"
+def find_ids(files: Sequence[Fields], key: str | None, reserved: Collection[str], *, by_values: bool) -> None:
+    """Set each file's ``ids``: the field ``key``, those named as ids, or ``by_values`` one that looks like them.
 
-
-def named_ids(file: Fields, reserved: Collection[str]) -> list[str]:
-    """Find the fields whose names say that they are ids. One field at least is left for the values."""
-
-    def is_id(name: str) -> bool:
-        usual = name == ROW_NAMES or is_id_name(name)
-        return usual and file.by_name[name].ndim == 1 and not _has_fractions(file.by_name[name])
-
-    free = [name for name in file.by_name if name not in reserved]
-    found = list(filter(is_id, free))
-    return found[:-1] if len(found) == len(file.by_name) else found  # as in image_id, class_id
-
-
-def unnamed_ids(files: Sequence[Fields], named: Sequence[list[str]], reserved: Collection[str]) -> list[list[str]]:
-    """Add to ``named``, in the files that have no ids, a column that shows by its values that it holds them.
-
-    The last file is the target's.
+    The last file is the target's. Fields that are ``reserved`` have another role.
     """
-    suspects = [
-        None if set(own) - {ROW_NAMES} else _suspect(file, reserved) for file, own in zip(files, named, strict=True)
+    if key is not None and not any(file.get(key) for file in files):
+        files[-1].find(key, "--id")
+    for file in files:
+        given = key and file.get(key)
+        file.ids = [given] if given else _named_as_ids(file, reserved)
+    if key is None and by_values:
+        _add_unnamed_ids(files, reserved)
+
+
+def _named_as_ids(file: Fields, reserved: Collection[str]) -> list[str]:
+    found = [
+        name
+        for name, values in file.by_name.items()
+        if name not in reserved and (name == ROW_NAMES or is_id_name(name))
+        if values.ndim == 1 and not _has_fractions(values)
     ]
-    if not any(suspects):
-        return list(named)
-    candidates = [suspect or next(iter(own[-1:]), None) for suspect, own in zip(suspects, named, strict=True)]
-    sets = [set(as_texts(file.by_name[name])) if name else set() for file, name in zip(files, candidates, strict=True)]
-    found = [list(own) for own in named]
-    for at, (file, name) in enumerate(zip(files, suspects, strict=True)):
-        if name is None:
-            continue
-        others = [other for other in range(len(files)) if files[other] is not file]
-        shared = max((len(sets[at] & sets[other]) for other in others), default=0) / len(sets[at])
+    return found[:-1] if len(found) == len(file.by_name) else found  # in image_id, class_id the last holds the values
+
+
+def _add_unnamed_ids(files: Sequence[Fields], reserved: Collection[str]) -> None:
+    """Give the files without ids a column whose values show that it holds them, as by recurring in another file."""
+    suspects = {file: name for file in files if not set(file.ids) - {ROW_NAMES} and (name := _suspect(file, reserved))}
+    if not suspects:
+        return
+    candidates = {file: file.ids[-1] for file in files if file.ids} | suspects
+    values = {file: set(as_texts(file.by_name[name])) for file, name in candidates.items()}
+    for file, name in suspects.items():
+        others = [other for other in candidates if other is not file]
+        shared = max((len(values[file] & values[other]) for other in others), default=0) / len(values[file])
         namesake = any(candidates[other] == name for other in others)
-        enough_rows = len(sets[at]) > 10
+        enough_rows = len(values[file]) > 10
         unlike = enough_rows and _unlike_the_rest(file, name)
         if (
             shared == 1
             or (shared > 0.5 and enough_rows and (unlike or namesake))
             or (unlike and file.by_name[name].dtype == object)
-            or (enough_rows and _counts_alone(file, name))
+            or (enough_rows and _counting_columns(file) == [name])
         ):
-            found[at].append(name)
-        elif unlike and at < len(files) - 1:
+            file.ids.append(name)
+        elif unlike and file in files[:-1]:
             raise ValueError(
                 f"column {name!r} of {file.path} has a different whole number in each row, unlike the others; if it "
                 f"holds ids, pass --id {name!r}, and if it holds predictions, --no-id"
             )
-    return found
 
 
 def _suspect(file: Fields, reserved: Collection[str]) -> str | None:
+    """Return the first or the last column, if it has nearly as many different values as rows and no fractions."""
     names = [name for name in file.by_name if name != ROW_NAMES]
     if file.sheet is None or len(names) < 2 or len(file.sheet.frame) < 5:
         return None
@@ -175,6 +184,7 @@ def _suspect(file: Fields, reserved: Collection[str]) -> str | None:
 
 
 def _unlike_the_rest(file: Fields, name: str) -> bool:
+    """Tell whether each other column has fractions, repeats its values, or has numbers beside this one's words."""
     rest = [column for other, column in file.by_name.items() if other not in (name, ROW_NAMES)]
     words = file.by_name[name].dtype == object
     return all(
@@ -183,8 +193,8 @@ def _unlike_the_rest(file: Fields, name: str) -> bool:
     )
 
 
-def _counts_alone(file: Fields, name: str) -> bool:
-    return [other for other, column in file.by_name.items() if other != ROW_NAMES and _counts(column)] == [name]
+def _counting_columns(file: Fields) -> list[str]:
+    return [name for name, column in file.by_name.items() if name != ROW_NAMES and _counts(column)]
 
 
 def _counts(column: np.ndarray) -> bool:
@@ -204,58 +214,51 @@ def _share_distinct(column: np.ndarray) -> float:
     return len(pd.unique(column)) / len(column)
 
 
-def match_rows(files: Sequence[Fields], ids: Sequence[list[str]]) -> tuple[list[np.ndarray | None], str]:
-    """Find for each file the order that puts its rows as those of the last, or None, and say what they match by."""
-    ids = _keys(files, ids)
-    indexes = {at: _index(files[at], names) for at, names in enumerate(ids) if names}
-    orders: list[np.ndarray | None] = [None] * len(files)
-    if len({files[at].path for at in indexes}) < 2:
-        return orders, "position"
-    reference = max(indexes)
-    for at, index in indexes.items():
-        if index.equals(indexes[reference]):
+def match_rows(files: Sequence[Fields]) -> str:
+    """Set the ``order`` that puts each file's rows as those of the last, and say what they are matched by."""
+    keys = _choose_keys(files)
+    indexes = {file: _index(file, names) for file, names in keys.items()}
+    if len({file.path for file in indexes}) < 2:
+        return "position"
+    without_ids = [file for file in files if file not in indexes]
+    *others, reference = indexes
+    for file in others:
+        if indexes[file].equals(indexes[reference]):
             continue
-        order = index.get_indexer(indexes[reference])
-        if len(index) != len(order) or (order < 0).any():
-            raise _differing_ids(files[at], index, files[reference], indexes[reference])
-        if len(indexes) < len(files):
-            without = next(file for number, file in enumerate(files) if number not in indexes)
+        _check_same_ids(file, indexes[file], reference, indexes[reference])
+        if without_ids:
             raise ValueError(
-                f"{files[at].path} and {files[reference].path} have their ids in different orders, but "
-                f"{without.path} has no ids to match them with; add them there, or name their column with --id"
+                f"{file.path} and {reference.path} have their ids in different orders, but {without_ids[0].path} has "
+                "no ids to match them with; add them there, or name their column with --id"
             )
-        orders[at] = order
-    return orders, " and ".join(map(repr, ids[reference])) if len(indexes) == len(files) else "position"
+        file.order = indexes[file].get_indexer(indexes[reference])
+    return "position" if without_ids else " and ".join(map(repr, keys[reference]))
 
 
-def reorder(values: np.ndarray, order: np.ndarray | None, file: Fields, axis: int = 0) -> np.ndarray:
-    if order is not None and values.shape[axis : axis + 1] != order.shape:
-        raise ValueError(f"{file.path} has {len(order):,} ids, but its predictions have shape {values.shape}")
-    return values if order is None else values.take(order, axis)
+def _choose_keys(files: Sequence[Fields]) -> dict[Fields, list[str]]:
+    """Choose the ids to match by, for the files that have any: those that all share by name, or else one of each."""
+    named = {file: {plain_name(name): name for name in file.ids if name != ROW_NAMES} for file in files if file.ids}
+    sets = [set(own) for own in named.values() if own]
+    shared = set.intersection(*sets) if sets else set()
+    shared = shared - _POSITIONS or shared
+    keys = {}
+    for file, own in named.items():
+        most_distinct = max(own.values() or file.ids, key=lambda name: _share_distinct(file.by_name[name]))
+        keys[file] = [own[name] for name in sorted(shared) if own] or [most_distinct]
 
-
-def _keys(files: Sequence[Fields], ids: Sequence[list[str]]) -> list[list[str]]:
-    """Choose the ids that all files with ids share by name, or else one of each file."""
-    named = [[name for name in own if name != ROW_NAMES] for own in ids]
-    spellings = [{"".join(words_of(name)): name for name in own} for own in named]
-    shared = sorted(set.intersection(*(set(own) for own in spellings if own))) if any(named) else []
-    if any(set(words_of(name)) - {"index", "idx", "row", "point"} for name in shared):
-        shared = [name for name in shared if name not in ("index", "idx", "row", "point")]
-    keys = [[own[name] for name in shared if own] for own in spellings]
-    for at, (file, own) in enumerate(zip(files, ids, strict=True)):
-        if not keys[at] and own:
-            keys[at] = [max(named[at] or own, key=lambda name: _share_distinct(file.by_name[name]))]
+    def is_default(file: Fields) -> bool:
+        column = file.by_name[keys[file][0]]
+        return keys[file] in ([ROW_NAMES], ["index"]) and _counts(column) and column[0] in (0, 1)
 
     # The 0, 1, 2, ... that pandas writes by default are no ids beside others that are not a shuffle of them.
-    def is_default(file: Fields, own: list[str]) -> bool:
-        return own in ([ROW_NAMES], ["index"]) and _counts(file.by_name[own[0]]) and file.by_name[own[0]][0] in (0, 1)
-
-    defaults = [is_default(file, own) for file, own in zip(files, keys, strict=True)]
-    if any(defaults):
-        pairs = [(file, own) for file, own in zip(files, keys, strict=True) if own]
-        if len({frozenset(as_texts(file.by_name[own[0]])) for file, own in pairs}) > 1:
-            return [[] if default else own for default, own in zip(defaults, keys, strict=True)]
+    if any(map(is_default, keys)) and len({frozenset(as_texts(file.by_name[keys[file][0]])) for file in keys}) > 1:
+        return {file: names for file, names in keys.items() if not is_default(file)}
     return keys
+
+
+def plain_name(name: str) -> str:
+    """Spell a name in lower case, without what separates its words."""
+    return "".join(words_of(name))
 
 
 def _index(file: Fields, names: list[str]) -> Any:
@@ -275,13 +278,14 @@ def _index(file: Fields, names: list[str]) -> Any:
     return index
 
 
-def _differing_ids(file: Fields, index: Any, reference: Fields, wanted: Any) -> ValueError:
+def _check_same_ids(file: Fields, index: Any, reference: Fields, wanted: Any) -> None:
     faults = []
     if len(lacking := wanted[~wanted.isin(index)]):
         faults.append(f"lacks {_listing(lacking)} of {reference.path}")
     if len(extra := index[~index.isin(wanted)]):
         faults.append(f"has {_listing(extra)} that {reference.path} lacks")
-    return ValueError(f"{file.path} {', and '.join(faults)}; {_BY_POSITION}")
+    if faults:
+        raise ValueError(f"{file.path} {', and '.join(faults)}; {_BY_POSITION}")
 
 
 def _listing(ids: Any) -> str:

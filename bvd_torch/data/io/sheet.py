@@ -18,6 +18,9 @@ NO_HEADER = "no header: the columns are numbered from 0"
 SAMPLE = 500  # the rows that show a file's layout
 _SAY_HEADER = "say whether the first row is a header with header=True or False (--header, --no-header)"
 
+# A row that is not blank: the line on which it starts, and its cells.
+Row = tuple[int, list[str]]
+
 
 @dataclass(frozen=True)
 class Sheet:
@@ -25,17 +28,17 @@ class Sheet:
 
     source: str
     frame: Any
-    line_of: Callable[[int], int] | None = None  # from a row's number to its line
+    lines: Any = None  # on which the rows start, where the file has lines
     decimal: str = "."
     notes: tuple[str, ...] = ()  # on what was left out or assumed
-    typed: bool = True  # or else a category column is just text
+    typed: bool = True  # or else a column of text may hold numbers
     declared: Mapping[int, str] = field(default_factory=dict)  # the types that the file gives its columns
     row_names: Any = None  # the unnamed first column that pandas and R write
-    reread: Callable[[Collection[int]], Sheet] | None = None
+    reread: Callable[[Collection[int]], Sheet] | None = None  # with these columns as text too
 
     def where(self, position: int) -> str:
         row = int(self.frame.index[position])
-        return f"{f'row {row + 1}' if self.line_of is None else f'line {self.line_of(row)}'} of {self.source}"
+        return f"row {row + 1} of {self.source}" if self.lines is None else f"line {self.lines[row]} of {self.source}"
 
     def with_text(self, positions: Collection[int]) -> Sheet:
         """Return the sheet with these columns as they are spelt in the file, where they were parsed as numbers."""
@@ -64,164 +67,147 @@ class Sheet:
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The first rows that are not blank, with the line on which each starts. A spreadsheet has no ``separator``."""
+class Layout:
+    """The first rows of a table, from any header on, and notes on how they were found."""
 
     source: str
-    rows: list[list[str]]
-    lines: list[int]
-    separator: str = ""
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The table begins with the row ``start`` of the grid."""
-
-    grid: Grid
-    start: int
+    rows: Sequence[Row]
     header: bool
-
-    @property
-    def body(self) -> int:
-        return self.start + self.header
+    notes: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:
-        return len(self.grid.rows[self.start])
+        return len(self.rows[0][1])
 
     @property
-    def filled_width(self) -> int:
-        """The fewest cells that a row may have."""
-        return 1 + max(position for position, cell in enumerate(self.grid.rows[self.start]) if cell)
+    def last_named(self) -> int:
+        """The position of the first row's last filled cell, which every row must reach."""
+        return max(position for position, cell in enumerate(self.rows[0][1]) if cell)
 
-    def check_row(self, row: list[str], line: int) -> None:
-        first = self.grid.rows[self.start]
-        if any(first[len(row) :]) or any(row[len(first) :]):
-            raise ValueError(
-                f"line {line} of {self.grid.source} has {len(row)} cell(s), but line {self.grid.lines[self.start]} "
-                f"has {len(first)}; correct it, quote cells that hold {self.grid.separator!r}, or give another "
-                "separator= (--separator)"
-            )
+    @property
+    def body(self) -> Sequence[Row]:
+        return self.rows[self.header :]
+
+    def make_sheet(
+        self,
+        columns: Sequence[np.ndarray],
+        lines: Any,
+        decimal: str,
+        reread: Callable[[set[int]], Sheet] | None = None,
+    ) -> Sheet:
+        """Make a sheet of the body's columns, which are float64 or text, without a spreadsheet's empty margins."""
+        import pandas as pd
+
+        def is_used(position: int) -> bool:
+            return any(any(row[position : position + 1]) for _, row in self.rows) or is_filled(columns[position]).any()
+
+        notes = [*self.notes, "decimal comma"] if decimal == "," else list(self.notes)
+        kept = list(filter(is_used, range(self.width)))
+        names = [self.rows[0][1][position] if self.header else str(number) for number, position in enumerate(kept)]
+        series = [pd.Series(columns[position], dtype=columns[position].dtype, copy=False) for position in kept]
+        row_names = None
+        if names[0] in ("", "Unnamed: 0") and len(names) > 1 and series[0].is_unique:
+            row_names = series.pop(0)
+            del names[0], kept[0]
+            notes.append("the first column names the rows")
+        return Sheet(
+            self.source,
+            join_columns(series, names),
+            lines,
+            decimal,
+            tuple(notes),
+            typed=False,
+            row_names=row_names,
+            reread=None if reread is None else lambda positions: reread({kept[at] for at in positions}),
+        )
 
 
-def find_layout(grid: Grid, name: str | None, header: bool | None, decimal: str, missing: Collection[str]) -> Layout:
+def is_filled(column: np.ndarray) -> Any:
+    return column != "" if column.dtype == object else ~np.isnan(column)
+
+
+def find_layout(
+    source: str, rows: Sequence[Row], name: str | None, header: bool | None, decimal: str, missing: Collection[str]
+) -> Layout:
     """Find where the table begins, and whether it has a header.
 
     ``name`` is that of a column, which shows the header wherever it stands.
     """
-    if not grid.rows:
-        raise ValueError(f"{grid.source} is empty")
-    widths = Counter(map(len, grid.rows))
+    if not rows:
+        raise ValueError(f"{source} is empty")
+    cells = [row for _, row in rows]
+    widths = Counter(map(len, cells))
     width = max(widths, key=lambda count: (widths[count], count))
-    named = None if name is None or header is False else _row_naming(grid, name, width)
-    start = _below_title(grid, width) if named is None else named
-    layout = Layout(grid, start, header is not False)
-    for row, line in zip(grid.rows[start:], grid.lines[start:], strict=True):
-        layout.check_row(row, line)
-    if header is None and named is None:
-        padded = [(row + [""] * layout.width)[: layout.width] for row in grid.rows[start : start + SAMPLE]]
-        cells = np.array(padded, dtype=object)
-        filled = cells[:, [any(column) for column in cells.T]]
-        layout = Layout(grid, start, _has_header(filled, decimal, missing, grid.source))
-    if layout.body == len(grid.rows):
-        raise ValueError(f"{grid.source} has a header but no rows")
-    return layout
+    named = None if name is None or header is False else _row_naming(cells, name, width)
+    start = _below_title(cells, width) if named is None else named
+    even = [fit_row(row, rows[start], source) for row in rows[start:]]
+    if header is None:
+        header = named is not None or _has_header(even[:SAMPLE], decimal, missing, source)
+    if header and len(even) == 1:
+        raise ValueError(f"{source} has a header but no rows")
+    notes = [f"skipped {start} line(s) above the table, from line {rows[0][0]}"] if start else []
+    return Layout(source, rows[start:], header, (*notes, *([] if header else [NO_HEADER])))
 
 
-def as_categories(cells: np.ndarray) -> Any:
-    """Turn text into a ``Categorical``, so that each different cell is looked at once."""
-    import pandas as pd
-
-    codes, distinct = pd.factorize(cells)
-    return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
-
-
-def is_empty(column: Any) -> np.ndarray:
-    return np.asarray(column == "" if column.dtype == "category" else np.isnan(column))
-
-
-def make_sheet(
-    layout: Layout, columns: Sequence[Any], decimal: str, line_of: Callable[[int], int]
-) -> tuple[Sheet, list[int]]:
-    """Make a sheet of the body's columns, floats or categories. Also return the positions of those kept."""
-    import pandas as pd
-
-    grid = layout.grid
-    notes = []
-    if layout.start:
-        notes.append(f"skipped {layout.start} line(s) above the table, from line {grid.lines[0]}")
-    if not layout.header:
-        notes.append(NO_HEADER)
-    if decimal == ",":
-        notes.append("decimal comma")
-
-    def filled(position: int) -> bool:
-        if any(row[position] for row in grid.rows[layout.start :] if position < len(row)):
-            return True
-        return not is_empty(columns[position]).all()
-
-    kept = [position for position in range(layout.width) if filled(position)]  # without a spreadsheet's margins
-    names = [grid.rows[layout.start][at] if layout.header else str(number) for number, at in enumerate(kept)]
-    series = [pd.Series(columns[position], copy=False) for position in kept]
-    row_names = None
-    if names[0] in ("", "Unnamed: 0") and len(names) > 1 and series[0].is_unique:
-        row_names = series.pop(0)
-        del names[0], kept[0]
-        notes.append("the first column names the rows")
-    return Sheet(
-        grid.source, join_columns(series, names), line_of, decimal, tuple(notes), row_names=row_names, typed=False
-    ), kept
+def fit_row(row: Row, first: Row, source: str) -> list[str]:
+    """Return a row's cells, as many as the ``first`` row has. The two may differ only by empty cells at their ends."""
+    (line, cells), (first_line, names) = row, first
+    if any(names[len(cells) :]) or any(cells[len(names) :]):
+        raise ValueError(
+            f"line {line} of {source} has {len(cells)} cell(s), but line {first_line} has {len(names)}; correct it, "
+            "quote cells that hold the separator, or give another separator= (--separator)"
+        )
+    return cells[: len(names)] + [""] * (len(names) - len(cells))
 
 
-def _row_naming(grid: Grid, name: str, width: int) -> int | None:
+def _row_naming(rows: list[list[str]], name: str, width: int) -> int | None:
     """Find the fullest of the first rows that hold the name, as a title may hold it too."""
-    rows = grid.rows[:50]
-    holding = [at for at, row in enumerate(rows) if name.strip().casefold() in map(str.casefold, row)]
+    holding = [at for at, row in enumerate(rows[:50]) if name.strip().casefold() in map(str.casefold, row)]
     return max(holding, key=lambda at: min(width, sum(map(bool, rows[at]))), default=None)
 
 
-def _below_title(grid: Grid, width: int) -> int:
+def _below_title(rows: list[list[str]], width: int) -> int:
     """Find the first row below any title.
 
-    A title has far fewer cells than a row, or only words in one or two cells where rows have more.
+    A title is a comment, has far fewer cells than a row, or has words in one cell where rows have more.
     """
-    filled = max(sum(map(bool, row)) for row in grid.rows[:SAMPLE])
-    for at, row in enumerate(grid.rows):
+    filled = max(sum(map(bool, row)) for row in rows[:SAMPLE])
+
+    def is_title(row: list[str]) -> bool:
         own = [cell for cell in row if cell]
-        words = all(as_number(cell) is None and as_number(cell, ",") is None for cell in own)
-        sparse = len(own) == 1 < filled and (bool(row[0]) or filled > 2)
-        if not (row[0].startswith("#") and len(row) != width) and not (words and sparse) and not _short(row, width):
-            return at
-    return 0
+        comment = row[0].startswith("#") and len(row) != width
+        # One cell too few could be a header without a name for the rows' names, which must not pass as a title.
+        short = len(row) < width and (len(row) <= 2 or len(row) < width - 1) and as_number(row[0]) is None
+        lone = len(own) == 1 < filled and (bool(row[0]) or filled > 2)
+        return comment or short or (lone and as_number(own[0]) is None and as_number(own[0], ",") is None)
+
+    return next((at for at, row in enumerate(rows) if not is_title(row)), 0)
 
 
-def _short(row: list[str], width: int) -> bool:
-    """Tell whether a row is short enough for a title.
-
-    One cell too few could be a header without a name for the rows' names, which must not pass as a title.
-    """
-    return len(row) < width and (len(row) <= 2 or len(row) < width - 1) and as_number(row[0]) is None
-
-
-def _has_header(cells: np.ndarray, decimal: str, missing: Collection[str], source: str) -> bool:
-    absent = {mark.casefold() for mark in missing}
+def _has_header(rows: list[list[str]], decimal: str, missing: Collection[str], source: str) -> bool:
+    """Tell whether the first row is a header, from words above columns of numbers, or refuse where that is unclear."""
+    marks = {mark.casefold() for mark in missing}
 
     def kind(cell: str) -> str:
-        return "missing" if cell.casefold() in absent else "word" if as_number(cell, decimal) is None else "number"
+        return "missing" if cell.casefold() in marks else "word" if as_number(cell, decimal) is None else "number"
 
-    first = list(cells[0])
-    width = cells.shape[1]
+    def holds_numbers(cells: Sequence[str]) -> bool:
+        found = Counter(map(kind, list(filter(None, cells))[:100]))
+        return found["number"] > found["word"]
+
+    columns = [column for column in zip(*rows, strict=True) if any(column)]
+    first = [column[0] for column in columns]
+    width = len(columns)
     if width > 1 and first == ["", *map(str, range(width - 1))]:
         return True
     if width > 1 and first in ([str(n + start) for n in range(width)] for start in (0, 1)):
-        if any(kind(cell) == "word" for cell in cells[1:].flat):
+        if any(kind(cell) == "word" for column in columns for cell in column[1:]):
             return True
         raise ValueError(f"the first row of {source} counts from {first[0]}, as a header might; {_SAY_HEADER}")
-    kinds = [Counter(map(kind, column[1:][column[1:] != ""][:100])) for column in cells.T]
-    numeric = [kind(cell) for cell, found in zip(first, kinds, strict=True) if found["number"] > found["word"]]
-    if "word" in numeric and "number" in numeric and numeric.count("word") <= numeric.count("number"):
+    above_numbers = Counter(kind(column[0]) for column in columns if holds_numbers(column[1:]))
+    if 0 < above_numbers["word"] <= above_numbers["number"]:
         raise ValueError(f"the first row of {source} has words and numbers above columns of numbers; {_SAY_HEADER}")
-    if "word" in numeric or "number" in numeric:
-        return "word" in numeric
+    if above_numbers["word"] or above_numbers["number"]:
+        return above_numbers["word"] > 0
     # In columns of words alone, a value comes again and a name does not.
-    return 2 * sum(column[0] in column[1:] for column in cells.T) < width
+    return 2 * sum(column[0] in column[1:] for column in columns) < width

@@ -34,7 +34,7 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
     named |= statistics
     last = len(sheet.frame) - 1
     candidates = sorted({0, last} | named | hinted)
-    amounts = [column for column in columns if not (sheet.typed and column.dtype == "category")]
+    amounts = [column for column in columns if column.dtype != "category"]
     numbers = [values for column in amounts if (values := _numbers(column, candidates, sheet.decimal)) is not None]
 
     data, doubtful = _classify(candidates, named, hinted, numbers, last + 1, statistics)

@@ -1,3 +1,0 @@
-"""Forwards to the new place of these names, until their importers have switched."""
-
-from .splitting import read_clusters  # noqa: F401
