@@ -56,7 +56,7 @@ def _make_frame(rows: int, numeric: int, decimals: int | None, nominal: int) -> 
 
 
 def _measure(reader: str, path: Path) -> dict[str, float]:
-    """In a new process, so that memory which an earlier reading freed cannot hide the peak."""
+    """Time a reader. Call it in a new process, so that memory which an earlier reading freed cannot hide the peak."""
     read = READERS[reader]
     read(path.with_suffix(".head"))  # for the imports
     before = _resident("VmRSS")
@@ -71,7 +71,7 @@ def _measure(reader: str, path: Path) -> dict[str, float]:
 
 
 def _resident(field: str) -> float:
-    """NaN but on Linux."""
+    """Return one of Linux's measures of this process's memory in bytes, or NaN on another system."""
     status = Path("/proc/self/status")
     found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return 1024 * int(found[1]) if found else float("nan")

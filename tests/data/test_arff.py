@@ -33,7 +33,8 @@ def arff(read):
 def test_the_forms_of_one_table(text, arff):
     data = arff(text)
     np.testing.assert_array_equal(data._columns.pool, [[1.5, 1], [np.nan, 0], [0, 1]])
-    assert data._columns.levels == (None, ("dark blue", "red")) and data.y.tolist() == [0, 1, 1]
+    assert data._columns.levels == (None, ("dark blue", "red"))
+    assert data.y.tolist() == [0, 1, 1]
 
 
 def test_quoted_marks_are_values(arff):

@@ -22,7 +22,9 @@ def test_labels_of_any_coding_become_class_numbers(names, wrap):
 def test_regression_labels_are_never_truncated():
     assert bvd.Data(X, np.linspace(0, 1, 6), X, np.zeros(6)).y.tolist() == np.linspace(0, 1, 6).tolist()
     data = bvd.Data(X, [2**30 + 1] * 6, X, Y, task="regression")
-    assert data.y.is_floating_point() and data.y[0] == 2**30 + 1 and data.classes is None
+    assert data.y.is_floating_point()
+    assert data.y[0] == 2**30 + 1
+    assert data.classes is None
 
 
 def test_tensors_are_left_as_they_are():
@@ -40,8 +42,10 @@ def test_split_keeps_rows_with_their_labels(wrap):
     rows = np.arange(20.0)
     data, other = (bvd.Data.split(wrap(rows), rows * 2, pool=15, seed=seed) for seed in (0, 1))
     x, x_eval = (part["a"] if isinstance(part, dict) else part for part in (data.x, data.x_eval))
-    assert len(x) == 15 and sorted(torch.cat([x, x_eval])[:, 0].tolist()) == rows.tolist()
-    assert torch.equal(x[:, 0] * 2, data.y) and torch.equal(x_eval[:, 0] * 2, data.y_eval)
+    assert len(x) == 15
+    assert sorted(torch.cat([x, x_eval])[:, 0].tolist()) == rows.tolist()
+    assert torch.equal(x[:, 0] * 2, data.y)
+    assert torch.equal(x_eval[:, 0] * 2, data.y_eval)
     assert not torch.equal(data.y, other.y)
 
 
@@ -53,11 +57,15 @@ def test_split_reads_a_shuffled_frame_by_position():
 
 def test_from_torch():
     data = bvd.Data.from_torch(TensorDataset(X, torch.tensor(Y)), [(X[0], 1)])
-    assert torch.equal(data.x, X) and data.y.tolist() == Y and data.y_eval.tolist() == [1]
+    assert torch.equal(data.x, X)
+    assert data.y.tolist() == Y
+    assert data.y_eval.tolist() == [1]
     for mode, colour, expected in (("RGB", (1, 2, 3), [1, 2, 3]), ("L", 9, [9])):
         images = [(Image.new(mode, (5, 4), colour), label) for label in "ab"]
         x = bvd.Data.from_torch(images, images).x
-        assert x.dtype == torch.uint8 and x.shape[2:] == (4, 5) and x[0, :, 0, 0].tolist() == expected
+        assert x.dtype == torch.uint8
+        assert x.shape[2:] == (4, 5)
+        assert x[0, :, 0, 0].tolist() == expected
     named = [({"ids": torch.tensor([n, n])}, n) for n in range(2)]
     assert bvd.Data.from_torch(named, named).x["ids"].tolist() == [[0, 0], [1, 1]]
 
@@ -88,6 +96,7 @@ def test_images_stay_uint8_and_are_normalised_by_batch():
         (lambda: bvd.Data(X, Y, X[:0], []), "x_eval has no rows"),
         (lambda: bvd.Data(X, Y[:5], X, Y), "y has 5 rows but x has 6"),
         (lambda: bvd.Data(X, Y, X[:, :1], Y), r"\(2,\).*\(1,\)"),
+        (lambda: bvd.Data(X, X, Y, Y), "the order of the arguments is x, y, x_eval, y_eval"),
         (lambda: bvd.Data(X, Y, X.long(), Y), "one kind"),
         (lambda: bvd.Data({"a": X}, Y, {"b": X}, Y), "same inputs"),
         (lambda: bvd.Data({"a": X, "b": X[:2]}, Y, {"a": X}, Y), "equally many rows"),

@@ -29,12 +29,13 @@ class Rows(Dataset):
 
 
 class Huge(Dataset):
-    """400 GB of pixels."""
+    """Rows of 400 kB."""
 
-    reads = 0
+    def __init__(self, rows):
+        self.rows, self.reads = rows, 0
 
     def __len__(self):
-        return 10**6
+        return self.rows
 
     def __getitem__(self, row):
         self.reads += 1
@@ -42,9 +43,11 @@ class Huge(Dataset):
 
 
 class Stream(IterableDataset):
+    """Rows of no declared number, which would take 40 MB each once they were stacked."""
+
     def __iter__(self):
-        while True:
-            yield torch.zeros(1000), 0
+        for _ in range(10**6):
+            yield torch.zeros(1).expand(10**7), 0
 
 
 class Flipped(Rows):
@@ -62,39 +65,44 @@ def lazy(transform=lambda x: x, num_workers=0, **options):
     return bvd.Data.from_torch(pool, points, lazy=True, num_workers=num_workers, **options)
 
 
-def test_a_set_that_cannot_fit_is_refused_after_one_row(monkeypatch):
-    monkeypatch.setattr("bvd_torch._utils.limits.memory", lambda: 64e9)
-    small, huge = Rows(DATA.x, DATA.y), Huge()
-    with pytest.raises(ValueError, match=r"eval_dataset would need 800\.0 GB.*lazy=True"):
+def test_a_set_that_cannot_fit_is_refused_after_one_row():
+    small, huge = Rows(DATA.x, DATA.y), Huge(10**9)
+    with pytest.raises(ValueError, match=r"eval_dataset would need 800\.0 TB.*lazy=True"):
         bvd.Data.from_torch(small, huge)
     assert small.reads == huge.reads == 1
 
 
-def test_a_stream_is_refused_before_it_fills_the_memory(monkeypatch):
-    monkeypatch.setattr("bvd_torch._utils.limits.memory", lambda: 1e6)
+def test_a_stream_is_refused_before_it_fills_the_memory():
     with pytest.raises(ValueError, match="lazy=True"):
         bvd.Data.from_torch(Stream(), [])
 
 
 def test_with_given_labels_only_the_rows_in_use_are_read():
-    huge, points = Huge(), [(torch.zeros(100, 1000), 0)]
+    huge, points = Huge(10**6), [(torch.zeros(100, 1000), 0)]
     data = bvd.Data.from_torch(huge, points, lazy=True, num_workers=0, y=torch.arange(10**6) % 2)
-    assert huge.reads < 200 and len(data.y) == 10**6 and data.inputs == 10**5
-    assert "read on demand" in data.describe() and "read on demand" in repr(data)
+    assert huge.reads < 200
+    assert len(data.y) == 10**6
+    assert data.inputs == 10**5
+    assert "read on demand" in data.describe()
+    assert "read on demand" in repr(data)
     net = bvd.Net(lambda: bvd.models.mlp(10**5, [], 2), epochs=1)
     measure(net, data, bvd.Indices([[0, 999_999], [5, 6]]))
     assert huge.reads < 250
 
 
+@pytest.mark.slow
 def test_transforms_follow_their_seed_in_any_number_of_workers():
     batches, before = [torch.tensor([[3, 1]])] * 3, (torch.get_rng_state(), random.getstate())
     found = [
         torch.cat([source.take(rows) for source, rows in dataset_of(data.x, None).read_ahead(batches, [7, 8, 7])])
         for data in (lazy(jitter), lazy(jitter, num_workers=1), pickle.loads(pickle.dumps(lazy(lambda x: jitter(x)))))
     ]
-    assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
-    assert torch.equal(found[0][0], found[0][2]) and not torch.equal(found[0][0], found[0][1])
-    assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+    assert torch.equal(found[0], found[1])
+    assert torch.equal(found[0], found[2])
+    assert torch.equal(found[0][0], found[0][2])
+    assert not torch.equal(found[0][0], found[0][1])
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert random.getstate() == before[1]
 
 
 def dropping():
@@ -108,7 +116,8 @@ def test_lazy_rows_train_as_rows_in_memory_do_under_the_loop(learner):
     plan, fog = bvd.Subsample(3, 27, label_noise=0.2), (DATA.x_eval + 1, DATA.y_eval)
     run = measure(learner, lazy(eval_sets={"fog": Rows(*fog)}).with_eval_sets({"same": fog}), plan)
     reference = measure(learner, DATA.with_eval_sets({"fog": fog}), plan, "loop" if run.epochs else None)
-    assert run.engine == "loop" and "lazy" in run.passed_over["stacked"]
+    assert run.engine == "loop"
+    assert "lazy" in run.passed_over["stacked"]
     assert_same(run.on("main"), reference.on("main"))
     assert_same(run.on("fog"), reference.on("fog"))
     assert_same(run.on("same"), reference.on("fog"))
@@ -129,11 +138,18 @@ def test_lazy_pixels_are_normalised_and_cropped_as_in_memory():
 
 def test_transforms_are_drawn_anew_for_each_member_and_epoch():
     seen = []
-    data = lazy(lambda x: seen.append(jitter(x)) or seen[-1])
-    run = measure(net64(), data, bvd.Fixed(3))
+    measure(net64(), lazy(lambda x: seen.append(jitter(x)) or seen[-1]), bvd.Fixed(3))
     assert len(torch.stack(seen).unique(dim=0)) >= 3 * 3 * 60
+
+
+@pytest.mark.slow
+def test_workers_change_no_result_and_end_with_the_run():
+    def run(num_workers):
+        own = random.Random(0)  # a transform's own generator is seeded for each batch, as the global ones are
+        return measure(net64(epochs=2), lazy(lambda x: jitter(x) + own.random(), num_workers), bvd.Fixed(3))
+
     before = multiprocessing.active_children()
-    assert_same(measure(net64(), lazy(jitter, num_workers=1), bvd.Fixed(3)), run, 0)
+    assert_same(run(1), run(0), tolerance=0)
     assert multiprocessing.active_children() == before
 
 
@@ -161,7 +177,7 @@ def test_a_stored_sweep_resumes_lazy_rows_and_knows_them(tmp_path):
         (lambda: lazy(y=DATA.y[:5]), "60 rows, but 5 labels"),
         (lambda: lazy(normalize="pool"), r"must be \(mean, std\)"),
         (lambda: lazy(eval_sets={"fog": Rows(DATA.x, DATA.y + 1)}), "'fog'.*unknown class 3"),
-        (lambda: measure(net64(), lazy(), engine="stacked"), "'stacked' cannot train.*the data is lazy"),
+        (lambda: measure(net64(), lazy(), engine="stacked"), "'stacked' cannot train.*lazy"),
         (lambda: bvd.Data.from_torch([], [], num_workers=2), "only with lazy=True"),
         (lambda: bvd.measure(bvd.KNN(1), lazy(), bvd.Fixed(2), progress=False), "KNN needs its rows in memory"),
         (lambda: bvd.measure(bvd.LeastSquares(), lazy(), bvd.Fixed(2), progress=False), "only Net and Custom"),
@@ -172,18 +188,11 @@ def test_bad_lazy_data_is_refused(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_be_forked_start_once_and_read_the_same_rows(monkeypatch):
-    expected = measure(net64(epochs=1), lazy(jitter))
+    expected = measure(net64(epochs=1), lazy(jitter), bvd.Fixed(3))
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
     before = set(multiprocessing.active_children())
-    assert_same(measure(net64(epochs=1), lazy(jitter, num_workers=1)), expected, tolerance=0)
+    assert_same(measure(net64(epochs=1), lazy(jitter, num_workers=1), bvd.Fixed(3)), expected, tolerance=0)
     (worker,) = set(multiprocessing.active_children()) - before
     assert worker.name.startswith("Loky")
-
-
-def test_a_transforms_own_generator_is_seeded_for_each_batch():
-    def data(num_workers):
-        own = random.Random(0)
-        return lazy(lambda x: x + own.random(), num_workers)
-
-    assert_same(measure(net64(epochs=1), data(1)), measure(net64(epochs=1), data(0)), tolerance=0)

@@ -22,8 +22,10 @@ def _offline(monkeypatch):
 def test_digits_are_scaled_on_the_pool():
     data = bvd.datasets.digits()
     assert (data.x.shape, data.x_eval.shape, data.classes) == ((1000, 64), (797, 64), tuple(range(10)))
-    assert abs(data.x.mean()) < 1e-6 and abs(data.x.std(correction=0) - 1) < 1e-6
-    assert data.x.min() == data.x_eval.min() and len(data.x.unique()) == 17
+    assert abs(data.x.mean()) < 1e-6
+    assert abs(data.x.std(correction=0) - 1) < 1e-6
+    assert data.x.min() == data.x_eval.min()
+    assert len(data.x.unique()) == 17
 
 
 def test_mnist1d_is_its_authors_and_leaves_the_generators_alone():
@@ -35,10 +37,12 @@ def test_mnist1d_is_its_authors_and_leaves_the_generators_alone():
     np.random.seed(5), random.seed(5)
     data = bvd.datasets.mnist1d(pool=50, points=30)
     assert (np.random.rand(), random.random()) == (np.random.RandomState(5).rand(), random.Random(5).random())
-    assert data.y.tolist() == theirs["y"].tolist() and data.y_eval.tolist() == theirs["y_test"].tolist()
+    assert data.y.tolist() == theirs["y"].tolist()
+    assert data.y_eval.tolist() == theirs["y_test"].tolist()
     np.testing.assert_allclose(data.x_eval, (theirs["x_test"] - theirs["x"].mean()) / theirs["x"].std(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_mnist_from_its_archives(shared_data, tmp_path):
     (tmp_path / "MNIST/raw").mkdir(parents=True)
     for archive in (shared_data / "MNIST/raw").iterdir():
@@ -58,7 +62,8 @@ def test_fashion_mnist_reads_idx_files(tmp_path):
         )
         (folder / f"{part}-labels-idx1-ubyte").write_bytes(np.array([2049, 2], ">i4").tobytes() + bytes([1, 0]))
     data = bvd.datasets.fashion_mnist(tmp_path)
-    assert np.array_equal(data.x[:, 0], images) and data.y_eval.tolist() == [1, 0]
+    assert np.array_equal(data.x[:, 0], images)
+    assert data.y_eval.tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(("name", "key"), [("cifar10", "labels"), ("cifar100", "fine_labels")])
@@ -71,7 +76,8 @@ def test_cifar_has_its_channels_first(name, key, tmp_path, monkeypatch):
         content = {"data": images.reshape(2, -1), key: [0, 1], source.meta["key"]: ["a", "b"]}
         (tmp_path / source.base_folder / file).write_bytes(pickle.dumps(content))
     data = getattr(bvd.datasets, name)(tmp_path)
-    assert np.array_equal(data.x_eval, images) and data.y_eval.tolist() == [0, 1]
+    assert np.array_equal(data.x_eval, images)
+    assert data.y_eval.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -93,16 +99,20 @@ def test_npz(tmp_path):
     x, y, path = np.arange(12.0).reshape(6, 2), np.array(list("ababab")), tmp_path / "data.npz"
     np.savez_compressed(path, X=x, y=y, X_eval=x[:2], Y_EVAL=y[:2], notes=np.array([{}]))
     data = bvd.datasets.npz(path)
-    assert np.array_equal(data.x, x) and data.classes == ("a", "b") and len(data.x_eval) == 2
+    assert np.array_equal(data.x, x)
+    assert data.classes == ("a", "b")
+    assert len(data.x_eval) == 2
     with pytest.raises(ValueError, match="pool=3 cannot apply"):
         bvd.datasets.npz(path, pool=3)
     np.savez(path, x=x, y=y)
     assert torch.equal(bvd.datasets.npz(path, pool=4).x, bvd.Data.split(x, y, pool=4).x)
 
 
+@pytest.mark.slow
 def test_npz_of_images(shared_data):
     data = bvd.datasets.npz(shared_data / "cifar10-subset.npz")
-    assert data.x.dtype == torch.uint8 and data._normalization.mean == pytest.approx((0.49, 0.48, 0.45), abs=0.01)
+    assert data.x.dtype == torch.uint8
+    assert data._normalization.mean == pytest.approx((0.49, 0.48, 0.45), abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ def test_the_mask_hides_a_members_own_rows_and_their_clusters(plan, cluster):
     ids = np.arange(60) // cluster
     run = measure(bvd.KNN(1), bvd.Data.out_of_bag(X, Y, clusters=ids if cluster > 1 else None), plan)
     assert run.mask.tolist() == [[own not in ids[rows] for own in ids] for rows in run.rows]
-    assert torch.equal(run.target, Y) and torch.equal((run.outputs[..., 0] - Y).abs() > 1e-12, run.mask)
+    assert torch.equal(run.target, Y)
+    assert torch.equal((run.outputs[..., 0] - Y).abs() > 1e-12, run.mask)
 
 
 def test_a_stored_sweep_keeps_the_mask_in_a_format_that_older_readers_refuse(tmp_path):
@@ -34,7 +35,8 @@ def test_a_stored_sweep_keeps_the_mask_in_a_format_that_older_readers_refuse(tmp
 
 def test_further_sets_are_not_masked():
     run = measure(bvd.KNN(1), DATA.with_eval_sets({"new": (X + 1, Y)}))
-    assert run.on("new").mask is None and torch.equal(run.on("main").mask, run.mask)
+    assert run.on("new").mask is None
+    assert torch.equal(run.on("main").mask, run.mask)
 
 
 @pytest.mark.parametrize("plan", [bvd.Fixed(3), bvd.Subsample(3, 60)])

@@ -27,7 +27,8 @@ def test_given_rows_train_the_members_that_the_plan_behind_them_does():
     plan, learner = bvd.Subsample(4, 27, label_noise=0.2), bvd.LeastSquares(features=bvd.RandomReLU(9))
     drawn = measure(learner, plan=plan)
     given = measure(learner, plan=bvd.Indices(drawn.rows.tolist(), label_noise=0.2))
-    assert torch.equal(given.outputs, drawn.outputs) and torch.equal(given.labels, drawn.labels)
+    assert torch.equal(given.outputs, drawn.outputs)
+    assert torch.equal(given.labels, drawn.labels)
     assert 0.1 < (given.labels != blobs().y[given.rows]).double().mean() < 0.3
 
 
@@ -42,7 +43,8 @@ def test_given_rows_train_the_members_that_the_plan_behind_them_does():
 )
 def test_stratified_members_have_the_pools_proportions(plan):
     rows = rows_of(plan, RARE)
-    assert rows.shape == (50, 40) and ((rows < 15).sum(1) == 3).all()
+    assert rows.shape == (50, 40)
+    assert ((rows < 15).sum(1) == 3).all()
     assert set(range(15)) <= set(rows.flatten())
     assert (min(len(set(own)) for own in rows) < 40) == isinstance(plan, bvd.Bootstrap)
     assert np.array_equal(rows_of(plan, RARE, range(7, 9)), rows[7:9])
@@ -50,14 +52,16 @@ def test_stratified_members_have_the_pools_proportions(plan):
 
 def test_stratified_halves_share_out_an_odd_class():
     rows = rows_of(bvd.Disjoint(2, 100, stratify=True), RARE)
-    assert sorted(rows.flatten()) == list(range(200)) and sorted((rows < 15).sum(1)) == [7, 8]
+    assert sorted(rows.flatten()) == list(range(200))
+    assert sorted((rows < 15).sum(1)) == [7, 8]
 
 
 def test_members_without_a_class_are_reported():
     with pytest.warns(bvd.MissingClassWarning, match="stratify=True") as caught:
         run = measure(bvd.KNN(1), RARE, bvd.Subsample(50, 30))
     said = f"{((run.rows < 15).sum(1) == 0).sum()} of 50 members have no training row of the class 'yes'"
-    assert said in str(caught[0].message) and said in repr(run)
+    assert said in str(caught[0].message)
+    assert said in repr(run)
     assert "no training row" not in repr(measure(bvd.KNN(1), RARE, bvd.Subsample(50, 30, stratify=True)))
 
 
@@ -83,14 +87,17 @@ def test_disjoint_members_of_a_group_share_no_cluster(size, stratify):
 def test_equal_clusters_are_never_cut_and_fill_the_pool():
     data = bvd.Data(X, X, X[:1], X[:1], clusters=np.arange(200) // 5)
     rows = rows_of(bvd.Disjoint(4, 50), data)
-    assert sorted(rows.flatten()) == list(range(200)) and all(len(set(own // 5)) == 10 for own in rows)
+    assert sorted(rows.flatten()) == list(range(200))
+    assert all(len(set(own // 5)) == 10 for own in rows)
 
 
 def test_a_split_keeps_each_cluster_on_one_side():
     for seed in range(5):
         data = bvd.Data.split(X, X, pool=120, seed=seed, clusters=PATIENTS)
         pool, points = PATIENTS[data.y.long()], PATIENTS[data.y_eval.long()]
-        assert set(pool).isdisjoint(points) and abs(len(pool) - 120) <= 4 and len(pool) + len(points) == 200
+        assert set(pool).isdisjoint(points)
+        assert abs(len(pool) - 120) <= 4
+        assert len(pool) + len(points) == 200
     run = measure(bvd.KNN(1), data)
     assert np.array_equal(run.clusters[:, None] == run.clusters, points[:, None] == points)
     assert torch.equal(X[run.row_numbers], run.target)
@@ -115,7 +122,10 @@ def test_clusters_on_both_sides_are_refused():
         (lambda: rows_of(bvd.Subsample(2, 5, stratify=True), curves()), "task is regression"),
         (lambda: rows_of(bvd.Disjoint(2, 100), VISITS), "share no cluster.*at most 96"),
         (lambda: rows_of(bvd.Subsample(2, 9), bvd.Data(X, X, X, X, clusters=X // 10)), "smallest one's 10 rows"),
-        (lambda: rows_of(bvd.Subsample(2, 9, stratify=True), RARE._with(clusters=VISITS.clusters)), "has several"),
+        (
+            lambda: rows_of(bvd.Subsample(2, 9, stratify=True), bvd.Data(X, RARE.y, X, RARE.y, clusters=PATIENTS)),
+            "has several",
+        ),
         (lambda: bvd.Data(X, X, X, X, clusters=[1, 2]), "each of the 200 rows"),
         (lambda: bvd.Data.split(X, X, pool=9, clusters="patient"), "not its name"),
         (lambda: bvd.Data(X, X, X, X, eval_clusters=[7] * 200), "at least 2 clusters.*7"),

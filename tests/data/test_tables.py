@@ -28,9 +28,17 @@ ARFF = """% a comment
 """
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    path = tmp_path_factory.mktemp("clean") / "t.csv"
+    path.write_text(CLEAN)
+    return bvd.datasets.table(path, "kind")
+
+
 def assert_alike(data, clean):
     assert all(torch.equal(getattr(data, name), getattr(clean, name)) for name in ("x", "y", "x_eval", "y_eval"))
-    assert data.classes == clean.classes and list(data.columns.values()) == list(clean.columns.values())
+    assert data.classes == clean.classes
+    assert list(data.columns.values()) == list(clean.columns.values())
 
 
 def test_what_is_understood_is_said(read):
@@ -76,25 +84,24 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("text", VARIANTS.values(), ids=VARIANTS)
-def test_a_file_as_people_save_it(text, read):
-    assert_alike(read(text), read(CLEAN))
+def test_a_file_as_people_save_it(text, read, clean):
+    assert_alike(read(text), clean)
 
 
-def test_no_header_gzip_and_another_encoding(read):
-    clean = read(CLEAN)
+def test_no_header_gzip_and_another_encoding(read, clean):
     assert_alike(read("\n".join(ROWS), target=-1), clean)
     assert_alike(read(gzip.compress(VARIANTS["tabs"].encode()), "T.TSV.GZ"), clean)
     assert_alike(read(CLEAN.encode("utf-16"), encoding="utf-16"), clean)
 
 
-def test_arff_dense_sparse_and_gzipped(read):
+def test_arff_dense_sparse_and_gzipped(read, clean):
     rows = [row.replace("dark blue", "'dark blue'") for row in ROWS]
     sparse = [
         "{" + ", ".join(f"{at} {cell}" for at, cell in enumerate(row.split(",")) if cell not in ("0", "red", "a")) + "}"
         for row in rows
     ]
-    assert_alike(read(ARFF + "\n".join(rows), "t.arff", None), read(CLEAN))
-    assert_alike(read(gzip.compress((ARFF + "\n".join(sparse)).encode()), "t.arff.gz"), read(CLEAN))
+    assert_alike(read(ARFF + "\n".join(rows), "t.arff", None), clean)
+    assert_alike(read(gzip.compress((ARFF + "\n".join(sparse)).encode()), "t.arff.gz"), clean)
 
 
 def test_arff_keeps_numbers_that_are_declared_nominal(read):
@@ -102,9 +109,8 @@ def test_arff_keeps_numbers_that_are_declared_nominal(read):
     assert read(text, "t.arff").columns["count"] == "nominal"
 
 
-def test_parquet_excel_and_openml(read, tmp_path, monkeypatch):
-    clean = read(CLEAN)
-    frame = pd.read_csv(tmp_path / "t.csv", na_values="?")
+def test_parquet_excel_and_openml(clean, tmp_path, monkeypatch):
+    frame = pd.read_csv(io.StringIO(CLEAN), na_values="?")
     frame.set_axis(range(12, 0, -1)).to_parquet(tmp_path / "t.parquet")
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         frame.to_excel(book, sheet_name="Rows", index=False, startrow=2, startcol=1)
@@ -136,7 +142,8 @@ def many(cell, target=lambda n: "ab"[n % 2]):
 
 def test_an_integer_price_is_a_regression_target(read):
     data = read(many(str, lambda n: 1000 * (n % 40) + 500))
-    assert data.task == "regression" and data.y.max() > 30_000
+    assert data.task == "regression"
+    assert data.y.max() > 30_000
     frame = pd.DataFrame({"x": np.arange(100.0), "price": np.arange(100) * 1000})
     with pytest.raises(ValueError, match="class labels or regression targets"):
         bvd.Data.split(frame[["x"]], frame.price, pool=50)
@@ -320,6 +327,7 @@ def long(line_700, first="{n}"):
         ("1,none,a", "'none' at line 700"),
         ("True,2.5,a", "'True' at line 700"),
         ("\n,,\n?,?,?", "'kind' is missing at line 702"),
+        ("\n,,\n?,?,", "'kind' is missing at line 702"),
     ],
 )
 def test_a_fault_below_the_first_rows_is_found(line, message, read):
@@ -327,9 +335,27 @@ def test_a_fault_below_the_first_rows_is_found(line, message, read):
         read(long(line))
 
 
-@pytest.mark.parametrize("line", ["1000,2.5,a,,,", '"1,000", 2.5 , "a"', "\n,,\n  \n1e3,2.5,a"])
+@pytest.mark.parametrize(
+    "line", ["1000,2.5,a,,,", '1000,2.5, "a"', "\n,,\n1000,2.5,a", '"1,000", 2.5 , "a"', "\n,,\n  \n1e3,2.5,a"]
+)
 def test_another_spelling_below_the_first_rows(line, read):
     assert_alike(read(long(line)), read(long("1000,2.5,a")))
+
+
+def test_a_file_that_ends_within_quotes_is_refused(read):
+    with pytest.raises(ValueError, match=r"line 802 .* quote that is not closed"):
+        read(long('1,2.5,"a"') + '\n800,1.5,"b')
+
+
+@pytest.mark.parametrize("separator", [",", ", "])
+def test_text_after_a_quote_is_forgiven_where_every_row_stays_whole(separator, read):
+    assert read(long('1,2.5,"a"b').replace(",", separator)).classes == ("a", "ab", "b")
+
+
+def test_a_cell_may_span_lines_and_later_lines_are_still_counted(read):
+    assert read(long('1,2.5,"a\nb"')).classes == ("a", "a\nb", "b")
+    with pytest.raises(ValueError, match="'kind' is missing at line 803"):
+        read(long('1,2.5,"a\nb"') + "\n800,1.5,")
 
 
 def test_a_decimal_mark_that_shows_late(read):
@@ -355,7 +381,8 @@ def test_points_keep_their_rows_and_columns_and_clusters_stay_whole(read, tmp_pa
     data = read("id,patient,x,kind\n" + "".join(rows), drop="id", clusters="patient", drop_unlabelled=True)
     run = bvd.measure(bvd.KNN(1), data, bvd.Bootstrap(2, 20), progress=False)
     points = pd.read_csv(tmp_path / "t.csv", dtype={"id": str}).iloc[run.row_numbers]
-    assert run.columns.to_dict("list") == points.to_dict("list") and data.columns == {"x": "numeric"}
+    assert run.columns.to_dict("list") == points.to_dict("list")
+    assert data.columns == {"x": "numeric"}
     assert points.patient.nunique() == len(data.eval_clusters.unique()) == 6 - len(data.clusters.unique())
     with pytest.raises(ValueError, match="needs a cluster, but 'colour' is missing at line 6"):
         read(CLEAN, clusters="colour")
