@@ -12,8 +12,7 @@ import numpy as np
 from ..cells import MISSING, are_whole, as_number, as_numbers, distinct_texts, is_id_name, words_of
 from . import arrays
 from .delimited import TextOptions, read_delimited
-from .sheet import NO_HEADER, Sheet
-from .totals import remove_totals
+from .sheet import NO_HEADER, Sheet, remove_totals
 
 ROW_NAMES = "(row names)"
 _TEXT = (".csv", ".tsv", ".txt")

@@ -15,8 +15,7 @@ from ..columns import join_columns
 from ..data import Data
 from ..labels import LabelReader, task_of_numbers
 from ..origin import Origin
-from .sheet import Sheet
-from .totals import remove_totals
+from .sheet import Sheet, remove_totals
 
 Names = str | int | Sequence[str | int]
 _SAY_TASK = "task='classification' or 'regression' (--task)"
