@@ -14,7 +14,7 @@ from ._utils.progress import progress_bar
 from .data import Data
 from .data.eval_sets import EvalSet
 from .data.labels import absent_classes
-from .data.out_of_bag import check_points_are_new, out_of_bag_mask
+from .data.sampling import check_points_are_new, out_of_bag_mask
 from .decompose.inputs import finite_members, name_members
 from .identity import generators_in
 from .learners import FitContext, Learner
