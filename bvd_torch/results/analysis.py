@@ -104,7 +104,7 @@ def terms_frame(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> Da
 
     cells = {column: [row.get(column, math.nan) for row in rows] for column in columns}
     for remark in ("caveat", "failure"):
-        if any(row.get(remark) for row in rows):
+        if remark not in cells and any(row.get(remark) for row in rows):
             cells[remark] = [row.get(remark) or "" for row in rows]
     return TermsFrame(cells)
 

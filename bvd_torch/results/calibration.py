@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .._utils.arguments import check_int
-from ..decompose import compute
+from ..decompose import squared
 from ..decompose.calibration import Reliability, folds_of, inverse_temperatures, reliability
 from ..decompose.ensembles import variance_over_points
-from ..decompose.spec import Predictions, get_loss
+from ..decompose.spec import Predictions
 from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.training_rows import mean_where
 from .plots import GREY, SERIES, Z_95, Size, finish_panel, new_panels
@@ -162,9 +162,8 @@ def _error_of_mean(run: Predictions, pulls: Tensor, counted: Tensor, clusters: T
     # Any values that are not negative are the squared loss of their roots.
     roots = (pulls + 1).sqrt()
     mask = None if counted.all() else counted
-    known = {"groups": run.groups, "clusters": clusters, "mask": mask, "unbiased": len(roots) > 1}
     with suppress(NoErrorBar):
-        terms = compute.decompose(get_loss("squared"), roots, target=0 * roots[0], scope=run.scope, **known)
+        terms = squared(roots, 0 * roots[0], groups=run.groups, clusters=clusters, mask=mask, unbiased=len(roots) > 1)
         return float(terms.stderr.loss)
     return math.nan
 

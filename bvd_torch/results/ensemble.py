@@ -15,6 +15,7 @@ from ..data import columns
 from ..data.eval_sets import Preprocessing
 from ..data.features import map_inputs, tensors_in
 from ..decompose.inputs import as_tensor
+from ..decompose.spec import predicted_means
 from .record import Record, check_known_outputs
 
 NEEDS_MODULES = (
@@ -124,13 +125,7 @@ class Ensemble(nn.Module):
                 outputs = outputs.reshape(rows, *outputs.shape[outputs.ndim - dense_axes :], 1)
         elif self.class_dim == 1 or outputs.shape[-1] != self.shape[-1]:
             outputs = outputs.movedim(1, -1)
-        if self.output == "logits":
-            return outputs.softmax(-1)
-        if self.output == "binary_logits":
-            return outputs.sigmoid()
-        if self.output == "log_rate":
-            return outputs.exp()
-        return outputs.chunk(2, -1)[0] if self.output == "gaussian" else outputs
+        return predicted_means(outputs, self.output)
 
 
 def _encoding_of(preprocessing: Preprocessing | None) -> list[dict[str, Any]] | None:

@@ -177,7 +177,7 @@ def _from_subsets(
     curves = {}
     for prefix, rows in candidates.items():
         largest = min(max(ks, default=1), rows.shape[1])
-        found = ensembles.gains(losses, predictions, prepared.truth[0], mask, rows, largest)
+        found = ensembles.gains(losses, predictions, prepared.target, mask, rows, largest)
         over_members = torch.full_like(sizes, single, dtype=torch.float64)
         if not isinstance(run.groups, Crossing):
             # The delete-d jackknife, which has too few subsets to go on beyond half of the members.

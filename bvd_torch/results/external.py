@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._utils.arguments import check_choice
+from .._utils.choices import DEFAULT_LOSSES
 from .._version import __version__
 from ..data import labels
 from ..data.splitting import read_clusters
 from ..decompose import inputs
 
-OUTPUTS = ("logits", "probabilities", "values", "binary_logits", "log_rate", "gaussian")
 _ENOUGH_TO_TELL = 100  # binary logits this many do not all lie between 0 and 1 by chance
 
 
@@ -34,7 +34,7 @@ def provenance(device: torch.device) -> dict[str, Any]:
 def check_options(output: str | None, class_dim: int | None) -> None:
     """Refuse an ``output`` or a ``class_dim`` that has no meaning."""
     if output is not None:
-        check_choice(output, "output", OUTPUTS)
+        check_choice(output, "output", list(DEFAULT_LOSSES))
     if class_dim not in (None, 1, -1):
         raise ValueError(f"class_dim must be 1 or -1, an axis of one member's outputs, not {class_dim!r}")
 
@@ -80,14 +80,15 @@ def run_fields(
         truth, names = labels.read_values(target, "target").clone(), None
     outputs = _classes_last(outputs, truth, over_classes, 2 if output == "gaussian" else 1, class_dim)
     inputs.check_members_finite(outputs.flatten(1, -2), logits=over_classes and output in (None, "logits"))
-    ignore_index = labels.find_ignore_index(ignore_index, *[truth] * (not truth.is_floating_point()))
 
     if truth.is_floating_point():
+        ignore_index = labels.find_ignore_index(ignore_index)
         if task == "classification":
             raise ValueError(
                 f"output={output!r} with one output for each label is for regression, but these are classes"
             )
     else:
+        ignore_index = labels.find_ignore_index(ignore_index, truth)
         count = outputs.shape[-1] if over_classes else 2
         classes = classes or names or tuple(range(count))
         if len(classes) != count:
@@ -95,8 +96,10 @@ def run_fields(
                 f"the outputs are for {count} classes, but the labels have {len(classes)}: {classes!r:.200}"
             )
         labels.check_class_numbers(truth, "the target", count, ignore_index)
-    counted = truth if ignore_index is None else truth[truth != ignore_index]
-    output = _meaning(outputs.flatten(1, -2), counted, output, over_classes)
+    if over_classes:
+        output = _meaning_over_classes(outputs.flatten(1, -2), output)
+    else:
+        output = _meaning_by_label(outputs, truth if ignore_index is None else truth[truth != ignore_index], output)
     members = len(outputs)
     return {
         "outputs": outputs,
@@ -154,31 +157,31 @@ def _classes_last(outputs: Tensor, truth: Tensor, over_classes: bool, width: int
     raise ValueError(f"a member's outputs of shape {shape} do not go with a target of shape {wanted}")
 
 
-def _meaning(outputs: Tensor, truth: Tensor, output: str | None, over_classes: bool) -> str:
-    """Return what ``(members, points, outputs)`` mean, and refuse values that contradict the caller or the default."""
-    within_unit = bool(outputs.min() >= 0 and outputs.max() <= 1)
-    if over_classes:
-        if output is None and len(inputs.members_like_probabilities(outputs)) == len(outputs):
-            output = "probabilities"
-        if output is None and within_unit:
-            raise ValueError(
-                "the outputs lie between 0 and 1 but do not sum to 1, so they may not be logits; say what they are "
-                "with output='logits' or 'values'"
-            )
-        if output == "probabilities":
-            inputs.check_probabilities(outputs, "with output='probabilities', the outputs")
-        elif output != "values":
-            inputs.check_logits(outputs, "pass output='probabilities' if all members give those")
-        return output or "logits"
+def _meaning_over_classes(outputs: Tensor, output: str | None) -> str:
+    """Return what ``(members, points, classes)`` mean, and refuse values that contradict the caller or the default."""
+    if output is None and len(inputs.members_like_probabilities(outputs)) == len(outputs):
+        output = "probabilities"
+    if output is None and _within_unit(outputs):
+        raise ValueError(
+            "the outputs lie between 0 and 1 but do not sum to 1, so they may not be logits; say what they are "
+            "with output='logits' or 'values'"
+        )
+    if output == "probabilities":
+        inputs.check_probabilities(outputs, "with output='probabilities', the outputs")
+    elif output != "values":
+        inputs.check_logits(outputs, "pass output='probabilities' if all members give those")
+    return output or "logits"
 
-    binary_labels = bool(truth.min() >= 0 and truth.max() <= 1)
+
+def _meaning_by_label(outputs: Tensor, truth: Tensor, output: str | None) -> str:
+    """Return what outputs for each label mean, and refuse outputs or labels that contradict it."""
     if output == "logits":
         raise ValueError("output='logits' needs one for each class; for one logit a label, pass output='binary_logits'")
-    if output in ("binary_logits", "probabilities") and not binary_labels:
+    if output in ("binary_logits", "probabilities") and not _within_unit(truth):
         raise ValueError(f"output={output!r} with one output for each label needs labels from 0 to 1")
-    if output == "probabilities" and not within_unit:
+    if output == "probabilities" and not _within_unit(outputs):
         raise ValueError("output='probabilities' needs outputs from 0 to 1; logits are output='binary_logits'")
-    if output == "binary_logits" and within_unit and outputs.numel() >= _ENOUGH_TO_TELL:
+    if output == "binary_logits" and _within_unit(outputs) and outputs.numel() >= _ENOUGH_TO_TELL:
         raise ValueError("the outputs all lie between 0 and 1, so they are no logits; pass output='probabilities'")
     if output == "log_rate" and truth.min() < 0:
         raise ValueError(f"output='log_rate' needs counts of at least 0, but the target holds {truth.min():g}")
@@ -187,3 +190,7 @@ def _meaning(outputs: Tensor, truth: Tensor, output: str | None, over_classes: b
             "the labels are 0 and 1, so say what the outputs are: output='binary_logits', 'probabilities' or 'values'"
         )
     return output or "values"
+
+
+def _within_unit(values: Tensor) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
@@ -83,7 +83,7 @@ class Record:
 
         The scope is None for models that were trained elsewhere.
         """
-        return scope_of(self.settings["plan"]["type"], self.rows)
+        return scope_of(self._plan, self.rows)
 
     @property
     def columns(self) -> DataFrame | None:
@@ -133,24 +133,16 @@ class Record:
         return replace(run, **_NO_CHECKPOINTS) if own.checkpoint_outputs is None else run
 
     @property
+    def _plan(self) -> str | None:
+        """This is the name of the plan's class, or None for models that were trained elsewhere."""
+        return self.settings["plan"]["type"]
+
+    @property
     def _predictions(self) -> Predictions:
         """This is the run as the losses take it, with any probabilities turned into logits."""
-        predictions = Predictions(
-            outputs=self.outputs,
-            target=self.target,
-            task=self.task,
-            classes=self.classes,
-            output=self.output,
-            expected=self.expected,
-            noise=self.noise,
-            groups=Crossing(self._levels) if self._levels else self.groups,
-            plan=self.settings["plan"]["type"],
-            scope=self.scope,
-            clusters=self.clusters,
-            mask=self.mask,
-            ignore_index=self.ignore_index,
-            row_numbers=self.row_numbers,
-        )
+        own: dict[str, Any] = {"plan": self._plan, "groups": Crossing(self._levels) if self._levels else self.groups}
+        shared = {one.name: getattr(self, one.name) for one in fields(Predictions) if one.name not in own}
+        predictions = Predictions(**shared, **own)
         return as_logits(predictions) if self.output == "probabilities" else predictions
 
 
@@ -247,12 +239,12 @@ def fields_at(data: Data, outputs: Tensor, checkpoints: Checkpoints | None = Non
         earlier = None if checkpoints is None else checkpoints.outputs[:, :, at]
         evaluations[name] = Evaluation.of(points, outputs[:, at], earlier)
         start = at.stop
-    fields = evaluations.pop(MAIN).run_fields()
-    fields.update(expected=data.expected, noise=data.noise, _evaluations=evaluations)
+    found = evaluations.pop(MAIN).run_fields()
+    found.update(expected=data.expected, noise=data.noise, _evaluations=evaluations)
     if checkpoints is not None:
         steps = checkpoints.steps or ()
-        fields.update(epochs=checkpoints.epochs, steps=steps, _checkpoint_train_error=checkpoints.train_error)
-    return fields
+        found.update(epochs=checkpoints.epochs, steps=steps, _checkpoint_train_error=checkpoints.train_error)
+    return found
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -287,6 +279,7 @@ class Pool:
         return self.target is not None
 
     def without_scores(self) -> Pool:
+        """Return the part that holds at every checkpoint."""
         return Pool(row_numbers=self.row_numbers, clusters=self.clusters)
 
 

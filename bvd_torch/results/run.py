@@ -115,7 +115,10 @@ class Run(Record):
         if self.modules is None:
             raise ValueError(f"predict {NEEDS_MODULES}")
         if self._predict is None:
-            raise ValueError("a run from a file predicts through its ensemble(), or ensemble([i]) for member i")
+            raise ValueError(
+                "predict needs the run's Data, which a file does not hold; call ensemble()(x) instead, or "
+                "ensemble([i])(x) for member i"
+            )
         return self._predict(x)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -72,11 +72,10 @@ def by_class(run: Record, decomposition: str | None = None, **options: Any) -> D
         terms = decompose(predictions, decomposition, **options)
         if terms.per_point.loss.shape != run.target.shape:  # the loss sums over the labels
             terms = decompose(predictions, decomposition, class_dim=None, **options)
-        return _subgroup_table(
-            terms, torch.arange(labels, device="cpu").expand(run.target.shape), range(labels), "class"
-        )
+        subgroups = torch.arange(labels, device="cpu").expand(run.target.shape)
+        return _subgroup_table(terms, subgroups, range(labels), "class")
     if run.classes is None:
-        raise ValueError("terms by class need classes, but this run's task is regression; see by(values)")
+        raise ValueError("terms by class need classes, but this run's task is regression; use by(values) instead")
     subgroups = run.target if run.ignore_index is None else run.target.where(run.target != run.ignore_index, -1)
     return _subgroup_table(decompose(predictions, decomposition, **options), subgroups, run.classes, "class")
 
@@ -126,7 +125,8 @@ def worst_points(
     terms = decompose(run._predictions, decomposition, **options)
     values = _per_row(getattr(terms.per_point, by), positions)
     known = ~values.isnan()
-    top = values.where(known, -torch.inf).argsort(descending=True, stable=True)[: min(count, int(known.sum()))]
+    values = values.where(known, -torch.inf)
+    top = values.argsort(descending=True, stable=True)[: min(count, int(known.sum()))]
     errors = torch.full((len(TERMS), len(top)), torch.nan, dtype=torch.float64, device="cpu")
     chances = errors[0].clone()
     with suppress(NoErrorBar):
@@ -137,7 +137,7 @@ def worst_points(
         least = measured.where(varies, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0.0)
         errors = measured.maximum(least)[:, top]
         unseen = (least * ~varies)[TERMS.index(by)]
-        chances = _chances_of_staying(values.where(known, -torch.inf), deviations[TERMS.index(by)], unseen, top)
+        chances = _chances_of_staying(values, deviations[TERMS.index(by)], unseen, top)
     more = {f"{name}_stderr": error for name, error in zip(TERMS, errors, strict=True)}
     return _point_table(run, terms, positions, top, **more, stays=chances)
 

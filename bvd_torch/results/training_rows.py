@@ -35,11 +35,11 @@ def scored_pool(run: Record, outputs: Tensor, labels: Tensor, columns: Tensor | 
     if run.classes is None:
         return replace(pool, means=replace(run, outputs=outputs, target=labels)._predictions.means().clone())
     members = (replace(run, outputs=own[None], target=labels)._predictions for own in outputs)
-    scores = [class_scores(class_probabilities(member)[0], labels) for member in members]
+    scores = [_class_scores(class_probabilities(member)[0], labels) for member in members]
     return replace(pool, **{name: torch.stack([own[name] for own in scores]) for name in scores[0]})
 
 
-def class_scores(probabilities: Tensor, labels: Tensor) -> dict[str, Tensor]:
+def _class_scores(probabilities: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """Reduce one member's ``(rows, classes)`` to its part of a ``Pool``."""
     classes = probabilities.shape[1]
     others = probabilities.scatter(1, labels[:, None], -1.0).topk(min(_RIVALS, classes - 1))
@@ -129,15 +129,15 @@ def influence(run: Record, count: int = 20, *, score: str = "margin", false_disc
     """
     import pandas as pd
 
-    rows, pool, rate = run.rows, run._pool, false_discovery_rate
     count = check_int(count, "count")
+    rate, pool = false_discovery_rate, run._pool
     check_choice(score, "score", ("margin", "correct"))
     if not isinstance(rate, float) or not 0 < rate < 1:
         raise ValueError(f"false_discovery_rate must lie between 0 and 1, not {rate!r}")
     _check_plan(run, "influence")
     design = pairs.Design(
-        _by_sample(run, _included(rows, int(rows.max()) + 1)),
-        None if run._levels else group_members(run.groups, len(rows), False).partition,
+        _by_sample(run, _included(run.rows, int(run.rows.max()) + 1)),
+        None if run._levels else group_members(run.groups, run.members, False).partition,
     )
     scores = _by_sample(run, _point_scores(run._predictions, score))
     if pool is not None and pool.clusters is not None and len(pool.clusters.unique()) < len(pool.clusters):
@@ -153,9 +153,7 @@ def influence(run: Record, count: int = 20, *, score: str = "margin", false_disc
             f"a row and a point. A perfect effect needs about {math.ceil(len(scores) * refusal.factor)} {units}, and "
             "those of real models several times that"
         ) from None
-    if (
-        run.settings["plan"]["type"] == "Indices" or pool is None
-    ):  # an older file does not say whether its pool has clusters
+    if run._plan == "Indices" or pool is None:  # an older file does not say whether its pool has clusters
         _check_not_in_folds(design.included)
     if not len(found.row):
         warnings.warn(f"no row's influence stands out from noise with {len(scores)} {units}; use more", stacklevel=2)
@@ -177,7 +175,7 @@ def _point_scores(run: Predictions, score: str) -> Tensor:
         counted = run.target != run.ignore_index
     if has_votes(run):
         labels = run.target.where(counted, 0).round().long()[..., None]
-        scores = torch.stack([_class_score(own, labels, score, has_logits(run)) for own in run.scores()])
+        scores = torch.stack([_label_score(own, labels, score, has_logits(run)) for own in run.scores()])
     elif score == "correct":
         raise ValueError("score='correct' needs classes, but this run's task is regression")
     else:
@@ -187,7 +185,7 @@ def _point_scores(run: Predictions, score: str) -> Tensor:
     return sums if summed_outputs else sums / counted.view(len(counted), -1).sum(1).clamp(min=1)
 
 
-def _class_score(scores: Tensor, labels: Tensor, score: str, logits: bool) -> Tensor:
+def _label_score(scores: Tensor, labels: Tensor, score: str, logits: bool) -> Tensor:
     """Score one member's ``(points, ..., classes)`` as ``influence`` describes."""
     if score == "correct":
         return (scores.argmax(-1) == labels[..., 0]).float()
@@ -200,10 +198,9 @@ def _class_score(scores: Tensor, labels: Tensor, score: str, logits: bool) -> Te
 
 def _check_plan(run: Record, what: str) -> None:
     """Refuse a run whose members' rows are unknown, or all the same."""
-    plan = run.settings["plan"]["type"]
-    if plan is None:
+    if run._plan is None:
         raise ValueError(f"{what} needs each member's training rows, which are not known for models trained elsewhere")
-    if plan == "Fixed":
+    if run._plan == "Fixed":
         raise ValueError(f"{what} needs members that did not train on a row, but under Fixed all do; use Disjoint")
 
 

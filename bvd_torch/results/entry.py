@@ -1,3 +1,0 @@
-"""These names have moved to ``run``."""
-
-from .run import Entry as Entry
