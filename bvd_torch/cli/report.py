@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._utils.atomic import write_atomically
 from ..report import figures, page
-from ..report.canvas import Canvas
+from ..report.layout import Canvas
 from ..report.rows import axes_of, caption, show
 from ..report.tables import RESULTS, as_csv, as_latex, as_text, frame, of_results
 from ..sweeps import Sweep, load_sweep

@@ -21,7 +21,7 @@ from ..results.analysis import with_error_bars
 from ..results.plots import GREY
 from ..results.run import Entry, Run
 from ..results.terms_frame import TermsFrame
-from .canvas import RING, TERM_STYLES, Canvas, legend_key, plain, wrapped
+from .layout import RING, TERM_STYLES, Canvas, legend_key, plain, wrapped
 from .rows import (
     NAMES,
     RUN_AXES,

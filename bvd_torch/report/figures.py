@@ -1,9 +1,10 @@
-"""The terms of a decomposition as curves along one axis of the grid, or as heat maps over two."""
+"""A sweep's terms as curves along one axis or as heat maps over two, and its sources of variance as stacks."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise, product
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,25 @@ import numpy as np
 
 from ..decompose.spec import get_loss
 from ..decompose.terms import TERMS
+from ..results.analysis import source_variances
 from ..results.plots import BLUE, GREEN, ORANGE, PURPLE, RED, SKY, figure_of
 from ..results.run import Entry, Run
-from .canvas import RING, TERM_STYLES, Canvas, Key, Style, legend_key, plain
-from .layout import MOST_CURVES, Curve, Layout, by_setting, inches, slant_crowded_labels
-from .rows import Row, choose_terms, collect, is_number, results, show, show_point
+from .layout import (
+    MOST_CURVES,
+    RING,
+    TERM_STYLES,
+    Canvas,
+    Curve,
+    Key,
+    Layout,
+    Style,
+    by_setting,
+    inches,
+    legend_key,
+    plain,
+    slant_crowded_labels,
+)
+from .rows import Row, Values, choose_terms, collect, is_number, names_of, results, show, show_point
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,6 +44,15 @@ _MOST_MARKERS = 30
 _COLORS = (BLUE, RED, GREEN, PURPLE, ORANGE, SKY, "black")
 _MARKERS = "os^dvPX<>"
 _LINES = ("-", "--", ":", "-.")
+_SOURCE_COLORS = {
+    "sample": BLUE,
+    "seed": ORANGE,
+    "label noise": GREEN,
+    "sample × seed": SKY,
+    "sample × label noise": PURPLE,
+    "seed × label noise": "#F0E442",
+    "sample × seed × label noise": "#999999",
+}
 
 
 def figure_rows(entries: Iterable[Entry], decomposition: Any, level: float | None = None, **options: Any) -> list[Row]:
@@ -276,3 +300,56 @@ def _ticks(values: list[Any], most: int) -> tuple[list[int], list[str]]:
     step = math.ceil(len(values) / most) if all(map(is_number, values)) else 1
     places = list(range(0, len(values), step))
     return places, [plain(show(values[place])) for place in places]
+
+
+def source_rows(entries: Iterable[Entry], decomposition: Any) -> tuple[list[Row], list[str]]:
+    """Gather each source's variance, and list the sources that any row has."""
+
+    def compute(run: Run) -> list[Values]:
+        loss = run.losses[0] if decomposition is None else decomposition
+        variances = source_variances(run._predictions, loss)
+        return [{**variances, "variance": sum(variances.values()), **names_of(run.decompose(loss), loss, {})}]
+
+    rows = collect(entries, compute)
+    # A factor that one point does not vary adds nothing to its variance.
+    zeros = {name: 0.0 for name in _SOURCE_COLORS if any(name in row.values for row in rows)}
+    return [replace(row, values={**zeros, **row.values}) if row.values else row for row in rows], list(zeros)
+
+
+def stacked_sources(rows: Sequence[Row], sources: Sequence[str], canvas: Canvas, x: str | None) -> Figure:
+    """Draw the rows of ``source_rows`` as ``Sweep.plot_variance_sources`` describes."""
+    layout = Layout(by_setting(rows, x), x, None)
+    count = len(layout.curves)
+    if canvas.ax is not None and count > 1:
+        raise ValueError(f"the other axes of the grid need {count} panels, so leave out ax, or fix them with where=")
+    panels = canvas.panels(count, sharey=True)
+    for panel, curve in zip(panels, layout.curves, strict=True):
+        keys = _draw_stack(panel, curve, sources, joined=layout.numeric and len(layout.places) > 1)
+        panel.set_title(plain(show_point(curve.point)))
+        layout.draw_axis(panel)
+        canvas.label_x(panel, layout.x)
+    canvas.label_y(panels[0], "variance")
+    return canvas.finish(panels, keys[::-1], rows)
+
+
+def _draw_stack(ax: Axes, curve: Curve, sources: Sequence[str], *, joined: bool) -> list[Key]:
+    """Draw areas along numbers or bars over names, and return the legend's keys."""
+
+    def stack(base: np.ndarray, heights: np.ndarray, **style: Any) -> Any:
+        if joined:
+            return ax.fill_between(curve.places, base, base + heights, **style)
+        return ax.bar(curve.places, heights, 0.6, base, **style)
+
+    above = below = np.zeros(len(curve.places))
+    keys = []
+    for name in sources:
+        values = curve.of(name)
+        style: Style = {"facecolor": _SOURCE_COLORS[name], "edgecolor": "white", "linewidth": 0.5}
+        style["hatch"] = "//" * name.count("×")
+        keys.append((stack(above, values.clip(min=0), label=name, **style), name))
+        stack(below, values.clip(max=0), **style)  # an unbiased estimate can be negative
+        above = above + values.clip(min=0)
+        below = below + values.clip(max=0)
+    ax.use_sticky_edges = False
+    (total,) = ax.plot(curve.places, curve.of("variance"), "ko-" if joined else "ko", markersize=4, label="variance")
+    return [*keys, (total, "variance")]

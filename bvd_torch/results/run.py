@@ -14,8 +14,7 @@ from ..data.labels import absent_classes
 from ..decompose import Decomposition
 from . import analysis, external, plots, storage, subgroups, training_rows
 from .calibration import calibrated, calibration, plot_reliability
-from .ensemble import NEEDS_MODULES, ensemble
-from .ensemble_curves import ensemble_curve, plot_ensemble_curve
+from .ensembles import NEEDS_MODULES, ensemble, ensemble_curve, plot_ensemble_curve
 from .record import Record
 
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..decompose.spec import get_loss
 from ..decompose.terms import TERMS
-from ..report import figures, sources
-from ..report.canvas import Canvas
-from ..report.rows import RUN_AXES, Row, choose_terms, collect, results, select, view_of
+from ..report import figures
+from ..report.layout import Canvas
+from ..report.rows import NAMES, RUN_AXES, Row, choose_terms, collect, results, select, view_of
 from ..report.tables import NOTEBOOK_ROWS, RESULTS, as_html, as_latex, frame, of_results
 from ..results.plots import Size
 from ..results.run import Entry, Run
@@ -199,7 +199,8 @@ class Sweep:
 
     def variance_sources(self, decomposition: str | None = None) -> DataFrame:
         """Make a row for each grid point of a sweep over ``Crossed`` plans, with a column for each source."""
-        return sources.table(self._entries, decomposition)
+        rows, sources = figures.source_rows(self._entries, decomposition)
+        return frame(rows, (*sources, "variance", *NAMES))
 
     def plot_variance_sources(
         self,
@@ -213,7 +214,8 @@ class Sweep:
         figsize: Size = None,
     ) -> Figure:
         """Stack the sources of variance along the axis ``x``, with a panel for each value of the others."""
-        return sources.plot(self._entries, decomposition, Canvas(ax, figsize, xlabel, ylabel), x, _stored(where))
+        rows, sources = figures.source_rows(self._entries, decomposition)
+        return figures.stacked_sources(select(rows, _stored(where)), sources, Canvas(ax, figsize, xlabel, ylabel), x)
 
     def _rows(self, decomposition: str, most: int | None = None, **options: Any) -> list[Row]:
         return collect(self._entries, lambda run: [results(run, decomposition, **options)], most)
