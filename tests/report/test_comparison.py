@@ -9,9 +9,7 @@ import pytest
 
 import bvd_torch as bvd
 from bvd_torch import cli
-from tests.report.test_appearance import family, ridge_sweep
-from tests.report.test_figures import lines
-from tests.report.test_tables import page_cells, shifted
+from tests.report.support import family, lines, page_cells, ridge_sweep, shifted
 from tests.support import blobs, curves
 
 NONE = {"method": "none"}
@@ -20,7 +18,8 @@ NONE = {"method": "none"}
 def test_each_row_is_the_comparison_with_the_baseline_of_its_own_width():
     table = family().compare("squared", baseline=NONE, level=0.9)
     assert list(table)[:9] == ["method", "width", "term", "difference", "stderr", "low", "high", "p_value", "p_holm"]
-    assert len(table) == 4 * 3 and set(table.method) == {"dropout", "mixup"}
+    assert len(table) == 4 * 3
+    assert set(table.method) == {"dropout", "mixup"}
     terms = family().table("squared").set_index(["method", "width"])
     for row in table.itertuples():
         assert row.difference == pytest.approx(
@@ -43,7 +42,9 @@ def test_epochs_and_evaluation_sets_are_held_equal_or_name_the_baseline():
     loss = shifted().table("squared").set_index(["lr", "epoch", "eval_set"]).loss
     table = shifted().compare("squared", {"lr": 0.01}, terms="loss")
     assert table.difference[:4].tolist() == pytest.approx((loss[0.05] - loss[0.01]).tolist())
-    assert len(table) == 5 and "diverged" in table.failure[4] and pd.isna(table.p_holm[4])
+    assert len(table) == 5
+    assert "diverged" in table.failure[4]
+    assert pd.isna(table.p_holm[4])
     table = shifted().compare("squared", {"epoch": 1}, terms="loss").dropna(subset="difference")
     assert table.difference.tolist() == pytest.approx((loss[:, 3] - loss[:, 1]).tolist())
     assert shifted().compare("squared", {"lr": 1e200}).failure.str.contains("the baseline failed").all()
@@ -83,10 +84,12 @@ def test_the_forest_plot_is_the_table():
 def test_a_comparison_in_a_notebook_and_in_latex():
     table = shifted().compare("squared", {"lr": 0.01}, terms="loss")
     texts = page_cells(pickle.loads(pickle.dumps(table))._repr_html_())[1]
-    assert sum(" ± " in text for text in texts) == 4 and f"[1] {table.failure[4]}" in texts
+    assert sum(" ± " in text for text in texts) == 4
+    assert f"[1] {table.failure[4]}" in texts
     assert type(table[["lr", "p_holm"]]) is pd.DataFrame
     latex = shifted().to_latex("squared", baseline={"lr": 0.01}, terms="loss")
-    assert latex.count(r"\pm") == 4 and r"95\% interval & p & p (Holm)" in latex
+    assert latex.count(r"\pm") == 4
+    assert r"95\% interval & p & p (Holm)" in latex
 
 
 def test_bvd_report_with_a_baseline(tmp_path, capsys):
@@ -103,10 +106,12 @@ def test_bvd_report_with_a_baseline(tmp_path, capsys):
     assert "p (Holm)" in capsys.readouterr().out
     expected = result.compare("squared", {"kind": "=a,b", "scale": 1e-5}, terms="variance")
     written = pd.read_csv(tmp_path / "report/comparison.csv")
-    assert written.p_holm.tolist() == pytest.approx(expected.p_holm.tolist()) and written.kind[0] == "'=a,b"
+    assert written.p_holm.tolist() == pytest.approx(expected.p_holm.tolist())
+    assert written.kind[0] == "'=a,b"
     assert Path(tmp_path, "report/report.html").read_text(encoding="utf-8").count("<img") == 3
     for text, message in (("none", "AXIS=VALUE"), ("scale=2", "values of scale are 1e-05, 1")):
-        assert cli.main([*command, "--baseline", text]) == 1 and message in capsys.readouterr().err
+        assert cli.main([*command, "--baseline", text]) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_an_ablation_is_compared_with_its_first_setting_and_drawn_side_by_side():

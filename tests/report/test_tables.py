@@ -5,7 +5,6 @@ import io
 import re
 from dataclasses import replace
 from functools import cache
-from html.parser import HTMLParser
 
 import matplotlib.pyplot as plt
 import pytest
@@ -14,30 +13,15 @@ import torch
 import bvd_torch as bvd
 from bvd_torch.report import tables
 from bvd_torch.results.run import Entry
-from tests.report.test_appearance import family, ridge_sweep
-from tests.report.test_figures import lines
-from tests.support import blobs, curves, net64
-
-
-@cache
-def shifted():
-    """Checkpoints and two evaluation sets. The last rate diverges."""
-    plain = blobs()
-    fog = (plain.x_eval[:15] + 1, plain.y_eval[:15])
-    data = bvd.Data(plain.x, plain.y, plain.x_eval, plain.y_eval, eval_sets={"fog": fog})
-
-    def setup(lr):
-        net = net64(optimizer=lambda parameters: torch.optim.SGD(parameters, lr), loss="squared", checkpoints=[1])
-        return net, data, bvd.Subsample(4, 27)
-
-    with pytest.warns(UserWarning, match="diverged"):
-        return bvd.sweep(setup, {"lr": [0.01, 0.05, 1e200]}, progress=False)
+from tests.report.support import family, lines, page_cells, ridge_sweep, shifted
+from tests.support import blobs, curves
 
 
 def test_an_evaluation_set_is_an_axis_like_the_epoch():
     table = shifted().table("squared")
     places = [[epoch, name] for epoch in (1, 3) for name in ("main", "fog")]
-    assert table[["epoch", "eval_set"]].values.tolist()[:8] == places * 2 and "diverged" in table.failure[8]
+    assert table[["epoch", "eval_set"]].values.tolist()[:8] == places * 2
+    assert "diverged" in table.failure[8]
     for row in table[:8].itertuples():
         run = shifted().run(lr=row.lr, epoch=row.epoch, eval_set=row.eval_set)
         assert len(run.target) == (15 if row.eval_set == "fog" else 20)
@@ -51,7 +35,8 @@ def test_each_evaluation_set_is_a_curve_with_a_gap_where_a_grid_point_failed():
     table = shifted().table("squared").query("epoch == 3 and eval_set == 'fog'")
     (ax,) = shifted().plot("squared", x="lr", where={"epoch": 3}, terms="bias").axes
     drawn = lines(ax)["bias, eval_set = fog"].get_ydata().tolist()
-    assert drawn == pytest.approx([*table.bias, float("nan")], nan_ok=True) and len(ax.collections) == 2
+    assert drawn == pytest.approx([*table.bias, float("nan")], nan_ok=True)
+    assert len(ax.collections) == 2
 
 
 @pytest.mark.parametrize("text", ["z\r=1+1", "z\n=1+1", 'z",=1+1', "z\r\n@a"])
@@ -66,7 +51,8 @@ def test_latex_has_the_tables_values():
     text = family().to_latex("squared", terms=["bias"], where={"width": 4}, caption="50% & more", label="tab:a_b")
     table = family().table("squared").query("width == 4")
     assert text.startswith("\\begin{table}\n\\centering\n\\caption{50\\% \\& more}\n\\label{tab:a_b}\n")
-    assert "{llr}\n\\toprule\nmethod & width & bias \\\\\n\\midrule\n" in text and "\\bottomrule" in text
+    assert "{llr}\n\\toprule\nmethod & width & bias \\\\\n\\midrule\n" in text
+    assert "\\bottomrule" in text
     found = re.findall(r"^(\w+) & \$4\$ & \$(\S+) \\pm (\S+)\$ \\\\$", text, re.MULTILINE)
     assert [name for name, _, _ in found] == list(table.method)
     assert [float(value) for _, value, _ in found] == pytest.approx(list(table.bias), abs=1e-3)
@@ -86,22 +72,15 @@ def test_latex_escapes_users_text():
         -1e-5: r"$-1 \times 10^{-5}$",
     }
     body = ridge_sweep({"a_b": list(expected)}).to_latex("squared", terms="members").splitlines()
-    assert body[2] == r"a\_b & members \\" and body[4:-2] == [rf"{cell} & $6$ \\" for cell in expected.values()]
-
-
-def page_cells(html):
-    """The tags of a page, and its pieces of text."""
-    parser, tags, texts = HTMLParser(), set(), []
-    parser.handle_starttag = lambda tag, _: tags.add(tag)
-    parser.handle_data = texts.append
-    parser.feed(html)
-    return tags, texts
+    assert body[2] == r"a\_b & members \\"
+    assert body[4:-2] == [rf"{cell} & $6$ \\" for cell in expected.values()]
 
 
 def test_a_notebook_shows_error_bars_and_caveats():
     tags, texts = page_cells(ridge_sweep({"<i>": ["<script>", "a"]})._repr_html_())
     assert {"<i>", "<script>", "The bias includes any noise in the labels."} <= set(texts)
-    assert not tags & {"i", "script"} and sum(" ± " in text for text in texts) == 1 + 2 * 3
+    assert not tags & {"i", "script"}
+    assert sum(" ± " in text for text in texts) == 1 + 2 * 3
     assert any("diverged" in text for text in page_cells(shifted()._repr_html_())[1])
 
 

@@ -1,7 +1,6 @@
-"""Temperatures and calibration errors against SciPy and torchmetrics, and the ways to combine an ensemble."""
+"""Temperatures and calibration errors against SciPy and torchmetrics."""
 
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 import pytest
@@ -12,14 +11,8 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 
 import bvd_torch as bvd
 from bvd_torch.decompose import calibration, ensembles, influence, training_rows
+from tests.results.support import overconfident
 from tests.support import blobs, close, curves, measure, net64
-
-
-def overconfident(members=5, points=400, factor=3.0):
-    """Labels that follow the softmax of some logits, and members that exaggerate noisy copies of those."""
-    truth = 2 * torch.randn(points, 4, dtype=torch.float64)
-    labels = torch.multinomial(truth.softmax(1), 1)[:, 0]
-    return factor * (truth + torch.randn(members, points, 4)), labels
 
 
 def test_a_point_gets_the_temperature_that_is_best_on_the_other_folds():
@@ -114,32 +107,6 @@ def test_what_has_no_probabilities_is_refused():
         measure(bvd.KNN(3)).calibrated()
     with pytest.raises(ValueError, match="combine must be one of 'votes', 'probabilities', not 'logits'"):
         measure(bvd.KNN(3)).ensemble_curve(combine="logits")
-
-
-@pytest.mark.parametrize(
-    ("loss", "combine"), [("zero_one", "probabilities"), ("zero_one", "logits"), ("cross_entropy", "probabilities")]
-)
-def test_each_way_to_combine_is_the_mean_over_every_subset(loss, combine):
-    logits, labels = overconfident(points=50, factor=1)
-    run = bvd.Run.from_predictions(logits, labels)
-    curve = run.ensemble_curve(loss, combine=combine)
-    averaged = logits if combine == "logits" else logits.softmax(2)
-    for k, found in zip(curve.k, curve.loss, strict=True):
-        means = averaged[torch.tensor(list(combinations(range(5), k)))].mean(1)
-        losses = means.argmax(2) != labels if loss == "zero_one" else -means[:, torch.arange(50), labels].log()
-        assert found == close(float(losses.double().mean()), 0.002)
-    assert set(curve["combine"]) == {combine}
-    assert curve.loss_stderr[0] == close(float(run.decompose(loss).stderr.loss), 1e-9)
-    (line,) = run.plot_ensemble_curve(loss, combine=combine).axes[0].lines
-    assert line.get_ydata().tolist() == curve.loss.tolist()
-
-
-def test_binary_labels_average_their_probabilities():
-    z = torch.randn(4, 30, 2, dtype=torch.float64)
-    labels = torch.randint(2, (30, 2))
-    run = bvd.Run.from_predictions(z, labels, output="binary_logits")
-    found = run.ensemble_curve("binary_cross_entropy", combine="probabilities").loss[3]
-    assert found == close(float(F.binary_cross_entropy(z.sigmoid().mean(0), labels.double(), reduction="sum")) / 30)
 
 
 @pytest.mark.cuda

@@ -24,10 +24,12 @@ TABLE = bvd.Data.split(FRAME, CLASSES, pool=50)
 )
 def test_each_set_gets_what_a_run_on_it_alone_gets(learner):
     run, alone = measure(learner, BOTH), measure(learner, bvd.Data(DATA.x, DATA.y, *FOG))
-    assert run.eval_sets == ("main", "fog", "one") and run.on("fog").eval_sets == alone.eval_sets == ()
+    assert run.eval_sets == ("main", "fog", "one")
+    assert run.on("fog").eval_sets == alone.eval_sets == ()
     assert_same(run.on("main"), measure(learner, DATA))
     assert_same(run.on("fog"), alone)
-    assert torch.equal(run.on("fog").target, alone.target) and run.on("fog").clusters.max() == 6
+    assert torch.equal(run.on("fog").target, alone.target)
+    assert run.on("fog").clusters.max() == 6
     for epoch in run.epochs:
         assert_same(run.at(epoch).on("fog"), alone.at(epoch))
         assert_same(run.on("fog").at(epoch), alone.at(epoch))
@@ -94,7 +96,8 @@ def test_a_stored_sweep_extends_every_set_and_knows_them(tmp_path):
     sweep(4)
     stored = bvd.load_sweep(tmp_path).run(k=1)
     run = measure(net64(checkpoints=[1]), BOTH, bvd.Subsample(4, 27, stratify=True))
-    assert stored.eval_sets == run.eval_sets and torch.equal(stored.labels, DATA.y[run.rows])
+    assert stored.eval_sets == run.eval_sets
+    assert torch.equal(stored.labels, DATA.y[run.rows])
     for epoch in (1, 3):
         assert_same(stored.at(epoch).on("fog"), run.at(epoch).on("fog"))
     with pytest.raises(ValueError, match=r"other settings.*fog"):

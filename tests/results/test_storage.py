@@ -25,13 +25,15 @@ def test_a_run_comes_back_whole(tmp_path):
         if name == "_pool":
             found, value = vars(found), vars(value)
         assert torch.equal(found, value) if isinstance(value, torch.Tensor) else found == value, name
-    assert back.epochs == (1, 3) and torch.equal(back.outputs, run.outputs)
+    assert back.epochs == (1, 3)
+    assert torch.equal(back.outputs, run.outputs)
 
 
 def test_the_file_follows_the_umask_and_leaves_nothing_beside_it(path):
     mask = os.umask(0)
     os.umask(mask)
-    assert path.stat().st_mode & 0o777 == 0o666 & ~mask and list(path.parent.iterdir()) == [path]
+    assert path.stat().st_mode & 0o777 == 0o666 & ~mask
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_any_flipped_bit_or_lost_end_is_named(path):
@@ -43,12 +45,17 @@ def test_any_flipped_bit_or_lost_end_is_named(path):
             bvd.Run.load(path)
 
 
-def test_a_newer_format_is_refused(path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 4)
-        storage.save(path, {"a": torch.ones(1)}, {})
+def write_version(path, version):
+    """A file without tensors, as docs/format.md describes it."""
+    record = {"format": version, "tensors": {}}
+    record["checksum"] = hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+    path.write_bytes(safetensors.torch.save({}, {"bvd_torch": json.dumps(record)}))
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    write_version(tmp_path / "run", 4)
     with pytest.raises(ValueError, match=r"format version 4.*upgrade"):
-        bvd.Run.load(path)
+        bvd.Run.load(tmp_path / "run")
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
@@ -70,4 +77,5 @@ def test_a_full_disk_keeps_the_old_file(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"run\.safetensors: No space"):
         measure(net64(), seed=1).save(path)
-    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]

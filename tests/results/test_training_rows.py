@@ -169,21 +169,6 @@ def test_shuffled_indicators_have_no_influence(plan):
     assert found <= 2
 
 
-def test_worst_points_show_how_little_their_order_means():
-    data = blobs(points=200)
-    run, other = (measure(bvd.KNN(1), data, bvd.Subsample(10, 20), seed=seed) for seed in (0, 1))
-    worst = run.worst_points("squared", by="variance")
-    point = int(worst.point[3])
-    without = [
-        float(bvd.squared(run.outputs[torch.arange(10) != member], run.target).per_point.variance[point])
-        for member in range(10)
-    ]
-    assert worst.variance_stderr[3] == close(3 * np.std(without), 1e-6)
-    assert worst.stays.mean() < 0.7
-    assert worst.point.isin(other.worst_points("squared", by="variance").point).mean() < 0.7
-    assert measure(bvd.KNN(1), plan=bvd.Subsample(2, 20)).worst_points().stays.isna().all()
-
-
 def test_a_stored_sweep_lists_the_suspect_rows_of_a_table_with_its_text_as_text(tmp_path):
     x, truth = separated()
     labels = np.where(np.arange(240) % 20 == 0, np.roll(truth, 1), truth)

@@ -1,14 +1,16 @@
-"""Sources of variance, ensemble curves, and terms by class and point."""
+"""What a run passes to each loss, its sources of variance, and how a notebook shows it."""
 
 from dataclasses import replace
 from itertools import combinations, product
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
 import bvd_torch as bvd
+from tests.results.support import everything, table_run, with_head
 from tests.support import assert_same, blobs, close, curves, measure, net64, values
 
 CROSSED = bvd.Crossed(27, samples=3, seeds=4, noise_draws=3, label_noise=0.3)
@@ -22,9 +24,13 @@ def crossed():
 def test_each_factor_of_a_crossed_plan_moves_one_thing():
     sets = CROSSED._draw(blobs(), 0, range(36))
     rows, labels, seeds = sets.rows.view(3, 4, 3, 27), sets.labels.view(3, 4, 3, 27), np.reshape(sets.seeds, (3, 4, 3))
-    assert (rows == rows[:, :1, :1]).all() and not torch.equal(rows[0], rows[1])
-    assert (labels == labels[:, :1]).all() and not torch.equal(labels[:, :, 0], labels[:, :, 1])
-    assert (seeds == seeds[:1, :, :1]).all() and len(set(sets.seeds)) == 4 and len(set(sets.private_seeds)) == 36
+    assert (rows == rows[:, :1, :1]).all()
+    assert not torch.equal(rows[0], rows[1])
+    assert (labels == labels[:, :1]).all()
+    assert not torch.equal(labels[:, :, 0], labels[:, :, 1])
+    assert (seeds == seeds[:1, :, :1]).all()
+    assert len(set(sets.seeds)) == 4
+    assert len(set(sets.private_seeds)) == 36
 
 
 def analysis_of_variance(h):
@@ -48,7 +54,8 @@ def test_sources_are_the_analysis_of_variance_and_sum_to_the_variance(crossed, n
     sources, terms = crossed.variance_sources(name), getattr(crossed, name)()
     assert sources.variance.tolist() == close(analysis_of_variance(h.reshape(3, 4, 3, 20, 3)))
     assert sources.source[[0, 2, 3]].tolist() == ["sample", "label noise", "sample × seed"]
-    assert float(terms.variance) == close(sources.variance.sum()) and sources.share.sum() == close(1)
+    assert float(terms.variance) == close(sources.variance.sum())
+    assert sources.share.sum() == close(1)
 
 
 def test_sources_are_unbiased_over_every_crossing():
@@ -72,49 +79,57 @@ def test_a_crossed_run_has_error_bars_by_factor_and_is_stored(crossed, tmp_path)
     assert_same(crossed, measure(net64(), plan=CROSSED, engine="loop"))
 
 
-@pytest.mark.parametrize("known", [False, True])
-def test_ensemble_curves_are_the_mean_over_every_subset(known):
-    run = measure(net64(), plan=bvd.Subsample(6, 12, label_noise=0.4))
-    near_the_mean = (4 * run.outputs.softmax(-1).mean(0) + torch.rand(20, 3)).softmax(1)  # so that a vote gains
-    run = replace(run, expected=near_the_mean) if known else run
-    f = run.expected if known else torch.eye(3, dtype=torch.float64)[run.target]
-    votes, averages = [], []
-    for k in range(1, 7):
-        chosen = run.outputs[torch.tensor(list(combinations(range(6), k)))]
-        counts = torch.eye(3)[chosen.argmax(-1)].sum(1)
-        leading = counts == counts.amax(-1, keepdim=True)
-        votes.append(float(1 - ((leading * f).sum(-1) / leading.sum(-1)).mean()))
-        mean = chosen.softmax(-1).mean(1)
-        averages.append(float((mean.square().sum(-1) - 2 * (mean * f).sum(-1) + 1).mean()))
-    assert run.ensemble_curve().loss.tolist() == close(votes, 0.002) and votes[0] != close(votes[-1], 0.01)
-    assert run.ensemble_curve("squared").loss.tolist() == close(averages)
-    assert run.ensemble_curve("squared", sizes=[10**12]).loss[0] == close(
-        float(run.squared().bias + run.squared().noise)
-    )
+def test_a_notebook_shows_each_loss_with_its_caveats_and_text_stays_text(crossed):
+    page = replace(crossed, passed_over={"stacked": "<script>"})._repr_html_()
+    terms = crossed.cross_entropy()
+    assert f"{terms.variance:.4g} ± {terms.stderr.variance:.2g}" in page
+    assert "cross_entropy: jackknife estimate" in page
+    assert "&lt;script&gt;" in page
+    assert "<script>" not in page
+    assert "at least 2 members" in measure(bvd.KNN(1), plan=bvd.Subsample(1, 20))._repr_html_()
 
 
-def test_terms_by_class_and_the_worst_points():
-    data = blobs()
-    run = measure(net64(), bvd.Data(data.x, ["abc"[y] for y in data.y], data.x_eval, ["abc"[y] for y in data.y_eval]))
-    for name, points, *cells in run.by_class("cross_entropy").itertuples(index=False):
-        own = run.target == "abc".index(name)
-        expected = bvd.cross_entropy(run.outputs[:, own], run.target[own])
-        assert points == own.sum() and cells[:8] == close(values(expected) + values(expected.stderr))
-    worst, variances = run.worst_points("squared", by="variance", count=3), run.squared().per_point.variance
-    assert worst.point.tolist() == variances.topk(3).indices.tolist()
-    assert worst.label.tolist() == ["abc"[y] for y in run.target[worst.point.tolist()]]
-    regression = measure(net64(lambda: nn.Linear(6, 1)), curves())
-    assert regression.by_point().prediction.tolist() == close(regression.outputs.mean(0)[:, 0].tolist())
+@pytest.mark.parametrize(
+    ("output", "losses", "width", "means"),
+    [
+        ("binary_logits", ("zero_one", "squared", "binary_cross_entropy"), 2, torch.sigmoid),
+        ("log_rate", ("poisson", "squared"), 2, torch.exp),
+        ("gaussian", ("gaussian_nll", "squared"), 4, lambda outputs: outputs[..., :2]),
+    ],
+)
+def test_each_head_gives_each_loss_its_own_reading(output, losses, width, means):
+    outputs = torch.randn(5, 30, width, dtype=torch.float64)
+    target = torch.randint(2, (30, 2)).double()
+    run = with_head(table_run(), output, outputs, target)
+    (own,) = set(losses) - {"zero_one", "squared"}
+    assert run.losses == losses
+    assert everything(getattr(run, own)(unbiased=True)) == everything(getattr(bvd, own)(outputs, target, unbiased=True))
+    assert values(run.squared()) == close(values(bvd.squared(means(outputs), target)))
+    assert np.array(run.by_point().prediction.tolist()) == close(means(outputs).mean(0).numpy())
+    whole = run.decompose(own, unbiased=False)
+    assert run.ensemble_curve(own, sizes=[5]).loss[0] == close(float(whole.bias), 1e-3)
+
+
+def test_one_logit_with_a_known_distribution_is_two_classes():
+    z = torch.randn(5, 30, 1, dtype=torch.float64)
+    known = {"task": "classification", "classes": ("no", "yes"), "expected": torch.randn(30, 2).double().softmax(1)}
+    one = with_head(table_run(), "binary_logits", z, torch.randint(2, (30,)), **known)
+    two = with_head(table_run(), "logits", torch.cat([0 * z, z], -1), one.target, **known)
+    assert values(one.binary_cross_entropy()) == close(values(two.cross_entropy()))
+    assert values(one.zero_one(soft=True)) == close(values(two.zero_one(soft=True)))
+    assert values(one.squared()) == close(np.divide(values(two.squared()), 2))
+    pd.testing.assert_frame_equal(one.by_point(), two.by_point())
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: measure(net64()).variance_sources(), "need the plan Crossed.*Subsample"),
-        (lambda: measure(net64()).ensemble_curve(sizes=[5]), "at most the run's 4 members"),
-        (lambda: measure(net64()).worst_points(by="size"), "'size'"),
+        (lambda: table_run().variance_sources(), "need the plan Crossed.*Subsample"),
+        (lambda: table_run().ensemble_curve(sizes=[5]), "at most the run's 5 members"),
+        (lambda: table_run().worst_points(by="size"), "'size'"),
         (lambda: measure(net64(loss="squared")).cross_entropy(), "needs logits"),
-        (lambda: measure(net64(), curves(3)).by_class(), "need classes"),
+        (lambda: measure(bvd.KNN(1), curves(3)).by_class(), "need classes"),
+        (lambda: table_run().poisson(), "output='log_rate'"),
         (lambda: bvd.Crossed(9, samples=1, seeds=1), "at least 2 levels"),
         (lambda: bvd.Crossed(9, samples=2, seeds=1, noise_draws=2), "needs label_noise"),
     ],

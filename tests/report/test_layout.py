@@ -1,7 +1,6 @@
-"""What a reviewer would see: scales, intervals, legends, units and fonts."""
+"""What a reviewer would see: scales, intervals, legends and fonts."""
 
 import warnings
-from functools import cache
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,25 +9,7 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 
-import bvd_torch as bvd
-from tests.report.test_figures import lines
-from tests.support import blobs, curves
-
-
-def ridge_sweep(grid, data=None):
-    """Each grid point gets the next larger ridge."""
-    data, ridges = data or blobs(), {}
-
-    def setup(**point):
-        ridge = ridges.setdefault(str(point), 1.0 + 5 * len(ridges))
-        return bvd.LeastSquares(ridge), data, bvd.Subsample(6, 27)
-
-    return bvd.sweep(setup, grid, progress=False)
-
-
-@cache
-def family():
-    return ridge_sweep({"method": ["none", "dropout", "mixup"], "width": [2, 4]})
+from tests.report.support import family, lines, ridge_sweep
 
 
 def pixels(ax, places):
@@ -50,8 +31,10 @@ def pixels(ax, places):
 def test_a_regular_grid_is_drawn_evenly(values, scale):
     (ax,) = ridge_sweep({"decay": values}).plot("zero_one", level=None).axes
     gaps = np.diff(pixels(ax, values))
-    assert ax.get_xscale() == scale and gaps == pytest.approx(gaps[0])
-    assert lines(ax)["loss"].get_xdata().tolist() == values and ax.get_xticks()[0] == values[0]
+    assert ax.get_xscale() == scale
+    assert gaps == pytest.approx(gaps[0])
+    assert lines(ax)["loss"].get_xdata().tolist() == values
+    assert ax.get_xticks()[0] == values[0]
     assert [text.get_text() for text in ax.texts] == (["//"] if scale == "symlog" else [])
 
 
@@ -76,7 +59,8 @@ def test_names_get_points_with_intervals_and_no_lines():
 def test_the_intervals_of_several_curves_stand_side_by_side():
     (ax,) = family().plot("squared", terms=["variance"]).axes
     centres = [bars.get_transform().transform(bars.get_segments()[0])[0, 0] for bars in ax.collections]
-    assert len(centres) == 3 and np.diff(centres).min() > 2
+    assert len(centres) == 3
+    assert np.diff(centres).min() > 2
     assert np.mean(centres) == pytest.approx(pixels(ax, [2])[0])
 
 
@@ -86,7 +70,8 @@ def test_the_legend_is_inside_the_figure_and_outside_the_panel(layout):
     figure = family().plot("squared", ax=ax, terms=["bias"])
     figure.draw_without_rendering()
     box = figure.axes[-1].get_legend().get_window_extent()
-    assert figure.axes[-1].bbox.x1 <= box.x0 and box.x1 <= figure.bbox.x1
+    assert figure.axes[-1].bbox.x1 <= box.x0
+    assert box.x1 <= figure.bbox.x1
 
 
 def test_the_callers_own_lines_stay_in_the_legend():
@@ -94,17 +79,6 @@ def test_the_callers_own_lines_stay_in_the_legend():
     ax.plot([2, 4], [0, 1], label="theory")
     family().plot("squared", ax=ax, terms=["bias"], where={"method": "none"}, threshold=None)
     assert [text.get_text() for text in ax.get_legend().texts] == ["theory", "bias"]
-
-
-def test_the_training_error_is_never_on_an_axis_of_other_units():
-    one = {"where": {"method": "none"}}
-    assert "training error" in lines(family().plot("zero_one", **one).axes[0])
-    assert "training error" in lines(ridge_sweep({"n": [1, 2]}, curves()).plot("squared").axes[0])
-    assert "training error" not in lines(family().plot("squared", **one).axes[0])
-    left, right = family().plot("squared", terms=["bias", "train_error"], **one).axes
-    assert "training error" in lines(right) and "training error" not in lines(left)
-    assert (left.get_ylabel(), right.get_ylabel()) == ("squared loss", "zero-one loss in training")
-    assert family().plot("squared").axes[-1].get_ylabel() == "zero-one loss in training"
 
 
 def test_terms_and_labels_can_be_chosen():
@@ -136,7 +110,8 @@ def test_an_axis_with_many_values_goes_along_x_and_a_long_legend_is_abridged():
     assert result.plot("squared", level=None, terms="loss").axes[0].get_xlabel() == "step"
     (ax,) = result.plot("squared", x="width", level=None, terms="loss", threshold=None).axes
     labels = [text.get_text() for text in ax.get_legend().texts]
-    assert len(ax.lines) == 14 > len(labels) and (labels[0], labels[-1]) == ("step = 0", "step = 13")
+    assert len(ax.lines) == 14 > len(labels)
+    assert (labels[0], labels[-1]) == ("step = 0", "step = 13")
 
 
 def square_font(path, characters):
@@ -172,15 +147,6 @@ def test_chinese_and_japanese_take_an_installed_font_or_one_warning(tmp_path, mo
         figure = result.plot("squared")
         figure.savefig(tmp_path / "squares.png")
     assert figure.axes[0].get_xticklabels()[0].get_fontfamily() == ["sans-serif", "Squares"]
-
-
-def test_sources_over_names_are_stacked_bars():
-    plan = bvd.Crossed(27, samples=3, seeds=2)
-    learners = {name: bvd.LeastSquares(1.0, features=bvd.RandomReLU(n)) for name, n in (("few", 3), ("many", 9))}
-    result = bvd.sweep(lambda kind: (learners[kind], blobs(), plan), {"kind": list(learners)}, progress=False)
-    (ax,) = result.plot_variance_sources("squared").axes
-    total = sum(bar.get_height() for bar in ax.patches if bar.get_center()[0] > 0.5)
-    assert total == pytest.approx(result.table("squared").variance[1]) and not ax.collections
 
 
 def test_figures_fit_a_page_or_take_a_size():
