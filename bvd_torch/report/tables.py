@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..decompose.display import html_table
-from ..decompose.terms import TERMS
+from ..decompose.terms import TERMS, html_table
 from ..results.analysis import terms_frame
 from ..results.run import Entry, Run
 from .rows import NAMES, Row, caption, choose_terms, has_noise, results, rows_at, set_apart, show, with_run_axes

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._utils.arguments import check_choice
-from ..decompose import compute, display
+from ..decompose import call
 from ..decompose.spec import LossSpec, Predictions, all_losses, get_loss
 from ..decompose.stats.groups import Crossing
 from ..decompose.stats.intervals import TOO_NARROW, Estimated
 from ..decompose.stats.jackknife import NoErrorBar
-from ..decompose.terms import TERMS, Decomposition
+from ..decompose.terms import TERMS, Decomposition, html_table
 from ..plans import FACTORS
 from .calibration import with_temperatures
 from .record import Record, check_known_outputs
@@ -49,7 +49,7 @@ def decompose(run: Predictions, decomposition: Any, *, calibrated: bool = False,
         raise ValueError(reason)
     predictions, known = spec.from_run(run, options)
     shared = {"groups": run.groups, "clusters": run.clusters, "mask": run.mask, "ignore_index": run.ignore_index}
-    return compute.decompose(spec, predictions, scope=run.scope, **shared | known | options)
+    return call.decompose(spec, predictions, scope=run.scope, **shared | known | options)
 
 
 def source_variances(run: Predictions, decomposition: Any) -> dict[str, float]:
@@ -134,7 +134,7 @@ def notebook_table(run: Predictions, description: str) -> str:
     notes += [f"{', '.join(names)}: {remark}" for remark, names in remarks.items() if remark != run.scope]
     if not any(row[-1] for row in rows[1:]):
         rows = [row[:-1] for row in rows]
-    return display.html_table(title, rows, ["± is one standard error", *notes])
+    return html_table(title, rows, ["± is one standard error", *notes])
 
 
 def _notebook_row(run: Predictions, loss: str) -> tuple[list[str], list[str]]:

@@ -98,6 +98,8 @@ class Record:
     def at(self, epoch: float) -> Self:
         """Return the run as it stood after ``epoch`` epochs or, where the run has ``steps``, after so many steps."""
         stops: Sequence[float] = self.steps or self.epochs
+        if not stops:
+            raise ValueError(f"this run has no checkpoints, so none at epoch {epoch!r}; give Net checkpoints=[...]")
         if epoch not in stops:
             unit = "step" if self.steps else "epoch"
             raise ValueError(f"{unit} must be one of the run's checkpoints {list(stops)}, not {epoch!r}")

@@ -166,7 +166,8 @@ class Run(Record):
 
     def __repr__(self) -> str:
         how = f", engine {self.engine!r}, train_error {self.train_error.mean():.4g}" if self.scope else ""
-        lines = [f"Run({self.members} members, {self.outputs.shape[1]} points, {self.task}{how})"]
+        members = "1 member" if self.members == 1 else f"{self.members} members"
+        lines = [f"Run({members}, {self.outputs.shape[1]} points, {self.task}{how})"]
         lines += [f"  not {engine!r}: {reason}" for engine, reason in self.passed_over.items()]
         if self.scope is None:
             lines.append("  its terms are those among these members, whose training sets are not known")

@@ -175,6 +175,8 @@ def load_fields(path: Path, model: Callable[[], nn.Module] | None = None) -> dic
     """Return the fields of the run that was saved. Weights are read only when they are needed."""
     if isinstance(model, nn.Module) or not (model is None or callable(model)):
         raise ValueError(f"model must be a function that returns a new module, not a {type(model).__name__}")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, not a run's file; open a sweep's folder with load_sweep")
     tensors, record = load(path, lambda name: not name.startswith(_WEIGHTS))
     if "run" not in record:
         raise ValueError(f"{path} is a part of a sweep's folder, but no run; open the folder with load_sweep")

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._utils.arguments import check_choice, check_int
-from ..decompose import influence as pairs
 from ..decompose import training_rows
 from ..decompose.spec import Predictions
 from ..decompose.stats.groups import group_members
@@ -135,7 +134,7 @@ def influence(run: Record, count: int = 20, *, score: str = "margin", false_disc
     if not isinstance(rate, float) or not 0 < rate < 1:
         raise ValueError(f"false_discovery_rate must lie between 0 and 1, not {rate!r}")
     _check_plan(run, "influence")
-    design = pairs.Design(
+    design = training_rows.Design(
         _by_sample(run, _included(run.rows, int(run.rows.max()) + 1)),
         None if run._levels else group_members(run.groups, run.members, False).partition,
     )
@@ -144,8 +143,10 @@ def influence(run: Record, count: int = 20, *, score: str = "margin", false_disc
         raise ValueError("influence cannot tell the rows of a cluster apart, since members draw whole clusters")
     units = "samples" if run._levels else "members"
     try:
-        found = pairs.influential_pairs(design, scores, None if run.mask is None else _by_sample(run, run.mask), rate)
-    except pairs.TooFewMembers as refusal:
+        found = training_rows.influential_pairs(
+            design, scores, None if run.mask is None else _by_sample(run, run.mask), rate
+        )
+    except training_rows.TooFewMembers as refusal:
         if math.isinf(refusal.factor):
             raise ValueError(f"influence needs {units} that differ in their rows, but this run's do not") from None
         raise ValueError(

@@ -92,6 +92,7 @@ def test_a_comparison_in_a_notebook_and_in_latex():
     assert r"95\% interval & p & p (Holm)" in latex
 
 
+@pytest.mark.slow
 def test_bvd_report_with_a_baseline(tmp_path, capsys):
     data = blobs()
     ridges = {"=a,b": 1.0, "c": 30.0}

@@ -23,6 +23,7 @@ def test_the_lines_are_the_table():
     assert (ax.get_xscale(), ax.get_xlabel(), ax.get_ylabel()) == ("log", "width", "zero-one loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("errors", "expected"), [([0.3, 0.1, 0, 0], 8), ([0, 0, 0.1, 0.3], 4), ([0.3] * 4, None), ([0] * 4, None)]
 )
@@ -60,6 +61,7 @@ def test_bands_are_the_intervals_and_tables_have_the_standard_errors():
     assert "at least 3 members" in few.caveat[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", [{"width": [2, 4]}, {"lr": [0.01, 0.05], "width": [2, 4]}])
 def test_a_wide_band_does_not_flatten_the_lines_and_a_narrow_one_shows_whole(grid):
     result = ridge_sweep(grid)
@@ -90,6 +92,7 @@ def test_text_is_drawn_as_text():
     assert all(text in svg.getvalue() for text in (">$x^$<", ">$a^$<", ">&lt;b&gt;<", ">_kind = $_$<"))
 
 
+@pytest.mark.slow
 def test_the_training_error_is_never_on_an_axis_of_other_units():
     one = {"where": {"method": "none"}}
     assert "training error" in lines(family().plot("zero_one", **one).axes[0])
@@ -125,6 +128,7 @@ def test_ignored_labels_and_positions_do_not_move_the_interpolation_threshold(po
 X = torch.randn(80, 6, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("output", "y", "width", "label", "error_label"),
     [

@@ -16,6 +16,7 @@ def pixels(ax, places):
     return ax.transData.transform([(place, 0) for place in places])[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "scale"),
     [
@@ -64,6 +65,7 @@ def test_the_intervals_of_several_curves_stand_side_by_side():
     assert np.mean(centres) == pytest.approx(pixels(ax, [2])[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ours", None, "constrained"])
 def test_the_legend_is_inside_the_figure_and_outside_the_panel(layout):
     ax = None if layout == "ours" else plt.figure(layout=layout).subplots()
@@ -105,6 +107,7 @@ def test_a_bad_choice_is_named_and_leaves_no_figure(options, message):
     assert not plt.get_fignums()
 
 
+@pytest.mark.slow
 def test_an_axis_with_many_values_goes_along_x_and_a_long_legend_is_abridged():
     result = ridge_sweep({"width": [2, 4], "step": list(range(14))})
     assert result.plot("squared", level=None, terms="loss").axes[0].get_xlabel() == "step"
@@ -149,6 +152,7 @@ def test_chinese_and_japanese_take_an_installed_font_or_one_warning(tmp_path, mo
     assert figure.axes[0].get_xticklabels()[0].get_fontfamily() == ["sans-serif", "Squares"]
 
 
+@pytest.mark.slow
 def test_figures_fit_a_page_or_take_a_size():
     for draw in (family().plot, family().plot_heat_map, family().plot_comparison):
         assert draw("squared", terms=["bias", "variance"]).get_figwidth() == 6.5

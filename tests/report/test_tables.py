@@ -110,6 +110,7 @@ def plans():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", ["halves", "overlapping"])
 def test_terms_of_overlapping_members_are_named_as_given_this_pool(plan):
     where = {"plan": plan}

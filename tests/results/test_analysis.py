@@ -70,6 +70,7 @@ def test_sources_are_unbiased_over_every_crossing():
         run.squared().interval()
 
 
+@pytest.mark.slow
 def test_a_crossed_run_has_error_bars_by_factor_and_is_stored(crossed, tmp_path):
     losses = (crossed.outputs.argmax(-1) != crossed.target).double().mean(1).view(3, 4, 3)
     expected = sum(losses.mean(axes).var() / count for axes, count in (((1, 2), 3), ((0, 2), 4), ((0, 1), 3))) ** 0.5
@@ -86,9 +87,12 @@ def test_a_notebook_shows_each_loss_with_its_caveats_and_text_stays_text(crossed
     assert "cross_entropy: jackknife estimate" in page
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
-    assert "at least 2 members" in measure(bvd.KNN(1), plan=bvd.Subsample(1, 20))._repr_html_()
+    alone = measure(bvd.KNN(1), plan=bvd.Subsample(1, 20))._repr_html_()
+    assert "Run(1 member, " in alone
+    assert "at least 2 members" in alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("output", "losses", "width", "means"),
     [
@@ -125,10 +129,11 @@ def test_one_logit_with_a_known_distribution_is_two_classes():
     ("call", "message"),
     [
         (lambda: table_run().variance_sources(), "need the plan Crossed.*Subsample"),
-        (lambda: table_run().ensemble_curve(sizes=[5]), "at most the run's 5 members"),
+        (lambda: table_run().ensemble_curve(sizes=[6]), "at most the run's 5 members"),
         (lambda: table_run().worst_points(by="size"), "'size'"),
         (lambda: measure(net64(loss="squared")).cross_entropy(), "needs logits"),
         (lambda: measure(bvd.KNN(1), curves(3)).by_class(), "need classes"),
+        (lambda: table_run().at(7), "has no checkpoints.*checkpoints="),
         (lambda: table_run().poisson(), "output='log_rate'"),
         (lambda: bvd.Crossed(9, samples=1, seeds=1), "at least 2 levels"),
         (lambda: bvd.Crossed(9, samples=2, seeds=1, noise_draws=2), "needs label_noise"),

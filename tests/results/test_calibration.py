@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import bvd_torch as bvd
-from bvd_torch.decompose import calibration, ensembles, influence, training_rows
+from bvd_torch.decompose import calibration, ensembles, training_rows
 from tests.results.support import overconfident
 from tests.support import blobs, close, curves, measure, net64
 
@@ -65,6 +65,7 @@ def test_the_calibration_error_is_that_of_torchmetrics():
     assert top == close([float(own[confidence >= 0.9].double().mean()) for own in (confidence, votes == labels)])
 
 
+@pytest.mark.slow
 def test_the_interval_of_a_calibrated_model_reaches_0_and_the_error_is_that_of_repeats():
     def tables(factor):
         for _ in range(40):
@@ -124,7 +125,7 @@ def test_the_mathematics_gives_the_same_on_a_gpu():
         found = [
             calibration.inverse_temperatures(z, own, counted, fold),
             calibration.reliability(z[0].softmax(1), y, counted[0], fold, 5).error,
-            influence.influential_pairs(influence.Design(seen), own + 50 * seen[:, :1], None, 0.05).influence,
+            training_rows.influential_pairs(training_rows.Design(seen), own + 50 * seen[:, :1], None, 0.05).influence,
             training_rows.leading_rival(rivals.indices, rivals.values, ~seen, 4)[1],
             *training_rows.memorisation(own[:, :8], seen, ~seen, accuracy=False),
             ensembles.gains(ensembles.mean_score_errors, z, y[:, None], None, members, 2).at_points,

@@ -36,6 +36,7 @@ def test_ensemble_curves_are_the_mean_over_every_subset(known):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "combine"), [("zero_one", "probabilities"), ("zero_one", "logits"), ("cross_entropy", "probabilities")]
 )
@@ -50,8 +51,18 @@ def test_each_way_to_combine_is_the_mean_over_every_subset(loss, combine):
         assert found == close(float(losses.double().mean()), 0.002)
     assert set(curve["combine"]) == {combine}
     assert curve.loss_stderr[0] == close(float(run.decompose(loss).stderr.loss), 1e-9)
-    (line,) = run.plot_ensemble_curve(loss, combine=combine).axes[0].lines
-    assert line.get_ydata().tolist() == curve.loss.tolist()
+
+
+def test_the_plot_is_the_curve_of_each_way_to_combine():
+    run = bvd.Run.from_predictions(*overconfident(points=50, factor=1))
+    drawn = run.plot_ensemble_curve("cross_entropy", sizes=[2]).axes[0].lines
+    for line, combine in zip(drawn, ("logits", "probabilities"), strict=True):
+        assert line.get_label() == f"mean of {combine}"
+        assert (
+            line.get_ydata().tolist() == run.ensemble_curve("cross_entropy", sizes=[2], combine=combine).loss.tolist()
+        )
+    (line,) = run.plot_ensemble_curve(sizes=[1], combine="votes").axes[0].lines
+    assert line.get_label() == "vote"
 
 
 def test_binary_labels_average_their_probabilities():
@@ -78,6 +89,7 @@ def mean_loss(run, name, ensembles):
     return float(1 - (leading[:, torch.arange(20), run.target] / leading.sum(-1)).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "tolerance"), [("squared", 1e-12), ("cross_entropy", 1e-3), ("zero_one", 2e-3)])
 def test_deep_ensembles_are_the_mean_over_the_subsets_of_each_sample(crossed, name, tolerance):
     curve = crossed.ensemble_curve(name, sizes=[1, 2, 3, 4])
@@ -98,6 +110,7 @@ def test_deep_ensembles_are_the_mean_over_the_subsets_of_each_sample(crossed, na
     assert np.isnan(curve.loss[3]) == (name == "cross_entropy")
 
 
+@pytest.mark.slow
 def test_small_ensembles_of_many_members_follow_the_binomial():
     votes = (torch.rand(1000, 30) < 0.3).long()
     run = replace(table_run(), outputs=torch.eye(3)[votes], target=torch.zeros(30).long())
@@ -113,6 +126,7 @@ def out_of_bag():
     return measure(bvd.KNN(1), bvd.Data.out_of_bag(data.x, data.y), bvd.Subsample(6, 30))
 
 
+@pytest.mark.slow
 def test_out_of_bag_analyses_never_see_a_members_own_rows(out_of_bag):
     run = out_of_bag
     assert everything(run.zero_one()) == close(everything(bvd.zero_one(run.outputs, run.target, mask=run.mask)))

@@ -87,6 +87,7 @@ def test_a_tables_points_can_be_joined_back(tmp_path):
     assert run.target.tolist() == CLASSES[run.row_numbers].tolist()
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_extends_every_set_and_knows_them(tmp_path):
     def sweep(members, data=BOTH):
         setup = lambda k: (net64(checkpoints=[1]), data, bvd.Subsample(members, 27, stratify=True))  # noqa: E731

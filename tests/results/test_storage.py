@@ -1,6 +1,11 @@
+"""A run's file: what comes back, and what is refused."""
+
+import hashlib
+import json
 import os
 
 import pytest
+import safetensors.torch
 import torch
 
 import bvd_torch as bvd
@@ -10,7 +15,7 @@ from tests.support import blobs, measure, net64
 
 @pytest.fixture
 def path(tmp_path):
-    measure(net64()).save(tmp_path / "run.safetensors")
+    measure(bvd.KNN(1)).save(tmp_path / "run.safetensors")
     return tmp_path / "run.safetensors"
 
 
@@ -20,13 +25,13 @@ def test_a_run_comes_back_whole(tmp_path):
     run = measure(net64(checkpoints=[1]), named, bvd.Disjoint(4, 27))
     run.save(tmp_path / "new" / "run")
     back = bvd.Run.load(tmp_path / "new" / "run")
-    for name, value in vars(run.at(1)).items():
-        found = getattr(back.at(1), name)
+    for name, value in vars(run).items():
+        found = getattr(back, name)
         if name == "_pool":
             found, value = vars(found), vars(value)
         assert torch.equal(found, value) if isinstance(value, torch.Tensor) else found == value, name
     assert back.epochs == (1, 3)
-    assert torch.equal(back.outputs, run.outputs)
+    assert torch.equal(back.at(1).outputs, run.at(1).outputs)
 
 
 def test_the_file_follows_the_umask_and_leaves_nothing_beside_it(path):
@@ -59,14 +64,17 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
-def test_each_version_is_read_and_a_flipped_bit_in_it_is_damage(version, path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", version)
-        storage.save(path, {"a": torch.ones(1)}, {})
+def test_each_version_is_read_and_a_flipped_bit_in_it_is_damage(version, tmp_path):
+    write_version(path := tmp_path / "run", version)
     assert storage.load(path)[1]["format"] == version
     path.write_bytes(path.read_bytes().replace(b'format\\": %d' % version, b'format\\": %d' % (version ^ 4)))
     with pytest.raises(storage.Damaged):
         storage.load(path)
+
+
+def test_a_folder_is_no_run(tmp_path):
+    with pytest.raises(IsADirectoryError, match="load_sweep"):
+        bvd.Run.load(tmp_path)
 
 
 def test_a_full_disk_keeps_the_old_file(path, monkeypatch):
@@ -76,6 +84,6 @@ def test_a_full_disk_keeps_the_old_file(path, monkeypatch):
     before = path.read_bytes()
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"run\.safetensors: No space"):
-        measure(net64(), seed=1).save(path)
+        measure(bvd.KNN(1), seed=1).save(path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]

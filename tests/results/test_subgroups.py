@@ -41,11 +41,11 @@ def test_subgroups_may_be_named_like_a_remark():
 def test_terms_by_class_and_the_worst_points():
     data = blobs()
     run = measure(net64(), bvd.Data(data.x, ["abc"[y] for y in data.y], data.x_eval, ["abc"[y] for y in data.y_eval]))
-    for name, points, *cells in run.by_class("cross_entropy").itertuples(index=False):
+    for name, points, *found in run.by_class("cross_entropy").itertuples(index=False):
         own = run.target == "abc".index(name)
         expected = bvd.cross_entropy(run.outputs[:, own], run.target[own])
         assert points == own.sum()
-        assert cells[:8] == close(values(expected) + values(expected.stderr))
+        assert found[:8] == close(values(expected) + values(expected.stderr))
     worst, variances = run.worst_points("squared", by="variance", count=3), run.squared().per_point.variance
     assert worst.point.tolist() == variances.topk(3).indices.tolist()
     assert worst.label.tolist() == ["abc"[y] for y in run.target[worst.point.tolist()]]
@@ -87,6 +87,7 @@ def test_several_binary_labels_are_scored_one_by_one():
         assert cells(run.by_class(name).iloc[2]) == close(everything(expected))
 
 
+@pytest.mark.slow
 def test_dense_runs_answer_by_class_by_item_and_by_size():
     outputs = torch.randn(5, 30, 4, 3, dtype=torch.float64)
     target = torch.randint(-1, 3, (30, 4))

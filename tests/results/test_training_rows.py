@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import bvd_torch as bvd
 from bvd_torch.cli import main
-from bvd_torch.decompose import influence
+from bvd_torch.decompose import training_rows
 from tests.support import blobs, close, curves, measure, net64
 
 
@@ -148,7 +148,7 @@ def test_disjoint_halves_give_mcnemars_test_and_the_paired_difference(monkeypatc
     q = np.ones((60, 20))
     q[:, varying] = stats.false_discovery_control(stats.chi2.sf(statistics, 1).ravel()).reshape(60, -1)
 
-    monkeypatch.setattr(influence, "_ELEMENTS", 200)
+    monkeypatch.setattr(training_rows, "_ELEMENTS", 200)
     table = run.influence(1000, score="correct")
     assert len(table) == (q <= 0.05).sum() > 10
     np.testing.assert_allclose(table.q_value, q[table.row, table.point], rtol=1e-4)
@@ -156,6 +156,7 @@ def test_disjoint_halves_give_mcnemars_test_and_the_paired_difference(monkeypatc
     np.testing.assert_allclose(table.stderr, stats.sem(differences)[table.row, table.point], atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:no row's influence")
 @pytest.mark.parametrize("plan", [bvd.Disjoint(200), bvd.Subsample(200, 12), bvd.Subsample(200, 54)])
 def test_shuffled_indicators_have_no_influence(plan):
