@@ -21,7 +21,7 @@ from ..results.analysis import with_error_bars
 from ..results.plots import GREY
 from ..results.run import Entry, Run
 from ..results.terms_frame import TermsFrame
-from .layout import RING, TERM_STYLES, Canvas, legend_key, plain, wrapped
+from .layout import RING, TERM_STYLES, Canvas, Style, legend_key, plain, wrapped
 from .rows import (
     NAMES,
     RUN_AXES,
@@ -221,7 +221,7 @@ class Differences:
     def _draw_term(self, ax: Axes, term: str, shift: float) -> None:
         values, low, high, p = (np.array(self._column(term, name)) for name in ("difference", "low", "high", "p_holm"))
         places = np.arange(len(values)) + shift
-        style = TERM_STYLES[term] | {"linestyle": "", "markersize": 5}
+        style: Style = TERM_STYLES[term] | {"linestyle": "", "markersize": 5}
         ax.hlines(places, low, high, color=style["color"], linewidth=1.2)
         significant = p <= 1 - self.level
         ax.plot(values[significant], places[significant], **style)
