@@ -72,6 +72,7 @@ def test_a_head_sets_the_loss_the_error_and_the_decomposition(output, y, width, 
     assert [values(loaded.decompose(name)) for name in run.losses] == [values(run.decompose(n)) for n in run.losses]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "y", "output"),
     [
@@ -95,6 +96,7 @@ def tagger():
     return nn.Sequential(nn.Linear(6, 18), nn.Unflatten(1, (6, 3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "class_dim"), [(segmenter, 1), (tagger, -1)])
 @pytest.mark.parametrize(("ignored", "options"), [(-100, {}), (255, {"ignore_index": 255})])
 def test_dense_labels_train_as_with_torchs_cross_entropy(model, class_dim, ignored, options):

@@ -184,6 +184,7 @@ class Heads(nn.Linear):
         return self.join([first, second]) if self.training else first + second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("join", "split"), [(tuple, list), (lambda z: torch.stack(z, 1), lambda z: z.unbind(1))])
 def test_the_loss_gets_whatever_the_model_returns_in_training(join, split):
     def loss(outputs, labels):
@@ -194,6 +195,7 @@ def test_the_loss_gets_whatever_the_model_returns_in_training(join, split):
     assert measure(replace(net, stop=bvd.EarlyStopping(0.2)), DATA, PLAN).outputs.isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["loop", "auto"])
 def test_a_frozen_part_in_evaluation_mode_stays_so(engine):
     def backbone():

@@ -22,6 +22,7 @@ def test_the_channels_are_laid_last_only_where_batchnorm_fills_a_vector(width):
     assert weight.is_contiguous(memory_format=torch.channels_last) == (width == 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("views", [False, True])
 def test_channels_last_changes_only_rounding_and_spares_a_module_that_views(views):
     class Conv(nn.Module):
@@ -63,6 +64,7 @@ class Blocks(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_shrinks_the_block_and_goes_on():
     plan = bvd.Subsample(7, 27)
     with Blocks(most=2) as blocks:

@@ -51,6 +51,7 @@ def test_token_models(model):
     assert_stacks(net64(model), tokens())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [{"sparse": True}, {"max_norm": 1.0}, {"scale_grad_by_freq": True}])
 def test_special_embeddings(option):
     net = net64(lambda: modules.Bag(**option), optimizer=lambda p: torch.optim.SGD(p, 0.1))
@@ -71,6 +72,7 @@ def test_a_rare_token_id_out_of_range_fails_as_in_the_loop(bad):
             measure(net, data, engine=engine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [modules.Named, modules.Whole])
 def test_dict_inputs_and_logits_fields(model):
     data = tokens()

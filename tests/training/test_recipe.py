@@ -229,6 +229,7 @@ def test_the_draws_are_exactly_the_crops_and_their_mirror_images():
     assert bvd.CropFlip(1, flip=False).variants(4, 5) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [bvd.CropFlip(1), lambda x: x + torch.randn_like(x)])
 def test_augmentation_is_each_members_own_under_every_engine(change):
     def same_start():

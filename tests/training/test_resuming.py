@@ -117,6 +117,7 @@ def test_a_loss_object_is_saved_and_a_log_is_no_obstacle(stopping):
     assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
 def test_state_in_a_hooks_closure_restarts_the_block(engine, stopping):
     net = net64(optimizer=research_code.lookahead, engine=engine)

@@ -25,7 +25,7 @@ ENGINES = [
     ("loop", "cpu"),
     ("stacked", "cpu"),
     pytest.param("fused", "cpu", marks=pytest.mark.slow),
-    pytest.param("streams", "cuda", marks=pytest.mark.cuda),
+    pytest.param("streams", "cuda", marks=[pytest.mark.cuda, pytest.mark.slow]),
 ]
 same = partial(torch.testing.assert_close, rtol=0, atol=1e-8, equal_nan=True)
 
