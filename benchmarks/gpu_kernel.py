@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 
-from bvd_torch.fused.spec import Layer, Spec
+from bvd_torch.fused.chain import Layer, Spec
 from bvd_torch.fused.triton import compiler
 from tests.fused.triton_simulator import absent_gpu, triton
 

@@ -1,10 +1,11 @@
-"""Finding the chain of linear layers that a graph begins with, or is."""
+"""Chains of linear layers: how one is described, and finding the one that a graph begins with, or is."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from torch import nn
 
 from .._utils.refusal import UnsupportedByEngine
@@ -13,7 +14,47 @@ from .ops.activations import Activation
 from .ops.convolution import Convolution
 from .ops.dropout import Dropout
 from .ops.inputs import Input
-from .spec import ACTIVATIONS, Layer
+
+# "gelu" is the exact one, with erf.
+ACTIVATIONS = ("identity", "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "gelu_tanh", "silu")
+
+# For outputs z and labels y, each is summed over the outputs and averaged over the batch:
+#   cross_entropy         logsumexp(z) - z[y]
+#   squared               (z - y) ** 2
+#   binary_cross_entropy  softplus(z) - y * z
+#   poisson               exp(z) - y * z
+#   gaussian_nll          (s + (m - y) ** 2 * exp(-s)) / 2, where z is k means m and then k log variances s
+LOSSES = ("cross_entropy", "squared", "binary_cross_entropy", "poisson", "gaussian_nll")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """``dropout(activation(x @ weight.T + bias))``.
+
+    A group is a place in the optimizer's ``param_groups``. A tensor whose group is None is not trained, and does not
+    count in the norm that is clipped. A layer without a bias has one of zeros that is not trained.
+    """
+
+    inputs: int
+    outputs: int
+    weight_group: int | None = 0
+    bias_group: int | None = 0
+    activation: str = "identity"
+    negative_slope: float = 0.0  # of "leaky_relu"
+    dropout: float = 0.0  # in [0, 1)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A net that is a chain of layers with a built-in loss, as the Triton kernel takes it."""
+
+    layers: tuple[Layer, ...]
+    loss: str
+    optimizer: str  # "sgd" or "adam"; see Coefficients
+    batch_size: int  # no step has more rows
+    dtype: torch.dtype = torch.float32  # or float64
+    clip_norm: float | None = None  # gradients are scaled by min(1, clip_norm / (norm + 1e-6)), and NaN spreads
+    input_dropout: float = 0.0
 
 
 @dataclass(frozen=True)

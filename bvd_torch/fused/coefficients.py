@@ -3,15 +3,39 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import optim
 
 from .._utils.refusal import UnsupportedByEngine
-from .spec import Coefficients
 
 # Below this, squared gradients that the kernels round to zero would show beside it.
 _LEAST_EPS = 1e-17
+
+
+class Coefficients(NamedTuple):
+    """One group's update at one step, so that a kernel needs no step count and no optimizer's options.
+
+    With the clipped gradient ``g`` of a parameter ``p``, and moments ``m`` and ``v`` that start at zero::
+
+        g = g + decay * p
+        m = beta1 * m + gain1 * g
+        p = p - grad_rate * g - moment_rate * m                        # "sgd"
+
+        v = beta2 * v + gain2 * g * g                                  # "adam"
+        p = shrink * p - moment_rate * m / (correction * sqrt(v) + eps)
+    """
+
+    decay: float
+    beta1: float
+    gain1: float
+    moment_rate: float
+    grad_rate: float = 0.0
+    beta2: float = 0.0
+    gain2: float = 0.0
+    correction: float = 1.0
+    eps: float = 0.0
+    shrink: float = 1.0
 
 
 def kind_of(optimizer: optim.Optimizer) -> str:

@@ -13,8 +13,7 @@ from .ops.batch_norm import BatchNorm
 from .ops.concatenation import Concatenation
 from .ops.convolution import Convolution
 from .ops.dense import Dense
-from .ops.epilogue import WithEpilogue
-from .ops.operands import Copy
+from .ops.operands import Copy, WithEpilogue
 from .ops.reduction import BatchSum, Sum
 
 

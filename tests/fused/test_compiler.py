@@ -12,9 +12,9 @@ import pytest
 import torch
 from numba.core import caching
 
-from bvd_torch.fused.cpu import compiler, target
+from bvd_torch.fused.cpu import compiler, values
 from bvd_torch.fused.cpu.values import lanes
-from bvd_torch.fused.threads import for_each_member
+from bvd_torch.fused.kernel import for_each_member
 from tests.fused.test_cpu_kernel import kernel_of, one_step
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
@@ -26,7 +26,7 @@ def add_lanes(_, numbers):
 
 def load_and_run(vector_bytes):
     """The lanes, and whether the code came from the disk."""
-    numbers, chosen = np.zeros(1, np.int64), target.Target(4, vector_bytes, 16)
+    numbers, chosen = np.zeros(1, np.int64), values.Target(4, vector_bytes, 16)
     with mock.patch.object(compiler, "compiled", functools.cache(compiler.compiled.__wrapped__)):
         compiler.call_now(add_lanes, chosen, numbers)
         return numbers[0], bool(compiler.compiled(add_lanes, compiler.flatten((numbers,), []), chosen).cache_hits)
@@ -79,8 +79,8 @@ def test_it_runs_where_no_folder_can_be_written(cache, monkeypatch):
     ],
 )
 def test_vectors_are_sized_to_the_processor(monkeypatch, triple, features, expected):
-    monkeypatch.setattr(target, "processor", lambda: (triple, "", features))
-    assert target.vector_registers() == expected
+    monkeypatch.setattr(values, "processor", lambda: (triple, "", features))
+    assert values.vector_registers() == expected
 
 
 def losses_of(x):

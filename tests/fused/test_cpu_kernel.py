@@ -12,11 +12,12 @@ from torch import nn, optim
 
 import bvd_torch as bvd
 from bvd_torch.fused import graphs
+from bvd_torch.fused.coefficients import Coefficients
 from bvd_torch.fused.cpu import kernel as cpu
 from bvd_torch.fused.cpu import program
 from bvd_torch.fused.cpu.planning import Programs, programs_of
-from bvd_torch.fused.cpu.target import native_target, processor
-from bvd_torch.fused.spec import Coefficients, Recipe, Steps, TrainingSets
+from bvd_torch.fused.cpu.values import native_target, processor
+from bvd_torch.fused.kernel import Recipe, Steps, TrainingSets
 from bvd_torch.fused.tracing import Weights
 from tests.fused import test_operations
 from tests.fused.examples import EXAMPLES

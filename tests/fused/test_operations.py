@@ -10,7 +10,7 @@ from torch import nn, optim
 from torch.nn import functional as F
 
 import bvd_torch as bvd
-from bvd_torch.fused.cpu.target import Target
+from bvd_torch.fused.cpu.values import Target
 from bvd_torch.training.engines.fused import engine
 from tests.fused.examples import EXAMPLES
 from tests.support import blobs, curves, measure, net64

@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from bvd_torch._utils.refusal import UnsupportedByEngine
-from bvd_torch.fused.chain import whole_chain
+from bvd_torch.fused.chain import Layer, whole_chain
 from bvd_torch.fused.graphs import Source, trace
-from bvd_torch.fused.spec import Layer
 from bvd_torch.fused.tracing import Weights
 from tests.support import assert_same, measure, net64
 

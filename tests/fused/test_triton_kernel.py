@@ -21,8 +21,9 @@ from tests.fused.triton_simulator import (
 )
 
 # isort: split
-from bvd_torch.fused.coefficients import OptimizerSteps
-from bvd_torch.fused.spec import ACTIVATIONS, LOSSES, Coefficients, Layer, Spec, Steps, TrainingSets
+from bvd_torch.fused.chain import ACTIVATIONS, LOSSES, Layer, Spec
+from bvd_torch.fused.coefficients import Coefficients, OptimizerSteps
+from bvd_torch.fused.kernel import Steps, TrainingSets
 from bvd_torch.fused.triton import compiler, why_not
 from bvd_torch.fused.triton.kernel import TritonKernel
 

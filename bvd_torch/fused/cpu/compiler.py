@@ -17,8 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .target import Target, processor
-from .values import BUILDER, BYTE, FLOAT64, INT32, INT64, TARGET, Pointer, Value, real
+from .values import BUILDER, BYTE, FLOAT64, INT32, INT64, TARGET, Pointer, Target, Value, processor, real
 
 # The types of arguments that are one thing in Python and another in the emitted code.
 Int: TypeAlias = Any

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._utils.refusal import UnsupportedByEngine
-from ..spec import Coefficients, Steps, TrainingSets
-from ..threads import for_each_member
+from ..coefficients import Coefficients
+from ..kernel import Steps, TrainingSets, for_each_member
 from .compiler import call_now
 from .planning import Programs
 from .program import FAULT, Call, Program, run_steps

@@ -9,16 +9,15 @@ from ..._utils.refusal import UnsupportedByEngine
 from .. import passes
 from ..graph import Graph
 from ..graphs import Graphs
+from ..kernel import Recipe
 from ..ops.dense import Dense
 from ..ops.inputs import Input, write_rows
-from ..spec import Recipe
 from .compiler import Int, Reals
 from .emit import loop
 from .products import Matrix
 from .program import FIRST_ROW, STEP, Call, Plan, Program
 from .state import Layout, update_all
-from .target import Target
-from .values import Pointer, lane_numbers, lanes, splat, where
+from .values import Pointer, Target, lane_numbers, lanes, splat, where
 
 # Where rows do not depend on each other, a batch is taken in parts whose tensors stay in the cache.
 _DENSE_CHUNK_ROWS = 128

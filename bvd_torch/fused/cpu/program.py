@@ -19,8 +19,7 @@ from llvmlite import ir
 from ..graph import Shape, Storage, View, new_view
 from .compiler import Address, Instruction, Int, Reals, Table, compiled, flatten, pack, unflatten, words_at
 from .emit import Variable, loop, repeat_while, subnormals_as_zero
-from .target import Target
-from .values import BUILDER, INT64, Pointer, Value, lanes, splat
+from .values import BUILDER, INT64, Pointer, Target, Value, lanes, splat
 
 if TYPE_CHECKING:
     from .state import Layout

@@ -7,8 +7,7 @@ from llvmlite import ir
 
 from .compiler import Int, Table, call_now
 from .emit import Variable, loop, repeat_while, when
-from .target import native_target
-from .values import INT32, INT64, Pointer, Value
+from .values import INT32, INT64, Pointer, Value, native_target
 
 _INT128 = ir.IntType(128)
 _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645

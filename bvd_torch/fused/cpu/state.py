@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 from torch import Tensor
 
+from ..coefficients import Coefficients
 from ..graph import Graph, Shape, View
-from ..spec import Coefficients, Recipe
+from ..kernel import Recipe
 from .compiler import Address, Int, Real, Reals, Table
 from .emit import Variable, cases, loop, when
 from .program import STEP, Array, Buffer, Call, Plan, round_up
-from .target import Target
-from .values import Pointer, at_most, intrinsic, lanes, splat, sum_of_lanes, where
+from .values import Pointer, Target, at_most, intrinsic, lanes, splat, sum_of_lanes, where
 
 
 class Layout:

@@ -1,20 +1,64 @@
-"""Numbers, vectors and pointers of the generated code. An operation on one emits an LLVM instruction."""
+"""The processor's vectors, and the numbers and pointers of the generated code. An operation on one emits LLVM."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
-
-from .target import Target
 
 BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
 TARGET: ContextVar[Target] = ContextVar("target")
 BYTE, INT32, INT64, FLOAT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
 # How far a long pass looks ahead. Left to the processor, BatchNorm of a large tensor takes half as long again.
 STREAM_LINES = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    itemsize: int  # 4 or 8
+    vector_bytes: int
+    registers: int
+
+    @property
+    def lanes(self) -> int:
+        return self.vector_bytes // self.itemsize
+
+    @property
+    def line(self) -> int:
+        """The floats in a line of the cache."""
+        return 64 // self.itemsize
+
+    @property
+    def tile_vectors(self) -> int:
+        """The width of the widest tile of a matrix product."""
+        return 4 if self.registers >= 32 else 2
+
+
+@cache
+def processor() -> tuple[str, str, str]:
+    """The triple, name and features that Numba compiles for. They follow ``NUMBA_CPU_NAME`` and its like."""
+    from numba.core.registry import cpu_target
+
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, name, features
+
+
+def vector_registers() -> tuple[int, int]:
+    """Their size in bytes, and their number."""
+    triple, _, features = processor()
+    if "+avx512f" in features.split(","):
+        return 64, 32
+    if "+avx" in features.split(","):
+        return 32, 16
+    return 16, 16 if triple.startswith("x86") else 32  # SSE, or NEON
+
+
+def native_target(itemsize: int) -> Target:
+    return Target(itemsize, *vector_registers())
 
 
 def lanes() -> int:

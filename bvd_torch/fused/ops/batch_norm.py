@@ -31,8 +31,7 @@ from ..cpu.values import (
 )
 from ..graph import View
 from ..tracing import Tracer, matches, refuse
-from .epilogue import WithEpilogue
-from .operands import dims_of, distinct
+from .operands import WithEpilogue, dims_of, distinct
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,8 @@ from ..graph import Shape, View
 from ..tracing import Tracer, matches, refuse
 from . import winograd
 from .arithmetic import Arithmetic, add, arithmetic, divide, multiply
-from .epilogue import WithEpilogue
-from .filters import WeightGradient, convolve, filter_strides
-from .operands import Spread, dims_of, distinct, in_lanes, per_axis
-from .windows import Window, terms_of
+from .filters import WeightGradient, Window, convolve, filter_strides, terms_of
+from .operands import Spread, WithEpilogue, dims_of, distinct, in_lanes, per_axis
 
 # A weight that is computed has a copy for each row, which only a small one can afford.
 _MOST_COMPUTED_WEIGHTS = 2**11

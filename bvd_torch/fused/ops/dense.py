@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..chain import Layer
 from ..cpu import state
 from ..cpu.compiler import Address, Int
 from ..cpu.elementwise import apply, product
@@ -16,7 +17,6 @@ from ..cpu.products import GATE, NOTHING, RELU, Matrix, Sizes, multiply, transpo
 from ..cpu.program import Array, Plan
 from ..cpu.values import Pointer, lanes, splat
 from ..graph import Op, Shape, View
-from ..spec import Layer
 from . import activations
 from .dropout import draw_mask
 from .inputs import new_rows, read_rows, row_stride

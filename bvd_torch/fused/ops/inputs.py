@@ -29,7 +29,7 @@ from ..cpu.values import (
     where,
 )
 from ..graph import Op, Shape
-from ..spec import Crop
+from ..kernel import Crop
 
 _MIX_FIELDS = 6
 

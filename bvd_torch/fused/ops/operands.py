@@ -1,16 +1,16 @@
-"""Making an operation's operands ready: a weight is spread over the lanes, and a view is copied where need be."""
+"""What the operations share: making their operands ready, and finishing their results."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..cpu.compiler import Reals
 from ..cpu.elementwise import Loops, add_lanes, apply, loops_over, pass_gradient, same
 from ..cpu.emit import loop
-from ..cpu.program import Plan
-from ..cpu.values import Pointer, lanes, splat
+from ..cpu.program import Array, Plan
+from ..cpu.values import Pointer, Value, lanes, splat, where
 from ..graph import Op, Shape, View
 from ..tracing import Tracer, refuse
 
@@ -127,3 +127,24 @@ def per_axis(value: int | Sequence[int], count: int) -> Shape:
     """Read a setting that torch takes once for all axes, or for each."""
     values = (value,) if isinstance(value, int) else tuple(value)
     return values * (count // len(values))
+
+
+@dataclass(frozen=True)
+class WithEpilogue(Op):
+    """An operation that can add a skip connection and apply a ReLU before it stores its result.
+
+    ``skip`` lies in memory as ``out`` does.
+    """
+
+    skip: View | None = field(default=None, kw_only=True)
+    relu: bool = field(default=False, kw_only=True)
+
+    def gradient_before_relu(self, plan: Plan) -> Array:
+        gradient = plan.gradient(self.out)
+        if self.relu:
+            apply(plan, _gated, [gradient], [gradient, plan[self.out]])
+        return gradient
+
+
+def _gated(gradient: Value, y: Value) -> tuple[Value]:
+    return (where(y <= 0, 0, gradient),)

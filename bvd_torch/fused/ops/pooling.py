@@ -21,9 +21,9 @@ from ..cpu.program import Array, Plan
 from ..cpu.values import Pointer, lanes, real, splat, where
 from ..graph import Op, View
 from ..tracing import Tracer, matches, refuse
+from .filters import Window, terms_of
 from .operands import dims_of, distinct, per_axis
 from .views import reshaped
-from .windows import Window, terms_of
 
 
 @dataclass(frozen=True)

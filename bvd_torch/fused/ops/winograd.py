@@ -20,8 +20,7 @@ from ..cpu.products import Matrix, Sizes, multiply
 from ..cpu.program import TILE, Array, Call, Plan, round_up
 from ..cpu.values import INT64, Pointer, Value, at_least, lanes, real, where
 from ..graph import Shape
-from .filters import WeightGradient, convolve, filter_strides
-from .windows import Terms, Window
+from .filters import Terms, WeightGradient, Window, convolve, filter_strides
 
 # Each is applied to both axes of a square: M x M'.
 _MATRICES = {

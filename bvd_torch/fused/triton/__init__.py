@@ -6,7 +6,7 @@ import importlib.util
 
 import torch
 
-from ..spec import Spec
+from ..chain import Spec
 from .tiling import REGISTERS, resident_registers
 
 

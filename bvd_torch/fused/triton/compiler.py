@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ..spec import Spec
+from ..chain import Spec
 from .program import train
 from .tiling import THREAD_REGISTERS, WARPS, Tiling, candidates
 

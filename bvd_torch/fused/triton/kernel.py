@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..._utils.devices import send
-from ..spec import Spec, Steps, TrainingSets
-from ..threads import for_each_member
+from ..chain import Spec
+from ..kernel import Steps, TrainingSets, for_each_member
 from .compiler import OPTIONS, choose_tiling
 from .program import train
 from .tiling import dropouts_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from ..spec import Spec
+from ..chain import Spec
 
 # Triton 3.6 multiplies no shorter axis.
 SMALLEST_TILE = 16

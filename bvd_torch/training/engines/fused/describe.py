@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ...._utils import seeds
 from ...._utils.refusal import UnsupportedByEngine
 from ....fused import graphs
-from ....fused.chain import Chain, whole_chain
+from ....fused.chain import LOSSES, Chain, Spec, whole_chain
 from ....fused.coefficients import kind_of
 from ....fused.graphs import Graphs, Source
-from ....fused.spec import LOSSES, Crop, Cut, Recipe, Spec
+from ....fused.kernel import Crop, Cut, Recipe
 from ....fused.tracing import Weights, refuse
 from ...augment import CropFlip, CutMix, MixedLabels, Mixup, is_built_in
 from ...device_dataset import DeviceDataset

@@ -13,12 +13,12 @@ from ...._utils import limits
 from ...._utils.refusal import UnsupportedByEngine
 from ....fused import cpu, triton
 from ....fused.cpu.planning import Programs, programs_of
-from ....fused.cpu.target import native_target
+from ....fused.cpu.values import native_target
 from ...job import Block, Footprint, Job
 from ..protocol import Prepared
 from ..trial import Mismatch, check_against_loop
 from .describe import Description, describe, spec_of
-from .runner import CpuRunner, FusedRunner
+from .runner import CpuRunner, FusedRunner, GpuRunner
 
 # A member of this many steps or operations repays loading the kernel, which takes about a second in each process.
 WORTH_STEPS = 200
@@ -106,8 +106,6 @@ def _programs(description: Description) -> Programs:
 
 def _start(description: Description, block: Block) -> FusedRunner:
     if block.job.device.type == "cuda":
-        from .gpu_runner import GpuRunner
-
         return GpuRunner(block, description)
     return CpuRunner(block, description, _programs(description))
 

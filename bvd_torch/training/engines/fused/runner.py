@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -10,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ...._utils.refusal import UnsupportedByEngine
 from ....fused.coefficients import OptimizerSteps
 from ....fused.cpu.kernel import CpuKernel
 from ....fused.cpu.planning import Programs
-from ....fused.spec import Kernel, Steps, TrainingSets
+from ....fused.kernel import Kernel, Steps, TrainingSets
 from ...batches import augmentation_streams, mix_draws
 from ...device_dataset import DeviceDataset
 from ...factory import tensors_of
@@ -23,7 +25,7 @@ from ...job import Block
 from ...train_state import NotResumable
 from ..protocol import WeightAverage, averages_of
 from ..updates import record_schedule
-from .describe import Description, is_ready
+from .describe import Description, is_ready, spec_of
 from .order import Draws, batch_bounds
 
 # What one call may take: operations on each thread (about a second), batch positions, and values predicted.
@@ -31,6 +33,10 @@ _OPERATIONS_PER_CALL = 1.5e11
 _POSITIONS_PER_CALL = 2**24
 _VALUES_PER_CALL = 2**23
 _MOST_STEPS_PER_CALL = 4096
+# The GPU waits for the first call's shuffling, so that call is short, and each later one is twice as long.
+_FIRST_STEPS = 128
+# One call runs while one waits. With more, progress and Ctrl-C would lag, and batches would pile up in memory.
+_CALLS_QUEUED = 2
 
 
 class FusedRunner:
@@ -191,3 +197,34 @@ class CpuRunner(FusedRunner):
             counter += self._step
         if self._description.recipe.mix:
             self._mixes = islice(self._mixes, self._step, None)
+
+
+class GpuRunner(FusedRunner):
+    """Keeps a GPU busy: the host prepares a call's batches while the kernel takes the steps of the call before."""
+
+    def __init__(self, block: Block, description: Description) -> None:
+        from ....fused.triton.kernel import TritonKernel
+
+        super().__init__(block, description)
+        assert description.chain is not None
+        spec, labels = spec_of(block.job, description), self._sets.labels
+        outputs = spec.layers[-1].outputs
+        if spec.loss != "cross_entropy":
+            labels = labels if labels.is_floating_point() else F.one_hot(labels, outputs)
+            labels = labels.to(spec.dtype).reshape(*block.rows.shape, -1)
+        kernel = TritonKernel(spec, replace(self._sets, labels=labels.contiguous()))
+        # The smallest layer costs as much as one of 16 by 16.
+        operations = 6 * sum(max(16, layer.inputs) * max(16, layer.outputs) for layer in spec.layers)
+        self._load(kernel, description.chain.kernel_names(), operations, outputs)
+        self._most_steps = self.steps_per_call
+        self.steps_per_call = min(_FIRST_STEPS, self._most_steps)
+        self._queued: deque[torch.cuda.Event] = deque()
+
+    def run(self, n_steps: int) -> Tensor:
+        if len(self._queued) == _CALLS_QUEUED:
+            self._queued.popleft().synchronize()
+        losses = super().run(n_steps)
+        self._queued.append(torch.cuda.Event())
+        self._queued[-1].record()
+        self.steps_per_call = min(2 * self.steps_per_call, self._most_steps)
+        return losses

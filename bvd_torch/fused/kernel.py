@@ -1,55 +1,16 @@
-"""What a kernel is told beside the graph, what the GPU's is told in its place, and what each implements."""
+"""What the kernels for a CPU and for a GPU are given, and what both implement."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-# "gelu" is the exact one, with erf.
-ACTIVATIONS = ("identity", "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "gelu_tanh", "silu")
-
-# For outputs z and labels y, each is summed over the outputs and averaged over the batch:
-#   cross_entropy         logsumexp(z) - z[y]
-#   squared               (z - y) ** 2
-#   binary_cross_entropy  softplus(z) - y * z
-#   poisson               exp(z) - y * z
-#   gaussian_nll          (s + (m - y) ** 2 * exp(-s)) / 2, where z is k means m and then k log variances s
-LOSSES = ("cross_entropy", "squared", "binary_cross_entropy", "poisson", "gaussian_nll")
-
-
-@dataclass(frozen=True)
-class Layer:
-    """``dropout(activation(x @ weight.T + bias))``.
-
-    A group is a place in the optimizer's ``param_groups``. A tensor whose group is None is not trained, and does not
-    count in the norm that is clipped. A layer without a bias has one of zeros that is not trained.
-    """
-
-    inputs: int
-    outputs: int
-    weight_group: int | None = 0
-    bias_group: int | None = 0
-    activation: str = "identity"
-    negative_slope: float = 0.0  # of "leaky_relu"
-    dropout: float = 0.0  # in [0, 1)
-
-
-@dataclass(frozen=True)
-class Spec:
-    """A net that is a chain of layers with a built-in loss, as the Triton kernel takes it."""
-
-    layers: tuple[Layer, ...]
-    loss: str
-    optimizer: str  # "sgd" or "adam"; see Coefficients
-    batch_size: int  # no step has more rows
-    dtype: torch.dtype = torch.float32  # or float64
-    clip_norm: float | None = None  # gradients are scaled by min(1, clip_norm / (norm + 1e-6)), and NaN spreads
-    input_dropout: float = 0.0
 
 
 class Crop(NamedTuple):
@@ -81,31 +42,6 @@ class Recipe:
     @cached_property
     def group_of(self) -> dict[str, int]:
         return dict(self.groups)
-
-
-class Coefficients(NamedTuple):
-    """One group's update at one step, so that a kernel needs no step count and no optimizer's options.
-
-    With the clipped gradient ``g`` of a parameter ``p``, and moments ``m`` and ``v`` that start at zero::
-
-        g = g + decay * p
-        m = beta1 * m + gain1 * g
-        p = p - grad_rate * g - moment_rate * m                        # "sgd"
-
-        v = beta2 * v + gain2 * g * g                                  # "adam"
-        p = shrink * p - moment_rate * m / (correction * sqrt(v) + eps)
-    """
-
-    decay: float
-    beta1: float
-    gain1: float
-    moment_rate: float
-    grad_rate: float = 0.0
-    beta2: float = 0.0
-    gain2: float = 0.0
-    correction: float = 1.0
-    eps: float = 0.0
-    shrink: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,3 +103,34 @@ class Kernel(Protocol):
 
         ``x`` is like the training sets'. ``rows`` is int64 ``(members, points)``, in range, and may be expanded.
         """
+
+
+def for_each_member(members: Iterable[int], work: Callable[[int, int], None]) -> None:
+    """Call ``work(member, thread)`` for each, where ``thread`` counts from 0.
+
+    The caller is one of the threads, so Ctrl-C waits for one member's work. The others end with the call, so a fork
+    never inherits a pool without its threads.
+    """
+    waiting = deque(members)
+    errors: list[BaseException] = []
+
+    def serve(thread: int) -> None:
+        try:
+            while not errors:
+                try:
+                    member = waiting.popleft()
+                except IndexError:
+                    return
+                work(member, thread)
+        except BaseException as error:
+            errors.append(error)
+
+    count = min(torch.get_num_threads(), len(waiting))
+    others = [threading.Thread(target=serve, args=(thread,)) for thread in range(1, count)]
+    for other in others:
+        other.start()
+    serve(0)
+    for other in others:
+        other.join()
+    if errors:
+        raise errors[0]
