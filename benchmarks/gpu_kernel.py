@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 
-from bvd_torch.fused.chain import Layer, Spec
+from bvd_torch.fused.chain import Chain, Layer
+from bvd_torch.fused.kernel import Recipe
 from bvd_torch.fused.triton import compiler
+from bvd_torch.fused.triton.tiling import Spec
 from tests.fused.triton_simulator import absent_gpu, triton
 
 ARCHITECTURES = (80, 90)
 
 
-def net(widths: list[int], optimizer: str, activation: str = "relu", dropout: float = 0.0) -> Spec:
-    hidden = [Layer(*pair, activation=activation, dropout=dropout) for pair in pairwise(widths[:-1])]
-    return Spec((*hidden, Layer(widths[-2], widths[-1])), "cross_entropy", optimizer, batch_size=100)
+def net(widths: list[int], optimizer: str, activation: str = "relu", dropout: float = 0, clip: Any = None) -> Spec:
+    *hidden, last = (Layer(*pair, f"{i}.weight", f"{i}.bias") for i, pair in enumerate(pairwise(widths)))
+    chain = Chain((*(replace(layer, activation=activation, dropout=dropout) for layer in hidden), last))
+    recipe = Recipe(torch.float32, tuple((name, 0) for name in chain.parameters), 1, optimizer, clip)
+    return Spec(chain, recipe, "cross_entropy", batch_size=100)
 
 
 NETS = {
@@ -24,14 +29,14 @@ NETS = {
     "Adam": [
         net(widths, "adam") for widths in ([40, 16, 16, 10], [64, 32, 10], [40, 64, 64, 10], [40, 64, 64, 64, 10])
     ],
-    "Adam, GELU, dropout, clipping": [replace(net([40, 64, 64, 10], "adam", "gelu", 0.1), clip_norm=1.0)],
+    "Adam, GELU, dropout, clipping": [net([40, 64, 64, 10], "adam", "gelu", 0.1, clip=1.0)],
 }
 
 
 def report(spec: Spec, architecture: int) -> list[int]:
     with absent_gpu(architecture):
         tiling = compiler.choose_tiling(spec, torch.device("cpu"))
-        used = compiler.resources(tiling, spec.dtype, triton.runtime.driver.active.get_current_target())
+        used = compiler.resources(tiling, spec.recipe.dtype, triton.runtime.driver.active.get_current_target())
     return [tiling.rows, used.registers, used.spilled, used.shared // 1024]
 
 
@@ -41,7 +46,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for training, specs in NETS.items():
         for spec in specs:
-            widths = "-".join(map(str, [spec.layers[0].inputs, *(layer.outputs for layer in spec.layers)]))
+            widths = "-".join(map(str, [spec.chain.layers[0].inputs, *(layer.outputs for layer in spec.chain.layers)]))
             columns = zip(*(report(spec, architecture) for architecture in ARCHITECTURES), strict=True)
             cells = [" / ".join(map(str, column)) for column in columns]
             print(f"| {widths} | {training} | {' | '.join(cells)} |", flush=True)

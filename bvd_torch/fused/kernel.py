@@ -32,8 +32,8 @@ class Recipe:
     dtype: torch.dtype
     groups: tuple[tuple[str, int], ...]  # each trained weight's place in the optimizer's ``param_groups``
     group_count: int
-    optimizer: str  # as in ``Spec``, and so is the next
-    clip_norm: float | None = None
+    optimizer: str  # "sgd" or "adam"; see ``Coefficients``
+    clip_norm: float | None = None  # gradients are scaled by min(1, clip_norm / (norm + 1e-6)), and NaN spreads
     ema: float | None = None
     pixels: tuple[tuple[float, float], ...] | None = None  # for rows of bytes, each channel's scale and shift
     augmentations: tuple[Crop | Cut, ...] = ()
@@ -54,21 +54,15 @@ class TrainingSets:
     dropout_seeds: tuple[int, ...]  # 63 bits for each member
 
 
-class Positions(Protocol):
-    def __call__(self, member: int) -> Tensor:
-        """The member's batches end to end, as int32 positions in its ``rows`` and ``labels``, on the host.
-
-        This shuffles, so call it exactly once for each member that is active. Threads may ask for different members.
-        """
-
-
 @dataclass(frozen=True, eq=False)
 class Steps:
     """Consecutive steps. Step i of them takes ``positions(member)[bounds[i] : bounds[i + 1]]``."""
 
     first: int  # the number of steps before these
     bounds: Tensor  # (steps + 1,), int64, on the host, from 0
-    positions: Positions
+    # A member's batches end to end, as int32 positions in its ``rows`` and ``labels``, on the host. It shuffles, so it
+    # is called exactly once for each member that is active. Threads may ask for different members.
+    positions: Callable[[int], Tensor]
     coefficients: Tensor  # (steps, groups, len(Coefficients._fields)), float64, on the host
     active: tuple[bool, ...]  # a member that has stopped is left as it is
     # For a member, int64 (positions, augmentations). Like ``positions``, it is called once for each active one.
@@ -89,11 +83,7 @@ class Kernel(Protocol):
     """
 
     def tensors(self) -> dict[str, Tensor]:
-        """Live views ``(members, ...)``, with any strides, through which the weights and moments are written and read.
-
-        On a GPU, layer i has ``"i.weight"`` and ``"i.bias"``, with the moments ``"i.weight.m"``, ``"i.weight.v"`` and
-        so on. On a CPU, weights have the module's names.
-        """
+        """Return live views ``(members, ...)`` of the weights, under the module's names, and of the moments."""
 
     def run(self, steps: Steps) -> Tensor:
         """Train, and return each batch's loss before its update, ``(members, steps)``; NaN where not active."""

@@ -33,15 +33,8 @@ _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_nested", "is_cuda", "is_c
 # These ask for no values.
 _QUERIES = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
-    *(
-        Tensor.is_complex,
-        torch.is_complex,
-        Tensor.is_contiguous,
-        torch.numel,
-        torch.zeros_like,
-        torch.ones_like,
-        torch.full_like,
-    ),
+    *(Tensor.is_complex, torch.is_complex, Tensor.is_contiguous, torch.numel),
+    *(torch.zeros_like, torch.ones_like, torch.full_like),
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
 }

@@ -29,6 +29,9 @@ class Written(nn.Module):
         return self.steps(self, x)
 
 
+BODY, HEAD = (6, 6, "body.weight", "body.bias"), (6, 3, "head.weight", None)
+
+
 def chain_of(forward, row_shape=(6,)):
     module = Written(forward)
     arguments = Weights(module, torch.float32), module, [Source("x", row_shape)], 7, torch.device("cpu")
@@ -43,9 +46,9 @@ def chain_of(forward, row_shape=(6,)):
         *((f, {"activation": "relu"}) for f in (F.relu, F.relu_, torch.relu, torch.Tensor.relu, nn.ReLU(True))),
         *((f, {"activation": "tanh"}) for f in (F.tanh, torch.tanh, nn.Tanh())),
         *((f, {"activation": "sigmoid"}) for f in (F.sigmoid, torch.sigmoid, nn.Sigmoid())),
-        (F.leaky_relu, {"activation": "leaky_relu", "negative_slope": 0.01}),
-        (nn.LeakyReLU(0.3), {"activation": "leaky_relu", "negative_slope": 0.3}),
-        (lambda h: F.leaky_relu_(h, 0.3), {"activation": "leaky_relu", "negative_slope": 0.3}),
+        (F.leaky_relu, {"activation": "leaky_relu", "settings": (0.01,)}),
+        (nn.LeakyReLU(0.3), {"activation": "leaky_relu", "settings": (0.3,)}),
+        (lambda h: F.leaky_relu_(h, 0.3), {"activation": "leaky_relu", "settings": (0.3,)}),
         (F.gelu, {"activation": "gelu"}),
         (nn.GELU("tanh"), {"activation": "gelu_tanh"}),
         (nn.SiLU(), {"activation": "silu"}),
@@ -54,8 +57,7 @@ def chain_of(forward, row_shape=(6,)):
 )
 def test_activations(function, expected):
     chain = chain_of(lambda m, x: m.head(function(m.body(x))))
-    assert chain.layers == (Layer(6, 6, **expected), Layer(6, 3))
-    assert chain.names == (("body.weight", "body.bias"), ("head.weight", None))
+    assert chain.layers == (Layer(*BODY, **expected), Layer(*HEAD))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_reshapes_and_dropout(flatten):
 
     chain = chain_of(forward, (1, 2, 3))
     assert chain.input_dropout == 0.1
-    assert chain.layers == (Layer(6, 6, activation="relu", dropout=0.4), Layer(6, 3))
+    assert chain.layers == (Layer(*BODY, activation="relu", dropout=0.4), Layer(*HEAD))
 
 
 class Reversed(torch.autograd.Function):

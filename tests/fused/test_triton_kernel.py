@@ -21,11 +21,13 @@ from tests.fused.triton_simulator import (
 )
 
 # isort: split
-from bvd_torch.fused.chain import ACTIVATIONS, LOSSES, Layer, Spec
+from bvd_torch._utils.refusal import UnsupportedByEngine
+from bvd_torch.fused.chain import ACTIVATIONS, Chain, Layer
 from bvd_torch.fused.coefficients import Coefficients, OptimizerSteps
-from bvd_torch.fused.kernel import Steps, TrainingSets
-from bvd_torch.fused.triton import compiler, why_not
+from bvd_torch.fused.kernel import Recipe, Steps, TrainingSets
+from bvd_torch.fused.triton import check_fits, compiler
 from bvd_torch.fused.triton.kernel import TritonKernel
+from bvd_torch.fused.triton.tiling import LOSSES, Spec
 
 CPU = torch.device("cpu")
 SIZE = 23
@@ -57,32 +59,37 @@ TORCH_LOSSES = {
 
 
 def chain(widths, activations, loss="cross_entropy", optimizer="sgd", batch_size=16, dtype=torch.float64, **options):
-    """Weights are in group 0 and biases in group 1."""
+    """Weights are in group 0 and biases in group 1, unless they are named as ``frozen``."""
     layers = [
-        Layer(inputs, outputs, 0, 1, activation, negative_slope=0.3)
-        for (inputs, outputs), activation in zip(itertools.pairwise(widths), activations, strict=True)
+        Layer(inputs, outputs, f"{i}.weight", f"{i}.bias", activation, (0.3,) * (activation == "leaky_relu"))
+        for i, ((inputs, outputs), activation) in enumerate(zip(itertools.pairwise(widths), activations, strict=True))
     ]
-    return Spec(tuple(layers), loss, optimizer, batch_size, dtype, **options)
+    named = [(name, group) for layer in layers for group, name in enumerate([layer.weight, layer.bias])]
+    groups = tuple((name, group) for name, group in named if name not in options.get("frozen", ()))
+    recipe = Recipe(dtype, groups, 2, optimizer, options.get("clip_norm"))
+    return Spec(Chain(tuple(layers), options.get("input_dropout", 0.0)), recipe, loss, batch_size)
 
 
 def with_layer(spec, i, **changes):
-    layers = list(spec.layers)
+    layers = list(spec.chain.layers)
     layers[i] = dataclasses.replace(layers[i], **changes)
-    return dataclasses.replace(spec, layers=tuple(layers))
+    return dataclasses.replace(spec, chain=dataclasses.replace(spec.chain, layers=tuple(layers)))
 
 
 def random_sets(spec, members=2):
     """The last row of x and the last class are used, and a row that no member has is NaN."""
-    x = torch.randn(30, spec.layers[0].inputs, dtype=spec.dtype)
+    x = torch.randn(30, spec.chain.layers[0].inputs, dtype=spec.recipe.dtype)
     x[0] = torch.nan
     rows = torch.randint(1, 30, (members, SIZE))
     rows[:, -1] = 29
-    outputs = spec.layers[-1].outputs
+    outputs = spec.chain.layers[-1].outputs
     if spec.loss == "cross_entropy":
         labels = torch.randint(outputs, (members, SIZE))
         labels[:, -1] = outputs - 1
     else:
-        labels = torch.rand(members, SIZE, outputs // (2 if spec.loss == "gaussian_nll" else 1), dtype=spec.dtype)
+        labels = torch.rand(
+            members, SIZE, outputs // (2 if spec.loss == "gaussian_nll" else 1), dtype=spec.recipe.dtype
+        )
     return TrainingSets(x, rows, labels, tuple(2**62 + member for member in range(members)))
 
 
@@ -102,7 +109,7 @@ def plain_steps(batches, first=0, rate=0.1, active=(True, True)):
 
 
 def forward(spec, tensors, x):
-    for i, layer in enumerate(spec.layers):
+    for i, layer in enumerate(spec.chain.layers):
         x = TORCH_ACTIVATIONS[layer.activation](F.linear(x, tensors[f"{i}.weight"], tensors[f"{i}.bias"]))
     return x
 
@@ -111,10 +118,8 @@ def train_by_hand(spec, sets, member, start, make_optimizer, batches):
     """The trained tensors, each step's loss, and each step's coefficients. The rates fall after each step."""
     tensors = {name: start[name][member].clone() for name in start if name.endswith(("weight", "bias"))}
     groups = [{"params": []}, {"params": [], "lr": 0.02, "weight_decay": 0}]
-    for i, layer in enumerate(spec.layers):
-        for name, group in (f"{i}.weight", layer.weight_group), (f"{i}.bias", layer.bias_group):
-            if group is not None:
-                groups[group]["params"].append(tensors[name].requires_grad_())
+    for name, group in spec.recipe.groups:
+        groups[group]["params"].append(tensors[name].requires_grad_())
     optimizer = make_optimizer(groups)
     scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     follower = OptimizerSteps(optimizer)
@@ -126,8 +131,8 @@ def train_by_hand(spec, sets, member, start, make_optimizer, batches):
         outputs = forward(spec, tensors, sets.x[sets.rows[member, batch]])
         loss = TORCH_LOSSES[spec.loss](outputs, sets.labels[member, batch], reduction="sum") / len(batch)
         loss.backward()
-        if spec.clip_norm is not None:
-            torch.nn.utils.clip_grad_norm_(tensors.values(), spec.clip_norm)
+        if spec.recipe.clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(tensors.values(), spec.recipe.clip_norm)
         optimizer.step()
         scheduler.step()
         losses.append(loss.detach())
@@ -138,13 +143,13 @@ NESTEROV = partial(optim.SGD, lr=0.05, momentum=0.9, nesterov=True, weight_decay
 DAMPENED = partial(optim.SGD, lr=0.05, momentum=0.8, dampening=0.3)
 ADAM = partial(optim.Adam, lr=0.01, weight_decay=0.1)
 ADAMW = partial(optim.AdamW, lr=0.01, weight_decay=0.5)
-FROZEN = with_layer(chain([16, 3, 16], ["silu", "identity"], "poisson", clip_norm=2.0), 0, weight_group=None)
+FROZEN = "0.weight", "1.bias"
 
 CASES = {
     "three parts": (chain([40, 64, 33, 10], ["relu", "sigmoid", "identity"], "cross_entropy", "adam", 40), ADAM),
     "clipped": (chain([5, 17, 3], ["tanh", "leaky_relu"], "squared", clip_norm=0.5), NESTEROV),
     "one unit": (chain([1, 1, 1], ["gelu", "identity"], "binary_cross_entropy", "adam", 1, clip_norm=1e3), ADAMW),
-    "frozen": (with_layer(FROZEN, 1, bias_group=None), DAMPENED),
+    "frozen": (chain([16, 3, 16], ["silu", "identity"], "poisson", clip_norm=2.0, frozen=FROZEN), DAMPENED),
     "gaussian": (chain([3, 9, 6], ["gelu_tanh", "identity"], "gaussian_nll", "adam", 7), ADAMW),
     "no hidden layer": (chain([33, 17], ["sigmoid"], batch_size=100), partial(optim.SGD, lr=0.1)),
     "float32": (chain([7, 12, 4], ["tanh", "identity"], optimizer="adam", dtype=torch.float32), ADAM),
@@ -152,7 +157,7 @@ CASES = {
 
 
 def test_the_cases_cover_every_activation_and_loss():
-    assert {layer.activation for spec, _ in CASES.values() for layer in spec.layers} == set(ACTIVATIONS)
+    assert {layer.activation for spec, _ in CASES.values() for layer in spec.chain.layers} == set(ACTIVATIONS)
     assert {spec.loss for spec, _ in CASES.values()} == set(LOSSES)
 
 
@@ -171,7 +176,7 @@ def test_steps_are_those_of_autograd_and_torchs_optimizers(case):
             for part in (slice(0, 2), slice(2, 3))
         ]
         losses = torch.cat([kernel.run(steps) for steps in calls], 1)
-    close = partial(torch.testing.assert_close, rtol=0, atol=1e-10 if spec.dtype == torch.float64 else 1e-5)
+    close = partial(torch.testing.assert_close, rtol=0, atol=1e-10 if spec.recipe.dtype == torch.float64 else 1e-5)
     close(losses[1], expected_losses)
     close({name: kernel.tensors()[name][1] for name in expected}, expected)
     close(kernel.predict(sets.x, sets.rows)[1], forward(spec, expected, sets.x[sets.rows[1]]))
@@ -201,7 +206,7 @@ def test_the_simulator_notices_a_read_outside_the_arrays():
 
 def kept_units(spec, first, places=1):
     """Through an identity layer, inputs of one and targets of zero, a bias's gradient shows each unit's dropout."""
-    width = spec.layers[0].inputs
+    width = spec.chain.layers[0].inputs
     x = torch.ones(1, width).double()
     sets = TrainingSets(x, torch.zeros(2, 1).long(), torch.zeros(2, 1, width).double(), (5, 5 + 2**40))
     with interpreted():
@@ -213,8 +218,8 @@ def kept_units(spec, first, places=1):
 
 @pytest.mark.parametrize("site", ["input", "output"])
 def test_dropout_keeps_and_scales_its_share_of_units(site):
-    spec = chain([64, 64], ["identity"], "squared", dtype=torch.float64)
-    spec = dataclasses.replace(spec, input_dropout=0.25) if site == "input" else with_layer(spec, 0, dropout=0.25)
+    spec = chain([64, 64], ["identity"], "squared", input_dropout=0.25 * (site == "input"))
+    spec = with_layer(spec, 0, dropout=0.25 * (site == "output"))
     moves, losses = kept_units(spec, first=0)
     kept = moves > 0
     scale = 4 / 3
@@ -248,9 +253,9 @@ WIDEST = chain([40, 64, 64, 10], ["relu", "relu", "identity"], optimizer="adam",
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_width_64_compiles_without_spills_or_tf32_and_that_binary_is_launched(architecture):
     with absent_gpu(architecture) as launches:
-        assert why_not(WIDEST, CPU) is None
+        check_fits(WIDEST, CPU)
         target = triton.runtime.driver.active.get_current_target()
-        used = compiler.resources(compiler.choose_tiling(WIDEST, CPU), WIDEST.dtype, target)
+        used = compiler.resources(compiler.choose_tiling(WIDEST, CPU), WIDEST.recipe.dtype, target)
         compiled = binaries(architecture)
         narrower = with_layer(with_layer(WIDEST, 0, outputs=47), 1, inputs=47)
         for spec in WIDEST, narrower:
@@ -264,8 +269,10 @@ def test_width_64_compiles_without_spills_or_tf32_and_that_binary_is_launched(ar
 
 def test_every_formula_compiles():
     """The interpreter takes Python that the compiler's front end refuses."""
-    spec = chain([3] * 8 + [2], ACTIVATIONS, "gaussian_nll", dtype=torch.float32, clip_norm=1.0)
-    specs = [dataclasses.replace(with_layer(spec, 1, dropout=0.1, weight_group=None), input_dropout=0.1)]
+    options = {"clip_norm": 1.0, "frozen": ["1.weight"], "input_dropout": 0.1}
+    specs = [
+        with_layer(chain([3] * 8 + [2], ACTIVATIONS, "gaussian_nll", dtype=torch.float32, **options), 1, dropout=0.1)
+    ]
     specs += [chain([3, 2], ["gelu"], loss) for loss in ("squared", "binary_cross_entropy", "poisson")]
     for spec in specs:
         assert "tt.dot" in intermediate_code(spec)
@@ -283,11 +290,15 @@ def test_the_tiling_is_the_largest_without_spills(monkeypatch):
 
 
 def test_what_does_not_fit_is_refused_with_the_reason():
+    def assert_refused(spec, reason):
+        with pytest.raises(UnsupportedByEngine, match=reason):
+            check_fits(spec, CPU)
+
     with absent_gpu(80, shared_memory=48 * 1024):
-        assert "shared memory, but the GPU gives a block 49,152" in why_not(WIDEST, CPU)
-        assert "registers hold 255 KiB" in why_not(chain([784, 1024, 10], ["relu", "identity"]), CPU)
+        assert_refused(WIDEST, "shared memory, but the GPU gives a block 49,152")
+        assert_refused(chain([784, 1024, 10], ["relu", "identity"]), "registers hold 255 KiB")
     with absent_gpu(75):
-        assert "from sm_80, not cuda 75" in why_not(WIDEST, CPU)
+        assert_refused(WIDEST, "from sm_80, not cuda 75")
         failure = subprocess.CalledProcessError(1, "gcc")
         with mock.patch.object(triton.runtime.driver.active, "get_current_target", side_effect=failure):
-            assert "needs a C compiler" in why_not(WIDEST, CPU)
+            assert_refused(WIDEST, "needs a C compiler")

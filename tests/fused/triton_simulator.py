@@ -18,7 +18,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from bvd_torch.fused.triton import program, why_not
+from bvd_torch.fused.triton import check_fits, program
 
 # The most that a block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -112,7 +112,7 @@ def intermediate_code(spec):
 
     with absent_gpu(80), mock.patch.object(CUDABackend, "make_ttgir", side_effect=stop):
         try:
-            why_not(spec, torch.device("cpu"))
+            check_fits(spec, torch.device("cpu"))
         except Translated as translated:
             return str(translated)
     raise AssertionError("nothing was compiled")

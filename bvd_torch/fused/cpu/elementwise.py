@@ -114,6 +114,12 @@ def pass_gradient(plan: Plan, out: View, view: View | None) -> None:
         apply(plan, same, [plan.gradient_to(view)], [plan.gradient(out)])
 
 
+def scale_gradient(plan: Plan, out: View, view: View, factors: Array) -> None:
+    """Give a view the gradient of an output times some factors, in that gradient's own memory if it can."""
+    gradient = plan.gradient(out)
+    apply(plan, product, [gradient if plan.hand_over(out, view) else plan.gradient_to(view)], [gradient, factors])
+
+
 def add_lanes(plan: Plan, out: Array, source: Array, run: int) -> None:
     """Add the sum of each element's ``run`` floats to a weight's gradient of the same shape."""
     plan.add(
@@ -132,6 +138,7 @@ def _add_lanes(_: Pointer, loops: Loops, source: Reals, out: Reals) -> None:
 class Lines(NamedTuple):
     """Loops for an operation that works along some dimensions, such as a softmax, of several arrays."""
 
+    arrays: tuple[Reals, ...]
     outer: Table
     size: Int
     inner: Table
@@ -145,12 +152,12 @@ class Lines(NamedTuple):
         others = [dim for dim in range(len(shape)) if dim not in dims]
         spread = [array._replace(shape=shape, strides=_spread(array, shape)) for array in arrays]
         outer, inner = (np.stack([array.offsets(part) for array in spread], 1) for part in (others, dims))
-        return cls(outer, len(outer), inner, len(inner), plan.pitch)
+        return cls(tuple(array.data for array in arrays), outer, len(outer), inner, len(inner), plan.pitch)
 
-    def __call__(self, *starts: Pointer) -> Iterator[list[Pointer]]:
+    def __call__(self) -> Iterator[list[Pointer]]:
         """Emit the loop over the lines and the vectors of rows, and give the start of the line in each array."""
-        for row in loop(self.size * len(starts), len(starts)):
-            found = [start + self.outer[row + place] for place, start in enumerate(starts)]
+        for row in loop(self.size * len(self.arrays), len(self.arrays)):
+            found = [start + self.outer[row + place] for place, start in enumerate(self.arrays)]
             for at in loop(self.pitch, lanes()):
                 yield [start + at for start in found]
 

@@ -45,7 +45,8 @@ class CpuKernel:
     def tensors(self) -> dict[str, Tensor]:
         state, layout = torch.from_numpy(self._state), self._layout
         weights = {name: layout.tensor(state, name, self._shapes[name]) for name in layout.ranges}
-        return weights | {"<moments>": state[:, layout.size :]}
+        # The moments' layout follows the processor, so their name keeps another's from being resumed.
+        return weights | {f"<moments for {layout.target.lanes} lanes>": state[:, layout.size :]}
 
     def run(self, steps: Steps) -> Tensor:
         recipe = self._layout.recipe

@@ -119,6 +119,12 @@ def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
+def row_stride(width: int, unit: int) -> int:
+    """Pad a row to whole units. Rows that are a large power of two apart would compete for a few sets of the cache."""
+    stride = round_up(width, unit)
+    return stride + 16 * (stride % 128 == 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     words: np.ndarray

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..cpu import functions
-from ..cpu.elementwise import Formula, apply, product
+from ..cpu.elementwise import Formula, apply, scale_gradient
 from ..cpu.program import Plan
 from ..cpu.values import Value, at_least, at_most, intrinsic, splat, where
 from ..graph import Op, View
@@ -33,9 +33,7 @@ class Activation(Op):
         apply(plan, self.formula, [plan[self.out], derivative], [plan[self.x]], self.numbers)
 
     def backward(self, plan: Plan) -> None:
-        gradient = plan.gradient(self.out)
-        target = gradient if plan.hand_over(self.out, self.x) else plan.gradient_to(self.x)
-        apply(plan, product, [target], [gradient, plan.saved[self.out.storage]])
+        scale_gradient(plan, self.out, self.x, plan.saved[self.out.storage])
 
 
 def activation(formula: Formula, tracer: Tracer, input: Any, *numbers: float) -> View:

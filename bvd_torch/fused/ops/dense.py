@@ -14,12 +14,12 @@ from ..cpu.compiler import Address, Int
 from ..cpu.elementwise import apply, product
 from ..cpu.emit import Variable, loop
 from ..cpu.products import GATE, NOTHING, RELU, Matrix, Sizes, multiply, transpose
-from ..cpu.program import Array, Plan
+from ..cpu.program import Array, Plan, row_stride
 from ..cpu.values import Pointer, lanes, splat
 from ..graph import Op, Shape, View
 from . import activations
 from .dropout import draw_mask
-from .inputs import new_rows, read_rows, row_stride
+from .inputs import new_rows, read_rows
 
 # A long sum is taken in parts, so that the columns under a tile stay in the cache from one tile to the next.
 _DEPTH_AT_ONCE = 384
@@ -62,9 +62,8 @@ class Dense(Op):
         floats, factors = plan.rows * values.stride, []
         if layer.activation != "identity":
             factors.append(plan.scratch(floats))
-            numbers = [layer.negative_slope] * (layer.activation == "leaky_relu")
             outputs = [_flat(values.data), _flat(factors[0]) if plan.training else None]
-            apply(plan, getattr(activations, layer.activation), outputs, [_flat(values.data)], numbers, floats)
+            apply(plan, getattr(activations, layer.activation), outputs, [_flat(values.data)], layer.settings, floats)
         if layer.dropout:
             factors.append(plan.scratch(floats))
             draw_mask(plan, factors[-1], floats, layer.dropout, -1 - depth)
@@ -79,12 +78,8 @@ class Dense(Op):
             plan.wants(weight) or plan.wants(bias) for weight, bias in zip(self.weights, self.biases, strict=True)
         ]
         for depth in reversed(range(trained.index(True), len(self.layers))):
-            (x, _, factors), layer, weight, bias = (
-                kept[depth],
-                self.layers[depth],
-                self.weights[depth],
-                self.biases[depth],
-            )
+            x, _, factors = kept[depth]
+            layer, weight, bias = self.layers[depth], self.weights[depth], self.biases[depth]
             for factor in factors:
                 flat = _flat(gradient.data)
                 apply(plan, product, [flat], [flat, _flat(factor)], run=plan.rows * gradient.stride)
@@ -128,16 +123,8 @@ def _input_gradient(plan: Plan, layer: Layer, weight: Address, gradient: Matrix,
         columns = min(layer.inputs - column, width)
         transpose(plan, panel, Matrix(weight, gradient.stride).at(column), columns, layer.outputs)
         sizes = Sizes(plan.rows, columns, layer.outputs)
-        _multiply(
-            plan,
-            out.at(0, column),
-            gradient,
-            panel,
-            sizes,
-            None,
-            GATE if gate else NOTHING,
-            gate and gate.at(0, column),
-        )
+        finish = GATE if gate else NOTHING
+        _multiply(plan, out.at(0, column), gradient, panel, sizes, None, finish, gate and gate.at(0, column))
     return out
 
 

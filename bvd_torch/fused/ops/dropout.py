@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..cpu.compiler import Address, Int, Real, Reals
-from ..cpu.elementwise import apply, product
+from ..cpu.elementwise import apply, product, scale_gradient
 from ..cpu.emit import loop
 from ..cpu.program import FIRST_ROW, STEP, Call, Plan
 from ..cpu.values import INT32, Pointer, Value, constant, lane_numbers, lanes, splat, where
@@ -39,9 +39,7 @@ class Dropout(Op):
         apply(plan, product, [plan[self.out]], [plan[self.x], mask])
 
     def backward(self, plan: Plan) -> None:
-        gradient = plan.gradient(self.out)
-        target = gradient if plan.hand_over(self.out, self.x) else plan.gradient_to(self.x)
-        apply(plan, product, [target], [gradient, plan.saved[self.out.storage]])
+        scale_gradient(plan, self.out, self.x, plan.saved[self.out.storage])
 
 
 def draw_mask(plan: Plan, mask: Address, count: int, p: float, number: int) -> None:

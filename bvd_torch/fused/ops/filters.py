@@ -14,7 +14,7 @@ import numpy as np
 
 from ..cpu.elementwise import add_lanes
 from ..cpu.products import Matrix, Sizes, Sums, multiply, multiply_lanes, transpose
-from ..cpu.program import Array, Plan, round_up
+from ..cpu.program import Array, Plan, row_stride
 from ..graph import Shape, contiguous_strides
 
 _PIXELS = slice(-1)
@@ -80,10 +80,8 @@ def _is_wide(shape: Shape, lanes: int) -> bool:
 
 def filter_strides(shape: Shape, lanes: int) -> Shape:
     """Lay a weight out as one matrix for each tap, with padding against collisions in the cache."""
-    row = round_up(shape[1], lanes) if _is_wide(shape, lanes) else shape[1]
-    row += lanes * (row % 128 == 0)
-    matrix = round_up(shape[0] * row, lanes)
-    matrix += lanes * (matrix % 128 == 0)
+    row = row_stride(shape[1], lanes if _is_wide(shape, lanes) else 1)
+    matrix = row_stride(shape[0] * row, lanes)
     return row, 1, *(matrix * stride for stride in contiguous_strides(shape[2:]))
 
 
@@ -110,16 +108,8 @@ def convolve(
     sums = Sums.of(out.offsets(_PIXELS), own, weight.offsets(_TAPS)[terms.tap], x.offsets(_PIXELS)[other])
     start = out if out.adds else extras.pop("start", None)
     sizes = Sizes(outputs, plan.pitch, inputs, groups)
-    multiply(
-        plan,
-        _channels(out, groups),
-        matrix,
-        _channels(x, groups),
-        sizes,
-        sums,
-        start=start and _channels(start, groups),
-        **extras,
-    )
+    result, source = _channels(out, groups), _channels(x, groups)
+    multiply(plan, result, matrix, source, sizes, sums, start=start and _channels(start, groups), **extras)
 
 
 class WeightGradient:
@@ -159,7 +149,7 @@ class WeightGradient:
             vectors = left._replace(step=plan.lanes), right._replace(step=plan.lanes).transposed()
             multiply_lanes(plan, out, *vectors, sizes, sums, adds=True)
             return
-        row = round_up(inputs, plan.lanes) + plan.lanes * (inputs % 128 == 0)
+        row = row_stride(inputs, plan.lanes)
         pixels = x.offsets(_PIXELS)
         transposed = Matrix(plan.scratch(len(pixels) * plan.rows * row), row, 1, plan.rows * row)
         transpose(plan, transposed, right, inputs, plan.rows, pixels)

@@ -11,7 +11,7 @@ import numpy as np
 from ..cpu.compiler import Int, Reals
 from ..cpu.emit import cases, loop
 from ..cpu.products import Matrix, copy, transpose
-from ..cpu.program import FIRST_ROW, STEP, Call, Plan, round_up
+from ..cpu.program import FIRST_ROW, STEP, Call, Plan, round_up, row_stride
 from ..cpu.values import (
     BYTE,
     INT32,
@@ -53,12 +53,6 @@ def new_rows(plan: Plan, width: int, margin: int = 0) -> Matrix:
     stride = row_stride(width, plan.lanes)
     margin = round_up(margin, plan.target.line)
     return Matrix(plan.scratch(plan.rows * stride + 2 * margin) + margin, stride)
-
-
-def row_stride(width: int, lanes: int) -> int:
-    """Rows that are a large power of two apart would compete for a few sets of the cache."""
-    stride = round_up(width, lanes)
-    return stride + 16 * (stride % 128 == 0)
 
 
 def read_rows(plan: Plan, shape: Shape) -> Matrix:
@@ -107,10 +101,8 @@ def _read_bytes(words: Pointer, out: Matrix, rows: Int, numbers: Reals, channels
     call = Call.at(words)
     for row, number in _pool_rows(call, rows):
         for channel in loop(channels):
-            source, values = (
-                Pointer.at(call.x, BYTE) + (number * channels + channel) * size,
-                out.vector(row, channel * size),
-            )
+            source = Pointer.at(call.x, BYTE) + (number * channels + channel) * size
+            values = out.vector(row, channel * size)
             scale, shift = numbers[2 * channel], numbers[2 * channel + 1]
             for at in loop(size & -lanes(), lanes()):
                 values.store(at, source.load(at).to(INT32).to(real()) * scale + shift)
@@ -134,9 +126,8 @@ def _read_labels(words: Pointer, source: str, out: Matrix, width: Int, rows: Int
     for k in loop(width):
         for lane in loop(out.stride):
             row = at_most(lane, rows - 1)
-            out.vector(k)[lane] = call.labels[
-                positions[row if shift is None else (row + shift) % rows].to(INT64) * width + k
-            ]
+            position = positions[row if shift is None else (row + shift) % rows].to(INT64)
+            out.vector(k)[lane] = call.labels[position * width + k]
 
 
 def _draws(words: Pointer, rows: Value, draws: tuple[Int, ...]) -> Iterator[tuple[Value, Value]]:

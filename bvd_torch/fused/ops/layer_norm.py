@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..cpu.compiler import Int, Real, Reals
+from ..cpu.compiler import Int, Real
 from ..cpu.elementwise import Lines, put
 from ..cpu.emit import Variable, when
 from ..cpu.program import Plan
@@ -30,18 +30,16 @@ class Standardise(Op):
     def forward(self, plan: Plan) -> None:
         shape = tuple(1 if dim in self.dims else size for dim, size in enumerate(self.x.shape))
         arrays = plan[self.x], plan[self.out], plan.saved.setdefault(self.out.storage, plan.new(shape))
-        lines = Lines.of(plan, self.dims, *arrays)
-        plan.add(_forward, lines, tuple(array.data for array in arrays), self.eps, self.centres)
+        plan.add(_forward, Lines.of(plan, self.dims, *arrays), self.eps, self.centres)
 
     def backward(self, plan: Plan) -> None:
         arrays = plan.gradient_to(self.x), plan[self.out], plan.saved[self.out.storage], plan.gradient(self.out)
-        lines = Lines.of(plan, self.dims, *arrays)
-        plan.add(_backward, lines, tuple(array.data for array in arrays), self.centres, int(arrays[0].adds))
+        plan.add(_backward, Lines.of(plan, self.dims, *arrays), self.centres, int(arrays[0].adds))
 
 
-def _forward(_: Pointer, lines: Lines, arrays: tuple[Reals, ...], eps: Real, centres: Int) -> None:
+def _forward(_: Pointer, lines: Lines, eps: Real, centres: Int) -> None:
     share = 1 / lines.length.to(real())
-    for starts in lines(*arrays):
+    for starts in lines():
         total, squares = Variable(splat(0)), Variable(splat(0))
         with when(centres > 0):
             for x, *_others in lines.along(starts):
@@ -55,9 +53,9 @@ def _forward(_: Pointer, lines: Lines, arrays: tuple[Reals, ...], eps: Real, cen
             out.store(0, (x.load() - mean) * inverse)
 
 
-def _backward(_: Pointer, lines: Lines, arrays: tuple[Reals, ...], centres: Int, adds: Int) -> None:
+def _backward(_: Pointer, lines: Lines, centres: Int, adds: Int) -> None:
     share = 1 / lines.length.to(real())
-    for starts in lines(*arrays):
+    for starts in lines():
         total, along = Variable(splat(0)), Variable(splat(0))
         for _target, y, _inverse, gradient in lines.along(starts):
             total.value += gradient.load()

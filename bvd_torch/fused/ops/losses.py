@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..cpu import functions
-from ..cpu.compiler import Int, Reals
+from ..cpu.compiler import Int
 from ..cpu.elementwise import Lines, put
 from ..cpu.emit import Variable
 from ..cpu.program import Plan
@@ -39,17 +39,16 @@ class NegativeLogLikelihood(Op):
     def forward(self, plan: Plan) -> None:
         powers = plan.saved[self.out.storage] = plan.new(self.scores.shape), plan.new(self.out.shape)
         arrays = plan[self.scores], plan[self.labels], plan[self.out], *powers
-        plan.add(_forward, self.kind, Lines.of(plan, (self.dim,), *arrays), tuple(array.data for array in arrays))
+        plan.add(_forward, self.kind, Lines.of(plan, (self.dim,), *arrays))
 
     def backward(self, plan: Plan) -> None:
         target = plan.gradient_to(self.scores)
         arrays = target, plan[self.labels], plan.gradient(self.out), *plan.saved[self.out.storage]
-        lines = Lines.of(plan, (self.dim,), *arrays)
-        plan.add(_backward, self.kind, lines, tuple(array.data for array in arrays), int(target.adds))
+        plan.add(_backward, self.kind, Lines.of(plan, (self.dim,), *arrays), int(target.adds))
 
 
-def _forward(_: Pointer, kind: str, lines: Lines, arrays: tuple[Reals, ...]) -> None:
-    for starts in lines(*arrays):
+def _forward(_: Pointer, kind: str, lines: Lines) -> None:
+    for starts in lines():
         _scores, label, out, _powers, totals = starts
         top = largest(lines, starts) if kind == "logits" else 0
         total, picked, number = (Variable(splat(0)) for _ in range(3))
@@ -68,8 +67,8 @@ def _forward(_: Pointer, kind: str, lines: Lines, arrays: tuple[Reals, ...]) -> 
         )
 
 
-def _backward(_: Pointer, kind: str, lines: Lines, arrays: tuple[Reals, ...], adds: Int) -> None:
-    for starts in lines(*arrays):
+def _backward(_: Pointer, kind: str, lines: Lines, adds: Int) -> None:
+    for starts in lines():
         _targets, label, gradient, _powers, total = (start.load() for start in starts)
         scale = where(total.equals(0), 0, gradient / total)
         number = Variable(splat(0))

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..cpu import functions
-from ..cpu.compiler import Int, Reals
+from ..cpu.compiler import Int
 from ..cpu.elementwise import Lines, put
 from ..cpu.emit import Variable
 from ..cpu.program import Plan
@@ -29,14 +29,12 @@ class Softmax(Op):
     kind: str  # or "softmax", or "log"
 
     def forward(self, plan: Plan) -> None:
-        x, out = plan[self.x], plan[self.out]
-        plan.add(_forward, self.kind, Lines.of(plan, (self.dim,), x, out), x.data, out.data)
+        plan.add(_forward, self.kind, Lines.of(plan, (self.dim,), plan[self.x], plan[self.out]))
 
     def backward(self, plan: Plan) -> None:
         arrays = plan.gradient_to(self.x), plan[self.out], plan.gradient(self.out)
         kind = "log" if self.kind == "log" else "softmax"
-        lines = Lines.of(plan, (self.dim,), *arrays)
-        plan.add(_backward, kind, lines, tuple(array.data for array in arrays), int(arrays[0].adds))
+        plan.add(_backward, kind, Lines.of(plan, (self.dim,), *arrays), int(arrays[0].adds))
 
 
 def largest(lines: Lines, starts: list[Pointer]) -> Value:
@@ -47,8 +45,8 @@ def largest(lines: Lines, starts: list[Pointer]) -> Value:
     return found.value
 
 
-def _forward(_: Pointer, kind: str, lines: Lines, inputs: Reals, outputs: Reals) -> None:
-    for starts in lines(inputs, outputs):
+def _forward(_: Pointer, kind: str, lines: Lines) -> None:
+    for starts in lines():
         top = largest(lines, starts)
         total = Variable(splat(0))
         for x, out in lines.along(starts):
@@ -61,8 +59,8 @@ def _forward(_: Pointer, kind: str, lines: Lines, inputs: Reals, outputs: Reals)
             out.store(0, where(top.equals(-math.inf), 0, result) if kind == "attention" else result)
 
 
-def _backward(_: Pointer, kind: str, lines: Lines, arrays: tuple[Reals, ...], adds: Int) -> None:
-    for starts in lines(*arrays):
+def _backward(_: Pointer, kind: str, lines: Lines, adds: Int) -> None:
+    for starts in lines():
         total = Variable(splat(0))
         for _target, y, gradient in lines.along(starts):
             total.value += gradient.load() if kind == "log" else gradient.load() * y.load()

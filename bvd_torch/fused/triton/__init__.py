@@ -6,25 +6,19 @@ import importlib.util
 
 import torch
 
-from ..chain import Spec
-from .tiling import REGISTERS, resident_registers
+from ..._utils.refusal import UnsupportedByEngine
+from .tiling import REGISTERS, Spec, resident_registers
 
 
-def why_not(spec: Spec, device: torch.device) -> str | None:
-    """Why the kernel cannot train this net on this GPU. Finding out may compile it, which takes seconds."""
-    if reason := why_not_before_compiling(spec):
-        return reason
-    from .compiler import why_not_compiled
-
-    return why_not_compiled(spec, device)
-
-
-def why_not_before_compiling(spec: Spec) -> str | None:
+def check_fits(spec: Spec, device: torch.device) -> None:
+    """Refuse a net that the kernel cannot train on this GPU. Finding out may compile it, which takes seconds."""
     if (needed := resident_registers(spec)) > REGISTERS:
-        return (
-            f"a member's padded weights, gradients and optimizer state take {needed * 4 // 1024} KiB, "
-            f"but a multiprocessor's registers hold {REGISTERS * 4 // 1024} KiB"
+        raise UnsupportedByEngine(
+            f"the net is too large for the GPU's fused kernel: a member's weights, gradients and optimizer state take "
+            f"{needed * 4 // 1024} KiB with padding, but a multiprocessor's registers hold {REGISTERS * 4 // 1024} KiB"
         )
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    return None
+        raise UnsupportedByEngine("Triton is not installed")
+    from .compiler import check_compiles
+
+    check_compiles(spec, device)

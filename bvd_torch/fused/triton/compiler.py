@@ -14,9 +14,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ..chain import Spec
+from ..._utils.refusal import UnsupportedByEngine
 from .program import train
-from .tiling import THREAD_REGISTERS, WARPS, Tiling, candidates
+from .tiling import THREAD_REGISTERS, WARPS, Spec, Tiling, candidates
 
 # Left to itself, ptxas spills to make room for a second program on the multiprocessor.
 OPTIONS = {"num_warps": WARPS, "num_stages": 1, "maxnreg": THREAD_REGISTERS}
@@ -31,20 +31,24 @@ class Resources:
     shared: int  # bytes of each program
 
 
-def why_not_compiled(spec: Spec, device: torch.device) -> str | None:
+def check_compiles(spec: Spec, device: torch.device) -> None:
+    """Refuse a GPU for which Triton cannot compile the program, or which lacks the memory for it."""
     if triton.knobs.runtime.interpret:
-        return None
+        return
     with torch.cuda.device(device):
         try:
             target = triton.runtime.driver.active.get_current_target()
         except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
-            return f"Triton cannot start (it needs a C compiler, Python's headers and libcuda): {error}"
+            raise UnsupportedByEngine(f"Triton needs a C compiler, Python's headers and libcuda: {error}") from error
         if target.backend != "cuda" or target.arch < _OLDEST_ARCHITECTURE:
-            return f"the kernel is for NVIDIA GPUs from sm_{_OLDEST_ARCHITECTURE}, not {target.backend} {target.arch}"
-        needed = resources(choose_tiling(spec, device), spec.dtype, target).shared
+            raise UnsupportedByEngine(
+                f"the kernel is for NVIDIA GPUs from sm_{_OLDEST_ARCHITECTURE}, not {target.backend} {target.arch}"
+            )
+        needed = resources(choose_tiling(spec, device), spec.recipe.dtype, target).shared
         if needed > (available := _shared_memory()):
-            return f"the kernel needs {needed:,} bytes of shared memory, but the GPU gives a block {available:,}"
-    return None
+            raise UnsupportedByEngine(
+                f"the fused kernel needs {needed:,} bytes of shared memory, but the GPU gives a block {available:,}"
+            )
 
 
 def choose_tiling(spec: Spec, device: torch.device) -> Tiling:
@@ -55,7 +59,7 @@ def choose_tiling(spec: Spec, device: torch.device) -> Tiling:
     with torch.cuda.device(device):
         target = triton.runtime.driver.active.get_current_target()
         for tiling in candidates(spec):
-            used = resources(tiling, spec.dtype, target)
+            used = resources(tiling, spec.recipe.dtype, target)
             excess[tiling] = max(0, used.shared - _shared_memory()), used.spilled
             if not any(excess[tiling]):
                 break

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..._utils.devices import send
-from ..chain import Spec
+from ..chain import Layer
 from ..kernel import Steps, TrainingSets, for_each_member
 from .compiler import OPTIONS, choose_tiling
 from .program import train
-from .tiling import dropouts_of
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "identity": lambda z: z,
-    "relu": torch.relu,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
+from .tiling import Spec
 
 # Bounds the memory that a prediction's hidden layers take.
 _VALUES_PER_PREDICTION = 2**26
@@ -41,18 +29,22 @@ class TritonKernel:
         self._state = sets.x.new_zeros(len(sets.rows), self._tiling.slots, self._tiling.size)
         self._rows = sets.rows.int()
         self._seeds = send(torch.tensor(sets.dropout_seeds, dtype=torch.int64, device="cpu"), self._device)
-        settings = [*dropouts_of(spec), *(layer.negative_slope for layer in spec.layers), spec.clip_norm or 0.0]
-        self._settings = send(torch.tensor(settings, dtype=spec.dtype, device="cpu"), self._device)
+        slopes = [sum(layer.settings) for layer in spec.chain.layers]
+        settings = [*spec.dropouts, *slopes, spec.recipe.clip_norm or 0.0]
+        self._settings = send(torch.tensor(settings, dtype=spec.recipe.dtype, device="cpu"), self._device)
 
     def tensors(self) -> dict[str, Tensor]:
-        views = {}
-        for suffix, slot in zip(["", ".m", ".v"], self._state.unbind(1), strict=False):
-            pieces = slot.tensor_split(self._tiling.offsets[1:-1], 1)
-            tiles = [piece.unflatten(1, shape) for piece, shape in zip(pieces, self._tiling.shapes, strict=True)]
-            for i, layer in enumerate(self._spec.layers):
-                views[f"{i}.weight{suffix}"] = tiles[2 * i][:, : layer.inputs, : layer.outputs].mT
-                views[f"{i}.bias{suffix}"] = tiles[2 * i + 1][:, 0, : layer.outputs]
+        views = {"<moments>": self._state[:, 1:]}
+        for layer, weight, bias in self._layers():
+            views |= {layer.weight: weight} | ({layer.bias: bias} if layer.bias else {})
         return views
+
+    def _layers(self) -> Iterator[tuple[Layer, Tensor, Tensor]]:
+        """Yield each layer with live views of its weight and bias, without their padding."""
+        pieces = self._state[:, 0].tensor_split(self._tiling.offsets[1:-1], 1)
+        tiles = [piece.unflatten(1, shape) for piece, shape in zip(pieces, self._tiling.shapes, strict=True)]
+        for layer, weight, bias in zip(self._spec.chain.layers, tiles[::2], tiles[1::2], strict=True):
+            yield layer, weight[:, : layer.inputs, : layer.outputs].mT, bias[:, 0, : layer.outputs]
 
     def run(self, steps: Steps) -> Tensor:
         losses = self._state.new_full((len(self._state), len(steps)), torch.nan)
@@ -71,7 +63,7 @@ class TritonKernel:
                 rows=self._rows.gather(1, positions.long()),
                 positions=positions,
                 bounds=send(steps.bounds.int(), self._device),
-                coefficients=send(steps.coefficients.to(self._spec.dtype).contiguous(), self._device),
+                coefficients=send(steps.coefficients.to(self._spec.recipe.dtype).contiguous(), self._device),
                 losses=losses,
                 label_stride=self._sets.labels[0].numel(),
                 length=positions.shape[1],
@@ -101,9 +93,6 @@ class TritonKernel:
         return torch.cat([self._forward(x[part]) for part in rows.split(points, 1)], 1)
 
     def _forward(self, values: Tensor) -> Tensor:
-        tensors = self.tensors()
-        for i, layer in enumerate(self._spec.layers):
-            z = torch.baddbmm(tensors[f"{i}.bias"][:, None], values, tensors[f"{i}.weight"].mT)
-            leaky = layer.activation == "leaky_relu"
-            values = F.leaky_relu(z, layer.negative_slope) if leaky else _ACTIVATIONS[layer.activation](z)
+        for layer, weight, bias in self._layers():
+            values = layer.activation_module()(torch.baddbmm(bias[:, None], values, weight.mT))
         return values

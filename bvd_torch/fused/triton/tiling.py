@@ -1,11 +1,20 @@
-"""What the Triton programs are compiled for: a spec with each width padded to a power of two."""
+"""What a Triton program is asked to train, and what it is compiled for: that net with its widths padded."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from ..chain import Spec
+from ..chain import Chain
+from ..kernel import Recipe
+
+# For outputs z and labels y, each is summed over the outputs and averaged over the batch:
+#   cross_entropy         logsumexp(z) - z[y]
+#   squared               (z - y) ** 2
+#   binary_cross_entropy  softplus(z) - y * z
+#   poisson               exp(z) - y * z
+#   gaussian_nll          (s + (m - y) ** 2 * exp(-s)) / 2, where z is k means m and then k log variances s
+LOSSES = ("cross_entropy", "squared", "binary_cross_entropy", "poisson", "gaussian_nll")
 
 # Triton 3.6 multiplies no shorter axis.
 SMALLEST_TILE = 16
@@ -17,6 +26,20 @@ REGISTERS = 32 * WARPS * THREAD_REGISTERS
 
 # What a thread needs for addresses and for the operands of a product, going by the compiler's reports.
 _WORKING_REGISTERS = 32 * WARPS * 90
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A chain of layers with a built-in loss. A layer without a bias has one of zeros that is not trained."""
+
+    chain: Chain
+    recipe: Recipe
+    loss: str
+    batch_size: int  # no step has more rows
+
+    @property
+    def dropouts(self) -> tuple[float, ...]:
+        return self.chain.input_dropout, *(layer.dropout for layer in self.chain.layers)
 
 
 @dataclass(frozen=True)
@@ -60,47 +83,36 @@ class Tiling:
         return 3 if self.adam else 2
 
 
-def widths_of(spec: Spec) -> tuple[int, ...]:
-    return spec.layers[0].inputs, *(layer.outputs for layer in spec.layers)
-
-
-def dropouts_of(spec: Spec) -> tuple[float, ...]:
-    return spec.input_dropout, *(layer.dropout for layer in spec.layers)
-
-
-def _padded(width: int) -> int:
-    return max(SMALLEST_TILE, 1 << (width - 1).bit_length())
-
-
 def tile(spec: Spec) -> Tiling:
-    widths = tuple(map(_padded, widths_of(spec)))
+    """Pad each width to a power of two."""
+    layers, recipe = spec.chain.layers, spec.recipe
+    widths = layers[0].inputs, *(layer.outputs for layer in layers)
+    padded = tuple(max(SMALLEST_TILE, 1 << (width - 1).bit_length()) for width in widths)
     # Padding stays zero without a mask, except at the two ends and after a sigmoid.
-    masked = [True, *(layer.activation == "sigmoid" for layer in spec.layers[:-1]), True]
-    units = [real if mask else padded for real, padded, mask in zip(widths_of(spec), widths, masked, strict=True)]
-    groups = [group for layer in spec.layers for group in (layer.weight_group, layer.bias_group)]
+    masked = [True, *(layer.activation == "sigmoid" for layer in layers[:-1]), True]
     return Tiling(
-        widths=widths,
-        units=tuple(units),
-        activations=tuple(layer.activation for layer in spec.layers),
-        drops=tuple(probability > 0 for probability in dropouts_of(spec)),
-        groups=tuple(-1 if group is None else group for group in groups),
+        widths=padded,
+        units=tuple(real if mask else whole for real, whole, mask in zip(widths, padded, masked, strict=True)),
+        activations=tuple(layer.activation for layer in layers),
+        drops=tuple(probability > 0 for probability in spec.dropouts),
+        groups=tuple(recipe.group_of.get(name or "", -1) for layer in layers for name in (layer.weight, layer.bias)),
         loss=spec.loss,
-        adam=spec.optimizer == "adam",
-        clips=spec.clip_norm is not None,
+        adam=recipe.optimizer == "adam",
+        clips=recipe.clip_norm is not None,
     )
 
 
 def resident_registers(spec: Spec) -> int:
     """The 32-bit registers that hold a member's parameters, moments and gradients."""
     tiling = tile(spec)
-    return (tiling.slots + 1) * tiling.size * spec.dtype.itemsize // 4
+    return (tiling.slots + 1) * tiling.size * spec.recipe.dtype.itemsize // 4
 
 
 def candidates(spec: Spec) -> list[Tiling]:
     """Tilings with ever fewer rows, from the most that the free registers should hold, as more rows are faster."""
     found = [tile(spec)]
     free = REGISTERS - _WORKING_REGISTERS - resident_registers(spec)
-    per_row = 2 * sum(found[0].widths) * spec.dtype.itemsize // 4  # a value and a derivative for each unit
+    per_row = 2 * sum(found[0].widths) * spec.recipe.dtype.itemsize // 4  # a value and a derivative for each unit
     while found[0].rows < spec.batch_size and 2 * found[0].rows * per_row <= free:
         found.insert(0, replace(found[0], rows=2 * found[0].rows))
     return found

@@ -14,7 +14,6 @@ from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
 from bvd_torch._utils import seeds
-from bvd_torch.fused import cpu
 from bvd_torch.training.engines.fused import engine, order, runner
 from tests.support import assert_same, blobs, curves, measure, net64, small_mlp
 from tests.training import by_hand, research_code, test_heads
@@ -221,8 +220,7 @@ def test_where_it_cannot_run_auto_says_why_and_stacks(monkeypatch, always_repays
     monkeypatch.setitem(sys.modules, "numba", None)
     run = measure(net64())
     assert run.engine == "stacked"
-    assert run.passed_over["fused"] == cpu.why_not()
-    assert "Numba cannot be loaded" in cpu.why_not()
+    assert "Numba cannot be loaded" in run.passed_over["fused"]
 
 
 @pytest.mark.parametrize(("size", "used"), [(2, 2), (17, 17), (64, 60), (1025, 1025)])

@@ -20,7 +20,7 @@ from tests.support import assert_same, blobs, curves, measure, net64
 
 # isort: split
 from bvd_torch.fused.triton import kernel
-from bvd_torch.training.engines.fused import runner as runner
+from bvd_torch.training.engines.fused import runner
 
 pytestmark = pytest.mark.cuda
 

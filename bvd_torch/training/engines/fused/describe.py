@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from ...._utils import seeds
 from ...._utils.refusal import UnsupportedByEngine
-from ....fused import graphs
-from ....fused.chain import LOSSES, Chain, Spec, whole_chain
+from ....fused import graphs, triton
+from ....fused.chain import Chain, whole_chain
 from ....fused.coefficients import kind_of
 from ....fused.graphs import Graphs, Source
 from ....fused.kernel import Crop, Cut, Recipe
 from ....fused.tracing import Weights, refuse
+from ....fused.triton.tiling import LOSSES, Spec
 from ...augment import CropFlip, CutMix, MixedLabels, Mixup, is_built_in
 from ...device_dataset import DeviceDataset
 from ...factory import MemberState, evaluation_mode
@@ -41,7 +42,7 @@ class Description:
     weights: Weights
     recipe: Recipe
     graphs: Graphs | None = None  # for a CPU
-    chain: Chain | None = None  # for a GPU
+    spec: Spec | None = None  # for a GPU
 
     def check_members(self, members: Sequence[MemberState]) -> None:
         """The probe's graphs must stand for these members too."""
@@ -79,7 +80,9 @@ def describe(job: Job) -> Description:
         raise UnsupportedByEngine(f"the pool is too large to hold on the device in {recipe.dtype}")
     weights = Weights(member.module, recipe.dtype)
     if job.device.type == "cuda":
-        found = Description(member.module, weights, recipe, chain=chain_of(job, member))
+        spec = Spec(chain_of(job, member), recipe, str(job.make_loss().name), job.timeline.batch_size)
+        triton.check_fits(spec, job.device)
+        found = Description(member.module, weights, recipe, spec=spec)
     else:
         traced = _graphs_of(job, member, weights)
         if weights.folded and (varying := _varying_buffers(job, member.module)):
@@ -201,18 +204,6 @@ def chain_of(job: Job, member: MemberState) -> Chain:
         traces = [trace(size) for size in _batch_sizes(job)]
     chain, *others = {whole_chain(graph, evaluation) for graph, _ in traces}
     parameters = dict(member.module.named_parameters())
-    if others or any(counters for _, counters in traces) or not chain.kernel_names().keys() <= parameters.keys():
+    if others or any(counters for _, counters in traces) or not chain.parameters <= parameters.keys():
         refuse("layers on a GPU that depend on the size of the batch, count batches, or whose weights are constants")
     return chain
-
-
-def spec_of(job: Job, description: Description) -> Spec:
-    chain, recipe, loss = description.chain, description.recipe, job.make_loss().name
-    assert chain is not None and loss is not None
-    layers = tuple(
-        replace(layer, weight_group=recipe.group_of.get(weight), bias_group=recipe.group_of.get(bias or ""))
-        for layer, (weight, bias) in zip(chain.layers, chain.names, strict=True)
-    )
-    return Spec(
-        layers, loss, recipe.optimizer, job.timeline.batch_size, recipe.dtype, recipe.clip_norm, chain.input_dropout
-    )

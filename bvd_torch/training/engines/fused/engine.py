@@ -11,13 +11,13 @@ from torch import nn
 
 from ...._utils import limits
 from ...._utils.refusal import UnsupportedByEngine
-from ....fused import cpu, triton
+from ....fused import cpu
 from ....fused.cpu.planning import Programs, programs_of
 from ....fused.cpu.values import native_target
 from ...job import Block, Footprint, Job
 from ..protocol import Prepared
 from ..trial import Mismatch, check_against_loop
-from .describe import Description, describe, spec_of
+from .describe import Description, describe
 from .runner import CpuRunner, FusedRunner, GpuRunner
 
 # A member of this many steps or operations repays loading the kernel, which takes about a second in each process.
@@ -59,8 +59,7 @@ def prepare(job: Job) -> Prepared:
     description = describe(job)
     if job.device.type == "cuda":
         return _prepare_for_gpu(job, description)
-    if reason := cpu.why_not():
-        raise UnsupportedByEngine(reason)
+    cpu.check_numba()
     needed = _programs(description).working_bytes * min(job.members, torch.get_num_threads())
     if needed > limits.memory() / 2:
         raise UnsupportedByEngine(f"a member on each thread would need {limits.size(needed)} of memory")
@@ -73,14 +72,11 @@ def prepare(job: Job) -> Prepared:
 
 def _prepare_for_gpu(job: Job, description: Description) -> Prepared:
     """The trial has the job's batch size, so that it runs the job's own binary, and a short batch too."""
-    spec = spec_of(job, description)
-    if reason := triton.why_not(spec, job.device):
-        raise UnsupportedByEngine(reason)
     try:
         check_against_loop(job, _start_trial, short=job.timeline.batch_size // 3)
     except Mismatch as mismatch:  # it is more likely the kernel's fault than the module's, so auto warns
         raise RuntimeError(f"on this GPU, {mismatch}") from mismatch
-    return Prepared("fused", _block_size(job), partial(_start, description), spec)
+    return Prepared("fused", _block_size(job), partial(_start, description), description.spec)
 
 
 class FusedEngine:
@@ -111,10 +107,7 @@ def _start(description: Description, block: Block) -> FusedRunner:
 
 
 def _start_trial(block: Block) -> FusedRunner:
-    description = describe(block.job)
-    if description.chain is not None and (reason := triton.why_not(spec_of(block.job, description), block.job.device)):
-        raise RuntimeError(reason)  # a second trial, in float64, may not fit
-    return _start(description, block)
+    return _start(describe(block.job), block)
 
 
 def _block_size(job: Job) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 
 import numpy as np
@@ -10,6 +11,9 @@ import torch
 from torch import Tensor
 
 from ...._utils import seeds
+from ...._utils.refusal import UnsupportedByEngine
+from ....fused.cpu import check_numba
+from ....fused.cpu.shuffle import Permutations
 
 # (count, size) -> the generator's next permutations of range(size)
 Permute = Callable[[int, int], np.ndarray]
@@ -69,11 +73,8 @@ def _by_numpy(generator: np.random.Generator, count: int, size: int) -> np.ndarr
 @cache
 def _quickest_permutations() -> Callable[[np.random.Generator], Permute]:
     """NumPy does not promise to keep its algorithm, so the compiled copy of it is used only while the two agree."""
-    from ....fused.cpu import why_not
-
-    if why_not() is None:
-        from ....fused.cpu.shuffle import Permutations
-
+    with suppress(UnsupportedByEngine):
+        check_numba()
         if np.array_equal(Permutations(seeds.stream(0))(3, 300), _by_numpy(seeds.stream(0), 3, 300)):
             return Permutations
     return lambda generator: partial(_by_numpy, generator)

@@ -25,7 +25,7 @@ from ...job import Block
 from ...train_state import NotResumable
 from ..protocol import WeightAverage, averages_of
 from ..updates import record_schedule
-from .describe import Description, is_ready, spec_of
+from .describe import Description, is_ready
 from .order import Draws, batch_bounds
 
 # What one call may take: operations on each thread (about a second), batch positions, and values predicted.
@@ -67,11 +67,10 @@ class FusedRunner:
         self._step = 0
         self.averages: list[WeightAverage] = []
 
-    def _load(self, kernel: Kernel, names: dict[str, str], operations: float, outputs: int) -> None:
-        """``names`` gives the kernel's name for each of the module's. ``operations`` are a thread's for one row."""
+    def _load(self, kernel: Kernel, operations: float, outputs: int) -> None:
+        """Copy the members' weights into the kernel, and size its calls by a thread's ``operations`` for one row."""
         self._kernel = kernel
-        tensors = kernel.tensors()
-        self._views = {name: tensors[kernel_name] for name, kernel_name in names.items()}
+        self._views = {name: view for name, view in kernel.tensors().items() if name in self._tensors[0]}
         for name, view in self._views.items():
             view.copy_(torch.stack([own[name].detach().cpu() for own in self._tensors]))
         members, batch = len(self._modules), self._timeline.batch_size
@@ -165,8 +164,7 @@ class CpuRunner(FusedRunner):
         for name in constants.keys() & tensors.keys():
             tensors[name].copy_(constants[name])
         in_turn = -(-len(block) // torch.get_num_threads())
-        names = {name: name for name in self._tensors[0] if name in tensors}
-        self._load(kernel, names, in_turn * programs.operations, int(np.prod(programs.output_shape)))
+        self._load(kernel, in_turn * programs.operations, int(np.prod(programs.output_shape)))
 
         self.averages = averages_of(job.config.ema, lambda: {"weights": kernel.changing})
         sizes = job.timeline.size, self._epoch_rows
@@ -206,16 +204,16 @@ class GpuRunner(FusedRunner):
         from ....fused.triton.kernel import TritonKernel
 
         super().__init__(block, description)
-        assert description.chain is not None
-        spec, labels = spec_of(block.job, description), self._sets.labels
-        outputs = spec.layers[-1].outputs
+        spec, labels = description.spec, self._sets.labels
+        assert spec is not None
+        outputs = spec.chain.layers[-1].outputs
         if spec.loss != "cross_entropy":
             labels = labels if labels.is_floating_point() else F.one_hot(labels, outputs)
-            labels = labels.to(spec.dtype).reshape(*block.rows.shape, -1)
+            labels = labels.to(spec.recipe.dtype).reshape(*block.rows.shape, -1)
         kernel = TritonKernel(spec, replace(self._sets, labels=labels.contiguous()))
         # The smallest layer costs as much as one of 16 by 16.
-        operations = 6 * sum(max(16, layer.inputs) * max(16, layer.outputs) for layer in spec.layers)
-        self._load(kernel, description.chain.kernel_names(), operations, outputs)
+        operations = 6 * sum(max(16, layer.inputs) * max(16, layer.outputs) for layer in spec.chain.layers)
+        self._load(kernel, operations, outputs)
         self._most_steps = self.steps_per_call
         self.steps_per_call = min(_FIRST_STEPS, self._most_steps)
         self._queued: deque[torch.cuda.Event] = deque()
