@@ -39,15 +39,15 @@ class Coefficients(NamedTuple):
 
 
 def kind_of(optimizer: optim.Optimizer) -> str:
-    """The optimizer's name in a ``Spec``."""
+    """Return the optimizer's name in a ``Recipe``, or refuse one that the kernels cannot follow."""
     if type(optimizer) not in (optim.SGD, optim.Adam, optim.AdamW):
         raise UnsupportedByEngine(f"the optimizer is {type(optimizer).__name__}, not SGD, Adam or AdamW")
     for group in optimizer.param_groups:
         for option in ("amsgrad", "maximize", "differentiable"):
             if group.get(option):
-                raise UnsupportedByEngine(f"the optimizer has {option}=True")
+                raise UnsupportedByEngine(f"the fused engine does not support an optimizer with {option}=True")
         if group.get("eps", 1) < _LEAST_EPS:
-            raise UnsupportedByEngine(f"the optimizer's eps is below {_LEAST_EPS}")
+            raise UnsupportedByEngine(f"the fused engine needs the optimizer's eps to be at least {_LEAST_EPS}")
     return "sgd" if type(optimizer) is optim.SGD else "adam"
 
 
@@ -60,7 +60,7 @@ class OptimizerSteps:
         self._updates = [0] * len(optimizer.param_groups)  # of each group's moments
 
     def next(self, groups: list[dict[str, Any]] | None = None) -> list[Coefficients]:
-        """For each group, from its hyperparameters at this step. Those are the optimizer's own by default."""
+        """Return each group's update from its hyperparameters at this step, which default to the optimizer's own."""
         groups = groups or self._optimizer.param_groups
         found = [self._of_group(group, updates) for group, updates in zip(groups, self._updates, strict=True)]
         self._updates = [

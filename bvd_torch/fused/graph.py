@@ -150,7 +150,7 @@ class Op:
         return 0
 
     def laid_out(self, lanes: int) -> dict[View, Shape]:
-        """The strides that the operation would like its weights to have."""
+        """Return the strides that the operation would like its weights to have."""
         return {}
 
     def forward(self, plan: Plan) -> None:

@@ -80,7 +80,7 @@ def join(
     (evaluation, counted), *others = evaluations
     counters, *other_counters = (own for _, own in training.values())
     if counted or any(op.mixes_rows for op in evaluation.ops):
-        refuse("statistics of the batch, or counting batches, in evaluation mode")
+        refuse("statistics of the batch in evaluation mode, as BatchNorm takes without running statistics")
     if any(other != evaluations[0] for other in others) or any(
         Counter(own) != Counter(counters) for own in other_counters
     ):
@@ -88,6 +88,6 @@ def join(
     ops = (op for graph, _ in training.values() for op in graph.ops if not isinstance(op, BatchNorm))
     read = weights.folded | {view.storage.name for op in ops for view in op.inputs}
     for name in read & {*weights.written, *counters}:
-        refuse(f"computing with {name!r}, which training changes")
+        refuse(f"computing with the buffer {name!r}, which training changes")
     graphs = tuple((size, graph) for size, (graph, _) in training.items())
     return Graphs(graphs, evaluation, frozenset(weights.written), counters)

@@ -89,7 +89,7 @@ class Kernel(Protocol):
         """Train, and return each batch's loss before its update, ``(members, steps)``; NaN where not active."""
 
     def predict(self, x: Tensor, rows: Tensor) -> Tensor:
-        """Every member's outputs ``(members, points, outputs)`` for ``x[rows]``, without dropout.
+        """Return every member's outputs ``(members, points, outputs)`` for ``x[rows]``, without dropout.
 
         ``x`` is like the training sets'. ``rows`` is int64 ``(members, points)``, in range, and may be expanded.
         """

@@ -38,6 +38,12 @@ _QUERIES = {
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
 }
+# What the user wrote, for calls whose names do not show it.
+_MEANINGS = {
+    "__bool__": ", with which an `if` branches on a tensor's value",
+    "__setitem__": ", which assigns to a part of a tensor, as in `x[:, 0] = y`",
+    "__index__": ", with which a tensor's value is used as a Python integer",
+}
 
 
 def matches(*functions: Any, aliases: bool = False) -> Callable[[Function], Function]:
@@ -194,7 +200,7 @@ class Tracer(TorchFunctionMode):
         if name is not None and tensor.dtype == self.weights.dtype:
             return new_view(name, tensor.shape)
         if tensor.requires_grad or tensor.is_complex() or self._is_blank(tensor) or tensor.isnan().any():
-            refuse("a tensor that is neither a constant, nor a parameter of the model's type, nor computed from those")
+            refuse("a tensor that is neither a constant nor computed by torch from parameters of the model's dtype")
         self.weights.folded |= {name} if name else set()
         values = tensor
         for dim in range(tensor.ndim) if collapses and tensor.numel() else ():
@@ -206,7 +212,7 @@ class Tracer(TorchFunctionMode):
     def weight(self, tensor: Tensor, of: str) -> View:
         view = self.view(tensor)
         if not view.storage.is_weight or view.repeats:
-            refuse(f"{of} with weights that are computed, and not stored")
+            refuse(f"{of} whose weights are computed in forward")
         return view
 
     def is_traced(self, tensor: object) -> bool:
@@ -238,7 +244,7 @@ class Tracer(TorchFunctionMode):
             if torch.is_grad_enabled() != self._grad_enabled and any(map(self._is_trained, tensors)):
                 refuse("no_grad or a custom autograd function around anything but frozen layers")
             if func not in _MATCHES or kwargs.pop("out", None) is not None:
-                refuse(f"the operation {name}")
+                refuse(f"the operation {name}{_MEANINGS.get(name, '')}")
             try:
                 return self._follow(_MATCHES[func], name, args, kwargs)
             except TypeError as error:
@@ -254,7 +260,7 @@ class Tracer(TorchFunctionMode):
             self.counters += names
             return args[0]
         if not set(names).isdisjoint(self.counters):
-            refuse("reading a count of batches, as BatchNorm does with momentum=None")
+            refuse("BatchNorm with momentum=None, or anything else that reads a count of batches")
         self.weights.folded.update(names)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and _memory(result) not in map(_memory, tensors):

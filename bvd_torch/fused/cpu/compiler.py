@@ -75,7 +75,7 @@ def words_at(pointer: Pointer) -> Iterator[Value]:
 
 
 def pack(words: list[Any]) -> np.ndarray:
-    """The result holds the addresses of the arrays among the words, so they must outlive its use."""
+    """Pack words into an array. It holds the addresses of the arrays among them, which must outlive its use."""
     return np.array([word.ctypes.data if isinstance(word, np.ndarray) else word for word in words], np.int64)
 
 
@@ -112,7 +112,7 @@ def _describe(signature: Any) -> Any:
 
 @cache
 def _sources() -> bytes:
-    """Numba notices changes to one file alone, but the code comes from the whole package."""
+    """Hash all the sources that code is emitted from, since Numba notices changes to one file alone."""
     digest = hashlib.sha256()
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())

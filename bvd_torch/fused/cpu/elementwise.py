@@ -147,7 +147,7 @@ class Lines(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, dims: Shape, *arrays: Array) -> Lines:
-        """The first array has the whole shape. Another may have one element along the dimensions."""
+        """Plan the loops. The first array has the whole shape, and another may have one element along ``dims``."""
         shape = arrays[0].shape
         others = [dim for dim in range(len(shape)) if dim not in dims]
         spread = [array._replace(shape=shape, strides=_spread(array, shape)) for array in arrays]

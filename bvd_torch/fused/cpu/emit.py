@@ -62,7 +62,7 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
 
 
 def loop(stop: Value | int, step: Value | int = 1, *, start: Value | int = 0) -> Iterator[Value]:
-    """``range(start, stop, step)`` for a positive step."""
+    """Emit a loop over ``range(start, stop, step)``, for a positive step."""
     index = Variable(start)
     with repeat_while(lambda: index.value < stop):
         yield index.value
@@ -76,7 +76,7 @@ def when(condition: Value) -> Iterator[None]:
 
 
 def cases(selector: Value, options: Sequence[Any]) -> Iterator[Any]:
-    """Emits the body for each option. The one at the place ``selector`` runs."""
+    """Emit the body once for each option. The one at the place ``selector`` runs."""
     builder = BUILDER.get()
     after = builder.append_basic_block("after")
     switch = builder.switch(selector.llvm, after)
@@ -91,7 +91,7 @@ def cases(selector: Value, options: Sequence[Any]) -> Iterator[Any]:
 
 @contextmanager
 def subnormals_as_zero() -> Iterator[None]:
-    """On x86 a subnormal operand can cost a hundred cycles. The thread's own mode is put back afterwards."""
+    """Treat subnormal numbers as zero within the block, since on x86 each can cost a hundred cycles."""
     if not BUILDER.get().module.triple.startswith("x86"):
         yield
         return

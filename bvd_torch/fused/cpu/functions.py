@@ -16,12 +16,12 @@ def _double() -> bool:
 
 
 def _float_format() -> tuple[ir.IntType, int, int]:
-    """The integer of the same size, the bits of the fraction, and the bias of the exponent."""
+    """Return the integer type of the floats' size, the bits of their fraction, and the bias of their exponent."""
     return (ir.IntType(64), 52, 1023) if _double() else (ir.IntType(32), 23, 127)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Lowest degree first."""
+    """Evaluate a polynomial, whose coefficients begin with the lowest degree."""
     result = splat(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
@@ -29,7 +29,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _reduced_exp(x: Value) -> tuple[Value, Value]:
-    """``(s, e)`` with ``exp(x) = 2 s (1 + e)``, where s is a power of two, or 0 or infinite at the type's ends."""
+    """Find s and e with ``exp(x) = 2 s (1 + e)``, where s is a power of two, or 0 or infinite at the type's ends."""
     integer, fraction_bits, bias = _float_format()
     x = at_most(at_least(x, (1 - bias) * math.log(2)), (bias + 2) * math.log(2))
     # Adding this leaves the nearest whole number in the low bits.
@@ -49,13 +49,13 @@ def exp(x: Value) -> Value:
 
 
 def _twice_atanh(ratio: Value) -> Value:
-    """``log((1 + ratio) / (1 - ratio))`` for a ratio of at most 1/3."""
+    """Compute ``log((1 + ratio) / (1 - ratio))`` for a ratio of at most 1/3."""
     series = [2 / (2 * power + 1) for power in range(17 if _double() else 7)]
     return ratio * _polynomial(ratio * ratio, series)
 
 
 def log(x: Value) -> Value:
-    """Split x into a power of two and a fraction from √½ to √2."""
+    """Compute the logarithm, by splitting x into a power of two and a fraction from √½ to √2."""
     integer, fraction_bits, bias = _float_format()
     exponent = ((x.view(integer) + int((2 - math.sqrt(2)) * 2**fraction_bits)) >> fraction_bits) - bias
     fraction = (x.view(integer) - (exponent << fraction_bits)).view(real())
@@ -80,7 +80,7 @@ def tanh(x: Value) -> Value:
 
 
 def normal_cdf_and_density(x: Value) -> tuple[Value, Value]:
-    """The tail is ``exp(-x² / 2)`` times a function that is nearly a polynomial in ``t = 4 / (4 + |x|)``."""
+    """Compute both from ``exp(-x² / 2)``. The tail is that times nearly a polynomial in ``t = 4 / (4 + |x|)``."""
     farthest = 12.0  # the tail is 2e-33 there
 
     def smooth_part(ts: np.ndarray) -> np.ndarray:

@@ -132,7 +132,7 @@ class CpuKernel:
         return np.ascontiguousarray(x.detach().numpy(), dtype), numbers
 
     def _zeros(self, count: int) -> np.ndarray:
-        """They begin on a cache line. NumPy leaves the pages to be touched first by the thread that uses them."""
+        """Allocate zeros that begin on a cache line. Their pages are first touched by the thread that uses them."""
         line = self._layout.target.line
         memory = np.zeros(count + line, self._dtype)
         skip = -memory.ctypes.data // self._dtype.itemsize % line

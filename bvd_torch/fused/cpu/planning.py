@@ -31,7 +31,7 @@ class Programs:
         traced = [graphs.evaluation, *(graph for _, graph in graphs.training)]
         widths = {op.source: op.out.numel for graph in traced for op in graph.ops if isinstance(op, Input)}
         if "x" not in widths or "labels" not in widths:
-            raise UnsupportedByEngine("the loss does not depend on the inputs and the labels")
+            raise UnsupportedByEngine("the fused engine needs a loss that depends on both the inputs and the labels")
         self.input_width, self.label_width = widths["x"], widths["labels"]
         # Of a step for one row, roughly. An element of a tensor costs about as much as 16 products.
         self.operations = 6 * sum(op.products + 16 * op.out.numel for op in traced[1].ops)

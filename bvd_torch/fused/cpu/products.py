@@ -230,7 +230,7 @@ def _transpose(
 
 
 def _transposed(square: list[Value]) -> list[Value]:
-    """Interleaving the first half of the rows with the second, log2(n) times over, transposes them."""
+    """Transpose a square by interleaving the first half of its rows with the second, log2(n) times over."""
     size = len(square)
     half = size // 2
     low = [lane // 2 + size * (lane % 2) for lane in range(size)]

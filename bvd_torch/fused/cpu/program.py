@@ -67,7 +67,7 @@ def run_steps(words: Pointer, call: Call) -> None:
 
 
 def _run(call: Pointer, program: Pointer) -> None:
-    """Each instruction is its function's address, its length in words, and its arguments. A zero ends the list."""
+    """Emit the loop over a program. Each instruction is an address, a length and arguments, and 0 ends the list."""
     function = ir.FunctionType(ir.VoidType(), [call.llvm.type] * 2)
     place = Variable(0)
     with repeat_while(lambda: ~program[place.value].equals(0)):
@@ -253,7 +253,7 @@ class Plan:
         return Program(words, size, lists)
 
     def _allocate(self) -> int:
-        """A buffer takes the place that one of its size has left most recently, which may still be in the cache."""
+        """Place each buffer where one of its size was freed most recently, which may still be in the cache."""
         events = [(buffer.first, False, place) for place, buffer in enumerate(self._buffers) if buffer.first >= 0]
         events += [(self._buffers[place].last, True, place) for _, _, place in events]
         free: dict[int, list[int]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""NumPy's shuffle under PCG64, draw for draw. NumPy branches on each rejected draw, which makes it the slower."""
+"""NumPy's shuffle under PCG64, draw for draw. NumPy branches on each rejected draw, and so is much slower."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ class Permutations:
 
 
 def _permute(_: Pointer, saved: Table, results: Table, picks: Table, count: Int, size: Int) -> None:
-    """``saved`` has the halves of the generator's state and increment, and then a spare 32-bit draw or -1."""
+    """Emit the shuffles. ``saved`` has the halves of the state and the increment, and a spare 32-bit draw or -1."""
     state = Variable(saved[0].to(_INT128) << 64 | saved[1].to(_INT128))
     increment = saved[2].to(_INT128) << 64 | saved[3].to(_INT128)
     spare = Variable(saved[4])
 
     def draw() -> Value:
-        """The low half of each 64-bit output, then its high half."""
+        """Draw 32 bits: the low half of each 64-bit output, and then its high half."""
         result = Variable(spare.value)
         spare.value |= -1
         with when(result.value < 0):

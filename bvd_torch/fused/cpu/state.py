@@ -142,7 +142,7 @@ def _clip(_: Pointer, scale: Reals, gradients: Reals, pieces: Table, count: Int,
 
 
 def _average(words: Pointer, weights: Reals, count: Int, rate: Real) -> None:
-    """The average starts as the weights after the first step."""
+    """Emit the update of the weights' moving average, which starts as the weights after the first step."""
     call = Call.at(words)
     averages = call.averages
     first = (call.first_step + call.cursor[STEP]).equals(0)

@@ -40,7 +40,7 @@ class Target:
 
 @cache
 def processor() -> tuple[str, str, str]:
-    """The triple, name and features that Numba compiles for. They follow ``NUMBA_CPU_NAME`` and its like."""
+    """Return the triple, name and features that Numba compiles for. They follow ``NUMBA_CPU_NAME`` and its like."""
     from numba.core.registry import cpu_target
 
     triple, name, features = cpu_target.target_context.codegen().magic_tuple()
@@ -48,7 +48,7 @@ def processor() -> tuple[str, str, str]:
 
 
 def vector_registers() -> tuple[int, int]:
-    """Their size in bytes, and their number."""
+    """Return the size in bytes of the processor's vector registers, and their number."""
     triple, _, features = processor()
     if "+avx512f" in features.split(","):
         return 64, 32
@@ -66,7 +66,7 @@ def lanes() -> int:
 
 
 def real() -> ir.Type:
-    """The type of the weights."""
+    """Return the type of the weights."""
     return ir.FloatType() if TARGET.get().itemsize == 4 else FLOAT64
 
 
@@ -153,7 +153,7 @@ class Value:
         return Value(convert(self.llvm, self._shaped(element)))
 
     def view(self, element: ir.Type) -> Value:
-        """The same bits as another type."""
+        """Read the same bits as another type."""
         return Value(BUILDER.get().bitcast(self.llvm, self._shaped(element)))
 
 
@@ -171,12 +171,12 @@ def splat(scalar: Value | float) -> Value:
 
 
 def shuffle(first: Value, second: Value, picks: Sequence[int]) -> Value:
-    """Lanes of the two vectors, numbered end to end."""
+    """Pick lanes of the two vectors, which are numbered end to end."""
     return Value(BUILDER.get().shuffle_vector(first.llvm, second.llvm, constant(list(picks), vector_of(INT32)).llvm))
 
 
 def alike(*operands: Any) -> list[ir.Value]:
-    """The operands in one type. Python numbers alone are 64-bit integers."""
+    """Bring the operands to one type. Python numbers alone are 64-bit integers."""
     kinds = [operand.type for operand in operands if isinstance(operand, Value)] or [INT64]
     kind = next((kind for kind in kinds if isinstance(kind, ir.VectorType)), kinds[0])
     values = [operand if isinstance(operand, Value) else constant(operand, kind) for operand in operands]
@@ -188,7 +188,7 @@ def where(condition: Value, chosen: Any, otherwise: Any) -> Value:
 
 
 def at_least(value: Value, floor: Any) -> Value:
-    """NaN stays NaN."""
+    """Raise a value to a floor. NaN stays NaN."""
     return where(value < floor, floor, value)
 
 
@@ -197,7 +197,7 @@ def at_most(value: Value, ceiling: Any) -> Value:
 
 
 def intrinsic(name: str, *operands: Value) -> Value:
-    """One of LLVM's functions of floats, such as "sqrt"."""
+    """Call one of LLVM's functions of floats, such as "sqrt"."""
     kind = operands[0].type
     suffix = (f"v{kind.count}" if isinstance(kind, ir.VectorType) else "") + _element(kind).intrinsic_name
     return Value(call_llvm(f"llvm.{name}.{suffix}", kind, *(operand.llvm for operand in operands)))
@@ -210,7 +210,7 @@ def call_llvm(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
 
 
 def lane_numbers() -> Value:
-    """The vector 0, 1, 2, ... of 32-bit integers."""
+    """Return the vector 0, 1, 2, ... of 32-bit integers."""
     return constant(list(range(lanes())), vector_of(INT32))
 
 

@@ -69,7 +69,7 @@ def gelu(x: Value) -> Pair:
 
 
 def gelu_tanh(x: Value) -> Pair:
-    """(1 + tanh(u)) / 2 is sigmoid(2 u)."""
+    """Approximate GELU as torch does, with sigmoid(2 u) for (1 + tanh(u)) / 2."""
     scale, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
     gate = functions.sigmoid(scale * x * (1 + cubic * x * x))
     return x * gate, gate + x * gate * (1 - gate) * scale * (1 + 3 * cubic * x * x)
@@ -91,7 +91,7 @@ def softplus(x: Value, beta: Value, threshold: Value) -> Pair:
 
 
 def clamp(x: Value, low: Value, high: Value, at_the_ends: Value) -> Pair:
-    """``clamp`` passes the gradient at the ends of its range, and ``hardtanh`` does not."""
+    """Limit x to a range. At its ends, torch's ``clamp`` passes the gradient and ``hardtanh`` does not."""
     inside = where((x < low) | (x > high), 0, splat(1))
     return at_most(at_least(x, low), high), where(x.equals(low) | x.equals(high), at_the_ends, inside)
 
@@ -106,7 +106,7 @@ def log(x: Value) -> Pair:
 
 
 def log1p(x: Value) -> Pair:
-    """The ratio makes up for the rounding of 1 + x."""
+    """Compute log(1 + x), with a ratio that makes up for the rounding of 1 + x."""
     rounded = 1 + x
     return where(rounded.equals(1), x, functions.log(rounded) * (x / (rounded - 1))), 1 / rounded
 

@@ -80,7 +80,7 @@ def multiply_and_add(c: Value, a: Value, b: Value) -> tuple[Any, ...]:
 
 
 def _maximum(a: Value, b: Value) -> tuple[Any, ...]:
-    """Equal operands share the gradient, and NaN spreads."""
+    """Take the larger operand. Equal ones share the gradient, and NaN spreads."""
     share = where(a.equals(b), 0.5, where(a > b, splat(1), 0))
     return where((a > b) | ~a.equals(a), a, b), share, 1 - share
 
@@ -106,7 +106,7 @@ def _whole_type(*operands: Any) -> torch.dtype | None:
 def _sum(formula: Formula, tracer: Tracer, input: Any, other: Any, *, alpha: float = 1) -> View:
     dtype = _whole_type(input, other)
     if dtype == torch.bool:
-        refuse("sums of masks")
+        refuse("adding or subtracting boolean tensors")
     return arithmetic(
         formula, tracer, input, other if alpha == 1 else arithmetic(multiply, tracer, other, alpha), dtype=dtype
     )
@@ -132,7 +132,7 @@ def _mul(tracer: Tracer, input: Any, other: Any) -> View:
 @matches("div", "divide", "true_divide", "truediv")
 def _div(tracer: Tracer, input: Any, other: Any, *, rounding_mode: str | None = None) -> View:
     if rounding_mode is not None:
-        refuse("division with rounding")
+        refuse("division with a rounding_mode")
     return arithmetic(divide, tracer, input, other)
 
 
@@ -150,7 +150,7 @@ def _where(tracer: Tracer, condition: Tensor, input: Any, other: Any) -> View:
 def _masks(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def checked(*operands: Tensor) -> Tensor:
         if any(operand.dtype != torch.bool for operand in operands):
-            refuse("logical operations on anything but masks")
+            refuse("logical operations on tensors that are not boolean")
         return function(*operands)
 
     return checked

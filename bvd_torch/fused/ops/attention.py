@@ -68,7 +68,7 @@ def _multi_head(
     out_bias: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The inputs are ``(tokens, batch, features)``."""
+    """Attend over inputs of shape ``(tokens, batch, features)``."""
     if bias_k is not None or add_zero_attn or query.ndim != 3 or options["static_k"] is not None:
         refuse("attention with add_bias_kv or add_zero_attn, or without a batch")
     if query is key is value:

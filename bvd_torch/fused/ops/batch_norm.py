@@ -242,7 +242,7 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> View:
     x = distinct(tracer, input)
-    dims_of(x, 1, "BatchNorm with its channels")
+    dims_of(x, 1, "BatchNorm whose channels run")
     if training and tracer.batch > 1 and x.axis is None:
         refuse("BatchNorm of a tensor that is the same for all rows")
     channels = input.shape[1]
@@ -250,7 +250,7 @@ def _batch_norm(
     bias = torch.zeros(channels, device="cpu") if bias is None else bias
     vectors = [tracer.weight(v, "BatchNorm") for v in (weight, bias, running_mean, running_var) if v is not None]
     if any(view.shape != (channels,) or view.strides[0] > 1 for view in vectors):
-        refuse("BatchNorm with weights that have gaps")
+        refuse("BatchNorm with weights that are not contiguous")
     if training and running_mean is not None:
         if not {id(running_mean), id(running_var)} <= tracer.weights.names.keys():
             refuse("BatchNorm with running statistics that are not buffers")

@@ -107,14 +107,12 @@ def stored(tracer: Tracer, weight: Tensor) -> tuple[View, Formula | None, View |
 
 
 def _add(tracer: Tracer, x: View, weight: Tensor, bias: Tensor | None, windows: list[Window], groups: int) -> View:
-    """A number that scales the weight, and a bias that is computed, are applied to the result."""
+    """Add a convolution. A number that scales its weight, and a bias that is computed, are applied to the result."""
     dims_of(x, -1, "a linear layer or convolution")
-    weights, formula, number = stored(tracer, weight) or refuse(
-        "large layers whose weights are computed, and not stored"
-    )
+    weights, formula, number = stored(tracer, weight) or refuse("a large layer whose weights are computed in forward")
     shifts = None if bias is None else tracer.view(bias)
     if x.shape[-1] != weight.shape[1] * groups or weights.repeats:
-        refuse("weights that do not fit their input")
+        refuse(f"a weight of shape {tuple(weight.shape)} on {x.shape[-1]} input channels or features")
     own = shifts if shifts and shifts.storage.is_weight and shifts.shape == weight.shape[:1] and not formula else None
     shape = *(window.outputs for window in windows), weight.shape[0]
     out = tracer.add(Convolution(tracer.new(shape, x, range(len(shape))), x, weights, own, tuple(windows), groups))

@@ -115,7 +115,7 @@ def _multiply(
 
 
 def _input_gradient(plan: Plan, layer: Layer, weight: Address, gradient: Matrix, gate: Matrix | None) -> Matrix:
-    """The weight is transposed one panel at a time, as wide as a tile."""
+    """Plan the gradient of a layer's input. The weight is transposed one panel at a time, as wide as a tile."""
     out = new_rows(plan, layer.inputs)
     width = plan.target.tile_vectors * plan.lanes
     panel = Matrix(plan.scratch(layer.outputs * width), width)
@@ -129,7 +129,7 @@ def _input_gradient(plan: Plan, layer: Layer, weight: Address, gradient: Matrix,
 
 
 def _weight_gradient(plan: Plan, layer: Layer, weight: View, x: Matrix, gradient: Matrix) -> None:
-    """No other operation reads the weight, so it is updated at once if the gradient is whole and is not clipped."""
+    """Plan a weight's gradient. Nothing else reads the weight, so a whole, unclipped gradient is applied at once."""
     name, stride = str(weight.storage.name), gradient.stride
     out = Matrix(plan.gradient_to(weight).data, stride)
     if plan.rows < plan.batch or plan.layout.recipe.clip_norm is not None or layer.inputs <= _STRIP_ROWS:

@@ -70,7 +70,7 @@ def _embedding(tracer: Tracer, input: Tensor, weight: Tensor, padding_idx: int |
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq") or options.get("sparse"):
         refuse("an embedding with max_norm, scale_grad_by_freq or sparse")
     if len(weight) > 1 / torch.finfo(tracer.weights.dtype).eps:
-        refuse("an embedding with more rows than the floating type can count")
+        refuse("an embedding with more rows than the model's dtype can count exactly")
     whole = in_lanes(tracer, input)
     ids = whole.without_repeats()
     out = tracer.new((*ids.shape, weight.shape[1]), ids, range(input.ndim + 1))
@@ -83,7 +83,7 @@ def _embedding(tracer: Tracer, input: Tensor, weight: Tensor, padding_idx: int |
 def _scatter(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     dim %= input.ndim
     if isinstance(value, Tensor) or index.shape != (*input.shape[:dim], 1, *input.shape[dim + 1 :]):
-        refuse("scatter of anything but one number into each line")
+        refuse("scatter, except of one number at one index along its dimension")
     places = torch.arange(input.shape[dim], device=input.device).view(-1, *[1] * (input.ndim - dim - 1))
     return torch.where(index == places, value, input)
 

@@ -139,7 +139,7 @@ def _draws(words: Pointer, rows: Value, draws: tuple[Int, ...]) -> Iterator[tupl
 def _crop(
     words: Pointer, out: Matrix, source: Matrix, rows: Int, image: tuple[Int, ...], draws: tuple[Int, ...], padding: Int
 ) -> None:
-    """Vectors reach beyond a line, into the margins at most. What they leave in the next line is overwritten."""
+    """Emit the crops and flips. Vectors overrun a line, into the margins at most, and the next overwrites that."""
     channels, height, width = image
     span = 2 * padding + 1
     for row, draw in _draws(words, rows, draws):

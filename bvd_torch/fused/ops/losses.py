@@ -79,12 +79,12 @@ def _backward(_: Pointer, kind: str, lines: Lines, adds: Int) -> None:
 
 
 def _likelihood(kind: str, tracer: Tracer, scores: Tensor, labels: Tensor, dim: int) -> View:
-    """``labels`` has one element along ``dim``, and so has the result."""
+    """Add the loss of each label. ``labels`` has one element along ``dim``, and so has the result."""
     x, y = aligned(tracer, [scores, labels])
     (dim,) = dims_of(x, dim, "picking a class")
     x = distinct(tracer, x)
     if y.shape != x.narrow(dim, 0, 1).shape:
-        refuse("gather of anything but one element for each line")
+        refuse("gather, except of one element along its dimension")
     return tracer.add(NegativeLogLikelihood(tracer.new(y.shape, x), x, y, dim, kind))
 
 
@@ -95,7 +95,7 @@ rewrites("gather")(lambda input, dim, index: -_minus_picked(input, index, dim))
 
 def _reduced(losses: Tensor, reduction: str = "mean", size_average: Any = None, reduce: Any = None) -> Tensor:
     if size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
-        refuse("a loss with size_average, reduce or an unusual reduction")
+        refuse("a loss with size_average or reduce, or with a reduction other than mean, sum or none")
     return losses if reduction == "none" else getattr(losses, reduction)()  # type: ignore[no-any-return]
 
 
@@ -145,7 +145,7 @@ def _logistic(x: Value, y: Value) -> tuple[Value, ...]:
 
 
 def _binary_cross_entropy(p: Value, y: Value) -> tuple[Value, ...]:
-    """The bounds are torch's."""
+    """Compute the loss of a probability, within torch's bounds on the logarithm and the gradient."""
     log_p, log_q = (at_least(functions.log(share), -100) for share in (p, 1 - p))
     return -(y * log_p + (1 - y) * log_q), (p - y) / at_least(p * (1 - p), 9.999999960041972e-13), log_q - log_p
 

@@ -81,7 +81,7 @@ rewrites("addmm", "baddbmm")(lambda input, a, b, *, beta=1, alpha=1: torch.add(i
 
 @rewrites(torch.einsum)
 def _einsum(equation: str, *operands: Any) -> Tensor:
-    """Two operands become one batched product."""
+    """Rewrite an einsum of two operands as one batched product."""
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     given, arrow, result = equation.replace(" ", "").partition("->")
     left, _, right = given.partition(",")

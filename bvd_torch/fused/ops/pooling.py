@@ -72,7 +72,7 @@ def _forward(
 def _backward(
     _: Pointer, kind: str, sums: Sums, arrays: tuple[Matrix, ...], channels: Int, pitch: Int, divisors: Table, adds: Int
 ) -> None:
-    """The first of equal maxima takes the gradient, as in torch."""
+    """Emit the backward pass. The first of equal maxima takes the gradient, as in torch."""
     x, out, target, gradient = arrays
     for pixel, offset, terms in sums():
         share = 1 / divisors[pixel].to(real()) if kind == "average" else 1

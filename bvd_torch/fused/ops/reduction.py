@@ -84,7 +84,7 @@ def _reduce(
     dims = _dims(input.ndim, options.pop("axis", dim))
     keepdim = options.pop("keepdims", keepdim)
     if options.get("dtype") not in (None, tracer.weights.dtype):
-        refuse("a sum in another type")
+        refuse("a sum or mean in another dtype than the model's")
     x = in_lanes(tracer, input)
     whole = x.dtype is not None and not is_mean and options.get("dtype") is None
     shape = [1 if place in dims else size for place, size in enumerate(x.shape)]
@@ -118,7 +118,7 @@ def _length(squares: Tensor) -> Tensor:
 @rewrites("norm", torch.linalg.vector_norm)
 def _norm(input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor:
     if options.get("ord", p) not in (2, "fro") or options.get("dtype") is not None:
-        refuse("another norm than the Euclidean")
+        refuse("norms other than the 2-norm in the model's dtype")
     return _length(input.square().sum(dim, keepdim=keepdim))
 
 

@@ -73,7 +73,7 @@ def _backward(_: Pointer, kind: str, lines: Lines, adds: Int) -> None:
 
 def softmax(kind: str, tracer: Tracer, input: Tensor, dim: int | None = None, dtype: Any = None, **_: Any) -> View:
     if dtype not in (None, tracer.weights.dtype):
-        refuse("softmax in another type")
+        refuse("softmax in another dtype than the model's")
     x = distinct(tracer, input)
     implicit = 0 if input.ndim in (0, 1, 3) else 1
     (dim,) = dims_of(x, implicit if dim is None else dim, "softmax")

@@ -53,7 +53,7 @@ def _reshape(name: str, tracer: Tracer, input: Tensor, *args: Any, **kwargs: Any
     view = tracer.view(input)
     result = getattr(tracer.blank(input.shape, input.dtype), name)(*args, **kwargs)
     if result.dtype != input.dtype:
-        refuse("a view as another type")
+        refuse("viewing a tensor as another dtype")
     return reshaped(tracer, view, result.shape)
 
 
@@ -105,7 +105,7 @@ def _index(tracer: Tracer, input: Tensor, index: Any) -> Any:
             refuse("indexing by several tensors, or by one that is computed")
         chosen = torch.as_tensor(chosen, device="cpu")
         if chosen.dtype != torch.int64 or chosen.ndim > 1:
-            refuse("indexing by a mask or a matrix")
+            refuse("indexing by a boolean mask, or by a matrix along a later dimension")
         kept = input[(*parts[:dim], slice(None), *parts[dim + 1 :])]
         return take(kept, dim, chosen.tolist()) if chosen.ndim else kept.select(dim, int(chosen))
 
@@ -141,7 +141,7 @@ matches(Tensor.detach, torch.detach, aliases=True)(lambda tracer, input: tracer.
 
 
 def _cast(name: str, tracer: Tracer, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Masks and integers are held as floats, so a cast that keeps every value does nothing."""
+    """Follow a cast. Masks and integers are held as floats, so one that keeps every value does nothing."""
     kwargs.pop("memory_format", None)
     result = getattr(tracer.blank((), input.dtype), name)(*args, **kwargs)
     if result.device != input.device:

@@ -154,7 +154,7 @@ def _transform(
     height, width = matrix.shape
 
     def runs(square: _Square, side: int) -> Callable[[int, int], Pointer]:
-        """The addresses are kept in memory, as they outnumber the registers."""
+        """Emit a table of the runs' addresses, which outnumber the registers."""
         found = on_stack(INT64, side * side)
         own = square.places + Call.at(words).cursor[TILE] * square.per_tile
         for place in loop(side * side):

@@ -52,7 +52,7 @@ def check_compiles(spec: Spec, device: torch.device) -> None:
 
 
 def choose_tiling(spec: Spec, device: torch.device) -> Tiling:
-    """The first candidate that fits in shared memory and spills nothing, or else the one that comes nearest."""
+    """Choose the first candidate that fits in shared memory and spills nothing, or else the nearest to that."""
     if triton.knobs.runtime.interpret:
         return candidates(spec)[0]
     excess = {}

@@ -76,7 +76,7 @@ class TritonKernel:
         return losses
 
     def _shuffle(self, steps: Steps) -> Tensor:
-        """On all of torch's threads and straight into pinned memory, while the GPU takes the steps before these."""
+        """Draw the batches on all of torch's threads into pinned memory, while the GPU takes the earlier steps."""
         shape = len(steps.active), int(steps.bounds[-1])
         positions = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=self._state.is_cuda)
         array = positions.numpy()
@@ -88,7 +88,7 @@ class TritonKernel:
         return positions.to(self._device, non_blocking=True)
 
     def predict(self, x: Tensor, rows: Tensor) -> Tensor:
-        """By batched products: with nothing to keep between steps, a program of our own would save little."""
+        """Predict by torch's batched products. With nothing to keep between steps, a program would save little."""
         points = max(1, _VALUES_PER_PREDICTION // (len(rows) * max(self._tiling.widths)))
         return torch.cat([self._forward(x[part]) for part in rows.split(points, 1)], 1)
 

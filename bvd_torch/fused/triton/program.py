@@ -24,7 +24,7 @@ def _sigmoid(z):
 
 @triton.jit
 def _tanh(z):
-    """Triton's own is missing from its interpreter. Near zero a series avoids the cancellation."""
+    """Compute tanh, which Triton's interpreter lacks. Near zero a series avoids the cancellation."""
     square = z * z
     series = z * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
     return tl.where(square < 1e-3, series, 2 * _sigmoid(2 * z) - 1)
@@ -32,7 +32,7 @@ def _tanh(z):
 
 @triton.jit
 def activate(z, negative_slope, KIND: tl.constexpr):
-    """The activation and its derivative. A NaN stays one, which ``tl.maximum`` would not ensure."""
+    """Return the activation and its derivative. A NaN stays one, which ``tl.maximum`` would not ensure."""
     one = tl.full(z.shape, 1, z.dtype)
     if KIND == "relu":
         value = tl.where(z <= 0, 0.0, z)
@@ -68,7 +68,7 @@ def activate(z, negative_slope, KIND: tl.constexpr):
 
 @triton.jit
 def dropout_scale(probability, seed, step, site, places, units):
-    """0 for a dropped unit and 1 / (1 - probability) for a kept one, ``(places, units)``."""
+    """Return ``(places, units)`` factors: 0 for a dropped unit, and 1 / (1 - probability) for a kept one."""
     places, units = tl.broadcast(places, units)
     zero = tl.zeros_like(units)
     bits, _, _, _ = tl.philox(seed, units, places, zero + site, zero + step)
@@ -78,7 +78,7 @@ def dropout_scale(probability, seed, step, site, places, units):
 
 @triton.jit
 def loss_terms(z, labels, positions, live, NET: tl.constexpr):
-    """Terms that sum to each row's loss, and their gradient. ``positions`` and ``live`` are ``(rows, 1)``.
+    """Return terms that sum to each row's loss, and their gradient. ``positions`` and ``live`` are ``(rows, 1)``.
 
     A class is compared with the column numbers and is never an address. Rows and columns of padding give zeros.
     """
@@ -122,7 +122,7 @@ def loss_terms(z, labels, positions, live, NET: tl.constexpr):
 
 @triton.jit
 def update(p, m, v, g, coefficients, ADAM: tl.constexpr):
-    """A tensor and its moments after one step. ``coefficients`` points to the fields of ``Coefficients``."""
+    """Return a tensor and its moments after one step. ``coefficients`` points to the fields of ``Coefficients``."""
     decay = tl.load(coefficients)
     beta1 = tl.load(coefficients + 1)
     gain1 = tl.load(coefficients + 2)
@@ -145,7 +145,7 @@ def update(p, m, v, g, coefficients, ADAM: tl.constexpr):
 
 @triton.jit
 def _product(left, right, addend=None):
-    """Exact. Triton's default is TF32, whose tiles also take more registers, and spill where these do not."""
+    """Multiply at full precision. Triton's default is TF32, whose tiles take more registers, and so spill."""
     return tl.dot(left, right, addend, input_precision="ieee", out_dtype=left.dtype)
 
 
@@ -178,7 +178,7 @@ def _gather(x, rows, live, NET: tl.constexpr):
 
 @triton.jit
 def _layer(a, parameters, settings, NET: tl.constexpr, LAYER: tl.constexpr):
-    """A layer's output before dropout, and the derivative of its activation."""
+    """Return a layer's output before dropout, and the derivative of its activation."""
     z = _product(a, parameters[2 * LAYER]) + parameters[2 * LAYER + 1]
     value, derivative = activate(z, tl.load(settings + NET.depth + 1 + LAYER), tl.constexpr(NET.activations[LAYER]))
     if NET.units[LAYER + 1] < NET.widths[LAYER + 1]:
@@ -188,7 +188,7 @@ def _layer(a, parameters, settings, NET: tl.constexpr, LAYER: tl.constexpr):
 
 @triton.jit
 def _forward(a, parameters, settings, seed, step, places, NET: tl.constexpr):
-    """In training mode: the input and each layer's output, and each output's derivative."""
+    """Return the input and each layer's output in training mode, and each output's derivative."""
     if NET.drops[0]:
         a *= dropout_scale(tl.load(settings), seed, step, 0, places, tl.arange(0, NET.widths[0])[None, :])
     values = (a,)
@@ -207,7 +207,7 @@ def _forward(a, parameters, settings, seed, step, places, NET: tl.constexpr):
 
 @triton.jit
 def _transposed(weight):
-    """The transpose, in rows of its own. Triton's is a view, all of whose columns share a bank of shared memory.
+    """Copy the transpose into rows of its own. In Triton's view, all columns share a bank of shared memory.
 
     Adding an empty product is what makes the compiler lay it out again.
     """
@@ -218,7 +218,7 @@ def _transposed(weight):
 
 @triton.jit
 def _backward(delta, values, derivatives, transposes, gradients, NET: tl.constexpr):
-    """``gradients`` with the share of these rows added. The compiler drops what no trained tensor needs.
+    """Add these rows' share to ``gradients``. The compiler drops what no trained tensor needs.
 
     The weights' gradients come last. LLVM moves their arithmetic there anyway, and would spill the operands until then.
     """

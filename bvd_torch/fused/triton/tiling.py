@@ -103,13 +103,13 @@ def tile(spec: Spec) -> Tiling:
 
 
 def resident_registers(spec: Spec) -> int:
-    """The 32-bit registers that hold a member's parameters, moments and gradients."""
+    """Count the 32-bit registers that hold a member's parameters, moments and gradients."""
     tiling = tile(spec)
     return (tiling.slots + 1) * tiling.size * spec.recipe.dtype.itemsize // 4
 
 
 def candidates(spec: Spec) -> list[Tiling]:
-    """Tilings with ever fewer rows, from the most that the free registers should hold, as more rows are faster."""
+    """List tilings with ever fewer rows, from the most that the free registers should hold. More rows are faster."""
     found = [tile(spec)]
     free = REGISTERS - _WORKING_REGISTERS - resident_registers(spec)
     per_row = 2 * sum(found[0].widths) * spec.recipe.dtype.itemsize // 4  # a value and a derivative for each unit

@@ -17,7 +17,6 @@ from bvd_torch._utils import seeds
 from bvd_torch.training.engines.fused import engine, order, runner
 from tests.support import assert_same, blobs, curves, measure, net64, small_mlp
 from tests.training import by_hand, research_code, test_heads
-from tests.training.test_resuming import stopping  # noqa: F401
 
 
 class Perceptron(nn.Module):
@@ -120,7 +119,7 @@ def test_dropout_follows_the_member_and_not_its_block_or_thread(monkeypatch):
     assert (measure(net64(Perceptron), engine="fused").outputs - whole.outputs).abs().max() > 1e-3
 
 
-def test_it_resumes_bit_for_bit(short_calls, stopping):  # noqa: F811
+def test_it_resumes_bit_for_bit(short_calls, stopping):
     net = net64(partial(Perceptron, 0.3), optimizer=optim.AdamW, checkpoints=[1], block_size=3, **ONE_CYCLE)
     whole, broken = measure(net, engine="fused"), stopping(measure, net, engine="fused")
     assert stopping.count == 8

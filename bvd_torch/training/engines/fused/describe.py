@@ -45,12 +45,12 @@ class Description:
     spec: Spec | None = None  # for a GPU
 
     def check_members(self, members: Sequence[MemberState]) -> None:
-        """The probe's graphs must stand for these members too."""
+        """Refuse members for which the probe's graphs do not stand."""
         check_alike([self.probe, *(member.module for member in members)])
         for name in self.weights.folded:
             expected = self.probe.get_buffer(name).cpu()
             if not all(torch.equal(member.module.get_buffer(name).cpu(), expected) for member in members):
-                refuse(f"computing with the buffer {name!r} alone, as it differs between members")
+                refuse(f"computing a constant from the buffer {name!r}, which differs between members")
         if reason := why_not_joint(members):
             raise UnsupportedByEngine(reason)
         if (kind_of(members[0].optimizer), _groups(members[0])) != (self.recipe.optimizer, self.recipe.groups):
@@ -73,11 +73,11 @@ def is_ready(dataset: DeviceDataset, recipe: Recipe) -> bool:
 def describe(job: Job) -> Description:
     """Trace a probe member. Raises ``UnsupportedByEngine`` if the kernel for the job's device cannot take it."""
     _check_settings(job)
-    member = job.make_member(0, stacked=True)
+    member = job.make_member(0)
     recipe = _recipe(job, member)
     assert isinstance(job.pool.x, Tensor)
     if not is_ready(job.pool, recipe) and job.pool.x.numel() * recipe.dtype.itemsize > _MOST_CONVERTED_BYTES:
-        raise UnsupportedByEngine(f"the pool is too large to hold on the device in {recipe.dtype}")
+        raise UnsupportedByEngine(f"the fused engine would need a copy of the pool in {recipe.dtype}, of over 1 GiB")
     weights = Weights(member.module, recipe.dtype)
     if job.device.type == "cuda":
         spec = Spec(chain_of(job, member), recipe, str(job.make_loss().name), job.timeline.batch_size)
@@ -105,19 +105,25 @@ def _check_settings(job: Job) -> None:
     if job.device.type not in ("cpu", "cuda"):
         refuse(f"the device {job.device}")
     if job.pool.dtype not in (torch.float32, torch.float64) or job.config.precision == "bfloat16":
-        refuse("other types than float32 and float64")
+        refuse("training in bfloat16, float16 or anything else but float32 and float64")
     if not is_matrix(job.pool):
         refuse("inputs that are a dict of tensors")
     for augmentation in job.config.augmentations:
         if not is_built_in(augmentation):
-            refuse(f"the augmentation {getattr(augmentation, '__name__', type(augmentation).__name__)}")
+            refuse(f"the augmentation {_name(augmentation)}")
     if job.config.mix is not None and type(job.config.mix) not in (Mixup, CutMix):
-        refuse(f"the mix {type(job.config.mix).__name__}")
+        refuse(f"the mix {_name(job.config.mix)}")
     if job.device.type == "cuda":
+        if not job.forward.head.is_plain:
+            refuse("ignored labels, or a label for each pixel or token, on a GPU")
         if job.make_loss().name not in LOSSES:
-            refuse("other losses on a GPU than the built-in ones, with one target that counts in each row")
+            refuse(f"the loss {_name(job.config.loss)} on a GPU, but only the built-in ones")
         if job.config.augmentations or job.config.mix or job.config.ema is not None:
             refuse("augment, mix or ema on a GPU")
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _recipe(job: Job, member: MemberState) -> Recipe:
@@ -159,7 +165,7 @@ def _inputs(job: Job) -> Source:
 
 @contextmanager
 def _watched(job: Job, member: MemberState, loss: object = None) -> Iterator[None]:
-    """A graph stands for every step, so tracing must change nothing, and draw nothing."""
+    """Refuse a trace that changes or draws anything, since its graph stands for every step."""
     check_alike([member.module])
     check_modes(member.module)
     if has_hooks(member.module):
@@ -205,5 +211,5 @@ def chain_of(job: Job, member: MemberState) -> Chain:
     chain, *others = {whole_chain(graph, evaluation) for graph, _ in traces}
     parameters = dict(member.module.named_parameters())
     if others or any(counters for _, counters in traces) or not chain.parameters <= parameters.keys():
-        refuse("layers on a GPU that depend on the size of the batch, count batches, or whose weights are constants")
+        refuse("a forward on a GPU that depends on the batch's size, counts batches, or has constants as weights")
     return chain

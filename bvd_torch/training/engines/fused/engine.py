@@ -62,7 +62,7 @@ def prepare(job: Job) -> Prepared:
     cpu.check_numba()
     needed = _programs(description).working_bytes * min(job.members, torch.get_num_threads())
     if needed > limits.memory() / 2:
-        raise UnsupportedByEngine(f"a member on each thread would need {limits.size(needed)} of memory")
+        raise UnsupportedByEngine(f"a member on each thread would need {limits.size(needed)}, over half the memory")
     rows = min(job.timeline.batch_size, _TRIAL_ROWS)
     if (checked := _code_of(job, description)) not in _checked:
         check_against_loop(job, _start_trial, members=1, batch_size=rows)
@@ -71,17 +71,12 @@ def prepare(job: Job) -> Prepared:
 
 
 def _prepare_for_gpu(job: Job, description: Description) -> Prepared:
-    """The trial has the job's batch size, so that it runs the job's own binary, and a short batch too."""
+    """Try the kernel at the job's batch size, so that the job's own binary runs, and on a short batch too."""
     try:
         check_against_loop(job, _start_trial, short=job.timeline.batch_size // 3)
     except Mismatch as mismatch:  # it is more likely the kernel's fault than the module's, so auto warns
         raise RuntimeError(f"on this GPU, {mismatch}") from mismatch
     return Prepared("fused", _block_size(job), partial(_start, description), description.spec)
-
-
-class FusedEngine:
-    name = "fused"
-    prepare = staticmethod(prepare)
 
 
 def _code_of(job: Job, description: Description) -> object:
@@ -111,7 +106,7 @@ def _start_trial(block: Block) -> FusedRunner:
 
 
 def _block_size(job: Job) -> int:
-    """No result depends on it, so on a CPU it may follow the number of threads."""
+    """Choose how many members train together. No result depends on it, so it may follow the number of threads."""
     if job.config.block_size is not None:
         return min(job.config.block_size, job.members)
     # The module, the kernel's weights and two moments, and a training set with its labels.

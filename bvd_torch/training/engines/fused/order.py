@@ -20,7 +20,7 @@ Permute = Callable[[int, int], np.ndarray]
 
 
 def batch_bounds(size: int, batch_size: int, first: int, steps: int) -> Tensor:
-    """Where each of these steps begins among the positions of epochs of ``size`` rows, and where the last ends."""
+    """Find where each of these steps begins among the positions of epochs of ``size`` rows, and where they end."""
     epochs, batches = np.divmod(np.arange(first, first + steps + 1), -(-size // batch_size))
     return torch.from_numpy(epochs * size + batches * batch_size)
 
@@ -48,7 +48,7 @@ class Draws:
         return cls(lambda epochs: stream.integers(choices, size=(epochs, size)), used)
 
     def between(self, start: int, stop: int) -> Tensor:
-        """``start`` never lies before the last ``stop``. After a resume it may lie far beyond it."""
+        """Return the numbers in this range, which never begins before the last one ended, but may begin far after."""
         while self._epochs < start // self._used:
             self._draw(min(start // self._used - self._epochs, max(1, (stop - start) // self._used)))
         drawn = self._epochs * self._used
@@ -72,7 +72,7 @@ def _by_numpy(generator: np.random.Generator, count: int, size: int) -> np.ndarr
 
 @cache
 def _quickest_permutations() -> Callable[[np.random.Generator], Permute]:
-    """NumPy does not promise to keep its algorithm, so the compiled copy of it is used only while the two agree."""
+    """Choose the compiled copy of NumPy's shuffle if the two agree, as NumPy may change its algorithm."""
     with suppress(UnsupportedByEngine):
         check_numba()
         if np.array_equal(Permutations(seeds.stream(0))(3, 300), _by_numpy(seeds.stream(0), 3, 300)):

@@ -48,7 +48,7 @@ class FusedRunner:
         self._timeline = timeline = job.timeline
         self._description = description
         # The weights are copied into the kernel, so the modules stay on the host.
-        members = [job.make_member(number, stacked=True, move=False) for number in block.members]
+        members = [job.make_member(number, move=False) for number in block.members]
         description.check_members(members)
         self._schedule = record_schedule(job, members[0])
         self._optimizer_steps = OptimizerSteps(members[0].optimizer)
@@ -84,7 +84,7 @@ class FusedRunner:
         return self._kernel.run(self._next_steps(n_steps)[0])
 
     def _next_steps(self, count: int) -> tuple[Steps, int, int]:
-        """Also gives the range of their positions among all the epochs'."""
+        """Describe the next steps, and give the range of their positions among those of all the epochs."""
         bounds = batch_bounds(self._epoch_rows, self._timeline.batch_size, self._step, count)
         start, stop = int(bounds[0]), int(bounds[-1])
         steps = Steps(
@@ -109,7 +109,7 @@ class FusedRunner:
         x: Any = dataset.x
         if not is_ready(dataset, self._description.recipe):
             if self._description.recipe.pixels is not None:
-                raise UnsupportedByEngine("the pool is stored as bytes, and the points are not")
+                raise UnsupportedByEngine("the pool is uint8, so the fused engine needs the points in uint8 too")
             needed, rows = rows.unique(return_inverse=True)
             x = dataset.take(needed)
             if dataset.has_ids and x.abs().max() > 1 / torch.finfo(dataset.dtype).eps:
@@ -121,14 +121,14 @@ class FusedRunner:
         return [own | {name: view[at] for name, view in self._views.items()} for at, own in enumerate(self._tensors)]
 
     def last_gradients(self) -> dict[str, Tensor | None]:
-        """A kernel keeps none, so a trial compares its updates alone."""
+        """Return no gradients: a kernel keeps none, so a trial compares its updates alone."""
         return {}
 
     def stop(self, member: int) -> None:
         self._active[member] = False
 
     def state_dict(self) -> dict[str, Any]:
-        """The batch order, the schedule and all draws follow from the step."""
+        """Return the kernel's tensors and the step, from which the batch order, the schedule and all draws follow."""
         tensors = {name: tensor.contiguous() for name, tensor in self._kernel.tensors().items()}
         return {"step": self._step, "active": list(self._active), "tensors": tensors}
 
@@ -149,7 +149,7 @@ class FusedRunner:
         return [module.cpu().eval() for module in self._modules]
 
     def close(self) -> None:
-        """The kernel's memory is only tensors, which torch frees in the order of the device's work."""
+        """Do nothing: the kernel's memory is only tensors, which torch frees in the order of the device's work."""
 
 
 class CpuRunner(FusedRunner):
@@ -182,7 +182,7 @@ class CpuRunner(FusedRunner):
             steps = replace(steps, mixes=torch.from_numpy(np.stack(list(islice(self._mixes, n_steps)), 1)))
         for average in self.averages:
             if not average.values:
-                raise UnsupportedByEngine("weights that are not finite cannot be averaged")
+                raise UnsupportedByEngine("the fused engine cannot apply ema to weights or buffers that are infinite")
             steps = replace(steps, averages=average.values["weights"])
             average.updates += n_steps
         for counter in self._counters:
