@@ -51,6 +51,14 @@ def simulated():
 
 
 @pytest.fixture
+def threads():
+    """Sets the number of torch's threads for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def shared_data():
     folder = ROOT.parent / "shared" / "data"
     if not folder.is_dir():

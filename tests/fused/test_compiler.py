@@ -39,6 +39,7 @@ def cache(monkeypatch, tmp_path):
 
 
 @needs_fork
+@pytest.mark.slow
 def test_processes_that_compile_at_once_leave_each_variant_its_own_code(cache):
     assert load_and_run(64) == (16, False)  # which also spares each child the loading of Numba
     with multiprocessing.get_context("fork").Pool(4) as pool:
@@ -89,8 +90,9 @@ def losses_of(x):
 
 
 @needs_fork
-def test_it_runs_from_several_threads_and_after_a_fork(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+@pytest.mark.slow
+def test_it_runs_from_several_threads_and_after_a_fork(threads):
+    threads(2)
     x = torch.randn(11, 5)
     expected = losses_of(x)
     with ThreadPoolExecutor(3) as threads:
@@ -102,8 +104,8 @@ def test_it_runs_from_several_threads_and_after_a_fork(monkeypatch):
     assert child.exitcode == 0
 
 
-def test_an_interrupt_stops_the_members_that_wait(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+def test_an_interrupt_stops_the_members_that_wait(threads):
+    threads(1)
     started = []
 
     def work(member, _):

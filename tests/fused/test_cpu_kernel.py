@@ -64,6 +64,7 @@ def one_step(positions, first=0, members=1):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.slow
 def test_functions_over_the_whole_line(dtype):
     magnitudes = torch.cat([torch.logspace(-20, 12, 300), torch.linspace(0, 15, 700), torch.tensor([torch.nan])])
     x = torch.cat([magnitudes, -magnitudes]).to(dtype)[:, None]
@@ -123,20 +124,21 @@ def test_dropout_in_the_first_linear_layers_has_its_rate_too():
     assert (run.history * 0.7**4 / 200).mean() == pytest.approx(0.7**2, abs=0.02)
 
 
-def test_a_result_depends_on_neither_threads_nor_calls_nor_other_members(monkeypatch):
+@pytest.mark.slow
+def test_a_result_depends_on_neither_threads_nor_calls_nor_other_members(threads):
     def model():
         layers = nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3), nn.Dropout(0.3), nn.Flatten()
         return nn.Sequential(*layers, nn.Linear(6, 3))
 
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    threads(1)
     whole = measure(net64(model, augment=bvd.CropFlip(1)), blobs((2, 3)), bvd.Subsample(5, 27), "fused")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    threads(3)
     net = net64(model, augment=bvd.CropFlip(1), checkpoints=[1, 2], block_size=3)
     assert torch.equal(measure(net, blobs((2, 3)), engine="fused").outputs, whole.outputs[:4])
 
 
-def test_a_member_that_diverges_leaves_nothing_to_the_next_on_its_thread(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+def test_a_member_that_diverges_leaves_nothing_to_the_next_on_its_thread(threads):
+    threads(1)
     kernel = kernel_of(
         nn.Sequential(nn.Tanh(), nn.LayerNorm(4, elementwise_affine=False), nn.ReLU()), torch.randn(5, 4), 5, members=2
     )
@@ -179,6 +181,7 @@ def test_a_token_id_out_of_range_reads_nothing_and_gets_torchs_error():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.slow
 def test_no_access_leaves_an_array(monkeypatch, at_end):
     """Every array of a call, and every buffer in the working memory, lies against a page that cannot be touched."""
     libc = ctypes.CDLL(None)

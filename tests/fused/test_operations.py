@@ -42,11 +42,13 @@ def assert_trains_as_the_loop(net, data, tolerance=1e-9, plan=PLAN):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_an_operation(name):
     example = EXAMPLES[name]
     assert_trains_as_the_loop(net64(example.build, epochs=1, batch_size=19), data_of(example))
 
 
+@pytest.mark.slow
 def test_a_state_as_wide_as_the_batch_is_long():
     assert_trains_as_the_loop(
         net64(EXAMPLES["GRU"].build, epochs=None, steps=2, batch_size=3), data_of(EXAMPLES["GRU"])
@@ -84,6 +86,7 @@ def random_mlp(number):
     )
 
 
+@pytest.mark.slow
 def test_random_mlps():
     for number in range(20):
         net, *rest = random_mlp(number)
@@ -95,6 +98,7 @@ def test_sums_that_are_taken_in_parts():
 
 
 @pytest.mark.parametrize("batch_size", [2, 64, 65, 150])
+@pytest.mark.slow
 def test_a_batch_of_any_size_with_rows_that_depend_on_each_other_or_not(batch_size):
     for name in ("BatchNorm", "convolution"):
         net = net64(EXAMPLES[name].build, epochs=None, steps=3, batch_size=batch_size)
@@ -102,6 +106,7 @@ def test_a_batch_of_any_size_with_rows_that_depend_on_each_other_or_not(batch_si
 
 
 @pytest.mark.parametrize("registers", [(32, 16), (16, 32)], ids=["AVX2", "NEON"])
+@pytest.mark.slow
 def test_other_vector_widths(registers, monkeypatch):
     monkeypatch.setattr(engine, "native_target", lambda itemsize: Target(itemsize, *registers))
     for name in ("Winograd", "BatchNorm", "depthwise convolution"):
@@ -109,6 +114,7 @@ def test_other_vector_widths(registers, monkeypatch):
     assert_trains_as_the_loop(*random_mlp(3))
 
 
+@pytest.mark.slow
 def test_a_resnet_in_float32_on_cropped_bytes():
     torch.set_default_dtype(torch.float32)
     x, y = torch.randint(256, (60, 3, 16, 16), dtype=torch.uint8), torch.arange(60) % 3
@@ -141,17 +147,20 @@ REGRESSION = [F.mse_loss, nn.L1Loss(), nn.HuberLoss(delta=0.5), nn.SmoothL1Loss(
 
 
 @pytest.mark.parametrize("name", CLASSIFICATION)
+@pytest.mark.slow
 def test_losses_of_classes(name):
     net = net64(loss=CLASSIFICATION[name], epochs=1, batch_size=70)
     assert_trains_as_the_loop(net, blobs(pool=90), plan=bvd.Subsample(2, 81))
 
 
 @pytest.mark.parametrize("loss", REGRESSION)
+@pytest.mark.slow
 def test_losses_of_values(loss):
     assert_trains_as_the_loop(net64(loss=loss, epochs=1), curves(3))
 
 
 @pytest.mark.parametrize("loss", [nn.BCEWithLogitsLoss(WEIGHTS, pos_weight=WEIGHTS), nn.BCELoss()])
+@pytest.mark.slow
 def test_losses_of_several_labels(loss):
     data = curves(3)
     data = bvd.Data(data.x, (data.y > 0).double(), data.x_eval, (data.y_eval > 0).double())
@@ -165,6 +174,7 @@ def flattened(outputs, labels):
 
 
 @pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss(label_smoothing=0.1), flattened])
+@pytest.mark.slow
 def test_a_label_for_each_token(loss):
     x = torch.randint(7, (80, 5))
     y = (x % 4).masked_fill(x == 6, -100)
@@ -172,6 +182,7 @@ def test_a_label_for_each_token(loss):
     assert_trains_as_the_loop(net, bvd.Data(x[:60], y[:60], x[60:], y[60:]))
 
 
+@pytest.mark.slow
 def test_a_label_for_each_pixel():
     x = torch.randn(80, 2, 4, 5)
     y = (x > 0).sum(1)

@@ -192,8 +192,10 @@ def test_a_diverged_member_stays_nan_and_harms_no_other():
         kernel.tensors()["0.weight"][0, 0, 0] = torch.nan
         losses = kernel.run(plain_steps([torch.arange(5)]))
     outputs = kernel.predict(sets.x, sets.rows)
-    assert losses[0].isnan().all() and outputs[0].isnan().all()
-    assert losses[1].isfinite().all() and outputs[1].isfinite().all()
+    assert losses[0].isnan().all()
+    assert outputs[0].isnan().all()
+    assert losses[1].isfinite().all()
+    assert outputs[1].isfinite().all()
 
 
 def test_the_simulator_notices_a_read_outside_the_arrays():
@@ -217,6 +219,7 @@ def kept_units(spec, first, places=1):
 
 
 @pytest.mark.parametrize("site", ["input", "output"])
+@pytest.mark.slow
 def test_dropout_keeps_and_scales_its_share_of_units(site):
     spec = chain([64, 64], ["identity"], "squared", input_dropout=0.25 * (site == "input"))
     spec = with_layer(spec, 0, dropout=0.25 * (site == "output"))
@@ -232,6 +235,7 @@ def test_dropout_keeps_and_scales_its_share_of_units(site):
     assert shares.std() == pytest.approx((0.25 * 0.75 / 64) ** 0.5, rel=0.25)  # as rows are independent
 
 
+@pytest.mark.slow
 def test_dropout_depends_neither_on_the_tiling_nor_on_how_steps_are_split():
     spec = with_layer(chain([4, 9, 3], ["tanh", "identity"], batch_size=32, input_dropout=0.2), 0, dropout=0.5)
     sets = random_sets(spec, members=1)
@@ -251,6 +255,7 @@ WIDEST = chain([40, 64, 64, 10], ["relu", "relu", "identity"], optimizer="adam",
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.slow
 def test_width_64_compiles_without_spills_or_tf32_and_that_binary_is_launched(architecture):
     with absent_gpu(architecture) as launches:
         check_fits(WIDEST, CPU)
@@ -264,9 +269,11 @@ def test_width_64_compiles_without_spills_or_tf32_and_that_binary_is_launched(ar
     assert [arguments[:3] for arguments in launches] == [(2, 1, 1)] * 2
     assert used.spilled == 0 < used.registers
     assert 0 < used.shared <= SHARED_MEMORY[architecture]
-    assert f".target sm_{architecture}" in compiled[-1].asm["ptx"] and "tf32" not in compiled[-1].asm["ptx"]
+    assert f".target sm_{architecture}" in compiled[-1].asm["ptx"]
+    assert "tf32" not in compiled[-1].asm["ptx"]
 
 
+@pytest.mark.slow
 def test_every_formula_compiles():
     """The interpreter takes Python that the compiler's front end refuses."""
     options = {"clip_norm": 1.0, "frozen": ["1.weight"], "input_dropout": 0.1}
@@ -289,6 +296,7 @@ def test_the_tiling_is_the_largest_without_spills(monkeypatch):
             assert compiler.choose_tiling(spec, CPU).rows == rows
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_refused_with_the_reason():
     def assert_refused(spec, reason):
         with pytest.raises(UnsupportedByEngine, match=reason):

@@ -49,7 +49,8 @@ def _checked(method, mask_at, tensors):
 
 def _interpret(kernel, *, grid, warmup, **arguments):
     tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
-    assert len({tensor.device for tensor in tensors}) == 1 and all(tensor.is_contiguous() for tensor in tensors)
+    assert len({tensor.device for tensor in tensors}) == 1
+    assert all(tensor.is_contiguous() for tensor in tensors)
     builder = interpreter.InterpreterBuilder
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._C.DisableTorchFunction())

@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import bvd_torch as bvd
 from bvd_torch._utils import seeds
+from bvd_torch.fused.cpu.shuffle import Permutations
 from bvd_torch.training.engines.fused import engine, order, runner
 from tests.support import assert_same, blobs, curves, measure, net64, small_mlp
 from tests.training import by_hand, research_code, test_heads
@@ -70,11 +71,6 @@ def short_calls(monkeypatch):
     monkeypatch.setattr(runner, "_MOST_STEPS_PER_CALL", 2)
 
 
-@pytest.fixture
-def always_repays(monkeypatch):
-    monkeypatch.setattr(engine, "WORTH_STEPS", 1)
-
-
 def assert_matches(net, data=None, **options):
     fused, loop = (measure(net, data, engine=name, **options) for name in ("fused", "loop"))
     assert_same(fused, loop)
@@ -92,6 +88,7 @@ def test_regression(outputs):
 
 
 @pytest.mark.parametrize("head", test_heads.HEADS.values(), ids=test_heads.HEADS)
+@pytest.mark.slow
 def test_output_heads_and_the_history_of_their_losses(head):
     output, y, width, *_ = head
     fused, loop = assert_matches(net64(partial(bvd.models.mlp, 6, [4], width), output=output), test_heads.data_of(y))
@@ -111,10 +108,10 @@ def test_checkpoints_and_kept_modules():
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-8)
 
 
-def test_dropout_follows_the_member_and_not_its_block_or_thread(monkeypatch):
+def test_dropout_follows_the_member_and_not_its_block_or_thread(threads):
     model = partial(Perceptron, 0.5)
     whole = measure(net64(model), engine="fused")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    threads(3)
     assert torch.equal(measure(net64(model, block_size=3), engine="fused").outputs, whole.outputs)
     assert (measure(net64(Perceptron), engine="fused").outputs - whole.outputs).abs().max() > 1e-3
 
@@ -188,6 +185,7 @@ def test_what_it_cannot_do_exactly_is_refused(reason, settings):
 
 
 @pytest.mark.parametrize("setting", research_code.SETTINGS)
+@pytest.mark.slow
 def test_research_code_is_refused_or_trained_as_by_hand(setting):
     for value in research_code.SETTINGS[setting].values():
         net = net64(**{"scheduler": None, setting: value}, drop_last=True, scheduler_step="epoch")
@@ -199,33 +197,37 @@ def test_research_code_is_refused_or_trained_as_by_hand(setting):
             torch.testing.assert_close(run.outputs, by_hand.outputs(net, blobs(), run), rtol=0, atol=1e-8)
 
 
+LONG = {"epochs": None, "steps": engine.WORTH_STEPS}
+
+
 def test_auto_takes_it_where_the_job_repays_it():
     assert measure(net64(epochs=None, steps=engine.WORTH_STEPS - 1)).engine == "stacked"
-    run = measure(net64(Perceptron, epochs=None, steps=engine.WORTH_STEPS))
+    run = measure(net64(Perceptron, **LONG))
     assert (run.engine, run.passed_over) == ("fused", {})
 
 
-def test_large_members_get_a_thread_each_unless_they_are_too_few(monkeypatch, always_repays):
+def test_large_members_get_a_thread_each_unless_they_are_too_few(monkeypatch, threads):
     monkeypatch.setattr(engine, "_OPERATIONS_FOR_A_THREAD", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 13)
-    assert [measure(net64(), plan=bvd.Subsample(members, 27)).engine for members in (9, 10)] == ["stacked", "fused"]
-    wide = net64(partial(bvd.models.mlp, 6, [600, 600], 3))
+    threads(13)
+    assert [measure(net64(**LONG), plan=bvd.Subsample(members, 27)).engine for members in (9, 10)] == [
+        "stacked",
+        "fused",
+    ]
+    wide = net64(partial(bvd.models.mlp, 6, [600, 600], 3), **LONG)
     assert wide._workload(blobs(), 27, cuda=False).together % 13 == 0
 
 
-def test_where_it_cannot_run_auto_says_why_and_stacks(monkeypatch, always_repays):
-    run = measure(net64(optimizer=optim.RMSprop))
+def test_where_it_cannot_run_auto_says_why_and_stacks(monkeypatch):
+    run = measure(net64(optimizer=optim.RMSprop, **LONG))
     assert (run.engine, run.passed_over) == ("stacked", {"fused": "the optimizer is RMSprop, not SGD, Adam or AdamW"})
     monkeypatch.setitem(sys.modules, "numba", None)
-    run = measure(net64())
+    run = measure(net64(**LONG))
     assert run.engine == "stacked"
     assert "Numba cannot be loaded" in run.passed_over["fused"]
 
 
 @pytest.mark.parametrize(("size", "used"), [(2, 2), (17, 17), (64, 60), (1025, 1025)])
 def test_the_batch_order_is_numpys_from_any_step_on(size, used):
-    from bvd_torch.fused.cpu.shuffle import Permutations
-
     assert order._quickest_permutations() is Permutations
     stream = seeds.stream(7, "order")
     expected = np.concatenate([stream.permutation(size)[:used] for _ in range(12)])

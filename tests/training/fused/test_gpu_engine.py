@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn import functional as F
 
 import bvd_torch as bvd
 from bvd_torch.cli import check, check_nets, main
@@ -63,11 +64,13 @@ def by_layer(module):
     return [{"params": module.hidden.parameters(), "lr": 0.02}, {"params": module.head.parameters()}]
 
 
+@pytest.mark.slow
 def test_members_are_the_loops_with_a_schedule_blocks_and_checkpoints():
     net = net64(epochs=2, checkpoints=[1], block_size=2)
     run = on_gpu(net, keep_modules=True)
     expected = measure(net, plan=PLAN, engine="loop")
-    assert run.engine == "fused" and fused.check_against_loop.called
+    assert run.engine == "fused"
+    assert fused.check_against_loop.called
     assert_same(run, expected)
     assert_same(run.at(1), expected.at(1))
     torch.testing.assert_close(run.modules[2](blobs().x_eval), expected.outputs[2])
@@ -79,6 +82,7 @@ def test_a_class_with_adamw_groups_and_clipping_is_the_loops():
     assert_same(on_gpu(net, data=curves(2)), measure(net, curves(2), PLAN, "loop"))
 
 
+@pytest.mark.slow
 def test_bvd_check_covers_float32_dropout_and_a_resume(monkeypatch, capsys):
     monkeypatch.setattr(check_nets, "CASES", [case for case in check_nets.CASES if case.name == "dense, dropout"])
     monkeypatch.setattr(check_nets, "PLAN", bvd.Subsample(3, 30))
@@ -141,13 +145,15 @@ def worth_timing(monkeypatch):
 
 @pytest.mark.usefixtures("worth_timing")
 @pytest.mark.parametrize("fault", [wrong_rate, one_member_idle])
+@pytest.mark.slow
 def test_a_faulty_kernel_is_caught_and_auto_warns_and_stacks(fault, monkeypatch):
     launch = kernel.TritonKernel.run
     monkeypatch.setattr(kernel.TritonKernel, "run", lambda self, steps: fault(launch, self, steps))
     net = net64(lambda: nn.Sequential(linear()), epochs=2)
     with pytest.warns(RuntimeWarning, match="on this GPU, in a trial"):
         run = on_gpu(net, "auto")
-    assert run.engine == "stacked" and "in a trial" in run.passed_over["fused"]
+    assert run.engine == "stacked"
+    assert "in a trial" in run.passed_over["fused"]
     assert_same(run, measure(net, plan=PLAN, engine="loop"))
     with pytest.raises(RuntimeError, match="on this GPU, in a trial"):
         on_gpu(net)
@@ -155,6 +161,7 @@ def test_a_faulty_kernel_is_caught_and_auto_warns_and_stacks(fault, monkeypatch)
 
 @pytest.mark.usefixtures("worth_timing", "no_trial")
 @pytest.mark.parametrize("faster", ["fused", "stacked"])
+@pytest.mark.slow
 def test_auto_takes_the_faster_by_one_timing_in_a_process(faster, monkeypatch):
     timed = []
     time_step = selection.time_step
@@ -167,7 +174,8 @@ def test_auto_takes_the_faster_by_one_timing_in_a_process(faster, monkeypatch):
     monkeypatch.setattr(selection, "time_step", rigged)
     net = net64(lambda: nn.Sequential(linear()), epochs=2)
     runs = [on_gpu(net, "auto") for _ in range(2)]
-    assert [run.engine for run in runs] == [faster] * 2 and timed == ["fused", "stacked"]
+    assert [run.engine for run in runs] == [faster] * 2
+    assert timed == ["fused", "stacked"]
     assert runs[1].passed_over == ({} if faster == "fused" else {"fused": "timed at 2.00 times 'stacked'"})
     assert_same(runs[0], measure(net, plan=PLAN, engine="loop"))
 
@@ -175,8 +183,16 @@ def test_auto_takes_the_faster_by_one_timing_in_a_process(faster, monkeypatch):
 @pytest.mark.usefixtures("worth_timing")
 def test_auto_stacks_a_net_that_does_not_fit_or_a_job_too_short_to_time():
     wide = on_gpu(net64(partial(bvd.models.mlp, 6, [1024], 3), epochs=2), "auto")
-    assert wide.engine == "stacked" and "registers" in wide.passed_over["fused"]
-    assert on_gpu(net64(epochs=1), "auto").engine == "stacked" and not fused.check_against_loop.called
+    assert wide.engine == "stacked"
+    assert "registers" in wide.passed_over["fused"]
+    assert on_gpu(net64(epochs=1), "auto").engine == "stacked"
+    assert not fused.check_against_loop.called
+
+
+@pytest.mark.parametrize(("loss", "name"), [(F.multi_margin_loss, "multi_margin_loss"), (nn.L1Loss(), "L1Loss")])
+def test_another_loss_is_refused_by_name(loss, name):
+    with pytest.raises(ValueError, match=f"does not support the loss {name} on a GPU"):
+        on_gpu(net64(loss=loss), data=curves(3) if name == "L1Loss" else None)
 
 
 def test_a_diverged_member_is_named_and_not_blamed_on_the_kernel():
