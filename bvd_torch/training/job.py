@@ -54,9 +54,7 @@ class Job:
     def make_loss(self) -> Loss:
         return Loss(self.config.loss, self.forward, self.pool.dtype, self.device)
 
-    def make_member(
-        self, member: int, *, channels_last: bool = False, move: bool = True, stacked: bool = False
-    ) -> MemberState:
+    def make_member(self, member: int, *, channels_last: bool = False, move: bool = True) -> MemberState:
         """Build a member's module on the device, with its optimizer and scheduler.
 
         Without ``move`` the module stays where the user's function built it.

@@ -1,6 +1,5 @@
 """A training that is stopped after every step, and goes on from a file, ends where an unbroken one does."""
 
-# ruff: noqa: F811
 import itertools
 import random
 from functools import partial
@@ -15,7 +14,6 @@ import bvd_torch as bvd
 from bvd_torch.results.storage import without_quotes
 from tests.support import assert_same, blobs, measure, net64
 from tests.training import modules, research_code
-from tests.training.conftest import stopping  # noqa: F401
 
 PLAN = bvd.Subsample(3, 17, stratify=True)
 

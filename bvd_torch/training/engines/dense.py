@@ -20,7 +20,7 @@ from ..augment import MixedLabels
 from ..device_dataset import DeviceDataset
 from ..job import Job
 from ..losses import Loss
-from .fused.describe import chain_of, is_matrix
+from .fused.describe import chain_of
 from .guards import is_torchs_own, refused_by_torch
 from .updates import Gradients
 from .vmap import block_losses, quick_dropout
@@ -77,13 +77,13 @@ def as_dense(job: Job, module: nn.Module) -> nn.Module | None:
     if is_dense(module, job.pool):
         return module
     linear = all(type(layer) is nn.Linear for layer in module.modules() if list(layer.parameters(recurse=False)))
-    if not linear or list(module.buffers()) or not is_matrix(job.pool) or job.pool.has_ids:
+    if not linear or list(module.buffers()) or not isinstance(job.pool.x, Tensor) or job.pool.has_ids:
         return None
     try:
         chain = chain_of(job, job.make_member(0))  # one of its own, as a forward that keeps state would change it
     except UnsupportedByEngine:
         return None
-    if chain.kernel_names().keys() != dict(module.named_parameters()).keys():
+    if chain.parameters != dict(module.named_parameters()).keys():
         return None
     return nn.Sequential(*chain.as_modules(module))
 
