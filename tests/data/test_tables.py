@@ -94,6 +94,10 @@ def test_no_header_gzip_and_another_encoding(read, clean):
     assert_alike(read(CLEAN.encode("utf-16"), encoding="utf-16"), clean)
 
 
+def test_aligned_text_without_quotes(read, clean):
+    assert_alike(read(CLEAN.replace("dark blue", "blue").replace(",", " \t ").replace("\n", " \n\n")), clean)
+
+
 def test_arff_dense_sparse_and_gzipped(read, clean):
     rows = [row.replace("dark blue", "'dark blue'") for row in ROWS]
     sparse = [

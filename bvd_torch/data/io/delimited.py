@@ -21,7 +21,7 @@ from .sheet import SAMPLE, Layout, Row, Sheet, find_layout, fit_row, is_filled
 
 # In the order that settles a tie: a comma may also be a decimal mark.
 _SEPARATORS = "\t;|,"
-_OTHER_SPACE = re.compile(r"[^\S\n ]")
+_PLAIN_SPACES = {code: " " for code in range(0x3001) if chr(code).isspace()}  # Unicode's last space is U+3000
 _SPARSE_ROW = re.compile(r"#.*\s*|\s*[-+\d.,eE]+(?:\s+(?:\d+|qid):[-+\d.eE]+)*\s*(?:#.*\s*)?")
 _SINGLE_QUOTED = re.compile(r"(?:^|[\s,;|])'[^'\n]+'(?=$|[\s,;|])")
 # Digits that a float would not give back, as in 007 or a long id, stay text.
@@ -161,19 +161,22 @@ class _File:
         from pyarrow import compute
         from pyarrow import csv as arrow
 
-        if self.dialect.separator == " ":
+        separator, quote, encoding = self.dialect.separator, self.dialect.quote, self.options.encoding or "utf8"
+        if separator != " ":
+            source = pa.input_stream(str(self.path), "gzip" if _is_gzipped(self.path) else None)
+        elif quote is None:
+            source = pa.BufferReader("".join(" ".join(line.split()) + "\n" for line in self._lines(1)).encode(encoding))
+        else:  # runs of spaces within quotes must stay
             return None
-        quote = self.dialect.quote
         quoting = {"quote_char": quote or False, "escape_char": self.dialect.escape or False}
         first = layout.body[0][0]
         types = {str(at): pa.string() if at in text else pa.float64() for at in range(layout.width)}
-        encoding = self.options.encoding or "utf8"
         marks = _spellings(self.options.missing)
         try:
             columns = arrow.read_csv(
-                pa.input_stream(str(self.path), "gzip" if _is_gzipped(self.path) else None),
+                source,
                 arrow.ReadOptions(use_threads=False, skip_rows=first - 1, column_names=list(types), encoding=encoding),
-                arrow.ParseOptions(delimiter=self.dialect.separator, ignore_empty_lines=False, **quoting),
+                arrow.ParseOptions(delimiter=separator, ignore_empty_lines=False, **quoting),
                 arrow.ConvertOptions(column_types=types, null_values=marks, decimal_point=decimal),
                 pa.system_memory_pool(),  # which NumPy can use again
             ).columns
@@ -280,7 +283,7 @@ class _Dialect:
 
     def reader(self, lines: Iterable[str], *, strict: bool = False) -> Any:
         if self.separator == " ":
-            lines = (_OTHER_SPACE.sub(" ", line).strip() + "\n" for line in lines)
+            lines = (line.translate(_PLAIN_SPACES).strip() + "\n" for line in lines)
         return csv.reader(
             lines,
             delimiter=self.separator,

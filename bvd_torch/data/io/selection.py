@@ -57,6 +57,8 @@ class Selection:
         names = sheet.frame.columns
         others = set(_find(sheet, self.target, self.drop, self.clusters))
         inputs = [position for position in range(len(names)) if position not in others]
+        if not inputs:
+            raise ValueError(f"{sheet.source} has no columns left as inputs; {sheet.show_columns()}")
         numeric = _find(sheet, self.numeric)
         if listed(self.nominal) == ["all"] and "all" not in names:
             nominal = [position for position in inputs if position not in numeric]
@@ -66,8 +68,6 @@ class Selection:
             raise ValueError(f"column {both[0]!r} cannot be both nominal and numeric")
 
         rows = self._read_rows(sheet, inputs, set(nominal), for_pool=True)
-        if not inputs:
-            raise ValueError(f"{sheet.source} has no columns left as inputs; {sheet.show_columns()}")
         y, task = _read_target(rows.y, task, sheet.declared.get(_find(sheet, self.target)[0]))
         origin = rows.origin.keeping(names[_find(sheet, self.keep)])
         split = None if out_of_bag else (2 * len(y) // 3 if pool is None else pool, seed)
@@ -99,7 +99,10 @@ class Selection:
             )
 
     def _read_rows(self, sheet: Sheet, inputs: list[int], nominal: set[int], *, for_pool: bool) -> _Rows:
-        """Read the target and the ``inputs``, which are positions. All unusable columns are refused together."""
+        """Read the target and the ``inputs``, which are positions. All unusable columns are refused together.
+
+        Only the file ``for_pool`` shows which columns merely number the rows.
+        """
         sheet = remove_totals(sheet.with_text(nominal), self.totals)
         targets = _find(sheet, self.target)
         numeric = set(_find(sheet, self.numeric))
@@ -140,7 +143,7 @@ class Selection:
         if len(rows) < len(y):
             notes.append(f"left out {len(y) - len(rows)} row(s) without a target")
         origin = _origin_of(sheet, {at: column for at, column in read.items() if at not in numeric}).take(rows)
-        x = join_columns(columns, sheet.frame.columns[inputs]).iloc[rows] if inputs else None
+        x = join_columns(columns, sheet.frame.columns[inputs]).iloc[rows]
         return _Rows(x, y.iloc[rows], self._read_clusters(sheet, rows), origin, tuple(notes))
 
     def _labelled_rows(self, y: Any, sheet: Sheet) -> np.ndarray:

@@ -233,12 +233,11 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
     named, hinted = _labelled_rows(labels)
     statistics = _rows_of_statistics(labels)
     named |= statistics
-    last = len(sheet.frame) - 1
-    candidates = sorted({0, last} | named | hinted)
+    candidates = sorted({0, len(sheet.frame) - 1} | named | hinted)
     amounts = [column for column in columns if column.dtype != "category"]
     numbers = [values for column in amounts if (values := _numbers(column, candidates, sheet.decimal)) is not None]
 
-    data, doubtful = _classify(candidates, named, hinted, numbers, last + 1, statistics)
+    data, doubtful = _find_totals(len(sheet.frame), numbers, named, hinted, statistics)
     if doubtful and totals is None:
         row, reason = min(doubtful.items())
         raise ValueError(
@@ -246,7 +245,7 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
             "(--totals), or keep it as data with totals=False (--no-totals)"
         )
     if totals and data.all():
-        data[last] = False
+        data[-1] = False
     if data.all():
         return sheet
     note = f"left out {(~data).sum()} row(s) of totals, from {sheet.where(int(data.argmin()))}"
@@ -254,29 +253,29 @@ def remove_totals(sheet: Sheet, totals: bool | None) -> Sheet:
     return replace(sheet, frame=sheet.frame[data], row_names=row_names, notes=(*sheet.notes, note))
 
 
-def _classify(
-    candidates: list[int], named: set[int], hinted: set[int], numbers: list[np.ndarray], rows: int, statistics: set[int]
+def _find_totals(
+    rows: int, numbers: list[np.ndarray], named: set[int], hinted: set[int], statistics: set[int]
 ) -> tuple[np.ndarray, dict[int, str]]:
-    """Return which rows are data, and of the others those that are in doubt, with the reason to suspect them."""
-    ends = {*range(_ENDS), *range(rows - _ENDS, rows), *statistics}
-    ends |= {row + side for row in statistics for side in (-1, 1)}
+    """Return a mask of the rows that are data, and of the others those in doubt, with the reason to suspect them.
+
+    A total stands near an end and sums all of the data. A subtotal sums the rows since the one before it.
+    """
+    ends = {*range(_ENDS), *range(rows - _ENDS, rows), *(row + side for row in statistics for side in (-1, 0, 1))}
     data = np.ones(rows, bool)
     data[list(named & ends)] = False
-    previous_total = -1
+    previous = -1  # the last total or subtotal
     doubtful = {}
-    for row in sorted(candidates, key=lambda row: row or rows):  # subtotals before the totals that skip them
+    for row in [*sorted(({rows - 1} | named | hinted) - {0}), 0]:  # subtotals before the totals that skip them
         labelled = row in named or row in hinted
-        others = data & (np.arange(rows) != row)
+        others = data.copy()
+        others[row] = False
         is_total = row in ends and _adds_up(numbers, row, others, 2 if labelled else 4)
-        others[: previous_total + 1] = False
-        others[row:] = False
-        below_total = row in named and row in ends and row - 1 == previous_total >= 0
-        if labelled and (is_total or below_total or _adds_up(numbers, row, others, 2)):
-            previous_total = row
-        elif is_total:
-            doubtful[row] = "its numbers are the sums of their columns"
-        elif row in named and row in ends:
-            doubtful[row] = "it is labelled so"
+        others[: previous + 1] = others[row:] = False
+        follows_total = row in named and row in ends and row - 1 == previous >= 0
+        if labelled and (is_total or follows_total or _adds_up(numbers, row, others, 2)):
+            previous = row
+        elif is_total or (row in named and row in ends):
+            doubtful[row] = "its numbers are the sums of their columns" if is_total else "it is labelled so"
         else:
             continue
         data[row] = False
@@ -284,7 +283,7 @@ def _classify(
 
 
 def _labelled_rows(columns: list[Any]) -> tuple[set[int], set[int]]:
-    """Find the rows with the only cell that is "Total" or the like, and others that hold the word, as "North total"."""
+    """Find the rows that are *named* by their column's only "Total" or the like, and those that only *hint* at it."""
     named: set[int] = set()
     hinted: set[int] = set()
     for column in columns:
@@ -311,11 +310,9 @@ def _rows_of_statistics(columns: list[Any]) -> set[int]:
     """
     for column in (column for column in columns if column.dtype.kind == "O"):
         rows = len(column)
-        ends = {
-            row: column.iloc[row]
-            for row in (*range(min(_BLOCK, rows // 2)), *range(max(rows - _BLOCK, rows // 2), rows))
-        }
-        labels = {row: cell for row, cell in ends.items() if isinstance(cell, str) and _STATISTIC.fullmatch(cell)}
+        ends = [*range(min(_BLOCK, rows // 2)), *range(max(rows - _BLOCK, rows // 2), rows)]
+        cells = zip(ends, column.iloc[ends], strict=True)
+        labels = {row: cell for row, cell in cells if isinstance(cell, str) and _STATISTIC.fullmatch(cell)}
         found = {row for row, label in labels.items() if column.isin([label]).sum() == 1}
         found = {row for row in found if len(labels[row]) > 4 or found & {row - 1, row + 1}}
         if found:
