@@ -52,9 +52,6 @@ class Chain:
     def parameters(self) -> set[str]:
         return {name for layer in self.layers for name in (layer.weight, layer.bias) if name is not None}
 
-    def kernel_names(self) -> dict[str, None]:
-        return dict.fromkeys(self.parameters)
-
     def as_modules(self, module: nn.Module) -> list[nn.Module]:
         """Build torch's own layers for the chain, on the module's parameters."""
         modules: list[nn.Module] = [nn.Flatten(), nn.Dropout(self.input_dropout)]

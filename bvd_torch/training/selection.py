@@ -60,7 +60,7 @@ def train_under_best_engine(job: Job, points: DeviceDataset, context: FitContext
         attempts.passed_over.pop(engine.name, None)
         return Trainer(engine, job, points, context, attempts.passed_over).fit()
 
-    for name in _rank(attempts, context):
+    for name in choose_engine(attempts, context):
         if trainer := attempts.run(name, train):
             break
     assert trainer is not None  # the last engine raises its error
@@ -110,8 +110,8 @@ class _Attempts:
         return self._prepared[name]
 
 
-def _rank(attempts: _Attempts, context: FitContext) -> list[str]:
-    """Return the engines to try, in order. Under ``"auto"`` the last is the loop, which takes anything."""
+def choose_engine(attempts: _Attempts, context: FitContext) -> list[str]:
+    """Name the best engine, and then those to fall back on. Under ``"auto"`` the loop is last, as it takes anything."""
     job = attempts.job
     if job.config.engine != "auto":
         return [job.config.engine]

@@ -57,11 +57,6 @@ class Description:
             raise UnsupportedByEngine("members differ in their optimizers, or in which weights they train")
 
 
-def is_matrix(dataset: DeviceDataset) -> bool:
-    """Tell whether the rows are one tensor in memory."""
-    return type(dataset) is DeviceDataset and isinstance(dataset.x, Tensor)
-
-
 def is_ready(dataset: DeviceDataset, recipe: Recipe) -> bool:
     """Tell whether a kernel can read the rows as they are stored."""
     assert isinstance(dataset.x, Tensor)
@@ -106,7 +101,7 @@ def _check_settings(job: Job) -> None:
         refuse(f"the device {job.device}")
     if job.pool.dtype not in (torch.float32, torch.float64) or job.config.precision == "bfloat16":
         refuse("training in bfloat16, float16 or anything else but float32 and float64")
-    if not is_matrix(job.pool):
+    if not isinstance(job.pool.x, Tensor):
         refuse("inputs that are a dict of tensors")
     for augmentation in job.config.augmentations:
         if not is_built_in(augmentation):
