@@ -23,7 +23,7 @@ def data(*shape):
 
 def resnet(out, members=2, **options):
     def setup(width):
-        net = bvd.Net(lambda: bvd.models.resnet18(width, 1, 3), epochs=1, batch_size=10)
+        net = bvd.Net(lambda: bvd.models.resnet18(width, 1, 3), epochs=1, batch_size=10, engine="loop")
         return net, data(1, 9, 9), bvd.Subsample(members, 20)
 
     return bvd.sweep(setup, {"width": [1, 2]}, out=out, device="cpu", progress=False, **options)
