@@ -125,6 +125,7 @@ def _lacking(run: Run, place: Values) -> dict[str, Any]:
 
 
 def _difference(before: Decomposition, after: Decomposition, level: float) -> dict[str, Any]:
+    """Return ``after`` minus ``before`` as a row's values. Its scope is given only where theirs differ."""
     difference = compare(before, after)
     values = with_error_bars(difference, level) | {"caveat": "; ".join(difference.caveats)}
     if "loss_stderr" in values:
@@ -219,6 +220,7 @@ class Differences:
         return labels
 
     def _draw_term(self, ax: Axes, term: str, shift: float) -> None:
+        """Draw one term's rows, ``shift`` rows lower. A marker is filled where the difference is significant."""
         values, low, high, p = (np.array(self._column(term, name)) for name in ("difference", "low", "high", "p_holm"))
         places = np.arange(len(values)) + shift
         style: Style = TERM_STYLES[term] | {"linestyle": "", "markersize": 5}

@@ -13,7 +13,7 @@ import numpy as np
 from ..decompose.spec import get_loss
 from ..decompose.terms import TERMS
 from ..results.analysis import source_variances
-from ..results.plots import BLUE, GREEN, ORANGE, PURPLE, RED, SKY, figure_of
+from ..results.plots import BLUE, GREEN, MOST_MARKERS, ORANGE, PURPLE, RED, SKY, figure_of
 from ..results.run import Entry, Run
 from .layout import (
     MOST_CURVES,
@@ -40,7 +40,6 @@ _DRAWN = (*TERMS, "train_error")
 _INTERPOLATION = 1e-3
 _THRESHOLD = "interpolation threshold"
 _TWIN_INCHES = 0.6  # of the ticks and label of a second y axis
-_MOST_MARKERS = 30
 _COLORS = (BLUE, RED, GREEN, PURPLE, ORANGE, SKY, "black")
 _MARKERS = "os^dvPX<>"
 _LINES = ("-", "--", ":", "-.")
@@ -174,11 +173,10 @@ def _draw_curves(
 ) -> list[Key]:
     """Draw each term of each curve, and return the legend's keys.
 
-    One curve of lines has bands. Any other series have bars, and stand side by side so that none hides another.
+    One curve of lines has bands. Any other series have bars.
     """
     curves = layout.curves
     several = len(curves) > 1
-    bands = joined and not several and len(layout.places) > 1
     line: Style = {} if joined else {"linestyle": ""}
     count = len(curves) * (1 if panel_each else len(panel_of))  # of the series in a panel
     for index, (term, (curve, own)) in enumerate(product(panel_of, zip(curves, styles, strict=True))):
@@ -186,17 +184,19 @@ def _draw_curves(
         style = TERM_STYLES[term] | own | line
         if several:
             style["label"] = plain(f"{term}, {show_point(curve.point)}")
-        slot = 72 * inches(panel) / len(layout.places)
-        spread = min(2.0 * count, 10) if joined and several else min(9.0 * count, 0.7 * slot)  # in points
-        phase = index % count / count
-        _draw_series(panel, curve, term, style, None if bands else spread * (phase + 0.5 / count - 0.5), phase)
+        if joined and not several and len(layout.places) > 1:
+            _draw_with_band(panel, curve, term, style)
+        else:
+            slot = 72 * inches(panel) / len(layout.places)  # in points, as the spread is
+            spread = min(2.0 * count, 10) if joined and several else min(9.0 * count, 0.7 * slot)
+            _draw_with_bars(panel, curve, term, style, index % count, count, spread)
         if panel_each:
             panel.set_title(TERM_STYLES[term]["label"])
     if not several:
         return [legend_key(**TERM_STYLES[term] | line) for term in panel_of]
 
     keys = [
-        legend_key(plain(show_point(curve.point)), **own | line if panel_each else own)
+        legend_key(plain(show_point(curve.point)), **(own | line if panel_each else own))
         for curve, own in zip(curves, styles, strict=True)
     ]
     if len(layout.others) == 1 and all(is_number(curve.point[layout.others[0]]) for curve in curves):
@@ -207,35 +207,43 @@ def _draw_curves(
     return keys
 
 
-def _draw_series(ax: Axes, curve: Curve, term: str, style: Style, shift: float | None, phase: float) -> None:
-    """Draw a term with bars, ``shift`` points to the right, or for None with a band.
-
-    A dense line has markers at only some places, and ``phase``, in [0, 1), staggers those with bars.
-    """
-    from matplotlib.collections import LineCollection
+def _draw_with_band(ax: Axes, curve: Curve, term: str, style: Style) -> None:
+    """Draw a term with its interval as a band, whose outline can be followed through another."""
     from matplotlib.colors import to_rgba
+
+    _draw_line(ax, curve, term, style, ax.transData, 0)
+    low, high, color = curve.of(f"{term}_low"), curve.of(f"{term}_high"), style["color"]
+    if not np.isnan(low).all():
+        limits = ax.dataLim.frozen()
+        ax.fill_between(curve.places, low, high, facecolor=to_rgba(color, 0.1), edgecolor=to_rgba(color, 0.4), lw=0.5)
+        ax.dataLim.set(limits)
+
+
+def _draw_with_bars(ax: Axes, curve: Curve, term: str, style: Style, index: int, count: int, spread: float) -> None:
+    """Draw series ``index`` of ``count``. They are spread over ``spread`` points, so that no bar hides another."""
+    from matplotlib.collections import LineCollection
     from matplotlib.transforms import offset_copy
 
-    places, color = np.array(curve.places), style["color"]
-    values, low, high = (curve.of(name) for name in (term, f"{term}_low", f"{term}_high"))
-    moved = ax.transData if shift is None else offset_copy(ax.transData, figure_of(ax), x=shift, units="points")
-    step = math.ceil(2 * len(places) / _MOST_MARKERS) if len(places) > _MOST_MARKERS and style["linestyle"] else 1
-    marked = list(range(0 if shift is None else int(phase * step), len(places), step))
-    ax.plot(places, values, markersize=4, markevery=marked, transform=moved, **style)
-    if term == "variance" and (doubted := curve.of("too_narrow") == 1).any():
-        ax.plot(places[doubted], values[doubted], color=color, transform=moved, **RING)
+    shifted = offset_copy(ax.transData, figure_of(ax), x=spread * ((index + 0.5) / count - 0.5), units="points")
+    marked = _draw_line(ax, curve, term, style, shifted, index / count)
+    places, low, high = curve.places, curve.of(f"{term}_low"), curve.of(f"{term}_high")
+    if bars := [[(places[at], low[at]), (places[at], high[at])] for at in marked if not math.isnan(low[at])]:
+        ax.add_collection(LineCollection(bars, colors=[style["color"]], linewidths=1, transform=shifted), autolim=False)
 
-    bars = [[(places[at], low[at]), (places[at], high[at])] for at in marked if not math.isnan(low[at])]
-    if shift is not None and bars:
-        ax.add_collection(LineCollection(bars, colors=[color], linewidths=1, transform=moved), autolim=False)
-    elif shift is None and not np.isnan(low).all():
-        limits = ax.dataLim.frozen()
-        ax.fill_between(places, low, high, facecolor=to_rgba(color, 0.1), edgecolor=to_rgba(color, 0.4), lw=0.5)
-        ax.dataLim.set(limits)
+
+def _draw_line(ax: Axes, curve: Curve, term: str, style: Style, transform: Any, phase: float) -> list[int]:
+    """Draw a term's values, and return which got a marker: all, or on a dense line some, staggered by ``phase``."""
+    places, values = np.array(curve.places), curve.of(term)
+    step = math.ceil(2 * len(places) / MOST_MARKERS) if len(places) > MOST_MARKERS and style["linestyle"] else 1
+    marked = list(range(int(phase * step), len(places), step))
+    ax.plot(places, values, markersize=4, markevery=marked, transform=transform, **style)
+    if term == "variance" and (doubted := curve.of("too_narrow") == 1).any():
+        ax.plot(places[doubted], values[doubted], color=style["color"], transform=transform, **RING)
     # An interval gets room for half its line's height. A wider one runs off the panel, lest it flatten the lines.
     room = np.abs(values[np.isfinite(values)]).max(initial=0) / 2
-    for edge in (values, low, high):
+    for edge in (values, curve.of(f"{term}_low"), curve.of(f"{term}_high")):
         ax.update_datalim(np.column_stack([places, np.clip(edge, values - room, values + room)]))
+    return marked
 
 
 def _draw_thresholds(panels: Sequence[Axes], layout: Layout, styles: list[Style], threshold: Any) -> list[Key]:

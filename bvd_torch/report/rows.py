@@ -94,6 +94,7 @@ def set_apart(names: Iterable[str], taken: Sequence[str]) -> dict[str, str]:
 
 
 def axes_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
+    """List each axis's values, in the order in which they come."""
     return {name: list(dict.fromkeys(row.point[name] for row in rows)) for name in rows[0].point}
 
 
@@ -108,7 +109,7 @@ def select(rows: Sequence[Row], where: Values) -> list[Row]:
         kept = [*wanted, None] if name in RUN_AXES else wanted  # a run without that axis, or a failed one, stays
         rows = [row for row in rows if row.point[name] in kept]
     if not rows:
-        raise ValueError(f"no grid point has {where}")
+        raise ValueError(f"no grid point has all the values in where={where}")
     return list(rows)
 
 
@@ -200,6 +201,7 @@ def show(value: Any) -> str:
 
 
 def show_point(point: Values) -> str:
+    """Write a grid point as in ``width = 4, lr = 0.1``."""
     return ", ".join(
         value if isinstance(value, Setting) else f"{name} = {show(value)}" for name, value in point.items()
     )

@@ -36,6 +36,7 @@ def csv_text(entries: Sequence[Entry], map_entries: Callable[..., Iterable[Any]]
 
 
 def csv_rows(entry: Entry) -> list[Row]:
+    """Compute one grid point's part of ``csv_text``."""
     return list(rows_at(entry, _every_decomposition))
 
 
@@ -185,5 +186,6 @@ def _latex_cell(text: str) -> str:
 
 
 def _latex_text(text: str) -> str:
+    """Escape a user's text, so that it is set as it reads."""
     words = "".join(_ESCAPES.get(character, character if character.isprintable() else " ") for character in text)
     return re.sub(r"([-,'])(?=\1)", r"\1{}", words)  # or -- would become a dash

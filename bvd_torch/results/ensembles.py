@@ -24,7 +24,7 @@ from ..decompose.stats.jackknife import NoErrorBar
 from ..decompose.terms import Decomposition
 from ..plans import FACTORS
 from .analysis import decompose, loss_of
-from .plots import SERIES, Z_95, Size, finish_panel, new_panels
+from .plots import MOST_MARKERS, SERIES, Z_95, Size, finish_panel, new_panels
 from .record import Record, check_known_outputs, has_logits, has_votes
 
 if TYPE_CHECKING:
@@ -37,7 +37,6 @@ NEEDS_MODULES = (
     "They are kept for the end of training, not for earlier checkpoints"
 )
 _SEED = FACTORS.index("seed")
-_MOST_MARKERS = 30
 
 # By the prefix of their columns: the gain at each point (k, points), and the members' part of the loss's variance (k,).
 _Curves = dict[str, tuple[Tensor, Tensor]]
@@ -234,7 +233,7 @@ def plot_ensemble_curve(
         for column, line, among in (("loss", "-", ""), ("deep_loss", "--", ", one training set")):
             if column in curve:
                 label = ("vote" if way == "votes" else f"mean of {way}") + among
-                dot = marker if len(curve) <= _MOST_MARKERS else ""
+                dot = marker if len(curve) <= MOST_MARKERS else ""
                 loss, reach = curve[column], Z_95 * curve[f"{column}_stderr"]
                 ax.plot(curve.k, loss, color=color, marker=dot, markersize=4, linestyle=line, label=label)
                 ax.fill_between(curve.k, loss - reach, loss + reach, color=color, alpha=0.1, linewidth=0.5)

@@ -28,6 +28,7 @@ BLUE, RED, GREEN, PURPLE, ORANGE, SKY, GREY = (
     "#777777",
 )
 SERIES = ((BLUE, "o"), (RED, "s"), (GREEN, "^"))  # a colour and a marker
+MOST_MARKERS = 30  # on one line
 
 _PAGE_INCHES = 6.5  # the text of a paper's page
 _LOG_SPAN = 30  # the factor between the largest and the least loss from which the axis is logarithmic
