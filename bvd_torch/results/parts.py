@@ -1,3 +1,0 @@
-"""This name has moved to ``record``."""
-
-from .record import Checkpoints as Checkpoints
