@@ -95,10 +95,6 @@ class Prepared:
     compress: Callable[[Tensor], Tensor] = torch.clone
     vote_range: tuple[int, int] | None = None
 
-    @property
-    def truth(self) -> tuple[Tensor]:
-        return (self.target,)
-
     def select(self, at: slice | Tensor) -> Prepared:
         """Return the inputs at some of the points."""
         noise = None if self.noise is None else self.noise[at]

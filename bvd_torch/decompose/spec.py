@@ -33,7 +33,6 @@ class Predictions:
     clusters: Tensor | None
     mask: Tensor | None
     ignore_index: int | None
-    row_numbers: Tensor | None
     scope: str | None = None
 
     def check_logits(self, options: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from .. import classwise, inputs
 from ..call import Call
 from ..ensembles import running_mean
 from ..prepared import Kind, MomentFormula, Prepared, Terms
-from ..stats.groups import Groups, Moments, group_members, sums_without_each
+from ..stats.groups import Groups, Moments, Partition, group_members, sums_without_each
 
 
 class Family(ABC):
@@ -119,16 +119,7 @@ def _corrected_variance(
     """
     visible = None if groups.mask is None else groups.visible(theta)
     if groups.partition is not None:
-        weighted = own.new_zeros(groups.partition.size, own.shape[1])
-        for numbers, members in groups.partition.by_size():
-            seen = None if visible is None else _side_by_side(visible, members)
-            degrees = len(members[0]) - 1 if seen is None else (seen.sum(0) - 1).clamp(min=0)
-            variances = _jackknife(family, _side_by_side(theta, members), _side_by_side(own, members), seen)
-            variances = variances if seen is None else variances.where(seen.sum(0) > 1, 0)
-            weighted[_index(numbers, own)] = variances.to(own.dtype) * degrees
-        total = sums_without_each(weighted) if groups.leave_out else weighted.sum(0)
-        return total / groups.degrees(total).clamp(min=1)
-
+        return _within_groups(family, groups, groups.partition, theta, own, visible)
     whole = replace(groups, leave_out=False)
     center = whole.mean(theta) if groups.leave_out else center
     levels = [groups.members] if groups.crossing is None else [n for n in groups.crossing.levels if n > 1]
@@ -142,6 +133,21 @@ def _corrected_variance(
     of_all = whole.mean(own) - family.log_partition(center)
     ratio = (variance / (of_all * count / (count - 1).clamp(min=1))).where(of_all > 0, 1)
     return plug_in * rest / (rest - 1).clamp(min=1) * ratio
+
+
+def _within_groups(
+    family: Family, groups: Groups, partition: Partition, theta: Tensor, own: Tensor, visible: Tensor | None
+) -> Tensor:
+    """Pool the groups' jackknife estimates by their degrees of freedom. Groups of one size are worked out at once."""
+    weighted = own.new_zeros(partition.size, own.shape[1])
+    for numbers, members in partition.by_size():
+        seen = None if visible is None else _side_by_side(visible, members)
+        degrees = len(members[0]) - 1 if seen is None else (seen.sum(0) - 1).clamp(min=0)
+        variances = _jackknife(family, _side_by_side(theta, members), _side_by_side(own, members), seen)
+        variances = variances if seen is None else variances.where(seen.sum(0) > 1, 0)
+        weighted[_index(numbers, own)] = variances.to(own.dtype) * degrees
+    total = sums_without_each(weighted) if groups.leave_out else weighted.sum(0)
+    return total / groups.degrees(total).clamp(min=1)
 
 
 def _side_by_side(values: Tensor, groups: list[list[int]]) -> Tensor:

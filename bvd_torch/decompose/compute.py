@@ -1,1 +1,0 @@
-from .call import decompose as decompose

@@ -1,1 +1,0 @@
-from .terms import html_table as html_table
