@@ -71,13 +71,17 @@ class LazyRows:
         unread = None if self.all_read else _sources(self.dataset)
         return f"lazy rows {value_digest([self.read_digest, unread])}"
 
+    def read(self, rows: Sequence[int]) -> Batch:
+        """Read a batch and its labels. Random transforms draw from the generators as they stand."""
+        x, labels = _unzip([_read_row(self.dataset, self.name, row) for row in rows])
+        name = f"a batch of {self.name}"
+        return match_inputs(self.example, read_inputs(x, name), name), labels
+
     def read_seeded(self, request: Request) -> Batch:
         """Read a batch that is the same in any process, and leave no trace in the generators."""
         rows, seed = request
         with _seeded(seed, self.generators):
-            x, labels = _unzip([_read_row(self.dataset, self.name, row) for row in rows])
-        name = f"a batch of {self.name}"
-        return match_inputs(self.example, read_inputs(x, name), name), labels
+            return self.read(rows)
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
         """Yield ``read_seeded`` of each request in turn, read ahead by the workers."""
