@@ -78,6 +78,7 @@ def test_the_interval_of_a_calibrated_model_reaches_0_and_the_error_is_that_of_r
     assert 0.7 < np.mean(stderrs) / np.std(errors) < 1.4
 
 
+@pytest.mark.slow
 def test_checkpoints_evaluation_sets_and_tables_are_calibrated_too():
     plain = blobs(points=60)
     data = plain.with_eval_sets({"fog": (plain.x_eval[:40] + 1, plain.y_eval[:40])})

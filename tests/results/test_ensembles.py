@@ -14,6 +14,7 @@ from tests.results.support import everything, overconfident, table_run
 from tests.support import blobs, close, measure, net64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("known", [False, True])
 def test_ensemble_curves_are_the_mean_over_every_subset(known):
     run = measure(net64(), plan=bvd.Subsample(6, 12, label_noise=0.4))
@@ -65,6 +66,7 @@ def test_the_plot_is_the_curve_of_each_way_to_combine():
     assert line.get_label() == "vote"
 
 
+@pytest.mark.slow
 def test_binary_labels_average_their_probabilities():
     z = torch.randn(4, 30, 2, dtype=torch.float64)
     labels = torch.randint(2, (30, 2))

@@ -44,6 +44,7 @@ def test_a_table_is_encoded_as_its_pool_was(learner):
     assert_same(measure(learner, data).on("shift"), measure(learner, alone), 1e-5)
 
 
+@pytest.mark.slow
 def test_no_batch_mixes_two_sets():
     def model():
         return torch.nn.Sequential(torch.nn.BatchNorm1d(6, track_running_stats=False), torch.nn.Linear(6, 3))
