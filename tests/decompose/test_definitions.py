@@ -31,6 +31,7 @@ def by_the_table(definition, p, f):
     return [loss, *np.mean(rows, 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("definition", OTHERS)
 @given(st.integers(1, 6), st.integers(2, 5), st.integers(1, 4), st.integers(0, 99))
 def test_against_the_table_with_ties_and_renumbering(definition, members, classes, k, seed):

@@ -14,6 +14,7 @@ from tests.decompose.support import LABELS, OTHERS, SCORES, TRUTH
 from tests.support import close, values
 
 
+@pytest.mark.slow
 @given(
     st.integers(0, 2**20),
     st.sampled_from([0, 0.02, 0.5, 0.98, 1]),

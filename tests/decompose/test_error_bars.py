@@ -37,6 +37,7 @@ def test_standard_errors_are_the_jackknifes_two_way_mean_squares(name, groups):
     assert values(terms.stderr) == close((given_pool + pool_part(terms, groups)) ** 0.5, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_error_bars_are_the_same_in_slices_of_points(name):
     """Copies of the points, too many for one slice, change nothing over members, and nothing at all as clusters."""

@@ -48,6 +48,7 @@ def test_groups_are_unbiased_for_fresh_data_over_every_pool_and_cut():
     assert float(bvd.squared(h, target).variance) < 1 / 8 - 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("d", [8, 60])
 def test_minimum_norm_least_squares_has_its_closed_form(d):
     n, members, sigma, draws = 20, 3000, 0.5, np.random.default_rng(0)

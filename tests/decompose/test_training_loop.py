@@ -17,6 +17,7 @@ SMOOTH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMOOTH)
 @pytest.mark.parametrize("groups", [None, [0, 1, 0, 1]])
 def test_gradients(name, groups):

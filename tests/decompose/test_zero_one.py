@@ -72,6 +72,7 @@ def test_votes_scores_one_hot_and_half_the_squared_loss_agree(groups, unbiased):
     assert values(bvd.zero_one(one_hot(votes).double(), labels, soft=True, **options)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [None, [0, 1, 0, 1, 2, 0]])
 def test_terms_are_the_same_in_slices_of_points(groups):
     scores, labels = torch.randn(6, 50, 4, dtype=torch.float64), torch.randint(4, (50,))
