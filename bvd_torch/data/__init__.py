@@ -1,4 +1,4 @@
-"""``Data``, and the loaders behind ``bvd.datasets``."""
+"""``Data``, with its inputs, labels and tables, and the drawing of its rows. ``io`` reads files."""
 
 from .data import Data
 

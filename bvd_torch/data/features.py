@@ -126,7 +126,7 @@ def _kind(rows: Tensor) -> str:
 
 @dataclass(frozen=True)
 class Normalization:
-    """Pixels become ``(pixel / 255 − mean) / std``, with one value for all or one for each channel."""
+    """The scaling of pixels to ``(pixel / 255 − mean) / std``, with one value for all or one for each channel."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]

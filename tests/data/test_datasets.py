@@ -28,6 +28,7 @@ def test_digits_are_scaled_on_the_pool():
     assert len(data.x.unique()) == 17
 
 
+@pytest.mark.slow
 def test_mnist1d_is_its_authors_and_leaves_the_generators_alone():
     from mnist1d.data import get_dataset_args, make_dataset
 

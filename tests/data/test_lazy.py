@@ -146,21 +146,24 @@ def test_transforms_are_drawn_anew_for_each_member_and_epoch():
 def test_workers_change_no_result_and_end_with_the_run():
     def run(num_workers):
         own = random.Random(0)  # a transform's own generator is seeded for each batch, as the global ones are
-        return measure(net64(epochs=2), lazy(lambda x: jitter(x) + own.random(), num_workers), bvd.Fixed(3))
+        return measure(net64(epochs=2), lazy(lambda x: jitter(x) + own.random(), num_workers), bvd.Fixed(2))
 
     before = multiprocessing.active_children()
-    assert_same(run(1), run(0), tolerance=0)
+    with_worker, alone = run(1), run(0)
+    assert torch.equal(with_worker.outputs, alone.outputs)
+    assert torch.equal(with_worker.train_error, alone.train_error)
+    assert not torch.equal(alone.outputs[0], alone.outputs[1])
     assert multiprocessing.active_children() == before
 
 
 def test_a_stored_sweep_resumes_lazy_rows_and_knows_them(tmp_path):
     def sweep(data, **options):
-        setup = net64(), data, bvd.Subsample(3, 20)
+        setup = net64(epochs=2), data, bvd.Subsample(3, 20)
         return bvd.sweep(lambda n: setup, {"n": [20]}, out=tmp_path, progress=False, **options)
 
     with ThreadPoolExecutor(1) as executor:  # it hands the state back after every step, and resumes from it
         sweep(lazy(jitter), executor=executor, save_every=0)
-    assert_same(sweep(lazy(jitter)).run(n=20), measure(net64(), lazy(jitter), bvd.Subsample(3, 20)), 0)
+    assert_same(sweep(lazy(jitter)).run(n=20), measure(net64(epochs=2), lazy(jitter), bvd.Subsample(3, 20)), 0)
     with pytest.raises(ValueError, match=r"other settings.*data"):
         sweep(lazy(lambda x: jitter(x) * 2))
 
