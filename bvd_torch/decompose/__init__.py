@@ -7,19 +7,3 @@ from .losses.squared import squared
 from .losses.zero_one import zero_one
 from .terms import Decomposition
 from .unlabelled import estimate_error, variance
-
-__all__ = [
-    "Comparison",
-    "Decomposition",
-    "MemberAccumulator",
-    "PointAccumulator",
-    "binary_cross_entropy",
-    "compare",
-    "cross_entropy",
-    "estimate_error",
-    "gaussian_nll",
-    "poisson",
-    "squared",
-    "variance",
-    "zero_one",
-]
