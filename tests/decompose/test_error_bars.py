@@ -124,3 +124,15 @@ def test_detach_keeps_no_input_alive():
     del h
     assert memory() is None
     assert light.standard_errors(over="points").bias > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("groups", [None, [0, 0, 1, 1, 2, 2, 3]])
+def test_a_given_noise_has_a_standard_error_only_if_it_varies(dtype, groups):
+    predictions, target = torch.randn(7, 37, dtype=dtype), torch.randn(37, dtype=dtype)
+    constant = bvd.squared(predictions, target, noise=0.3, groups=groups, weights=torch.rand(37))
+    assert constant.stderr.noise == 0
+    assert constant.stderr.bias > 0.01
+    noise = torch.rand(37, dtype=dtype)
+    varying = bvd.squared(predictions, target, noise=noise, groups=groups)
+    assert float(varying.stderr.noise) == pytest.approx(float(noise.std()) / 37**0.5, rel=1e-5)

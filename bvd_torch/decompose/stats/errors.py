@@ -14,6 +14,8 @@ from .jackknife import LEAST_UNITS, NAMES, NOT_FINITE, MemberSums, NoErrorBar
 
 OVER_POINTS = ("both", "points")
 _VARIANCE = NAMES.index("variance")
+# A standard error below this share of its term is left by averaging equal numbers in float64, and is 0.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +209,7 @@ def estimate_terms(
         least, most = kind.limits_of(name)
         found = Estimate(
             value=value,
-            error=errors[at],
+            error=0.0 if errors[at] <= _ROUNDING * abs(value) else errors[at],
             degrees=degrees[at],
             limits=(least - most, most - least) if sample.difference else (least, most),
             tails=_tails(name, value if sample.difference else max(value, 0), pools[at], members, over),
