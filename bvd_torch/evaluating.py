@@ -30,7 +30,7 @@ from .training import CPU, dataset_of, floating_type
 
 @dataclass(frozen=True, eq=False)
 class _Points:
-    """Every model predicts at these points.
+    """The points that every model predicts at.
 
     ``batches(device, dtype)`` gives the same ``count`` inputs each time that it is called, and ``run_fields`` turns
     the members' outputs at them into the fields of a run.

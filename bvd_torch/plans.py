@@ -26,7 +26,7 @@ _COUNTS = ("members", "size", "samples", "seeds", "noise_draws")
 
 @dataclass(frozen=True, eq=False)
 class TrainingSets:
-    """A learner is given these training sets, for some of a plan's members.
+    """The training sets that a learner is given, for some of a plan's members.
 
     Attributes:
         rows, labels: ``(members, size)``, and for values ``(members, size, outputs)``.

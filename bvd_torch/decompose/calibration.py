@@ -88,12 +88,12 @@ class Reliability:
 
     @property
     def error(self) -> Tensor:
-        """This is the expected calibration error."""
+        """The expected calibration error."""
         return (self.accuracy - self.confidence).abs().sum()
 
     @property
     def largest_bias(self) -> Tensor:
-        """Chance adds this much to the error of a model that is perfectly calibrated, and less to any other's."""
+        """What chance adds to the error of a perfectly calibrated model. It adds less to any other's."""
         return math.sqrt(2 / math.pi) * self.noise.sum()
 
 

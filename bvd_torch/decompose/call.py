@@ -29,7 +29,7 @@ TARGETS = ("target", "repeats", "member_targets")
 
 @dataclass(frozen=True, eq=False)
 class Shared:
-    """These are the options that every tensor function takes, in the order of its signature."""
+    """The options that every tensor function takes, in the order of its signature."""
 
     weights: Any = None
     groups: Any = None
@@ -43,7 +43,7 @@ class Shared:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Call:
-    """This is a call of a tensor function, with its points along one axis.
+    """A call of a tensor function, with its points along one axis.
 
     Attributes:
         predictions: ``(members, points[, outputs])``.

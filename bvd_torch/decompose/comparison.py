@@ -34,12 +34,12 @@ class Comparison(Estimated):
 
     @property
     def paired_members(self) -> bool:
-        """This is true if member i of one result is paired with member i of the other. Points always are."""
+        """Whether member i of one result is paired with member i of the other. Points always are."""
         return len(self._members) == 1
 
     @property
     def p_value(self) -> PValues:
-        """This is each term's two-sided p-value for no difference, with no adjustment for several tests."""
+        """Each term's two-sided p-value for no difference, with no adjustment for several tests."""
         return self.p_values()
 
     def p_values(self, *, over: str = "both") -> PValues:
@@ -48,7 +48,7 @@ class Comparison(Estimated):
 
     @property
     def caveats(self) -> list[str]:
-        """These say what a reader of the error bars should know, or why there are none."""
+        """What a reader of the error bars should know, or why there are none."""
         try:
             return list(filter(None, [self._caveat, TOO_NARROW * self.stderr.too_narrow]))
         except NoErrorBar as refusal:

@@ -26,7 +26,7 @@ _GPU_ELEMENTS = 2**26
 
 @dataclass(frozen=True)
 class Kind:
-    """This is what a result says of itself.
+    """What a result says of itself.
 
     Attributes:
         estimator: ``"unbiased"``, ``"plug-in"`` or ``"jackknife"``.
@@ -70,7 +70,7 @@ class MomentFormula:
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """These are a loss's checked inputs, at all of the points or at some.
+    """A loss's checked inputs, at all of the points or at some.
 
     Attributes:
         formula: gives the loss and the variance at each point, in ``dtype``, and any other terms.
@@ -149,7 +149,7 @@ def check_overflow(terms: Terms, finite_input: Tensor) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """This is what is known of the points beside their terms. Each tensor has the flattened points first.
+    """What is known of the points beside their terms. Each tensor has the flattened points first.
 
     Attributes:
         shape: ``(points,)``, or ``(items, ...)`` for dense outputs.

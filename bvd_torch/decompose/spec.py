@@ -19,7 +19,7 @@ from .terms import Decomposition
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Predictions:
-    """These are members' outputs at labelled points, and what is known of both. The fields are those of ``Run``."""
+    """Members' outputs at labelled points, and what is known of both. The fields are those of ``Run``."""
 
     outputs: Tensor
     target: Tensor
@@ -83,7 +83,7 @@ FromRun = tuple[Tensor, dict[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class LossSpec:
-    """This describes one loss. Runs, sweeps, accumulators, ``variance``, figures and the command line follow from it.
+    """The description of one loss. Runs, sweeps, accumulators, ``variance``, figures and the command line follow from it.
 
     Attributes:
         function: the public tensor function, which gives the loss its ``name``.

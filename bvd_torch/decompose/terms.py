@@ -21,7 +21,7 @@ _NO_POINTS = "weights must not all be 0, and some point must be neither ignored 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PointTerms:
-    """These are the terms at each point, each ``(points,)`` or, for dense outputs, ``(items, ...)``.
+    """The terms at each point, each ``(points,)`` or, for dense outputs, ``(items, ...)``.
 
     They are NaN at a point that is ignored or left out. The last three are Domingos's alone.
     """
@@ -56,17 +56,17 @@ class Decomposition(PointTerms, Estimated):
 
     @property
     def title(self) -> str:
-        """This is the name of the loss, such as ``"cross-entropy"``."""
+        """The name of the loss, such as ``"cross-entropy"``."""
         return self._kind.title
 
     @property
     def estimator(self) -> str:
-        """The estimator is ``"unbiased"``, ``"jackknife"`` or ``"plug-in"``."""
+        """The kind of estimate: ``"unbiased"``, ``"jackknife"`` or ``"plug-in"``."""
         return self._kind.estimator
 
     @property
     def scope(self) -> str | None:
-        """The scope is ``"over fresh training sets"``, ``"given this pool"``, or None where the plan is not known."""
+        """The terms' scope: ``"over fresh training sets"``, ``"given this pool"``, or None where the plan is not known."""
         return self._kind.scope
 
     @property
@@ -79,7 +79,7 @@ class Decomposition(PointTerms, Estimated):
 
     @property
     def left_out(self) -> int:
-        """This is the number of points at which ``mask`` leaves too few members to estimate a variance."""
+        """The number of points at which ``mask`` leaves too few members to estimate a variance."""
         return 0 if self._points.too_few is None else int(self._points.too_few.sum())
 
     def narrowed_by(self) -> str:

@@ -87,7 +87,7 @@ def memorisation(scores: Tensor, seen: Tensor, unseen: Tensor, *, accuracy: bool
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """These are the influential pairs of a row and a point. Each field is ``(pairs,)``."""
+    """The influential pairs of a row and a point. Each field is ``(pairs,)``."""
 
     row: Tensor
     point: Tensor

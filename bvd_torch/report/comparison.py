@@ -138,7 +138,7 @@ def _difference(before: Decomposition, after: Decomposition, level: float) -> di
 
 @dataclass(frozen=True)
 class Differences:
-    """These are the rows of ``compare_rows`` that the caller chose. One term's tests in them form Holm's family."""
+    """The rows of ``compare_rows`` that the caller chose. One term's tests in them form Holm's family."""
 
     rows: Sequence[Row]
     terms: Sequence[str]

@@ -88,7 +88,7 @@ def _fact_rows(facts: Sequence[Facts], heading: str) -> Iterator[str]:
 
 
 class Suspects:
-    """These are the rows of the pool that one grid point's members suspect, the most doubtful first.
+    """The rows of the pool that one grid point's members suspect, the most doubtful first.
 
     ``misfit`` says how badly those members predict the labels of rows that they did not train on.
     """

@@ -69,17 +69,17 @@ class Record:
 
     @property
     def members(self) -> int:
-        """This is the number of members."""
+        """The number of members."""
         return len(self.outputs)
 
     @property
     def logits(self) -> bool:
-        """This is true if the outputs are logits over classes."""
+        """Whether the outputs are logits over classes."""
         return self.output == "logits"
 
     @property
     def scope(self) -> str | None:
-        """The terms are taken ``"over fresh training sets"`` or, where members share rows, ``"given this pool"``.
+        """The terms' scope: ``"over fresh training sets"`` or, where members share rows, ``"given this pool"``.
 
         The scope is None for models that were trained elsewhere.
         """
@@ -87,12 +87,12 @@ class Record:
 
     @property
     def columns(self) -> DataFrame | None:
-        """For a table, these are the points' columns as they were read, before any encoding."""
+        """For a table, the points' columns as they were read, before any encoding."""
         return None if self._columns is None else unpack_columns(self._columns)
 
     @property
     def eval_sets(self) -> tuple[str, ...]:
-        """``on`` takes these names: ``"main"``, for ``x_eval``, and the data's ``eval_sets``. There may be none."""
+        """The names that ``on`` takes: ``"main"``, for ``x_eval``, and the data's ``eval_sets``. There may be none."""
         return (MAIN, *self._evaluations) if self._evaluations else ()
 
     def at(self, epoch: float) -> Self:
@@ -136,12 +136,12 @@ class Record:
 
     @property
     def _plan(self) -> str | None:
-        """This is the name of the plan's class, or None for models that were trained elsewhere."""
+        """The name of the plan's class, or None for models that were trained elsewhere."""
         return self.settings["plan"]["type"]
 
     @property
     def _predictions(self) -> Predictions:
-        """This is the run as the losses take it, with any probabilities turned into logits."""
+        """The run as the losses take it, with any probabilities turned into logits."""
         own: dict[str, Any] = {"plan": self._plan, "groups": Crossing(self._levels) if self._levels else self.groups}
         shared = {one.name: getattr(self, one.name) for one in fields(Predictions) if one.name not in own}
         predictions = Predictions(**shared, **own)
@@ -251,7 +251,7 @@ def fields_at(data: Data, outputs: Tensor, checkpoints: Checkpoints | None = Non
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pool:
-    """This is what a run knows of its pool. The fields from ``target`` on are there only with ``predict_pool``.
+    """What a run knows of its pool. The fields from ``target`` on are there only with ``predict_pool``.
 
     A classifier takes 13 bytes for each member and row, however many classes there are.
 

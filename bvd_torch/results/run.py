@@ -65,7 +65,7 @@ class Run(Record):
 
     @property
     def losses(self) -> tuple[str, ...]:
-        """These are the names of the decompositions that apply to the outputs. The first is the default."""
+        """The names of the decompositions that apply to the outputs. The first is the default."""
         return analysis.applicable_losses(self._predictions)
 
     def decompose(self, decomposition: str | None = None, **options: Any) -> Decomposition:

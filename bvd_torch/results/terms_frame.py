@@ -11,7 +11,7 @@ _NOISE = "The noise is 0, or is included in the bias, so its columns are not sho
 
 
 class TermsFrame(pd.DataFrame):  # type: ignore[misc]
-    """This data frame is shown without a noise of 0, and with a note in place of the names that all rows share.
+    """A data frame that is shown without a noise of 0, and with a note in place of the names that all rows share.
 
     Programs can read every column, and frames derived from it are plain ones.
     """

@@ -41,7 +41,7 @@ def load_weights(module: nn.Module, weights: Weights) -> nn.Module:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StoredModules(Sequence[nn.Module]):
-    """This sequence builds a member's module and reads its weights each time that it is asked, and keeps none.
+    """A sequence that builds a member's module and reads its weights each time that it is asked, and keeps none.
 
     Attributes:
         readers: for each member, a function that returns its weights.

@@ -20,7 +20,7 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """These are the points of a result, or of a ``difference`` of two, in float64 on the host.
+    """The points of a result, or of a ``difference`` of two, in float64 on the host.
 
     Attributes:
         terms: ``(terms, points)``, and 0 where the weight is.
@@ -78,7 +78,7 @@ def _by_first_point(clusters: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class MemberErrors:
-    """This is what one independent set of members adds to the errors of a result, or of a difference of two.
+    """What one independent set of members adds to the errors of a result, or of a difference of two.
 
     Attributes:
         deviations: ``(terms, units)``, from the jackknife. Their squares sum to the ``variance`` over the members.

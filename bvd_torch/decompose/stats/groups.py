@@ -83,7 +83,7 @@ class Crossing:
 
     @property
     def factors(self) -> Factors:
-        """These are the factors that vary."""
+        """The factors that vary."""
         return tuple(factor for factor, count in enumerate(self.levels) if count > 1)
 
     def sources(self) -> list[Factors]:
@@ -157,7 +157,7 @@ class Groups:
 
     @property
     def plain(self) -> bool:
-        """This is true where every value comes from all the members."""
+        """Whether every value comes from all the members."""
         return self.mask is None and not self.leave_out
 
     def at(self, points: slice | Tensor) -> Groups:

@@ -51,7 +51,7 @@ class PValues(ErrorBars[float]):
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """This is one term, or one difference of terms, with all that its interval and p-value need.
+    """One term, or one difference of terms, with all that its interval and p-value need.
 
     Attributes:
         value, error, degrees: the estimate, its standard error and their degrees of freedom.
@@ -125,7 +125,7 @@ class Estimate:
 
 
 class Estimated(ABC):
-    """This gives error bars to terms, or to differences of terms."""
+    """Gives error bars to terms, or to differences of terms."""
 
     loss: Tensor
 
@@ -136,7 +136,7 @@ class Estimated(ABC):
     @property
     @abstractmethod
     def _names(self) -> tuple[str, ...]:
-        """These are the terms to show."""
+        """The terms to show."""
 
     def _of_each(self, measure: Callable[[Estimate], Any], over: str) -> dict[str, Any]:
         """Measure each term's estimate, and return the fields of an ``ErrorBars``."""
@@ -148,7 +148,7 @@ class Estimated(ABC):
 
     @property
     def stderr(self) -> ErrorBars[Tensor]:
-        """This is each term's standard error, over both the members' training and the points."""
+        """Each term's standard error, over both the members' training and the points."""
         return self.standard_errors()
 
     def standard_errors(self, *, over: str = "both") -> ErrorBars[Tensor]:

@@ -28,7 +28,7 @@ class NoErrorBar(ValueError):
 
 @dataclass(frozen=True)
 class MemberSums:
-    """These sums over clusters of points add up over batches. They are on the host.
+    """Sums over clusters of points, which add up over batches. They are on the host.
 
     A unit is what the jackknife leaves out. Let d be a term's deviation without that unit at a point, scaled so
     that its squares sum to a variance. Let D be the weighted sum of d in a cluster, and W the cluster's weight.
@@ -188,7 +188,7 @@ def member_sums(
 
 
 class Jackknife:
-    """This holds a result's ``MemberSums``: computed on first use, known already, or refused with a reason."""
+    """Holds a result's ``MemberSums``: computed on first use, known already, or refused with a reason."""
 
     def __init__(self, source: Prepared | MemberSums | str) -> None:
         self.prepared = source if isinstance(source, Prepared) else None
