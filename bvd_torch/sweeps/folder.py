@@ -56,7 +56,7 @@ class Folder:
             if path in self._seen:
                 continue
             try:
-                shard = Shard.of(path, storage.load(path)[1] if verify else storage.read_metadata(path))
+                shard = Shard(path, storage.load(path)[1] if verify else storage.read_metadata(path))
             except FileNotFoundError:
                 continue
             except storage.Damaged as error:

@@ -24,45 +24,33 @@ from .grid import Axes, GridPoint, key, show, stored_point
 from .tasks import Task
 
 
-@dataclass(frozen=True, eq=False)
 class Shard:
-    """A stored shard, as its metadata describes it."""
+    """A stored shard, as its metadata describes it.
 
-    path: Path
-    grid_point: GridPoint
-    axes: Axes
-    members: range
-    total_members: int  # of its plan
-    levels: tuple[int, ...]  # of a crossed plan, by which ``members`` are numbered
-    eval_sets: tuple[str, ...]
-    has_weights: bool
-    options: tuple[str, ...]  # those of ``sweep`` that were set, and make it store more
-    engine: str
-    fingerprint: Fingerprint
-    outputs_hash: str
-    extends: tuple[str, ...]  # the digests of the fingerprints that were found or declared to be the same experiment
+    Attributes:
+        levels: those of a crossed plan, by which ``members`` are numbered.
+        options: those of ``sweep`` that were set, and make it store more.
+        extends: the digests of the fingerprints that were found or declared to be the same experiment.
+    """
 
-    @classmethod
-    def of(cls, path: Path, metadata: dict[str, Any]) -> Shard:
+    def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
         if "sweep" not in metadata:
             raise ValueError(f"{path} is a single run and no part of a sweep; move it out of that folder")
         place = metadata["sweep"]
         run = metadata["run"]
-        return cls(
-            path=path,
-            grid_point=stored_point(place["point"]),
-            axes=place["grid"],
-            members=range(*place["members"]),
-            total_members=math.prod(run["levels"]) if run["levels"] else run["settings"]["plan"]["members"],
-            levels=tuple(run["levels"]),
-            eval_sets=tuple(run.get("eval_sets", ())),
-            has_weights=has_weights(metadata),
-            options=tuple(place.get("options", ())),
-            engine=run["engine"],
-            fingerprint=Fingerprint.from_json({"python": run["provenance"]["python"], **place}),
-            outputs_hash=metadata["tensors"]["outputs"],
-            extends=tuple(place.get("extends", ())),
-        )
+        self.path = path
+        self.grid_point = stored_point(place["point"])
+        self.axes: Axes = place["grid"]
+        self.members = range(*place["members"])
+        self.levels: tuple[int, ...] = tuple(run["levels"])
+        self.total_members: int = math.prod(self.levels) if self.levels else run["settings"]["plan"]["members"]
+        self.eval_sets: list[str] = run.get("eval_sets", [])
+        self.has_weights = has_weights(metadata)
+        self.options: list[str] = place.get("options", [])
+        self.engine: str = run["engine"]
+        self.outputs_hash: str = metadata["tensors"]["outputs"]
+        self.fingerprint = Fingerprint.from_json({"python": run["provenance"]["python"], **place})
+        self.extends: list[str] = place.get("extends", [])
 
     def belongs_with(self, other: Shard) -> bool:
         """Tell whether both are of the same experiment."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -36,20 +35,16 @@ _OPTIONS = {"keep_modules": "weights", "predict_pool": "predictions at the pool"
 _STATE_NAME = re.compile(r"(?P<stem>.*)\.\d+-(?P<stop>\d+)[-\w]*\.\w+\.safetensors")
 
 
-@dataclass(frozen=True)
 class _Wanted:
     """What a grid point's run is to hold. ``eval_sets`` describes each further set, by its name."""
 
-    members: int
-    levels: tuple[int, ...]
-    options: list[str]
-    eval_sets: dict[str, str]
-    is_net: bool
-
-    @property
-    def holds(self) -> list[str]:
-        """What a saved state must hold, besides the outputs at the points."""
-        return [*self.options, *self.eval_sets.values()]
+    def __init__(self, experiment: Experiment) -> None:
+        self.members = experiment.plan.members
+        self.levels = experiment.levels
+        self.options = [name for name in _OPTIONS if getattr(experiment, name)]
+        self.eval_sets = {name: eval_set_text(experiment.data, name) for name in experiment.data.eval_sets}
+        self.is_net = isinstance(experiment.learner, Net)
+        self.holds = [*self.options, *self.eval_sets.values()]  # what a saved state must have, besides the outputs
 
 
 class FolderStore:
@@ -81,13 +76,7 @@ class FolderStore:
         """Take note of a grid point before anything is trained, and return the members that it lacks."""
         assert identity is not None
         self._comparison.identities[key(experiment.grid_point)] = identity
-        wanted = self._wanted[key(experiment.grid_point)] = _Wanted(
-            members=experiment.plan.members,
-            levels=experiment.levels,
-            options=[name for name in _OPTIONS if getattr(experiment, name)],
-            eval_sets={name: eval_set_text(experiment.data, name) for name in experiment.data.eval_sets},
-            is_net=isinstance(experiment.learner, Net),
-        )
+        wanted = self._wanted[key(experiment.grid_point)] = _Wanted(experiment)
         return missing_members(self._folder.shards_at(experiment.grid_point), wanted.members, wanted.levels)
 
     def prepare(self, tasks: Sequence[Task]) -> None:
