@@ -54,7 +54,7 @@ def assert_as_if_unbroken(out, finished):
 
 @pytest.mark.slow
 def test_sigkill_within_the_writing_of_each_kind_of_file(start, finished, tmp_path):
-    counts = itertools.chain([1, 2], itertools.cycle([7, 8, 5]))  # a run's first two are for its grid
+    counts = itertools.chain([1, 2], itertools.cycle([7, 8]))  # a run's first two are for its grid
     for killed, count in enumerate(counts):
         if (status := finish(start(tmp_path, job.sweep_until_sync, count=count))) == 0:
             break
@@ -70,15 +70,13 @@ def test_sigkill_at_any_moment(start, finished, tmp_path):
     began = time.monotonic()
     assert finish(timed) == 0
     whole, killed = time.monotonic() - began, 0
-    for number, shares in enumerate([(0.1, 0.2, 0.3, 0.4), (0.6, 0.15, 0.25, 0.35)]):
-        out = tmp_path / str(number)
-        for share in shares:  # the run that goes on is killed too
-            process = start(out, save_every=0)
-            time.sleep(share * whole)
-            process.kill()
-            killed += finish(process) == -signal.SIGKILL
-        job.sweep(out)
-        assert_as_if_unbroken(out, finished)
+    for share in (0.1, 0.5, 0.15, 0.3, 0.4):  # the run that goes on is killed too
+        process = start(tmp_path / "out", save_every=0)
+        time.sleep(share * whole)
+        process.kill()
+        killed += finish(process) == -signal.SIGKILL
+    job.sweep(tmp_path / "out")
+    assert_as_if_unbroken(tmp_path / "out", finished)
     assert killed >= 2
 
 

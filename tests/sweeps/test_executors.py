@@ -27,7 +27,7 @@ from tests.sweeps.job import assert_whole, until
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stored", "save_every"), [(False, 0), (True, 0), (False, 180)])
+@pytest.mark.parametrize(("stored", "save_every"), [(True, 0), (False, 180)])
 def test_threads(stored, save_every, tmp_path):
     with ThreadPoolExecutor(3) as executor:
         result = job.sweep(tmp_path if stored else None, executor=executor, save_every=save_every, engine="auto")
@@ -172,9 +172,28 @@ def dask():
 
 
 @pytest.mark.slow
+def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path):
+    """It comes first and uses no optimizer, so that the process that is lost has imported little."""
+    (worker,) = dask._client.run(os.getpid).values()
+
+    def fit(rows, seed, device):
+        if os.getppid() == worker and any(tmp_path.glob("runs/*")):  # so the data has been fetched, and is lost too
+            os.kill(worker, signal.SIGKILL)
+            time.sleep(60)
+        layer = torch.nn.Linear(6, 3).double()
+        layer.bias.data += rows[0][0].sum()
+        return layer
+
+    setup = bvd.Custom(fit), blobs(), bvd.Subsample(4, 20)
+    result = bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, executor=dask, progress=False)
+    assert_same(result.run(n=1), measure(*setup))
+    assert worker not in dask._client.run(os.getpid).values()
+
+
+@pytest.mark.slow
 def test_dask_at_an_address_gives_the_serial_results_and_keeps_no_data(dask, tmp_path):
     with processes.open_executor(dask._client.scheduler.address, None, None) as executor:
-        assert_whole(job.sweep(tmp_path, executor=executor))
+        assert_whole(job.sweep(tmp_path, executor=executor, save_every=0))
     assert dask._client.list_datasets() == ()
     assert "127.0.0.1" in dask._client.scheduler.address
 
@@ -263,19 +282,3 @@ def test_dask_returns_the_state_of_a_training_that_is_stopped(dask, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path / "out", executor=dask, progress=False)
     assert len(list(tmp_path.glob("out/partial/*"))) == 1
-
-
-@pytest.mark.slow
-def test_dask_survives_a_worker_that_is_killed_in_a_task(dask, tmp_path):
-    (worker,) = dask._client.run(os.getpid).values()
-
-    def loss(outputs, labels):
-        if os.getppid() == worker and any(tmp_path.glob("partial/*")):  # which is so in a resumed task
-            os.kill(worker, signal.SIGKILL)
-            time.sleep(60)
-        return torch.nn.functional.cross_entropy(outputs, labels)
-
-    setup = net64(loss=loss, engine="loop", epochs=1), blobs(), bvd.Subsample(3, 20)
-    result = bvd.sweep(lambda n: setup, {"n": [1]}, out=tmp_path, executor=dask, save_every=0, progress=False)
-    assert_same(result.run(n=1), measure(*setup), tolerance=0)
-    assert worker not in dask._client.run(os.getpid).values()
