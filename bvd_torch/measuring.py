@@ -136,23 +136,19 @@ def measure_members(
             warnings.warn(f"{absent}, so they cannot learn it; {advice}", MissingClassWarning, stacklevel=3)
         with seeds.including(generators_in(learner)):
             fitted = learner._fit(data._also_at(_further_sets(data, predict_pool)), sets, context)
+    learned = vars(fitted) | fields_at(data, fitted.outputs, fitted._checkpoint_outputs)
+    learned["_predict"] = fitted._predict and partial(data._preprocessing.then, fitted._predict)
+    learned["settings"] = {
+        "learner": {"type": type(learner).__name__, **learner._settings(), **fitted.settings},
+        "plan": plan_settings(plan),
+        "data": data._outline(),
+    }
     run = Run(
-        **fields_at(data, fitted.outputs, fitted.checkpoints),
-        train_error=fitted.train_error,
-        history=fitted.history,
-        stopped_at=fitted.stopped_at,
-        output=fitted.output,
+        **learned,
         ignore_index=data.ignore_index,
-        parameters=fitted.parameters,
-        engine=fitted.engine,
-        passed_over=fitted.passed_over,
-        identical_start=fitted.identical_start,
-        modules=fitted.modules,
-        _predict=None if fitted.predict is None else partial(data._preprocessing.then, fitted.predict),
         _pool=Pool(row_numbers=data._pool_origin.row_numbers, clusters=data.clusters),
         _seeds=sets.seeds,
         _normalization=data._normalization,
-        _class_dim=fitted.class_dim,
         _preprocessing=data._preprocessing if context.keep_modules else None,
         rows=sets.rows,
         labels=sets.labels,
@@ -162,16 +158,11 @@ def measure_members(
         task=data.task,
         classes=data.classes,
         seed=seed,
-        settings={
-            "learner": {"type": type(learner).__name__, **learner._settings(), **fitted.built},
-            "plan": plan_settings(plan),
-            "data": data._outline(),
-        },
         provenance=provenance(context.device),
     )
     sound = finite_members(fitted.outputs) & fitted.train_error.isfinite()
-    if fitted.checkpoints is not None:
-        sound &= fitted.checkpoints.train_error.isfinite().all(1)
+    if fitted._checkpoint_train_error is not None:
+        sound &= fitted._checkpoint_train_error.isfinite().all(1)
     if diverged := tuple(member for member, ok in zip(members, sound.tolist(), strict=True) if not ok):
         raise DivergenceError(
             f"{name_members(diverged)} of {plan.members} diverged: outputs must be finite, but hold NaN or "

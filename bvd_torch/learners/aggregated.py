@@ -18,7 +18,8 @@ from ..data.eval_sets import EvalSet
 from ..data.lazy import take_rows
 from ..decompose.spec import predicted_means
 from ..plans import TrainingSets
-from ..training import SCORES, FitContext, Fitted, Head, Workload
+from ..results.record import Fitted, concatenate
+from ..training import SCORES, FitContext, Head, Workload
 from . import common
 from .common import Learner
 
@@ -62,14 +63,12 @@ class Aggregated(Learner):
             self._fit_block(data, block, _context_for(len(block.rows) / len(sets.rows), context))
             for block in sets.split(_COPIES_AT_ONCE // self.copies)
         ]
-        fitted: Fitted = _concatenate(blocks)
-        if fitted.checkpoints is not None:
-            fitted = replace(fitted, checkpoints=_concatenate([block.checkpoints for block in blocks]))
-        if fitted.modules is not None:
-            copies = [module for block in blocks for module in block.modules or ()]
-            modules = tuple(nn.ModuleList(copies[at : at + self.copies]) for at in range(0, len(copies), self.copies))
-            fitted = replace(fitted, modules=modules, predict=partial(_predict, [block.predict for block in blocks]))
-        return fitted
+        fitted = concatenate(blocks, [slice(None)] * len(blocks))
+        if fitted.modules is None:
+            return fitted
+        copies = [module for block in blocks for module in block.modules or ()]
+        modules = tuple(nn.ModuleList(copies[at : at + self.copies]) for at in range(0, len(copies), self.copies))
+        return replace(fitted, modules=modules, _predict=partial(_predict, [block._predict for block in blocks]))
 
     def _fit_block(self, data: Data, sets: TrainingSets, context: FitContext) -> Fitted:
         """Train the copies of some members, and combine them at each checkpoint and at the end."""
@@ -91,20 +90,21 @@ class Aggregated(Learner):
             at_rows = combiner.break_ties(at_used.take_along_dim(places[..., None], 1), "rows")
             return combiner.break_ties(at_points, "points"), common.train_error(at_rows, sets.labels)
 
-        checkpoints = copies.checkpoints
-        stops = [*(checkpoints.outputs.unbind(1) if checkpoints else ()), copies.outputs]
+        earlier = copies._checkpoint_outputs
+        stops = [*(() if earlier is None else earlier.unbind(1)), copies.outputs]
         outputs, errors = (torch.stack(by_stop, 1) for by_stop in zip(*map(combine, stops), strict=True))
-        return Fitted(
+        return replace(
+            copies,
             outputs=outputs[:, -1],
             train_error=errors[:, -1],
-            checkpoints=checkpoints and replace(checkpoints, outputs=outputs[:, :-1], train_error=errors[:, :-1]),
+            history=None,
+            stopped_at=None,
+            output="values",
             parameters=copies.parameters * self.copies,
-            built={"learner": self._settings()["learner"] | copies.built},
-            engine=copies.engine,
-            passed_over=copies.passed_over,
-            identical_start=copies.identical_start,
-            modules=copies.modules,
-            predict=copies.predict and partial(combiner.predict, copies.predict),
+            settings={"learner": {**self._settings()["learner"], **copies.settings}},
+            _checkpoint_outputs=None if earlier is None else outputs[:, :-1],
+            _checkpoint_train_error=None if earlier is None else errors[:, :-1],
+            _predict=copies._predict and partial(combiner.predict, copies._predict),
         )
 
     def _copy_sets(self, sets: TrainingSets) -> TrainingSets:
@@ -171,12 +171,6 @@ def _context_for(share: float, context: FitContext) -> FitContext:
     return FitContext(
         device=context.device, advance=lambda done: context.advance(share * done), keep_modules=context.keep_modules
     )
-
-
-def _concatenate(blocks: list[Any]) -> Any:
-    """Join the outputs and training errors of the blocks' results, or of their checkpoints."""
-    outputs = torch.cat([block.outputs for block in blocks])
-    return replace(blocks[0], outputs=outputs, train_error=torch.cat([block.train_error for block in blocks]))
 
 
 def _predict(blocks: list[Any], x: Any) -> Tensor:

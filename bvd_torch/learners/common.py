@@ -16,7 +16,8 @@ from ..data import Data
 from ..data.features import layout
 from ..data.lazy import LazyRows
 from ..plans import TrainingSets
-from ..training import DeviceDataset, FitContext, Fitted, Head, Workload, readable
+from ..results.record import Fitted
+from ..training import DeviceDataset, FitContext, Head, Workload, readable
 
 # Far too little to change a loss, and enough to show in float32.
 _NUDGE = 1e-6

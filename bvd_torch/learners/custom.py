@@ -23,11 +23,11 @@ from ..data.features import Inputs, tensors_in
 from ..data.lazy import LazyRows, example_of
 from ..plans import TrainingSets
 from ..results.external import check_options
+from ..results.record import Fitted
 from ..training import (
     CPU,
     DeviceDataset,
     FitContext,
-    Fitted,
     Forward,
     Head,
     Predictor,
@@ -120,11 +120,11 @@ class Custom(Learner):
             outputs=torch.stack(outputs),
             train_error=torch.cat(errors),
             output=output,
-            class_dim=forward.class_dim,
             parameters=parameters,
             engine="custom",
             modules=tuple(modules) or None,
-            predict=predictor if modules else None,
+            _predict=predictor if modules else None,
+            _class_dim=forward.class_dim,
         )
 
     def _train(self, data: Data, member: TrainingSets, device: torch.device) -> nn.Module:

@@ -16,7 +16,8 @@ from .._utils.arguments import check_int
 from .._utils.processes import exit_with_parent
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import CPU, FitContext, Fitted, Workload
+from ..results.record import Fitted
+from ..training import CPU, FitContext, Workload
 from . import common
 from .common import Learner
 

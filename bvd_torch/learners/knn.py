@@ -12,7 +12,8 @@ from torch import Tensor
 from .._utils.arguments import check_choice, check_int
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import FitContext, Fitted, Workload
+from ..results.record import Fitted
+from ..training import FitContext, Workload
 from . import common
 from .common import Learner
 

@@ -15,7 +15,8 @@ from .._utils import limits, seeds
 from .._utils.arguments import check_int, check_positive
 from ..data import Data
 from ..plans import TrainingSets
-from ..training import FitContext, Fitted, Workload, free_bytes
+from ..results.record import Fitted
+from ..training import FitContext, Workload, free_bytes
 from . import common
 from .common import Learner
 

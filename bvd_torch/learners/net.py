@@ -17,13 +17,13 @@ from .._utils.choices import DEFAULT_LOSSES
 from ..data import Data
 from ..plans import TrainingSets
 from ..results.external import check_options
+from ..results.record import Fitted
 from ..training import (
     CPU,
     ENGINE_NAMES,
     CutMix,
     EarlyStopping,
     FitContext,
-    Fitted,
     Head,
     Interpolation,
     Mixup,

@@ -25,16 +25,39 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Record:
-    """A record is the data of a run. ``Run`` describes its public fields, and adds the analyses."""
+class Fitted:
+    """The fields of a run that a learner returns, on the host. Its outputs are at all of the data's sets in turn.
+
+    Its ``settings`` are only those that show in what the user's functions built.
+    """
 
     outputs: Tensor
-    target: Tensor
-    rows: Tensor
     train_error: Tensor
-    labels: Tensor | None = None
     history: Tensor | None = None
     stopped_at: Tensor | None = None
+    output: str = "values"
+    epochs: tuple[float, ...] = ()
+    steps: tuple[int, ...] = ()
+    parameters: int
+    engine: str
+    passed_over: Mapping[str, str] = field(default_factory=dict)
+    identical_start: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    modules: Sequence[nn.Module] | None = None
+    # These have the checkpoints as their second axis: all of ``epochs`` but the last, which is the end of training.
+    _checkpoint_outputs: Tensor | None = None
+    _checkpoint_train_error: Tensor | None = None
+    _predict: Callable[[Any], Tensor] | None = None  # what the modules output for new inputs
+    _class_dim: int | None = None  # the axis of the modules' dense outputs that holds the classes
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Record(Fitted):
+    """A record is the data of a run. ``Run`` describes its public fields, and adds the analyses."""
+
+    target: Tensor
+    rows: Tensor
+    labels: Tensor | None = None
     groups: Tensor | None = None
     clusters: Tensor | None = None
     mask: Tensor | None = None
@@ -44,27 +67,14 @@ class Record:
     ignore_index: int | None = None
     task: str
     classes: tuple[Any, ...] | None = None
-    output: str
-    epochs: tuple[float, ...] = ()
-    steps: tuple[int, ...] = ()
-    parameters: int
-    engine: str
-    passed_over: Mapping[str, str] = field(default_factory=dict)
-    identical_start: bool = False
     seed: int
-    settings: Mapping[str, Any]
     provenance: Mapping[str, Any]
-    modules: Sequence[nn.Module] | None = None
-    _checkpoint_outputs: Tensor | None = None  # as in Checkpoints
-    _checkpoint_train_error: Tensor | None = None
     _levels: tuple[int, ...] = ()  # of a crossed plan
     _columns: Tensor | None = None  # packed
     _evaluations: Mapping[str, Evaluation] = field(default_factory=dict)
-    _predict: Callable[[Any], Tensor] | None = None
     _pool: Pool | None = None
     _seeds: tuple[int, ...] = ()  # under which the members' modules were built
     _normalization: Normalization | None = None
-    _class_dim: int | None = None
     _preprocessing: Preprocessing | None = None  # never stored, as it holds a table's cells
 
     @property
@@ -186,20 +196,6 @@ def check_known_outputs(run: Predictions | Record) -> None:
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Checkpoints:
-    """A learner returns these results for each of ``epochs`` but the last, which is the end of training.
-
-    ``outputs`` is ``(members, checkpoints, points, outputs)``, and ``train_error`` is ``(members, checkpoints)``.
-    ``steps`` goes with ``epochs``, where the checkpoints were given in steps.
-    """
-
-    epochs: tuple[float, ...]
-    outputs: Tensor
-    train_error: Tensor
-    steps: tuple[int, ...] | None = None
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Evaluation:
     """An evaluation holds the fields of a run that depend on the points, for one set of them.
@@ -232,21 +228,17 @@ class Evaluation:
         return {f"_{name}" if name in private else name: value for name, value in vars(self).items()}
 
 
-def fields_at(data: Data, outputs: Tensor, checkpoints: Checkpoints | None = None) -> dict[str, Any]:
-    """Return a run's fields for its points and checkpoints, from the outputs at all of the data's sets in turn."""
+def fields_at(data: Data, outputs: Tensor, checkpoint_outputs: Tensor | None = None) -> dict[str, Any]:
+    """Return a run's fields for its points, from the outputs at all of the data's sets in turn."""
     evaluations = {}
     start = 0
     for name, points in {MAIN: data._points, **data.eval_sets}.items():
         at = slice(start, start + len(points.y))
-        earlier = None if checkpoints is None else checkpoints.outputs[:, :, at]
+        earlier = None if checkpoint_outputs is None else checkpoint_outputs[:, :, at]
         evaluations[name] = Evaluation.of(points, outputs[:, at], earlier)
         start = at.stop
-    found = evaluations.pop(MAIN).run_fields()
-    found.update(expected=data.expected, noise=data.noise, _evaluations=evaluations)
-    if checkpoints is not None:
-        steps = checkpoints.steps or ()
-        found.update(epochs=checkpoints.epochs, steps=steps, _checkpoint_train_error=checkpoints.train_error)
-    return found
+    main = evaluations.pop(MAIN).run_fields()
+    return main | {"expected": data.expected, "noise": data.noise, "_evaluations": evaluations}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -291,7 +283,7 @@ _PER_MEMBER = {
     *("_checkpoint_outputs", "_checkpoint_train_error", "checkpoint_outputs"),
     *("label_probability", "correct", "rivals", "rival_probability", "means"),
 }
-_Part = TypeVar("_Part", bound=Record | Evaluation | Pool)
+_Part = TypeVar("_Part", bound=Fitted | Evaluation | Pool)
 
 
 def join_members(parts: Sequence[tuple[AnyRun, slice]], levels: tuple[int, ...] = ()) -> AnyRun:
@@ -304,14 +296,14 @@ def join_members(parts: Sequence[tuple[AnyRun, slice]], levels: tuple[int, ...] 
     levels = levels or first._levels
     if len(runs) == 1 and len(first.outputs[slices[0]]) == first.members and levels == first._levels:
         return first
-    joined = _concatenate(runs, slices)
+    joined = concatenate(runs, slices)
     seeds = tuple(seed for run, members in parts for seed in run._seeds[members])
     kept = [run.modules[members] for run, members in parts if isinstance(run.modules, StoredModules)]
     readers = tuple(reader for modules in kept for reader in modules.readers)
     pools = [run._pool for run in runs if run._pool is not None]
     pool = pools[0].without_scores() if pools else None
     if sum(own.scored for own in pools) == len(runs):
-        pool = _concatenate(pools, slices)
+        pool = concatenate(pools, slices)
     extent = dict(zip(("samples", "seeds", "noise_draws"), levels, strict=False)) or {"members": joined.members}
     return replace(
         joined,
@@ -325,14 +317,14 @@ def join_members(parts: Sequence[tuple[AnyRun, slice]], levels: tuple[int, ...] 
         _seeds=seeds if len(seeds) == joined.members else (),
         _pool=pool,
         _evaluations={
-            name: _concatenate([run._evaluations[name] for run in runs], slices)
+            name: concatenate([run._evaluations[name] for run in runs], slices)
             for name in first._evaluations
             if all(name in run._evaluations for run in runs)
         },
     )
 
 
-def _concatenate(parts: Sequence[_Part], slices: Sequence[slice]) -> _Part:
+def concatenate(parts: Sequence[_Part], slices: Sequence[slice]) -> _Part:
     """Return the first part, with a slice of every part's members in each tensor that all of them have."""
     joined: dict[str, Any] = {}
     for name in _PER_MEMBER & vars(parts[0]).keys():

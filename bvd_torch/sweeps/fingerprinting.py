@@ -34,8 +34,9 @@ from ..identity.fingerprint import (
     shorten,
     tensor_text,
 )
-from ..learners import Aggregated, Custom, FitContext, Fitted, Learner, Net
+from ..learners import Aggregated, Custom, FitContext, Learner, Net
 from ..plans import Disjoint, Indices, TrainingSets, plan_identity, rows_each
+from ..results.record import Fitted
 from ..training import Timeline, configure_optimizers, resolve_schedule, tensors_of
 from .grid import Experiment
 
@@ -277,9 +278,9 @@ def _three_steps(net: Net, nudged: bool) -> Net:
 
 
 def _results_of(fitted: Fitted) -> Behaviour:
-    if fitted.checkpoints is None or fitted.history is None:
+    if fitted._checkpoint_outputs is None or fitted.history is None:
         return {"the output of a probe member": probe.sample(fitted.outputs, rtol=1e-4)}
-    before = fitted.checkpoints.outputs[:, 0]
+    before = fitted._checkpoint_outputs[:, 0]
     losses = fitted.history[0]
     # A ReLU that rounding switches within a step can do more than the nudge happened to show.
     room = 0.01 * probe.largest(fitted.outputs - before)

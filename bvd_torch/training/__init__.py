@@ -8,7 +8,7 @@ from .config import EarlyStopping, Interpolation, Timeline, TrainConfig
 from .device_dataset import CPU, DeviceDataset, dataset_of, free_bytes
 from .entry import estimate_workload, train
 from .factory import ModelFactory, configure_optimizers, floating_type, tensors_of
-from .fit import FitContext, Fitted, Saver, Snapshot, Workload
+from .fit import FitContext, Saver, Snapshot, Workload
 from .forward import Forward, Head, Predictor, predict_rows
 from .meaning import SCORES, check_values
 from .precision import isolated

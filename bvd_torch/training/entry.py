@@ -16,12 +16,12 @@ from ..data.features import layout, map_inputs
 from ..data.lazy import LazyRows, example_of
 from ..identity import own_copy, preserved
 from ..plans import TrainingSets
-from ..results.record import Checkpoints
+from ..results.record import Fitted
 from .augment import CropFlip, CutMix, Cutout, ImageAugmentation, Mixup, is_built_in
 from .config import EarlyStopping, TrainConfig, hold_out
 from .device_dataset import DeviceDataset, dataset_of, load_dataset
 from .factory import ModelFactory, floating_type, try_rows
-from .fit import FitContext, Fitted, Workload
+from .fit import FitContext, Workload
 from .forward import Forward, Predictor
 from .job import Job
 from .meaning import check_outputs, fit_layout_to_loss
@@ -52,8 +52,7 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
         trainer = train_under_best_engine(job, points, context)
     outputs = trainer.results["outputs"]
     errors = trainer.results["train_error"]
-    epochs = tuple(map(job.timeline.epoch, job.timeline.eval_steps))
-    steps = job.timeline.eval_steps if config.steps else None
+    eval_steps = job.timeline.eval_steps if config.checkpoints else ()
     modules = tuple(trainer.modules)
     predictor = Predictor(
         modules=modules,
@@ -66,18 +65,21 @@ def train(config: TrainConfig, data: Data, sets: TrainingSets, context: FitConte
     return Fitted(
         outputs=outputs[:, -1].contiguous(),
         train_error=errors[:, -1].contiguous(),
-        checkpoints=Checkpoints(epochs, outputs[:, :-1], errors[:, :-1], steps) if config.checkpoints else None,
+        epochs=tuple(map(job.timeline.epoch, eval_steps)),
+        steps=eval_steps if config.steps else (),
         history=trainer.results["history"],
         stopped_at=trainer.results["stopped_at"],
         output=output,
-        class_dim=job.forward.class_dim,
         parameters=sum(p.numel() for p in job.probe_model.parameters() if p.requires_grad),
-        built=built,
+        settings=built,
         engine=trainer.engine.name,
         passed_over=trainer.passed_over,
         identical_start=identical_start,
         modules=modules or None,
-        predict=predictor if modules else None,
+        _checkpoint_outputs=outputs[:, :-1] if eval_steps else None,
+        _checkpoint_train_error=errors[:, :-1] if eval_steps else None,
+        _predict=predictor if modules else None,
+        _class_dim=job.forward.class_dim,
     )
 
 

@@ -1,4 +1,4 @@
-"""What any learner is told about a fit, and what it hands back: its results, and states to resume from."""
+"""What any learner is told about a fit, and the states that a training saves to resume from."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-
-from ..results.record import Checkpoints
+from torch import Tensor
 
 _SEQUENCES: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set)}
 _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -39,26 +37,6 @@ class Workload:
 
     together: int
     cost: float
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Fitted:
-    """A learner's results, on the host. The fields mean what they do on ``Run``."""
-
-    outputs: Tensor
-    train_error: Tensor
-    checkpoints: Checkpoints | None = None
-    history: Tensor | None = None
-    stopped_at: Tensor | None = None
-    output: str = "values"
-    class_dim: int | None = None  # the axis of the modules' dense outputs that holds the classes
-    parameters: int
-    built: dict[str, Any] = field(default_factory=dict)  # settings that show only in what a learner's functions built
-    engine: str
-    passed_over: dict[str, str] = field(default_factory=dict)
-    identical_start: bool = False
-    modules: tuple[nn.Module, ...] | None = None
-    predict: Callable[[Any], Tensor] | None = None  # what the modules output for inputs in the form of the data's
 
 
 @dataclass
