@@ -83,7 +83,7 @@ FromRun = tuple[Tensor, dict[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class LossSpec:
-    """The description of one loss. Runs, sweeps, accumulators, ``variance``, figures and the command line follow from it.
+    """Describes one loss. Runs, sweeps, accumulators, ``variance``, figures and the command line follow from it.
 
     Attributes:
         function: the public tensor function, which gives the loss its ``name``.

@@ -66,7 +66,7 @@ class Decomposition(PointTerms, Estimated):
 
     @property
     def scope(self) -> str | None:
-        """The terms' scope: ``"over fresh training sets"``, ``"given this pool"``, or None where the plan is not known."""
+        """The terms' scope: ``"over fresh training sets"``, ``"given this pool"``, or None without a known plan."""
         return self._kind.scope
 
     @property
