@@ -1,3 +1,4 @@
+import gc
 import signal
 import subprocess
 import sys
@@ -19,11 +20,17 @@ HAS_GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_tidy():
-    torch.manual_seed(0)
+def _seeded_and_tidy(request):
+    # Seeding the devices too takes milliseconds, which is longer than most tests.
+    (torch if request.node.get_closest_marker("cuda") else torch.default_generator).manual_seed(0)
     yield
     if "matplotlib.pyplot" in sys.modules:
         sys.modules["matplotlib.pyplot"].close("all")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from searching the imported libraries again and again."""
+    gc.freeze()
 
 
 def pytest_report_header():

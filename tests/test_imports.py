@@ -70,6 +70,7 @@ print(json.dumps(loaded))
 """
 
 
+@pytest.mark.slow
 def test_a_name_loads_only_what_it_needs(python):
     loaded = {step: set(names) for step, names in json.loads(python(LOADING)).items()}
     assert not loaded["package"] & {"torch", "numpy"}
