@@ -77,6 +77,7 @@ def lose_the_dropout(monkeypatch):
     monkeypatch.setattr(check_nets.Case, "net", faulty)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "case", "message"),
     [

@@ -24,6 +24,7 @@ def test_users_text_stays_text(bvd_command):
         assert set(pd.read_csv(f"<b>/{file}")["<b>"]) == {"'=1+1", *names[1:]}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bvd_torch.MissingClassWarning")
 def test_a_report_of_an_unfinished_sweep(bvd_command):
     bvd.sweep(lambda n: (net64(block_size=2), blobs(), bvd.Subsample(6, n)), {"n": [10, 20, 30]}, out="out")

@@ -120,6 +120,7 @@ def test_images_with_checkpoints_and_a_seed_axis(bvd_command):
     assert bvd.load_sweep("out").run(width=1, seed=1).seed == 1
 
 
+@pytest.mark.slow
 def test_a_point_that_diverges_fails_the_command_and_the_others_are_reported_with_their_engine(bvd_command):
     Path("a.py").write_text(NET.replace("nn.Tanh()", "nn.RReLU()"))  # which cannot be stacked
     flags = "--model a.py:tower --width 8 --optimizer sgd --train-loss squared --lr 0.01,1e30"

@@ -156,6 +156,7 @@ def test_workers_change_no_result_and_end_with_the_run():
     assert multiprocessing.active_children() == before
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_resumes_lazy_rows_and_knows_them(tmp_path):
     def sweep(data, **options):
         setup = net64(epochs=2), data, bvd.Subsample(3, 20)

@@ -113,6 +113,7 @@ def test_arff_keeps_numbers_that_are_declared_nominal(read):
     assert read(text, "t.arff").columns["count"] == "nominal"
 
 
+@pytest.mark.slow
 def test_parquet_excel_and_openml(clean, tmp_path, monkeypatch):
     frame = pd.read_csv(io.StringIO(CLEAN), na_values="?")
     frame.set_axis(range(12, 0, -1)).to_parquet(tmp_path / "t.parquet")

@@ -48,6 +48,7 @@ def test_processes_that_compile_at_once_leave_each_variant_its_own_code(cache):
     assert [load_and_run(size) for size in (16, 32)] == [(4, True), (8, True)]
 
 
+@pytest.mark.slow
 def test_changed_sources_and_damaged_files_are_compiled_again(cache, monkeypatch):
     assert [load_and_run(16) for _ in range(2)] == [(4, False), (4, True)]
     for pattern in ("*.nbc", "*.nbi"):

@@ -111,6 +111,7 @@ def test_dropout_of_channels_takes_whole_channels():
     assert masks.mean() == pytest.approx(1, abs=4 / len(masks) ** 0.5)
 
 
+@pytest.mark.slow
 def test_dropout_in_the_first_linear_layers_has_its_rate_too():
     def model():
         module = nn.Sequential(nn.Dropout(0.3), nn.Linear(200, 200), nn.Dropout(0.3))
@@ -137,6 +138,7 @@ def test_a_result_depends_on_neither_threads_nor_calls_nor_other_members(threads
     assert torch.equal(measure(net, blobs((2, 3)), engine="fused").outputs, whole.outputs[:4])
 
 
+@pytest.mark.slow
 def test_a_member_that_diverges_leaves_nothing_to_the_next_on_its_thread(threads):
     threads(1)
     kernel = kernel_of(
@@ -148,6 +150,7 @@ def test_a_member_that_diverges_leaves_nothing_to_the_next_on_its_thread(threads
     assert kernel.tensors()["weight"][1].isfinite().all()
 
 
+@pytest.mark.slow
 def test_subnormals_are_zero_in_the_kernel_alone():
     x = torch.tensor([[1e-20]], dtype=torch.float32)
     found = kernel_of(torch.square, x).predict(x, torch.zeros(1, 1, dtype=torch.long))

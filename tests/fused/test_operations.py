@@ -93,6 +93,7 @@ def test_random_mlps():
         assert_trains_as_the_loop(net, *rest)
 
 
+@pytest.mark.slow
 def test_sums_that_are_taken_in_parts():
     assert_trains_as_the_loop(net64(partial(bvd.models.mlp, 385, [770, 400], 3), epochs=1), blobs((385,)))
 

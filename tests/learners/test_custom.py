@@ -117,6 +117,7 @@ def test_an_error_inside_fit_names_the_member():
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_its_other_results_after_an_error_inside_fit(tmp_path):
     def setup(scale):
         return bvd.Custom(lambda *given: 1 / scale and descend(*given)), DATA, NOISY

@@ -46,6 +46,7 @@ def test_a_class_that_a_members_rows_lack_keeps_its_column():
     assert run.zero_one().per_point.loss[1] == 1
 
 
+@pytest.mark.slow
 def test_a_pipeline_can_have_the_columns_as_they_are():
     x, y = mixed_table()
     encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["a", "b"]))

@@ -135,6 +135,7 @@ def square_font(path, characters):
     builder.save(path)
 
 
+@pytest.mark.slow
 def test_chinese_and_japanese_take_an_installed_font_or_one_warning(tmp_path, monkeypatch):
     own = [font for font in font_manager.fontManager.ttflist if "mpl-data" in font.fname]
     monkeypatch.setattr(font_manager.fontManager, "ttflist", own)

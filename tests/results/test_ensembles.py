@@ -54,6 +54,7 @@ def test_each_way_to_combine_is_the_mean_over_every_subset(loss, combine):
     assert curve.loss_stderr[0] == close(float(run.decompose(loss).stderr.loss), 1e-9)
 
 
+@pytest.mark.slow
 def test_the_plot_is_the_curve_of_each_way_to_combine():
     run = bvd.Run.from_predictions(*overconfident(points=50, factor=1))
     drawn = run.plot_ensemble_curve("cross_entropy", sizes=[2]).axes[0].lines

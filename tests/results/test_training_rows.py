@@ -170,6 +170,7 @@ def test_shuffled_indicators_have_no_influence(plan):
     assert found <= 2
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_lists_the_suspect_rows_of_a_table_with_its_text_as_text(tmp_path):
     x, truth = separated()
     labels = np.where(np.arange(240) % 20 == 0, np.roll(truth, 1), truth)

@@ -130,6 +130,7 @@ def test_a_damaged_shard_is_named_and_it_alone_is_trained_again(harm, finished, 
     assert len((tmp_path / "steps").read_text()) == job.STEPS // 4
 
 
+@pytest.mark.slow
 def test_a_damaged_state_is_named_and_its_block_starts_again(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         job.sweep(tmp_path, log=tmp_path / "steps", at_step=(job.MID_EPOCH, signal.SIGINT))

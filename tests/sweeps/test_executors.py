@@ -99,6 +99,7 @@ def living(*, parent=None, session=None):
     return found
 
 
+@pytest.mark.slow
 def test_the_largest_goes_first_and_the_data_goes_once():
     generator, sent = torch.Generator().manual_seed(5), []
     x = torch.randn(20_000, 6, generator=generator)

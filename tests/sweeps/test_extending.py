@@ -202,6 +202,7 @@ def test_more_samples_and_seeds_extend_a_crossed_sweep(tmp_path, trained):
     assert loaded.settings["plan"]["samples"] == 3
 
 
+@pytest.mark.slow
 def test_more_rows_extend_a_sweep_of_indices(tmp_path, trained):
     rows = torch.arange(60).view(4, 15)
     sweep(tmp_path, plan=bvd.Indices(rows[:2]))

@@ -50,6 +50,7 @@ def test_members_that_cannot_be_joined_are_never_the_same_experiment(change, tmp
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_shard_copied_in_from_another_experiment_is_not_joined(tmp_path):
     for name, lr in (("ours", 0.05), ("theirs", 0.06)):
         sweep({"width": [2]}, tmp_path / name, lr=lr, members=2)
@@ -96,6 +97,7 @@ def test_the_order_of_the_longest_grid_is_kept_and_the_shards_alone_can_be_read(
     assert sorted(bvd.load_sweep(tmp_path).table("squared").a) == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_listings_and_the_size_of_a_shard_do_not_grow_with_the_grid(tmp_path, monkeypatch):
     listings, glob = Counter(), Path.glob
     monkeypatch.setattr("bvd_torch.sweeps.folder._LISTING_SHARE", 1e-12)

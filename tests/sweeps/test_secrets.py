@@ -66,6 +66,7 @@ def assert_no_secret(folder):
     return {path.parent.name for path in files if path.stat().st_size}
 
 
+@pytest.mark.slow
 def test_shards_locks_saved_states_and_acceptances_hold_none(tmp_path, monkeypatch):
     monkeypatch.setenv("RATE", "0.1")
     monkeypatch.setenv("API_TOKEN", TOKEN)

@@ -58,6 +58,7 @@ def test_running_again_trains_only_what_is_missing(tmp_path, trained):
     assert whole[["width", "members"]].values.tolist() == [[2, 6], [4, 6], [8, 4]]
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_keeps_what_it_finished(tmp_path, trained):
     def failing(width):
         if width == 4:
@@ -78,6 +79,7 @@ def finished(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", [{"width": [9, 2]}, {"width": [9]}])
 @pytest.mark.parametrize(
     ("change", "message"),
@@ -109,6 +111,7 @@ def test_a_folder_that_is_not_this_sweeps_is_refused(finished, tmp_path):
         bvd.load_sweep(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_deleted_shard_is_trained_again(tmp_path, trained):
     sweep({"width": [2]}, tmp_path)
     whole = sweep({"width": [2]}, tmp_path, members=6).run(width=2)
@@ -135,6 +138,7 @@ def test_a_point_that_diverges_is_named_and_the_others_are_kept(stored, tmp_path
         result.run(lr=1e99)
 
 
+@pytest.mark.slow
 def test_a_failed_point_is_tried_again(tmp_path):
     with pytest.warns(UserWarning, match="diverged"):
         sweep({"width": [2]}, tmp_path, lr=1e99)

@@ -115,6 +115,7 @@ def test_a_loss_or_augmentation_that_is_an_object_starts_afresh_for_each_member(
     assert net.augment.calls == net.loss.__self__.calls == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "model"),
     [(torch, "baddbmm", small_mlp), (torch.func, "vmap", modules.STACKABLE["LayerNorm"])],

@@ -167,6 +167,7 @@ def test_each_lane_has_its_own_recurrent_dropout(graphed):
     assert torch.backends.cudnn.enabled
 
 
+@pytest.mark.slow
 def test_a_stopped_lane_takes_no_more_steps(graphed):
     net = net64(epochs=14, scheduler=None, optimizer=partial(torch.optim.Adam, lr=0.1), stop=bvd.Interpolation())
     run = graphed(net, engine="streams")

@@ -70,6 +70,7 @@ def test_crops_and_flips_in_float32(stopping):
     assert_same(stopping(measure, net, data, PLAN), whole, tolerance=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["stacked", "streams"])
 def test_under_graphs(engine, graphed, stopping):
     net = net64(optimizer=optim.Adam, epochs=10, engine=engine)
@@ -107,6 +108,7 @@ def test_gradients_that_an_optimizer_keeps_are_saved(name, engine, stopping):
     assert_same(stopping(measure, net, plan=PLAN), whole, tolerance=0)
 
 
+@pytest.mark.slow
 def test_a_loss_object_is_saved_and_a_log_is_no_obstacle(stopping):
     log = []
     logging = modules.two(middle=lambda self, h: log.append(len(h)) or h)

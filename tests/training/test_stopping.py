@@ -140,6 +140,7 @@ def test_no_counted_validation_row_has_a_copy_or_its_cluster_in_training(cluster
     assert not held.counted.all()
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_keeps_history_and_refuses_another_rule(tmp_path):
     def sweep(members, patience=2):
         net = replace(NET, stop=bvd.EarlyStopping(0.3, patience))
@@ -185,6 +186,7 @@ def test_refusals(make, message):
         make()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["loop", "stacked"])
 def test_a_checkpoint_is_the_run_that_stops_there(engine):
     always_dropping = modules.two(

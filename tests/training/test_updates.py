@@ -87,6 +87,7 @@ def test_elementwise_optimizers_take_one_update(optimizer):
     assert_joint(net64(optimizer=optimizer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", SEPARATE)
 def test_other_optimizers_see_one_member(optimizer):
     assert not takes_one_update(net64(optimizer=optimizer))

@@ -116,6 +116,7 @@ def test_dropout_follows_the_member_and_not_its_block_or_thread(threads):
     assert (measure(net64(Perceptron), engine="fused").outputs - whole.outputs).abs().max() > 1e-3
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit(short_calls, stopping):
     net = net64(partial(Perceptron, 0.3), optimizer=optim.AdamW, checkpoints=[1], block_size=3, **ONE_CYCLE)
     whole, broken = measure(net, engine="fused"), stopping(measure, net, engine="fused")
@@ -200,12 +201,14 @@ def test_research_code_is_refused_or_trained_as_by_hand(setting):
 LONG = {"epochs": None, "steps": engine.WORTH_STEPS}
 
 
+@pytest.mark.slow
 def test_auto_takes_it_where_the_job_repays_it():
     assert measure(net64(epochs=None, steps=engine.WORTH_STEPS - 1)).engine == "stacked"
     run = measure(net64(Perceptron, **LONG))
     assert (run.engine, run.passed_over) == ("fused", {})
 
 
+@pytest.mark.slow
 def test_large_members_get_a_thread_each_unless_they_are_too_few(monkeypatch, threads):
     monkeypatch.setattr(engine, "_OPERATIONS_FOR_A_THREAD", 1)
     threads(13)
@@ -217,6 +220,7 @@ def test_large_members_get_a_thread_each_unless_they_are_too_few(monkeypatch, th
     assert wide._workload(blobs(), 27, cuda=False).together % 13 == 0
 
 
+@pytest.mark.slow
 def test_where_it_cannot_run_auto_says_why_and_stacks(monkeypatch):
     run = measure(net64(optimizer=optim.RMSprop, **LONG))
     assert (run.engine, run.passed_over) == ("stacked", {"fused": "the optimizer is RMSprop, not SGD, Adam or AdamW"})

@@ -93,6 +93,7 @@ def test_bvd_check_covers_float32_dropout_and_a_resume(monkeypatch, capsys):
     assert re.search("^dense, dropout +fused .* ok$", capsys.readouterr().out, re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_trial")
 def test_calls_grow_and_the_host_waits_only_to_stay_two_calls_ahead(monkeypatch):
     events = []
@@ -195,6 +196,7 @@ def test_another_loss_is_refused_by_name(loss, name):
         on_gpu(net64(loss=loss), data=curves(3) if name == "L1Loss" else None)
 
 
+@pytest.mark.slow
 def test_a_diverged_member_is_named_and_not_blamed_on_the_kernel():
     net = net64(partial(nn.Linear, 6, 1), epochs=2, optimizer=partial(optim.SGD, lr=1e200))
     with pytest.raises(bvd.DivergenceError, match="member"):
