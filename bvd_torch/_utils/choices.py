@@ -1,6 +1,6 @@
 """Names that the command line offers. Nothing here imports torch, so that ``--help`` is quick."""
 
-# Each is a module of ``decompose.losses`` that defines ``SPEC``, a ``LossSpec``.
+# ``decompose.losses`` registers a ``LossSpec`` for each.
 LOSSES = ["zero_one", "squared", "cross_entropy", "binary_cross_entropy", "poisson", "gaussian_nll"]
 
 DEFINITIONS = ("kohavi-wolpert", "domingos", "james", "kong-dietterich", "breiman", "webb")

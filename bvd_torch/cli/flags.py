@@ -225,6 +225,7 @@ def _scale_of(data: Data, head: str) -> tuple[list[float], list[float]]:
 
 
 # Stored sweeps know the next three by their module and name, so moving or renaming one makes another experiment.
+# Stored fingerprints name this function and the two definitions below, so renaming one stops old sweeps from resuming.
 def _in_units(model: Callable[[], nn.Module], centre: list[float], spread: list[float]) -> nn.Module:
     """Build a net that learns a standardised target, and a frozen layer that gives back the user's units."""
     net = model()

@@ -46,12 +46,12 @@ class Sweep:
 
     @property
     def points(self) -> list[dict[str, Any]]:
-        """These are all grid points, failed ones included, in the order of the table."""
+        """All grid points, failed ones included, in the order of the table."""
         return [dict(entry.point) for entry in self._entries]
 
     @property
     def failed(self) -> list[tuple[dict[str, Any], str]]:
-        """These grid points have no run, each with its reason: a member diverged, or some are not stored yet."""
+        """The grid points that have no run, each with its reason: a member diverged, or some are not stored yet."""
         return [(dict(entry.point), entry.failure) for entry in self._entries if entry.failure]
 
     def run(self, /, **point: Any) -> Run:

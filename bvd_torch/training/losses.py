@@ -65,7 +65,7 @@ class Loss:
         value = self.custom(*self._as_the_user_has_them(outputs, labels))
         if not isinstance(value, Tensor) or value.ndim != 0:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-            raise ValueError(f"loss must return a 0-dim tensor for a batch, but returns {found}")
+            raise ValueError(f"loss must return a 0-dim tensor for a batch, but returns {found}; take its mean")
         return value
 
     def _as_the_user_has_them(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

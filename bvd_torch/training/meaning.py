@@ -97,7 +97,8 @@ def check_outputs(job: Job, data: Data) -> str:
         return name
     log_probabilities = outputs.logsumexp(-1).abs().max() < 1e-2  # these are logits, whatever the loss
     outputs = outputs[torch.arange(len(labels), device=job.device) % len(outputs)]
-    if str(getattr(config.loss, "__module__", "")).startswith("torch.nn."):
+    is_torchs = str(getattr(config.loss, "__module__", "")).startswith("torch.nn.")
+    if is_torchs and getattr(config.loss, "reduction", None) != "none":  # that is refused with its own remedy
         _check_takes_classes(job, outputs, labels)
     if config.output is not None or log_probabilities:
         return name

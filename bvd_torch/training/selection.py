@@ -116,7 +116,7 @@ def choose_engine(attempts: _Attempts, context: FitContext) -> list[str]:
     if job.config.engine != "auto":
         return [job.config.engine]
     if isinstance(job.pool, LazyDataset):
-        order = ["stacked", "fused", "streams"]  # each says why it cannot
+        order = ["stacked", "fused", *["streams"] * (job.device.type == "cuda")]  # each says why it cannot
     elif saved := saved_choice(context):
         order, attempts.passed_over = [saved[0]], saved[1]
     elif job.device.type == "cuda":

@@ -223,3 +223,8 @@ def test_a_frozen_part_in_evaluation_mode_stays_so(engine):
 def test_a_loss_or_model_for_the_other_task_is_refused_with_the_remedy(net, data, message):
     with pytest.raises(ValueError, match=message):
         measure(net, data, PLAN)
+
+
+def test_a_loss_for_each_row_is_refused_with_its_own_remedy():
+    with pytest.raises(ValueError, match=r"^loss must return a 0-dim tensor .* take its mean$"):
+        measure(net64(loss=nn.CrossEntropyLoss(reduction="none")))
