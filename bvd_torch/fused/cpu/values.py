@@ -246,9 +246,6 @@ class Pointer:
     def address(self) -> Value:
         return Value(BUILDER.get().ptrtoint(self.llvm, INT64))
 
-    def unless(self, condition: Value, other: Pointer) -> Pointer:
-        return Pointer(BUILDER.get().select(condition.llvm, other.llvm, self.llvm), self.element)
-
     def __getitem__(self, offset: Value | int) -> Value:
         return Value(BUILDER.get().load((self + offset).llvm))
 
