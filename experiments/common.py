@@ -33,6 +33,7 @@ UCI: dict[str, tuple[str, str, int | None, int]] = {
     "soybean": ("soybean.arff", "class", 42, 100),
     "tic-tac-toe": ("tic-tac-toe.arff", "Class", 50, 100),
 }
+MNIST_PARTS = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")
 HYPOTHYROID = "https://archive.ics.uci.edu/ml/machine-learning-databases/thyroid-disease/hypothyroid.data"
 
 
@@ -95,13 +96,16 @@ class Experiment:
 
     def mnist(self, normalize: tuple[float, float] = (0, 1)) -> bvd.Data:
         """Load MNIST, by default with pixels from 0 to 1."""
-        with tempfile.TemporaryDirectory() as folder:  # torchvision unpacks beside the archives, which may be read-only
-            if self._data is not None:
-                raw = Path(folder, "MNIST", "raw")
-                raw.mkdir(parents=True)
-                for part in ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1"):
-                    shutil.copyfile(self._data / "MNIST/raw" / f"{part}-ubyte.gz", raw / f"{part}-ubyte.gz")
-            data = bvd.datasets.mnist(DOWNLOADS if self._data is None else folder, normalize=normalize)
+        if self._data is None:
+            data = bvd.datasets.mnist(DOWNLOADS, normalize=normalize)
+        elif all((self._data / f"MNIST/raw/{part}-ubyte").exists() for part in MNIST_PARTS):
+            data = bvd.datasets.mnist(self._data, normalize=normalize)
+        else:
+            with tempfile.TemporaryDirectory() as folder:  # torchvision unpacks in place, and --data may be read-only
+                Path(folder, "MNIST/raw").mkdir(parents=True)
+                for archive in (f"MNIST/raw/{part}-ubyte.gz" for part in MNIST_PARTS):
+                    shutil.copyfile(self._data / archive, Path(folder, archive))
+                data = bvd.datasets.mnist(folder, normalize=normalize)
         return self._cut(data, 1000, 100, normalize) if self._size == "tiny" else data
 
     def cifar10(self) -> bvd.Data:

@@ -1,5 +1,6 @@
 """The scripts of the gallery, each at its tiny size, with what its table must show even there."""
 
+import gzip
 import runpy
 import shutil
 import sys
@@ -41,6 +42,21 @@ def tiny(run, tmp_path):
         return pd.read_csv(tmp_path / f"{name}.csv"), variables
 
     return script
+
+
+@pytest.fixture
+def small_data(shared_data, tmp_path):
+    """Unpack only MNIST's first rows, as the tiny size takes no more. One test below reads the whole archives."""
+    raw = tmp_path / "data/MNIST/raw"
+    raw.mkdir(parents=True)
+    rows = 1000
+    for archive in (shared_data / "MNIST/raw").glob("*.gz"):
+        shape_bytes, row_bytes = (8, 28 * 28) if "images" in archive.name else (0, 1)
+        with gzip.open(archive) as file:
+            magic, _count, rest = file.read(4), file.read(4), file.read(shape_bytes + rows * row_bytes)
+        (raw / archive.stem).write_bytes(magic + rows.to_bytes(4) + rest)
+    (tmp_path / "data/cifar10-subset.npz").symlink_to(shared_data / "cifar10-subset.npz")
+    return tmp_path / "data"
 
 
 def test_straight_lines_have_the_bias_of_the_closed_form(tiny):
@@ -97,8 +113,8 @@ def test_a_temperature_takes_back_what_label_smoothing_costs(tiny):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:no row.s influence stands out")  # the tiny size has too few members
-def test_mnists_suspects_get_another_label(tiny, shared_data):
-    table, _ = tiny("mnist_rows", shared_data)
+def test_mnists_suspects_get_another_label(tiny, small_data):
+    table, _ = tiny("mnist_rows", small_data)
     suspects = table.dropna(subset="suggested")
     assert len(suspects) > 0
     assert (suspects.suggested != suspects.label).all()
@@ -142,8 +158,8 @@ def test_trees_and_their_votes_learn(tiny, shared_data):
 
 
 @pytest.mark.slow
-def test_belkins_features_peak_at_the_threshold(tiny, shared_data):
-    table, _ = tiny("belkin_features", shared_data)
+def test_belkins_features_peak_at_the_threshold(tiny, small_data):
+    table, _ = tiny("belkin_features", small_data)
     assert table.loss[:3].idxmax() == 1
 
 
@@ -155,8 +171,8 @@ def test_belkins_forest_improves_on_its_interpolating_tree(tiny, shared_data):
 
 
 @pytest.mark.slow
-def test_belkins_nets_go_on_from_the_narrower_ones_weights(tiny, shared_data):
-    table, variables = tiny("belkin_net", shared_data)
+def test_belkins_nets_go_on_from_the_narrower_ones_weights(tiny, small_data):
+    table, variables = tiny("belkin_net", small_data)
     rows = table.query("decomposition == 'squared'").set_index(["start", "width"])
     assert rows.train_error["fresh", 30] < rows.train_error["fresh", 5] / 2
     run = variables["result"].run(width=5, start="reused")
@@ -174,8 +190,8 @@ def test_belkins_nets_go_on_from_the_narrower_ones_weights(tiny, shared_data):
 
 
 @pytest.mark.slow
-def test_yangs_bias_falls_and_the_variance_has_a_peak(tiny, shared_data):
-    table, variables = tiny("yang", shared_data)
+def test_yangs_bias_falls_and_the_variance_has_a_peak(tiny, small_data):
+    table, variables = tiny("yang", small_data)
     narrow, middle, wide = table.query("decomposition == 'squared'").itertuples()
     assert narrow.bias > middle.bias > wide.bias
     assert narrow.variance < middle.variance > wide.variance
@@ -187,8 +203,8 @@ def test_yangs_bias_falls_and_the_variance_has_a_peak(tiny, shared_data):
 
 
 @pytest.mark.slow
-def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny, shared_data):
-    table, variables = tiny("neal", shared_data)
+def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny, small_data):
+    table, variables = tiny("neal", small_data)
     from_seed = table["seed"] + table["sample × seed"]
     assert table.bias[1] < table.bias[0]
     assert from_seed[1] < from_seed[0] / 2
@@ -198,8 +214,8 @@ def test_neals_bias_and_the_variance_from_the_seed_fall_with_width(tiny, shared_
 
 
 @pytest.mark.slow
-def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny, shared_data):
-    table, variables = tiny("nakkiran", shared_data)
+def test_nakkirans_resnets_learn_and_each_row_is_its_checkpoint(tiny, small_data):
+    table, variables = tiny("nakkiran", small_data)
     table = table.query("data == 'CIFAR-10' and decomposition == 'zero_one'")
     errors = table.groupby("epoch").train_error.mean()
     assert errors.iloc[-1] < errors.iloc[0]
