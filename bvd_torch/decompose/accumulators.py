@@ -306,16 +306,16 @@ class MemberAccumulator(_Accumulator):
             member = member.cpu()
         self._check_layout(tuple(member.shape[1:]))
         mask = None if mask is None else inputs.as_tensor(mask, "mask")[None]
-        call = self._reader.read(member, first=not self._pieces, mask=mask, **self._truth)
+        call = self._reader.read(member, first=not self._pieces, mask=mask, unbiased=False, **self._truth)
         try:
-            prepared, points = retry_without_zero_weights(_check_member, replace(call, unbiased=False))
+            prepared, points = retry_without_zero_weights(_check_member, call)
         except inputs.NotFinite:
             raise inputs.NotFinite([len(self._pieces)]) from None
         group = group.item() if hasattr(group, "item") else group
         piece = {"layout": tuple(member.shape[1:]), "zero": member.new_zeros(()), "group": group}
         if points.counted is not call.points.counted:  # a mask has hidden points, or some of weight 0 were invalid
             piece["mask"] = points.counted
-        if prepared.from_moments is None or (call.unbiased and prepared.kind.bregman):
+        if prepared.from_moments is None or (self._settings["unbiased"] and prepared.kind.bregman):
             self._add([piece | {"kept": prepared.compress(prepared.predictions)[0]}], {})
             return
         values = prepared.from_moments.values(replace(prepared, dtype=torch.float64))[0]
@@ -335,9 +335,9 @@ class MemberAccumulator(_Accumulator):
         count_a, sum_a, squares_a = a
         count_b, sum_b, squares_b = (values.to(sum_a.device) for values in b)
         count = count_a + count_b
-        apart = (sum_b / count_b.clamp(min=1)[:, None]).addcdiv_(sum_a, count_a.clamp(min=1)[:, None], value=-1)
-        between = squared_norm(apart) * count_a * count_b / count.clamp(min=1)
-        return [count, sum_a + sum_b, squares_a + squares_b + between]
+        apart = (sum_b * count_a.unsqueeze(1)).addcmul_(sum_a, count_b.unsqueeze(1), value=-1)
+        squares = (squares_a + squares_b).addcdiv_(squared_norm(apart), (count_a * count_b * count).clamp_(min=1))
+        return [count, sum_a + sum_b, squares]
 
     def compute(self) -> Decomposition:
         """Return the terms of all the members so far."""
