@@ -11,10 +11,11 @@ import torch
 
 from bvd_torch._utils.arguments import resolve_device
 
-from . import error_bars, functions, hardware, recipe, reports, scale, startup, tables, training, workers
+from . import error_bars, functions, hardware, memory, recipe, reports, scale, startup, tables, training, workers
 from .cases import CASES
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+OTHERS = "recipe", "startup", "functions", "error_bars", "report", "scale", "tables", "workers", "memory"
 
 
 def write_block(name: str, text: str) -> None:
@@ -25,7 +26,7 @@ def write_block(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    names = [*CASES, "recipe", "startup", "functions", "error_bars", "report", "scale", "tables", "workers"]
+    names = [*CASES, *OTHERS]
     parser.add_argument("--cases", nargs="*", choices=names, default=names)
     parser.add_argument("--baselines", nargs="*", choices=training.BASELINES, help="default: those of each case")
     parser.add_argument("--device", help="default: cuda where there is one")
@@ -60,6 +61,8 @@ def main() -> None:
             results[name] = scale.time_scale()
         elif name == "tables":
             results[name] = tables.time_tables()
+        elif name == "memory":
+            results[name] = memory.peak_bytes()
         elif name == "workers":
             results[name] = workers.time_workers(min(arguments.repeats, 3))
         else:
@@ -77,6 +80,7 @@ def main() -> None:
     blocks |= {"scale": scale.table(results["scale"])} if "scale" in results else {}
     blocks |= {"tables": tables.table(results["tables"])} if "tables" in results else {}
     blocks |= {"workers": workers.table(results["workers"])} if "workers" in results else {}
+    blocks |= {"memory": memory.table(results["memory"])} if "memory" in results else {}
     print(machine, *blocks.values(), sep="\n\n")
     for name, table in blocks.items() if arguments.docs else ():
         write_block(f"{name} on {device.type}", f"{machine}.\n\n{table}")

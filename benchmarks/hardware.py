@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -71,3 +72,10 @@ def least_work(case: Case) -> dict[str, float]:
         "arithmetic": case.members * (case.steps * counter.get_total_flops() + predicted_batches * forward),
         "bandwidth": case.members * case.steps * (batch.nbytes + 4 * weights),
     }
+
+
+def resident_bytes(field: str) -> float:
+    """Return one of Linux's measures of this process's memory in bytes, or NaN on another system."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else float("nan")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ def _seconds(grid_points: int) -> dict[str, float]:
 
 def time_scale() -> list[dict[str, float]]:
     _seconds(2)  # for the imports
-    return [_seconds(size) for size in SIZES]
+    rounds = [[_seconds(size) for size in SIZES] for _ in range(3)]
+    return [{name: median(one[name] for one in own) for name in own[0]} for own in zip(*rounds, strict=True)]
 
 
 def table(times: list[dict[str, Any]]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import re
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +15,8 @@ import numpy as np
 import pandas as pd
 
 import bvd_torch as bvd
+
+from .hardware import resident_bytes
 
 REPEATS = 5
 # Rows, columns of numbers with their decimals, and columns of words. The target is one more column of words.
@@ -59,22 +60,15 @@ def _measure(reader: str, path: Path) -> dict[str, float]:
     """Time a reader. Call it in a new process, so that memory which an earlier reading freed cannot hide the peak."""
     read = READERS[reader]
     read(path.with_suffix(".head"))  # for the imports
-    before = _resident("VmRSS")
+    before = resident_bytes("VmRSS")
     read(path)
-    peak = _resident("VmHWM") - before
+    peak = resident_bytes("VmHWM") - before
     seconds = []
     for _ in range(REPEATS):
         start = time.process_time()
         read(path)
         seconds.append(time.process_time() - start)
     return {"seconds": median(seconds), "bytes": peak}
-
-
-def _resident(field: str) -> float:
-    """Return one of Linux's measures of this process's memory in bytes, or NaN on another system."""
-    status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
-    return 1024 * int(found[1]) if found else float("nan")
 
 
 def table(results: Sequence[dict[str, Any]]) -> str:
