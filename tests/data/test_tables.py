@@ -416,3 +416,11 @@ def test_a_sparse_set_from_openml(read, tmp_path, monkeypatch):
     expected = read(text, "t.arff")
     monkeypatch.setenv("SCIKIT_LEARN_DATA", str(tmp_path))
     assert_alike(bvd.datasets.openml(1), expected)
+
+
+@pytest.mark.parametrize("cell", ["nan(ind)", "-nan(ind)"])
+def test_a_late_word_that_looks_like_nan_is_refused_by_its_line(cell, read):
+    rows = [f"{n + 0.5},{'ab'[n % 2]}" for n in range(600)]
+    rows[550] = f"{cell},a"
+    with pytest.raises(ValueError, match="line 552"):
+        read("\n".join(["length,kind", *rows]))

@@ -1,15 +1,17 @@
-"""Delimited text. Its first rows show the dialect and the layout, and pyarrow parses the body."""
+"""Delimited text. Its first rows show the dialect and the layout, and pandas parses the body."""
 
 from __future__ import annotations
 
 import csv
 import gzip
+import io
 import re
+import warnings
 import zlib
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,15 +23,12 @@ from .sheet import SAMPLE, Layout, Row, Sheet, find_layout, fit_row, is_filled
 
 # In the order that settles a tie: a comma may also be a decimal mark.
 _SEPARATORS = "\t;|,"
-_PLAIN_SPACES = {code: " " for code in range(0x3001) if chr(code).isspace()}  # Unicode's last space is U+3000
+_OTHER_SPACE = re.compile(r"[^\S\n ]")
 _SPARSE_ROW = re.compile(r"#.*\s*|\s*[-+\d.,eE]+(?:\s+(?:\d+|qid):[-+\d.eE]+)*\s*(?:#.*\s*)?")
 _SINGLE_QUOTED = re.compile(r"(?:^|[\s,;|])'[^'\n]+'(?=$|[\s,;|])")
 # Digits that a float would not give back, as in 007 or a long id, stay text.
 _PLAIN_NUMBER = re.compile(r"(?!0\d+$|\d{16,}$)[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_BATCH_CELLS = 2**16  # that are Python strings at one time
-
-# The lines on which the rows start, and the columns: float64, or text with "" for an empty cell.
-_Body = tuple[np.ndarray, list[np.ndarray]]
+_NEGATIVE_ZERO = re.compile(r"-0+[^.\d]")
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def _first_lines(path: Path, encoding: str | None) -> list[str]:
 
 @dataclass(frozen=True)
 class _File:
-    """A file whose dialect is known. Its body is parsed in one call if it is regular, and otherwise row by row."""
+    """A file whose dialect is known."""
 
     path: Path
     options: TextOptions
@@ -125,12 +124,12 @@ class _File:
 
     def read(self, sample: int, name: str | None) -> Sheet:
         """Find the layout in the first ``sample`` rows, and read the body."""
-        head = islice(self._rows(1, strict=True), sample)
-        rows = [(line, list(map(self.dialect.clean, row))) for line, row in head]
+        rows = [(line, list(map(self.dialect.clean, row))) for line, row in islice(self.rows(1), sample)]
         decimal = self.options.decimal or vote_decimal(cell for _, row in rows for cell in row)
         layout = find_layout(str(self.path), rows, name, self.options.header, decimal or ".", self.options.missing)
+        body = _Body(self, layout, decimal)
         if decimal is None and self.dialect.separator == ";":  # a later 1.234 could have either mark
-            return self._read_body(layout, None, set(range(layout.width)))
+            return body.read(set(range(layout.width)))
         marks = _spellings(self.options.missing)
         text = {
             position
@@ -138,105 +137,15 @@ class _File:
             for position, cell in enumerate(row[: layout.width])
             if cell not in marks and not _PLAIN_NUMBER.fullmatch(cell.replace(decimal or ".", "."))
         }
-        return self._read_body(layout, decimal, text)
+        return body.read(text)
 
-    def _read_body(self, layout: Layout, decimal: str | None, text: set[int]) -> Sheet:
-        """Read the columns in ``text``, and any that hold a word, as text, and the others as float64."""
-        mark = decimal or "."
-        body = self._parse_regular(layout, mark, text)
-        if body is None or (self.dialect.quote and not is_filled(body[1][layout.last_named]).all()):
-            self._check_quotes(layout)
-        lines, columns = body or self._parse_by_row(layout, mark, text)
-        text = {position for position, column in enumerate(columns) if column.dtype == object}
-        if decimal is None:
-            distinct = (cell for at in sorted(text) for cell in islice(dict.fromkeys(columns[at]), 20_000))
-            decimal = find_decimal(distinct, self.dialect.separator, self.path)
-            if decimal == "," and len(text) < len(columns):
-                return self._read_body(layout, decimal, text)
-        return layout.make_sheet(columns, lines, decimal, lambda more: self._read_body(layout, decimal, text | more))
-
-    def _parse_regular(self, layout: Layout, decimal: str, text: set[int]) -> _Body | None:
-        """Parse a body with pyarrow, or return None unless each of its lines is blank or a row like the first ones."""
-        import pyarrow as pa
-        from pyarrow import compute
-        from pyarrow import csv as arrow
-
-        separator, quote, encoding = self.dialect.separator, self.dialect.quote, self.options.encoding or "utf8"
-        if separator != " ":
-            source = pa.input_stream(str(self.path), "gzip" if _is_gzipped(self.path) else None)
-        elif quote is None:
-            source = pa.BufferReader("".join(" ".join(line.split()) + "\n" for line in self._lines(1)).encode(encoding))
-        else:  # runs of spaces within quotes must stay
-            return None
-        quoting = {"quote_char": quote or False, "escape_char": self.dialect.escape or False}
-        first = layout.body[0][0]
-        types = {str(at): pa.string() if at in text else pa.float64() for at in range(layout.width)}
-        marks = _spellings(self.options.missing)
-        try:
-            columns = arrow.read_csv(
-                source,
-                arrow.ReadOptions(use_threads=False, skip_rows=first - 1, column_names=list(types), encoding=encoding),
-                arrow.ParseOptions(delimiter=separator, ignore_empty_lines=False, **quoting),
-                arrow.ConvertOptions(column_types=types, null_values=marks, decimal_point=decimal),
-                pa.system_memory_pool(),  # which NumPy can use again
-            ).columns
-        except (ValueError, OSError):
-            return None
-        if quote and any(np.any(compute.starts_with(compute.utf8_ltrim(columns[at], " "), quote)) for at in text):
-            return None  # pyarrow takes a quote that follows a space for text
-        for position, cells in enumerate(columns):  # in place, to free the cells
-            columns[position] = self._as_text(cells) if position in text else np.array(cells)
-        filled = np.logical_or.reduce(list(map(is_filled, columns)))
-        # pyarrow forgives a quote that is not closed, and gives a row of missing values as it does a blank one.
-        if (quote or not filled.all()) and not self._has_rows_on(first, filled.tolist()):
-            return None
-        return first + np.flatnonzero(filled), columns if filled.all() else [column[filled] for column in columns]
-
-    def _has_rows_on(self, first_line: int, filled: list[bool]) -> bool:
-        """Tell whether just these lines from ``first_line`` on are not blank, and the last closes its quotes."""
-        seen = []
-        for line in self._lines(first_line):
-            seen.append(bool(line.strip(f"{self.dialect.separator} \t\n")))
-        return seen == filled and not (self.dialect.quote and line.count(self.dialect.quote) % 2)
-
-    def _check_quotes(self, layout: Layout) -> None:
-        """Refuse a stray quote in the body if it may have moved cells: where rows are uneven or span lines."""
-        first = layout.body[0][0]
-        last = layout.last_named
-        marks = _spellings(self.options.missing)
-        if self.dialect.quote and any(
-            len(row) != layout.width or row[last].strip() in marks or "\n" in "".join(row)
-            for _, row in self._rows(first)
-        ):
-            deque(self._rows(first, strict=True), maxlen=0)
-
-    def _parse_by_row(self, layout: Layout, decimal: str, text: set[int]) -> _Body:
-        """Parse any body with Python's ``csv``, or refuse a row by its line."""
-        import pyarrow as pa
-
-        def fitted(line: int, row: list[str]) -> list[str]:
-            return fit_row((line, list(map(self.dialect.clean, row))), layout.rows[0], layout.source)
-
-        lines = []
-        batches = []
-        rows = self._rows(layout.body[0][0])
-        while batch := list(islice(rows, 1 + _BATCH_CELLS // layout.width)):
-            lines += [line for line, _ in batch]
-            even = (row if len(row) == layout.width else fitted(line, row) for line, row in batch)
-            batches.append([pa.array(cells) for cells in zip(*even, strict=True)])
-        columns = []
-        for position, cells in enumerate(map(pa.chunked_array, zip(*batches, strict=True))):
-            numbers = None if position in text else _as_floats(cells, decimal, _spellings(self.options.missing))
-            columns.append(self._as_text(cells) if numbers is None else numbers)
-        return np.array(lines), columns
-
-    def _lines(self, first_line: int) -> Iterator[str]:
+    def lines(self, first_line: int) -> Iterator[str]:
         with _open(self.path, self.options.encoding) as file:
             yield from islice(file, first_line - 1, None)
 
-    def _rows(self, first_line: int, *, strict: bool = False) -> Iterator[Row]:
-        # With one more line break, a quote that is open at the end of the file spans lines too.
-        reader = self.dialect.reader(chain(self._lines(first_line), "\n"), strict=strict)
+    def rows(self, first_line: int) -> Iterator[Row]:
+        """Yield the rows that are not blank, with the line on which each starts."""
+        reader = self.dialect.reader(self.lines(first_line), strict=True)
         line = first_line
         try:
             for row in reader:
@@ -249,23 +158,136 @@ class _File:
                 f"after one ({error}); double each quote within a cell, and put that cell in quotes"
             ) from error
 
-    def _as_text(self, cells: Any) -> np.ndarray:
-        coded = cells.combine_chunks().dictionary_encode()
-        return np.array(list(map(self.dialect.clean, coded.dictionary.to_pylist())), dtype=object)[coded.indices]
+    def has_negative_zero(self) -> bool:
+        """Look for -0, whose sign pandas would lose among integers, so that a stored sweep would see other data."""
+        chunks = chain([""], read_chunks(self.path, self.options.encoding), ["\n"])
+        return any(_NEGATIVE_ZERO.search(before[-8:] + chunk) for before, chunk in pairwise(chunks))
 
 
-def _as_floats(cells: Any, decimal: str, marks: Collection[str]) -> np.ndarray | None:
-    """Read a pyarrow column as float64 with NaN for the ``marks``, or return None if it holds anything else."""
-    import pyarrow as pa
-    from pyarrow import compute
+@dataclass(frozen=True)
+class _Body:
+    """The rows of a file below its header. Its columns are read as float64, or as text with "" for an empty cell."""
 
-    cells = compute.if_else(compute.is_in(cells, pa.array(marks)), None, compute.ascii_trim_whitespace(cells))
-    if decimal == ",":  # a full stop must then spoil a number
-        cells = compute.replace_substring(compute.replace_substring(cells, ".", ";"), ",", ".")
-    try:
-        return np.array(cells.cast(pa.float64()))
-    except pa.ArrowInvalid:
-        return None
+    file: _File
+    layout: Layout
+    decimal: str | None
+
+    @property
+    def first_line(self) -> int:
+        return self.layout.body[0][0]
+
+    def __getitem__(self, row: int) -> int:
+        """Find the line on which a row starts, for a message."""
+        return next(islice(self.file.rows(self.first_line), row, None))[0]
+
+    def read(self, text: set[int]) -> Sheet:
+        """Read the columns in ``text``, and any that hold a word, as text, and the others as numbers."""
+        columns = self._read_columns(text)
+        text = {position for position, column in enumerate(columns) if column.dtype == object}
+        decimal = self.decimal
+        if decimal is None:
+            distinct = (cell for at in sorted(text) for cell in islice(dict.fromkeys(columns[at]), 20_000))
+            decimal = find_decimal(distinct, self.file.dialect.separator, self.file.path)
+            if decimal == "," and len(text) < len(columns):
+                return replace(self, decimal=decimal).read(text)
+        return self.layout.make_sheet(columns, self, decimal, lambda more: self.read(text | more))
+
+    def _read_columns(self, text: set[int]) -> list[np.ndarray]:
+        """Parse the body, and check each row where pandas may have padded a short one or forgiven a stray quote."""
+        import pandas as pd
+
+        width = self.layout.width
+        try:
+            columns = self._parse(text, width + 1)
+        except pd.errors.ParserError:
+            columns = self._parse(text, self._check_rows()[1] + 1)
+        short = ~is_filled(columns[self.layout.last_named])
+        padded = short.any() and ((short & ~is_filled(columns[0])).any() or not self._is_plainly_even())
+        multiline = self.file.dialect.quote and any("\n" in "".join(c) for c in columns if c.dtype == object)
+        if padded or multiline or is_filled(columns[width]).any():
+            count, _ = self._check_rows()
+            if count < len(columns[0]):
+                filled = np.logical_or.reduce(list(map(is_filled, columns)))
+                if count != filled.sum() and len(text) < width:  # rows of missing values look blank too
+                    return self._read_columns(set(range(width)))
+                columns = [column[filled] for column in columns]
+        return columns[:width]
+
+    def _parse(self, text: set[int], width: int) -> list[np.ndarray]:
+        """Parse the body with pandas. ``width`` leaves a spare column, in which cells beyond the header show."""
+        import pandas as pd
+        from pandas.api.types import infer_dtype
+
+        # pandas is twice as fast where it infers the types, and mostly gets them right.
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            columns = self._read_csv(width, text, typed=False)
+        found = {position for position, column in enumerate(columns) if column.dtype.kind not in "iuf"}
+        verbatim = all(position in found and infer_dtype(columns[position]) == "string" for position in text | found)
+        zeros = any((np.asarray(columns[position]) == 0).any() for position in set(range(width)) - found)
+        text = text | found
+        if not verbatim or (zeros and self.file.has_negative_zero()):
+            columns = self._read_csv(width, text, typed=True)
+        return [self._as_text(own) if at in text else np.asarray(own, np.float64) for at, own in enumerate(columns)]
+
+    def _read_csv(self, width: int, text: set[int], *, typed: bool) -> list[Any]:
+        import pandas as pd
+
+        path, options, dialect = self.file.path, self.file.options, self.file.dialect
+        marks = list(_spellings(options.missing))
+        na_values = {position: marks if position < self.layout.width else [""] for position in range(width)}
+        na_values |= {position: [] for position in text}
+        dtypes = {position: object if position in text else np.float64 for position in range(width)}
+        # Before 3.1, the default parser of pandas may round the last digit wrongly.
+        exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+        with _open(path, options.encoding) as file:
+            deque(islice(file, self.first_line - 1), maxlen=0)
+            aligned = dialect.separator == " "
+            # pandas reads a file faster by its name, but counts lines in its own way where there is more than a header.
+            simple = self.first_line <= 2 and file.newlines != "\r" and options.encoding is None
+            by_name = simple and not aligned and not _is_gzipped(path)
+            source = io.BytesIO(_OTHER_SPACE.sub(" ", file.read()).encode()) if aligned else file
+            frame = pd.read_csv(
+                path if by_name else source,
+                skiprows=self.first_line - 1 if by_name else 0,
+                compression=None,
+                sep=r"\s+" if aligned else dialect.separator,
+                quotechar=dialect.quote,
+                quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
+                escapechar=dialect.escape,
+                skipinitialspace=dialect.quote is not None,
+                header=None,
+                names=range(width),
+                dtype=dtypes if typed else None,
+                na_values=na_values,
+                keep_default_na=False,
+                decimal=self.decimal or ".",
+                **({} if exact else {"float_precision": "round_trip"}),
+            )
+        return [column for _, column in frame.items()]
+
+    def _as_text(self, column: Any) -> np.ndarray:
+        codes, distinct = column.factorize()
+        cleaned = [self.file.dialect.clean(cell).replace("\r\n", "\n") for cell in distinct.tolist()]
+        return np.array([*cleaned, ""], dtype=object)[codes]  # the code -1 is an empty cell
+
+    def _is_plainly_even(self) -> bool:
+        """Tell whether counting separators, which is quicker than parsing, shows that no row is short."""
+        separator = self.file.dialect.separator
+        if self.file.dialect.quote or separator == " ":
+            return False
+        counts = {line.count(separator) for line in self.file.lines(self.first_line) if line != "\n"}
+        return counts == {self.layout.width - 1}
+
+    def _check_rows(self) -> tuple[int, int]:
+        """Check every row's length. Return how many rows there are, and how many cells the widest has."""
+        count = 0
+        widest = self.layout.width
+        for line, row in self.file.rows(self.first_line):
+            count += 1
+            if len(row) != self.layout.width:
+                fit_row((line, list(map(self.file.dialect.clean, row))), self.layout.rows[0], self.layout.source)
+                widest = max(widest, len(row))
+        return count, widest
 
 
 def _spellings(missing: Collection[str]) -> set[str]:
@@ -283,14 +305,14 @@ class _Dialect:
 
     def reader(self, lines: Iterable[str], *, strict: bool = False) -> Any:
         if self.separator == " ":
-            lines = (line.translate(_PLAIN_SPACES).strip() + "\n" for line in lines)
+            lines = (_OTHER_SPACE.sub(" ", line).strip() + "\n" for line in lines)
         return csv.reader(
             lines,
             delimiter=self.separator,
             quotechar=self.quote,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
             escapechar=self.escape,
-            skipinitialspace=self.quote is not None or self.separator == " ",
+            skipinitialspace=True,
             strict=strict,
         )
 
