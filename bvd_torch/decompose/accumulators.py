@@ -35,6 +35,8 @@ from .stats.jackknife import MemberSums, NoErrorBar
 from .terms import Decomposition, average
 
 _PER_BATCH = (*TARGETS, "weights", "clusters", "mask", "noise")
+# What a point has in a batch that lacks these columns.
+_DEFAULTS = {"weights": 1.0, "counted": True, "too_few": False}
 _NO_ERROR_BARS = "this accumulator has error_bars=False, so it has them only over='points'"
 _ONLY_MEANS = "a MemberAccumulator keeps only running means, so it has error bars only over='points'"
 
@@ -186,7 +188,7 @@ class PointAccumulator(_Accumulator):
         }
         self._check_layout(layout)
         # Beside these facts, a batch's record has a column for each term and for each of the points' tensors.
-        piece: dict[str, Any] = {"layout": layout, "kind": vars(prepared.kind), "shape": list(points.shape)}
+        piece: dict[str, Any] = {"layout": layout, "kind": vars(prepared.kind), "shapes": [list(points.shape)]}
         piece |= terms | replace(points, clusters=points.clusters if named else None).detach().columns()
         if prepared.vote_range is not None:
             piece |= {"vote range": prepared.vote_range, "least label": prepared.target.amin(1)}
@@ -218,52 +220,57 @@ class PointAccumulator(_Accumulator):
     def _combine(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         return vars(MemberSums(**a) + MemberSums(**b))
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return tensors on the host and plain values, which ``torch.load(weights_only=True)`` can read."""
+        self._pieces = [self._joined()] if self._pieces else []  # or each batch would add its own small tensors
+        return super().state_dict()
+
+    def _joined(self) -> dict[str, Any]:
+        """Join the batches' records into one. A column that some lack is left out, unless it has a default."""
+        pieces = self._pieces
+        device = pieces[0]["loss"].device
+        joined = {name: value for name, value in pieces[-1].items() if not isinstance(value, Tensor)}
+        joined["shapes"] = [shape for piece in pieces for shape in piece["shapes"]]
+        for name in {name for piece in pieces for name, value in piece.items() if isinstance(value, Tensor)}:
+            if name in _DEFAULTS:
+                filler = torch.tensor(_DEFAULTS[name], device="cpu")
+                parts = [piece.get(name, filler).to(device).expand(len(piece["loss"])) for piece in pieces]
+                joined[name] = torch.cat(parts)
+            elif all(name in piece for piece in pieces):
+                joined[name] = torch.cat([piece[name].to(pieces[0][name].device) for piece in pieces], -1)
+        if ranges := [piece["vote range"] for piece in pieces if "vote range" in piece]:
+            joined["vote range"] = min(low for low, _ in ranges), max(high for _, high in ranges)
+        return joined
+
     def compute(self) -> Decomposition:
         """Return the terms of all the points so far."""
         if not self._pieces:
             raise ValueError("there are no points yet; call update first")
-        last = self._pieces[-1]
-        device = self._pieces[0]["loss"].device
-        shapes = [piece["shape"] for piece in self._pieces]
+        joined = self._joined()
+        device = joined["loss"].device
+        shapes = joined["shapes"]
         items, sizes = torch.tensor([(shape[0], prod(shape[1:])) for shape in shapes], device="cpu").T
-        clusters = self._column("clusters")
+        clusters = joined.get("clusters")
         if clusters is None and any(len(shape) > 1 for shape in shapes):  # each item is a cluster
             clusters = torch.repeat_interleave(sizes.repeat_interleave(items)).to(device)
-        alike = all(shape[1:] == last["shape"][1:] for shape in shapes)
-        points = Points(
-            shape=(int(items.sum()), *last["shape"][1:]) if alike else (int(items @ sizes),),
-            weights=self._column("weights", default=1.0),
-            counted=self._column("counted", default=True),
-            too_few=self._column("too_few", default=False),
-            clusters=clusters,
-            target=self._column("target"),
-        )
+        alike = all(shape[1:] == shapes[0][1:] for shape in shapes)
+        shape = (int(items.sum()), *shapes[0][1:]) if alike else (int(items @ sizes),)
+        points = Points(shape=shape, clusters=clusters, **{name: joined.get(name) for name in (*_DEFAULTS, "target")})
         weights = points.net_weights(device)
-        if (least_labels := self._column("least label")) is not None:
-            lows, highs = zip(*(piece["vote range"] for piece in self._pieces), strict=True)
-            inputs.check_same_coding(min(lows), max(highs), least_labels.where(weights > 0, 1))
-        names = last["layout"]["kind of target"]["terms"]
-        terms = {name: torch.cat([piece[name].to(device) for piece in self._pieces]) for name in names}
-        sums = last.get("no error bars") or self._closed_sums(clusters, weights.cpu().double())
-        return average(Kind(**last["kind"]), terms, points, sums, self._settings["validate"])
+        if "least label" in joined:
+            lowest, highest = joined["vote range"]
+            inputs.check_same_coding(lowest, highest, joined["least label"].where(weights > 0, 1))
+        terms = {name: joined[name] for name in joined["layout"]["kind of target"]["terms"]}
+        sums = joined.get("no error bars") or self._closed_sums(joined, weights.cpu().double())
+        return average(Kind(**joined["kind"]), terms, points, sums, self._settings["validate"])
 
-    def _column(self, name: str, default: float | None = None) -> Tensor | None:
-        """Join the batches' values at each point. It is None if all lack them, or some do and there is no default."""
-        given = [name in piece for piece in self._pieces]
-        if not any(given) or (default is None and not all(given)):
-            return None
-        device = self._pieces[0]["loss"].device
-        filler = torch.tensor(default or False, device="cpu")
-        return torch.cat([piece.get(name, filler).to(device).expand(len(piece["loss"])) for piece in self._pieces])
-
-    def _closed_sums(self, clusters: Tensor | None, weights: Tensor) -> MemberSums:
+    def _closed_sums(self, joined: dict[str, Any], weights: Tensor) -> MemberSums:
         """Add the named clusters to the sums, and scale those to weights that sum to 1."""
         sums = MemberSums(**self._totals["sums"])
-        if clusters is not None and "deviations" in self._pieces[0]:
-            names, index = clusters.cpu().unique(return_inverse=True)
-            table = weights.new_zeros(*self._pieces[0]["deviations"].shape[:2], len(names))
-            for piece in self._pieces:
-                table.index_add_(2, torch.searchsorted(names, piece["open clusters"]), piece["deviations"])
+        if "deviations" in joined:
+            names, index = joined["clusters"].cpu().unique(return_inverse=True)
+            table = weights.new_zeros(*joined["deviations"].shape[:2], len(names))
+            table.index_add_(2, torch.searchsorted(names, joined["open clusters"]), joined["deviations"])
             sums = sums.add_clusters(table, index.bincount(weights))
         return sums.normalized(weights.sum())
 

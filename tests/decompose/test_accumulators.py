@@ -1,6 +1,7 @@
 """Batches of points, and members one at a time, against one call on the whole."""
 
 import importlib.util
+import io
 
 import pytest
 import torch
@@ -19,6 +20,17 @@ from tests.decompose.support import (
     through_a_file,
 )
 from tests.support import close, needs_proc, values
+
+
+def test_a_state_does_not_grow_with_the_number_of_batches():
+    def saved_bytes(batch_size):
+        accumulator, file = bvd.PointAccumulator("zero_one"), io.BytesIO()
+        for votes in torch.randint(3, (6, 600), generator=torch.Generator().manual_seed(0)).split(batch_size, 1):
+            accumulator.update(votes[1:], votes[0])
+        torch.save(accumulator.state_dict(), file)
+        return file.tell()
+
+    assert saved_bytes(10) < 1.1 * saved_bytes(600)
 
 
 @pytest.mark.parametrize("groups", [None, GROUPS])
