@@ -137,7 +137,8 @@ class Fingerprint:
 
 def explain(found: Sequence[Difference], stored_python: str) -> str:
     """Word differences for a message. ``stored_python`` is the version that made the stored results."""
-    parts = list(dict.fromkeys(map(str, found)))
+    texts = dict.fromkeys(map(str, found))
+    parts = [text for text in texts if f"learner.{text}" not in texts]  # the probe may see a changed setting too
     text = "; ".join(parts[:_DIFFERENCES_SHOWN])
     if len(parts) > _DIFFERENCES_SHOWN:
         text += f"; and {len(parts) - _DIFFERENCES_SHOWN} more"
