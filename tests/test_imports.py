@@ -46,7 +46,7 @@ def test_imports_point_only_towards_lower_layers():
     ("importers", "forbidden"),
     [
         ("results/analysis.py", "results.run."),
-        ("sweeps/s[ht]*.py", "report."),
+        *((f"sweeps/{name}.py", "report.") for name in ("store", "folder", "shards", "locks", "comparison")),
     ],
 )
 def test_neighbours_stay_apart(importers, forbidden):

@@ -27,7 +27,8 @@ from tests.sweeps.job import assert_whole, until
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stored", "save_every"), [(True, 0), (False, 180)])
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("save_every", [0, 180])
 def test_threads(stored, save_every, tmp_path):
     with ThreadPoolExecutor(3) as executor:
         result = job.sweep(tmp_path if stored else None, executor=executor, save_every=save_every, engine="auto")

@@ -14,7 +14,7 @@ from torch import nn
 import bvd_torch as bvd
 from bvd_torch.training import DeviceDataset
 from bvd_torch.training.device_dataset import load_dataset
-from bvd_torch.training.engines import stacked, streams
+from bvd_torch.training.engines import cuda_graphs, stacked, streams
 from bvd_torch.training.engines.cuda_graphs import on_side_streams, side_stream
 from tests.simulated_cuda import simulated_cuda
 from tests.support import assert_same, blobs, measure, net64, small_mlp
@@ -118,7 +118,7 @@ def without_garbage_collection():
 @pytest.mark.cuda
 @pytest.mark.parametrize(("name", "engine"), [("stacked", stacked), ("streams", streams)])
 def test_a_block_that_runs_out_of_memory_frees_it_at_once(name, engine, monkeypatch, without_garbage_collection):
-    start, capture_end = engine.start, torch.cuda.CUDAGraph.capture_end
+    start, capture = engine.start, cuda_graphs.capture
     memory, sizes, captures = [], [], []
 
     def noting(block, **options):
@@ -128,14 +128,16 @@ def test_a_block_that_runs_out_of_memory_frees_it_at_once(name, engine, monkeypa
         memory.extend(weakref.ref(t.untyped_storage()) for own in runner.weights() for t in own.values())
         return runner
 
-    def running_out(graph):
-        capture_end(graph)
-        captures.append(sizes[-1])
-        if captures == [4, 4]:
+    def running_out(graph, work):
+        def failing():
+            work()
             raise torch.OutOfMemoryError
 
+        captures.append(sizes[-1])
+        return capture(graph, failing if captures == [4, 4] else work)
+
     monkeypatch.setattr(engine, "start", noting)
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", running_out)
+    monkeypatch.setattr(cuda_graphs, "capture", running_out)
     net = net64(epochs=4)
     assert_same(measure(net, engine=name, device="cuda"), measure(net, engine="loop", device="cpu"))
     assert sizes == [4, 2, 2]
