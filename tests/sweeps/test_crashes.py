@@ -70,14 +70,16 @@ def test_sigkill_at_any_moment(start, finished, tmp_path):
     began = time.monotonic()
     assert finish(timed) == 0
     whole, killed = time.monotonic() - began, 0
-    for share in (0.1, 0.5, 0.15, 0.3, 0.4):  # the run that goes on is killed too
-        process = start(tmp_path / "out", save_every=0)
-        time.sleep(share * whole)
-        process.kill()
-        killed += finish(process) == -signal.SIGKILL
-    job.sweep(tmp_path / "out")
-    assert_as_if_unbroken(tmp_path / "out", finished)
-    assert killed >= 2
+    for number in range(8):
+        out = tmp_path / str(number)
+        for share in ((number + 0.5) / 8, 0.1, 0.23):  # the run that goes on is killed too
+            process = start(out, save_every=0)
+            time.sleep(share * whole)
+            process.kill()
+            killed += finish(process) == -signal.SIGKILL
+        job.sweep(out)
+        assert_as_if_unbroken(out, finished)
+    assert killed >= 8
 
 
 @pytest.mark.slow
