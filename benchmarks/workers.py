@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -32,6 +33,7 @@ def _seconds(executor: Executor | None, data: bvd.Data, widths: Sequence[int], e
 def time_workers(repeats: int) -> dict[str, Any]:
     """The workers are started, and have imported torch and loaded their kernels, before anything is timed."""
     data, threads = bvd.datasets.digits(), torch.get_num_threads()
+    warnings.simplefilter("ignore", bvd.MissingClassWarning)  # the one-step tasks have ten rows
     torch.set_num_threads(1)  # which the workers then share
     try:
         with LocalWorkers(1, "cpu") as one, LocalWorkers(2, "cpu") as two:
