@@ -60,7 +60,9 @@ def check_against_loop(
             raise
         try:  # in a deep net, rounding can flip a ReLU; float64 tells that from a fault
             _trial(trial_job(torch.float64), start)
-        except RuntimeError:  # the module works in float32 alone
+        except Mismatch:
+            raise
+        except (RuntimeError, UnsupportedByEngine):  # the module, or the engine, works in float32 alone
             raise difference from None
 
 

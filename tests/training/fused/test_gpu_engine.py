@@ -190,6 +190,15 @@ def test_auto_stacks_a_net_that_does_not_fit_or_a_job_too_short_to_time():
     assert not fused.check_against_loop.called
 
 
+@pytest.mark.slow
+def test_a_faulty_kernel_is_blamed_though_the_second_trial_would_not_fit(monkeypatch):
+    """The net fits the registers in float32, but not in float64."""
+    launch = kernel.TritonKernel.run
+    monkeypatch.setattr(kernel.TritonKernel, "run", lambda self, steps: one_member_idle(launch, self, steps))
+    with pytest.raises(RuntimeError, match="on this GPU, in a trial"):
+        on_gpu(bvd.Net(partial(bvd.models.mlp, 6, [128, 64], 3), epochs=1, batch_size=10, optimizer=optim.SGD))
+
+
 @pytest.mark.parametrize(("loss", "name"), [(F.multi_margin_loss, "multi_margin_loss"), (nn.L1Loss(), "L1Loss")])
 def test_another_loss_is_refused_by_name(loss, name):
     with pytest.raises(ValueError, match=f"does not support the loss {name} on a GPU"):
