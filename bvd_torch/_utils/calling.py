@@ -1,9 +1,9 @@
-"""Calling a user's module on a batch, and finding the tensor in what it returns."""
+"""Calling a user's module on a batch, and finding the tensors in what it takes and returns."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -47,3 +47,12 @@ def output_tensor(output: Any) -> Tensor:
     if not output.is_floating_point():
         raise ValueError(f"the model must return floating-point outputs, but returns {output.dtype}")
     return output  # type: ignore[no-any-return]
+
+
+def tensors_within(value: Any) -> Iterator[Tensor]:
+    """Yield the tensors in nested tuples, lists and dicts, such as a call's arguments."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from tensors_within(part)

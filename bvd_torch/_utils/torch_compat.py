@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils import _pytree
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -110,8 +109,3 @@ def outside_vmap(tensor: Tensor) -> Tensor:
     while torch._C._functorch.is_batchedtensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
-
-
-def tensors_within(value: Any) -> list[Tensor]:
-    """List the tensors in nested tuples, lists and dicts, such as a call's arguments."""
-    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]

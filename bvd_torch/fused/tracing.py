@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from .._utils.calling import tensors_within
 from .._utils.refusal import UnsupportedByEngine
 from .graph import Op, Shape, View, new_view
 
@@ -236,7 +237,7 @@ class Tracer(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func in _QUERIES:
             return self._fold(func, args, kwargs, [])
-        tensors = list(_tensors([*args, *kwargs.values()]))
+        tensors = list(tensors_within((args, kwargs)))
         name = _name(func)
         try:
             if not any(self.is_traced(tensor) or self._is_blank(tensor) for tensor in tensors):
@@ -299,11 +300,3 @@ def _name(func: Any) -> str:
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
-
-
-def _tensors(arguments: Sequence[Any]) -> Iterator[Tensor]:
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            yield argument
-        elif isinstance(argument, list | tuple):
-            yield from _tensors(argument)

@@ -151,11 +151,6 @@ def test_outside_vmap():
     assert seen[0].requires_grad
 
 
-def test_tensors_within():
-    first, second = torch.ones(1), torch.ones(2)
-    assert list(map(id, compat.tensors_within(((1, [first]), {"out": second})))) == [id(first), id(second)]
-
-
 def test_each_function_has_a_test():
     functions = [name for name, f in inspect.getmembers(compat, inspect.isfunction) if f.__module__ == compat.__name__]
     assert [name for name in functions if f"test_{name}" not in globals()] == []

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._utils import seeds, torch_compat
+from ..._utils.calling import tensors_within
 from ..._utils.refusal import UnsupportedByEngine
 from ...identity import MutationWatch, first_difference
 from ..factory import MemberState, evaluation_mode, tensors_of
@@ -113,7 +114,7 @@ class _Untouched(TorchFunctionMode):
         self._names = names
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in () if func in self._HARMLESS else torch_compat.tensors_within((args, kwargs)):
+        for tensor in () if func in self._HARMLESS else tensors_within((args, kwargs)):
             if id(tensor) in self._names:
                 raise UnsupportedByEngine(f"the module's train() or eval() uses or changes {self._names[id(tensor)]!r}")
         return func(*args, **(kwargs or {}))
