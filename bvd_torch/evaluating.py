@@ -25,7 +25,7 @@ from .data.labels import label_array
 from .results import external
 from .results.record import fields_at
 from .results.run import Run
-from .training import CPU, dataset_of, floating_type
+from .training import CPU, dataset_of, floating_type, widened
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ def _predict(model: Any, name: str, points: _Points, device: torch.device, advan
                 part = part[None]
             if part.shape[:1] != (rows,):
                 raise ValueError(f"for {rows} rows, {name} returns shape {tuple(part.shape)}")
-            parts.append(part.to("cpu", torch.promote_types(part.dtype, torch.float32), copy=True))
+            parts.append(widened(part).to("cpu", copy=True))
             advance(rows / points.count)
     if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
         raise ValueError(f"{name} must return one shape for every row, but returns {sorted(shapes)}; pad the batches")

@@ -9,7 +9,7 @@ from .device_dataset import CPU, DeviceDataset, dataset_of, free_bytes
 from .entry import estimate_workload, train
 from .factory import ModelFactory, configure_optimizers, floating_type, tensors_of
 from .fit import FitContext, Saver, Snapshot, Workload
-from .forward import Forward, Head, Predictor, predict_rows
+from .forward import Forward, Head, Predictor, predict_rows, widened
 from .meaning import SCORES, check_values
 from .precision import isolated
 from .readable import readable
