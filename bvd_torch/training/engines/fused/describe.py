@@ -38,7 +38,6 @@ _ODD_BATCH = 13
 class Description:
     """What was learned from a probe member, which is never trained."""
 
-    probe: nn.Module
     weights: Weights
     recipe: Recipe
     graphs: Graphs | None = None  # for a CPU
@@ -46,9 +45,9 @@ class Description:
 
     def check_members(self, members: Sequence[MemberState]) -> None:
         """Refuse members for which the probe's graphs do not stand."""
-        check_alike([self.probe, *(member.module for member in members)])
+        check_alike([self.weights.module, *(member.module for member in members)])
         for name in self.weights.folded:
-            expected = self.probe.get_buffer(name).cpu()
+            expected = self.weights.module.get_buffer(name).cpu()
             if not all(torch.equal(member.module.get_buffer(name).cpu(), expected) for member in members):
                 refuse(f"computing a constant from the buffer {name!r}, which differs between members")
         if reason := why_not_joint(members):
@@ -77,13 +76,13 @@ def describe(job: Job) -> Description:
     if job.device.type == "cuda":
         spec = Spec(chain_of(job, member), recipe, str(job.make_loss().name), job.timeline.batch_size)
         triton.check_fits(spec, job.device)
-        found = Description(member.module, weights, recipe, spec=spec)
+        found = Description(weights, recipe, spec=spec)
     else:
         traced = _graphs_of(job, member, weights)
         if weights.folded and (varying := _varying_buffers(job, member.module)):
             weights = Weights(member.module, recipe.dtype, varying=varying)
             traced = _graphs_of(job, member, weights)
-        found = Description(member.module, weights, recipe, traced)
+        found = Description(weights, recipe, traced)
     found.check_members([member])
     return found
 

@@ -82,7 +82,7 @@ def _prepare_for_gpu(job: Job, description: Description) -> Prepared:
 def _code_of(job: Job, description: Description) -> object:
     """Give what is equal for two jobs only if the same code has made the same graphs."""
     loss = job.config.loss
-    layers = [*description.probe.modules(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
+    layers = [*description.weights.module.modules(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
     functions = [value for layer in layers for value in vars(layer).values() if callable(value)]
     functions += [] if isinstance(loss, nn.Module) else [loss]
     # A function may hold a module, so it is known by its code. Any other callable is never taken for the same.
